@@ -1,0 +1,30 @@
+"""Holding clean examples out, a whole group at a time."""
+
+import numpy as np
+from sklearn.model_selection import GroupKFold
+
+from ddbias_llm.core.learner import Array, Indices, Inputs, Learner, Output
+
+
+def group_codes(groups: Indices | None, n: int) -> Indices:
+    """Groups numbered from zero. Without any, each row is its own."""
+    return np.arange(n) if groups is None else np.unique(groups, return_inverse=True)[1]
+
+
+def members_by_size(groups: Indices) -> list[Indices]:
+    """The groups' rows, as one [groups, size] array for each size that occurs."""
+    order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
+    return [order[sizes[groups[order]] == size].reshape(-1, size) for size in np.unique(sizes)]
+
+
+def cross_fit(learner: Learner, inputs: Inputs, labels: Array, groups: Indices, folds: int, seed: int) -> Output:
+    """Predict each example from a context that lacks its fold."""
+    count = min(folds, int(groups.max()) + 1)
+    if count == 1:
+        return learner(inputs[:, :0], labels[:, :0], inputs)
+    splits = list(GroupKFold(count, shuffle=True, random_state=seed).split(groups, groups=groups))
+    outputs = [learner(inputs[:, shown], labels[:, shown], inputs[:, held]) for shown, held in splits]
+    order = np.argsort(np.concatenate([held for _, held in splits]))
+    values = np.concatenate([output.values for output in outputs], axis=1)[:, order]
+    confidence = [output.confidence for output in outputs if output.confidence is not None]
+    return Output(values, confidence=np.concatenate(confidence, axis=1)[:, order] if confidence else None)

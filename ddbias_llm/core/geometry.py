@@ -1,0 +1,32 @@
+"""Distances to the clean examples, on a learner's features."""
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array, Output
+
+
+class Geometry:
+    """Squared distances, view by view, in units of the mean one between two clean examples.
+
+    Only the clean set fixes the centre and the unit, so no query's distances depend on the other queries.
+    """
+
+    def __init__(self, clean: Output) -> None:
+        self._centres = [view.mean(1, keepdims=True) for view in _views(clean)]
+        self._clean = [view - centre for view, centre in zip(_views(clean), self._centres, strict=True)]
+        self._norms = [(view**2).sum(-1)[:, None, :] for view in self._clean]
+
+    def distances(self, output: Output) -> Array:
+        """[views, batch, m, n]"""
+        distances = []
+        for view, centre, clean, norms in zip(_views(output), self._centres, self._clean, self._norms, strict=True):
+            view = view - centre
+            squared = (view**2).sum(-1)[..., None] + norms - 2 * view @ clean.mT
+            unit = 2 * norms.mean(-1, keepdims=True)
+            distances.append(np.divide(squared.clip(min=0), unit, out=np.zeros_like(squared), where=unit > 1e-18))
+        return np.stack(distances)
+
+
+def _views(output: Output) -> list[Array]:
+    assert output.features is not None
+    return np.split(np.asarray(output.features, dtype=float), np.cumsum(output.views[:-1], dtype=int), axis=-1)

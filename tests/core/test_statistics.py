@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from sklearn.kernel_ridge import KernelRidge
+
+from ddbias_llm.core import DDbias, Output, gaussian
+from ddbias_llm.core.gaussian import AveragedRidge
+
+
+def first_pass(inputs, labels, queries):
+    return Output(3 + np.tanh(queries[..., 0]), features=queries)
+
+
+def draws(n, bias, batch=400, noise=0.4):
+    rng = np.random.default_rng(n)
+    x = rng.normal(size=(batch, n + 50, 8))
+    y = first_pass(None, None, x).values + bias * np.tanh(x[..., 1]) + noise * rng.normal(size=x.shape[:2])
+    return x[:, :n], y[:, :n], x[:, n:], y[:, n:]
+
+
+def fit(x, y, **options):
+    return DDbias(
+        first_pass, lambda _, r, q: Output(r.mean(1, keepdims=True) + 0 * q[..., 0]), neighbours=8, **options
+    ).fit(x, y)
+
+
+def error(model, queries, truth):
+    return np.abs(model.predict(queries).values - truth).mean()
+
+
+def test_one_setting_is_kernel_ridge(monkeypatch):
+    monkeypatch.setattr(gaussian, "PENALTIES", np.array([0.7]))
+    monkeypatch.setattr(gaussian, "NOISE_PRIOR", 1e-200)
+    x, y, _, _ = draws(20, 1, batch=1)
+    kernel = x @ x.mT
+    expected = KernelRidge(alpha=0.7, kernel="precomputed").fit(kernel[0], y[0]).dual_coef_
+    np.testing.assert_allclose(AveragedRidge([kernel], np.arange(20)).fit(y).dual[0, 0], expected)
+
+
+@pytest.mark.parametrize("groups", [np.arange(12), np.array([0, 1, 0, 2, 3, 3, 3, 4, 1, 5, 0, 6])])
+def test_held_out_predictions_equal_refitting_without_the_group(groups):
+    x, y, _, _ = draws(12, 1, batch=3)
+    y, kernels = y - 3, [x @ x.mT, x[..., :2] @ x[..., :2].mT + 1]
+    held_out = AveragedRidge(kernels, groups).fit(y).held_out
+    for group in set(groups):
+        rest, own = groups != group, groups == group
+        dual = AveragedRidge([k[:, rest][:, :, rest] for k in kernels], np.arange(rest.sum())).fit(y[:, rest]).dual
+        expected = sum(k[:, own][:, :, rest] @ d[..., None] for k, d in zip(kernels, dual, strict=True))
+        np.testing.assert_allclose(held_out[:, own], expected[..., 0], atol=1e-8)
+
+
+@pytest.mark.parametrize("n", [15, 30, 60])
+@pytest.mark.parametrize("bias", [0, 1])
+def test_intervals_cover_and_the_correction_is_cheap_without_bias(n, bias):
+    x, y, queries, truth = draws(n, bias)
+    model = fit(x, y)
+    result = model.predict(queries)
+    lower, upper = model.interval(result.values, 0.9)
+    assert 0.87 <= ((lower <= truth) & (truth <= upper)).mean() <= 0.95
+    assert np.abs(result.values - truth).mean() <= (0.95 if bias else 1.03) * np.abs(result.first.values - truth).mean()
+
+
+def test_wrong_labels_are_named_and_weigh_less(monkeypatch):
+    x, y, queries, truth = draws(30, 1, noise=0.2)
+    y[:, :2] += [3.5, -3.5]
+    robust = fit(x, y)
+    assert robust.suspect_[:, :2].mean() > 0.75
+    assert robust.suspect_[:, 2:].mean() < 0.01
+    monkeypatch.setattr("ddbias_llm.core.solver.OUTLIER_DEVIATIONS", 1e6)
+    assert error(robust, queries, truth) < 0.9 * error(fit(x, y), queries, truth)
+
+
+def test_labels_from_one_end_keep_the_first_pass_slope():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 400, 40))
+    y = (first_pass(None, None, x).values + 0.6 * rng.normal(size=(100, 400))).clip(1, 5)
+    high = np.argsort(y[:, :300] < 3.5, axis=1, kind="stable")[:, :30]
+    clean = np.take_along_axis(x, high[..., None], 1), np.take_along_axis(y, high, 1)
+    guarded, free = fit(*clean, label_range=(1, 5)), fit(*clean)
+    assert guarded.narrow_.all()
+    assert not fit(x[:, :60], y[:, :60], label_range=(1, 5)).narrow_.any()
+    assert error(guarded, x[:, 300:], y[:, 300:]) < 0.95 * error(free, x[:, 300:], y[:, 300:])
