@@ -1,0 +1,1 @@
+"""A language model as an in-context learner: prompts, number reading and the forward passes."""

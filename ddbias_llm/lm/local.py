@@ -1,0 +1,92 @@
+"""A causal LM in this process: how long a prompt it takes, and which path it can run on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ddbias_llm.errors import InputError
+from ddbias_llm.lm.encoding import Request
+from ddbias_llm.lm.forward import Budget, Scored, run_packed, run_plain
+from ddbias_llm.lm.numbers import NumberTrie
+from ddbias_llm.lm.scale import Scale
+
+MAX_PROMPT_TOKENS = 8192
+# Attention inside a pack is dense, so on a CPU longer packs lose more than their larger products gain.
+CPU_PACK_TOKENS = 384
+GPU_PACK_TOKENS = 4096
+
+_MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+class LocalModel:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.config = model.config.get_text_config()
+
+    @cached_property
+    def window(self) -> int:
+        """The longest prompt, in tokens."""
+        limits = [getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this length it re-encodes every position of the batch
+            limits.append(rope.get("original_max_position_embeddings"))
+        return min(limit for limit in (*limits, MAX_PROMPT_TOKENS) if limit and limit > 0)
+
+    @cached_property
+    def packed_reach(self) -> int:
+        """The longest prompt that the packed path gets right: none, one sliding window, or all."""
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        if not (self.model.is_backend_compatible() and layers <= _MASKABLE_LAYERS and self._paths_agree()):
+            return 0
+        spans = (getattr(self.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        return min([self.window, *(span for span in spans if span and layers != {"full_attention"})])
+
+    def run(
+        self, requests: Sequence[Request], trie: NumberTrie, *, batch_size: int | None = None, features: bool = False
+    ) -> Iterator[Scored]:
+        """Score each request once, in batches of any order."""
+        tokens = CPU_PACK_TOKENS if self.model.device.type == "cpu" else GPU_PACK_TOKENS
+        budget = Budget(tokens, batch_size or len(requests))
+        reach = self.packed_reach - max(map(len, trie.branches))
+        packable = [len(request.prefix) + len(request.body) <= reach for request in requests]
+        for path, packed in ((run_packed, True), (run_plain, False)):
+            chosen = [index for index, fits in enumerate(packable) if fits == packed]
+            for scored in path(self.model, [requests[index] for index in chosen], trie, budget, features):
+                self._check_finite(scored)
+                yield scored._replace(indices=[chosen[index] for index in scored.indices])
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No dropout and no gradients, with each module's mode put back afterwards."""
+        training = [module for module in self.model.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def _paths_agree(self) -> bool:
+        """Try both paths on a few tokens: a config does not reveal every way of ignoring masks or positions."""
+        trie = NumberTrie(self.tokenizer, Scale(1, 2, 1), "Number:")
+        a, b, c, d = (self.tokenizer.encode(digit, add_special_tokens=False)[-1] for digit in "1234")
+        requests, budget = [Request((a, b), (c, d, a)), Request((a, b), (d, c, b))], Budget(64, 2)
+        with self.inference():
+            plain = next(run_plain(self.model, requests, trie, budget, features=False))
+            try:
+                packed = next(run_packed(self.model, requests, trie, budget, features=False))
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+                return False
+        tolerance = max(1e-3, 64 * torch.finfo(self.model.dtype).eps)
+        return torch.allclose(packed.log_probabilities, plain.log_probabilities, rtol=0, atol=tolerance)
+
+    def _check_finite(self, scored: Scored) -> None:
+        if scored.log_probabilities.isnan().any() or (scored.features is not None and scored.features.isnan().any()):
+            dtype = str(self.model.dtype).removeprefix("torch.")
+            remedy = "check its weights" if dtype == "float32" else "load it with dtype float32 or bfloat16"
+            raise InputError(f"The model's activations overflowed in {dtype} and are not finite; {remedy}.")
