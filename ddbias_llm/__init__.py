@@ -1,0 +1,23 @@
+"""Correct a language model's biased numeric predictions with a few labels you trust."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ddbias_llm.inputs import Prompt
+    from ddbias_llm.pipeline import DDbiasPipeline
+
+__all__ = ["DDbiasPipeline", "Prompt"]
+
+# Imported on first use, so that `ddbias --help` starts at once.
+_HOMES = {"DDbiasPipeline": "pipeline", "Prompt": "inputs"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

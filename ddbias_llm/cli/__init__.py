@@ -1,0 +1,15 @@
+"""The `ddbias` command. Each command imports what it needs when it runs, so that `--help` starts at once."""
+
+import typer
+
+from ddbias_llm.cli.demo import demo
+from ddbias_llm.cli.predict import predict
+from ddbias_llm.cli.running import new_app, run
+
+app: typer.Typer = new_app(help="Correct a language model's biased numeric predictions with a few labels you trust.")
+app.command()(demo)
+app.command()(predict)
+
+
+def main() -> None:
+    run(app)

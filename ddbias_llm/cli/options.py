@@ -1,0 +1,131 @@
+"""Flags that several commands share. A command takes a whole group by naming its dataclass as a parameter's type."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ddbias_llm.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ddbias_llm.pipeline import DDbiasPipeline
+    from ddbias_llm.tables import Table
+
+Ends = tuple[float, float] | None
+Output = Annotated[Path | None, Option(help="File to write. Without it, CSV goes to standard output.")]
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as options, and hand the command the dataclasses."""
+    parameters: list[inspect.Parameter] = []
+    groups = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def flattened(**values: Any) -> None:
+        built = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**built, **values)
+
+    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    flattened.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    return flattened
+
+
+@dataclass
+class PromptOptions:
+    template: Annotated[
+        str | None, Option(help="Text with fields such as {text}; the number follows it. \\n is a newline.")
+    ] = None
+    template_file: Annotated[Path | None, Option(help="The template, from a UTF-8 file.")] = None
+    instruction: Annotated[
+        str | None, Option(help="In place of a template: a request, put through the model's chat template.")
+    ] = None
+    instruction_file: Annotated[Path | None, Option(help="The instruction, from a UTF-8 file.")] = None
+    scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers that the model may write.")] = None
+    step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None
+    label_range: Annotated[Ends, Option(metavar="LOW HIGH", help="The labels' range, if it is not the scale.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "template": _text("template", self.template, self.template_file),
+            "instruction": _text("instruction", self.instruction, self.instruction_file),
+            "scale": self.scale,
+            "step": self.step,
+            "label_range": self.label_range,
+        }
+
+    def fields(self, model: str, revision: str | None) -> tuple[str, ...]:
+        from ddbias_llm.lm.settings import PromptSettings
+
+        return PromptSettings(**self.arguments()).over(PromptSettings.recorded(model, revision)).fields
+
+
+@dataclass
+class ModelOptions:
+    tokenizer: Annotated[str | None, Option(help="Hub name or folder of the tokenizer, if not the model's.")] = None
+    revision: Annotated[str | None, Option(help="Branch, tag or commit of a Hub model.")] = None
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. By default the best present.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 on CUDA only.")] = None
+    batch_size: Annotated[int | None, Option(help="The most texts in one forward pass.")] = None
+
+
+@dataclass
+class MethodOptions:
+    first_pass: Annotated[str, Option(help="alone, or context to show the clean examples.")] = "alone"
+    second_pass: Annotated[str, Option(help="auto, prompt or solve.")] = "auto"
+    neighbours: Annotated[str, Option(help="Examples in a residual prompt: a number, or all.")] = "8"
+    seed: Annotated[int, Option(help="Decides the folds wherever examples are cross-fitted.")] = 0
+
+    def arguments(self) -> dict[str, Any]:
+        return {**vars(self), "neighbours": int(self.neighbours) if self.neighbours.isdecimal() else self.neighbours}
+
+
+@dataclass
+class TextOptions:
+    text_column: Annotated[str, Option(help="The column that fills {text}.")] = "text"
+    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8"
+
+    def read(self, path: Path, fields: tuple[str, ...], others: list[str]) -> tuple["Table", "pd.DataFrame"]:
+        """A table with the `others` columns, and its rows under the names of the prompt's fields."""
+        import pandas as pd
+
+        from ddbias_llm.tables import read_table
+
+        columns = {field: self.text_column if field == "text" else field for field in fields}
+        if self.text_column != "text" and "text" not in fields:
+            raise InputError(f"--text-column fills {{text}}, but the prompt's fields are {list(fields)}.")
+        table = read_table(path, [*columns.values(), *others], self.encoding)
+        return table, pd.DataFrame({field: table.column(column) for field, column in columns.items()})
+
+
+def build_pipeline(model: str, prompt: PromptOptions, method: MethodOptions, loading: ModelOptions) -> "DDbiasPipeline":
+    from ddbias_llm.pipeline import DDbiasPipeline
+
+    return DDbiasPipeline(model, **prompt.arguments(), **method.arguments(), **vars(loading))
+
+
+def _text(name: str, inline: str | None, file: Path | None) -> str | None:
+    if file is None:
+        return inline and inline.replace("\\n", "\n")
+    if inline is not None:
+        raise InputError(f"Give either --{name} or --{name}-file, not both.")
+    try:
+        return file.read_text(encoding="utf-8-sig").removesuffix("\n")  # editors add it unasked
+    except UnicodeError as error:
+        raise InputError(f"{file} is not UTF-8 text; save it as that.") from error

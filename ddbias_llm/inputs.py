@@ -1,0 +1,113 @@
+"""Turning what callers pass (lists, arrays, frames, dataset columns) into rows and numbers."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.core.learner import Array, Inputs
+from ddbias_llm.errors import InputError
+from ddbias_llm.lm.wording import Row
+
+MAX_TEXT_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A query that brings its own clean examples, as (text, label) pairs. A text may be a row of named fields."""
+
+    examples: Sequence[tuple[Any, float]]
+    query: Any
+
+
+def as_items(values: Any, what: str) -> pd.Series:
+    """One item per row, indexed by the name that messages use for the row: a pandas index, else its position."""
+    if isinstance(values, Mapping) and all(map(pd.api.types.is_list_like, values.values())):
+        values = pd.DataFrame(values)
+    if isinstance(values, pd.DataFrame):
+        return pd.Series(values.to_dict("records"), index=values.index, dtype=object)
+    if isinstance(values, pd.Series):
+        return values.astype(object)
+    if isinstance(values, str | Mapping | Prompt):
+        values = [values]
+    if not isinstance(values, Iterable) or isinstance(values, bytes | Set):
+        raise InputError(f"{what} must be a list, an array or a column, not {type(values).__name__}.")
+    if type(values).__module__.startswith("pyarrow"):
+        values = values.to_pylist()  # type: ignore[attr-defined]
+    return pd.Series(np.fromiter(values, dtype=object), dtype=object)
+
+
+def as_rows(items: pd.Series, fields: Sequence[str]) -> list[Row]:
+    return [_as_row(item, fields, name) for name, item in items.items()]
+
+
+def as_inputs(rows: Iterable[Row]) -> Inputs:
+    """Rows as a learner's batch of one."""
+    return np.fromiter(rows, dtype=object)[None]
+
+
+def is_blank(row: Row) -> bool:
+    return not any(value.strip() for value in row)
+
+
+def as_column(values: Any, what: str, count: int) -> pd.Series:
+    """One plain value for each of `count` rows."""
+    items = as_items(values.iloc[:, 0] if isinstance(values, pd.DataFrame) and values.shape[1] == 1 else values, what)
+    if len(items) != count:
+        raise InputError(f"There are {count} texts but {len(items)} {what}; give one for each.")
+    return items.map(lambda item: item.item() if getattr(item, "shape", None) in ((), (1,)) else item)
+
+
+def as_numbers(items: pd.Series, what: str) -> Array:
+    numbers = np.empty(len(items))
+    for position, (name, item) in enumerate(items.items()):
+        try:
+            numbers[position] = float(item)
+        except (TypeError, ValueError):
+            numbers[position] = math.nan
+        if not math.isfinite(numbers[position]):
+            problem = "is missing" if not _as_text(item).strip() else f"is {item!r}, which is not a finite number"
+            raise InputError(f"The {what} in row {name} {problem}; correct it or remove the row.")
+    return numbers
+
+
+def name_rows(names: Sequence[Any], most: int = 8) -> str:
+    """
+    >>> name_rows([3]), name_rows(range(5), most=2)
+    ('row 3', 'rows 0, 1 and 3 more')
+    """
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f"row{'s' * (len(names) > 1)} {', '.join(map(str, names[:most]))}{more}"
+
+
+def _as_row(item: Any, fields: Sequence[str], name: Any) -> Row:
+    if isinstance(item, Mapping | pd.Series):
+        if missing := [field for field in fields if field not in item]:
+            raise InputError(
+                f"Row {name} has no field {missing[0]!r}, which the prompt names; it has {list(item.keys())}."
+            )
+        values = [item[field] for field in fields]
+    else:
+        values = list(item) if isinstance(item, list | tuple | np.ndarray) else [item]
+    if len(values) != len(fields):
+        raise InputError(
+            f"The prompt names the fields {list(fields)}, but row {name} has {len(values)} value(s); "
+            "pass dicts or a DataFrame with those fields."
+        )
+    if any(isinstance(value, bytes) for value in values):
+        raise InputError(f"Row {name} holds bytes; decode them to text first.")
+    row = tuple(map(_as_text, values))
+    if (length := max(map(len, row))) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"The text in row {name} has {length:,} characters; the limit is {MAX_TEXT_CHARACTERS:,}.")
+    return row
+
+
+def _as_text(value: Any) -> str:
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return ""
+    if isinstance(value, float | np.floating):
+        return str(value).removesuffix(".0")
+    return str(value).encode(errors="replace").decode()  # tokenizers refuse half of a surrogate pair
