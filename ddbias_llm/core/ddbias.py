@@ -39,7 +39,8 @@ class DDbias:
     neighbours: how many of the nearest clean examples a residual prompt shows, or "all".
     passes: residual prompts in a row, each on what the earlier ones left. The paper's method is one.
     balance_signs: also prompt with the negated residuals, and halve the difference.
-    choose_step: scale each residual prompt's answer by its out-of-sample fit, in place of adding it whole.
+    choose_step: scale each residual prompt's answer to fit the clean residuals, in place of adding it whole. The fit
+        is out of sample unless the first pass is "in_sample".
     label_range: predictions are clipped to it.
 
     >>> def doubler(inputs, labels, queries):
@@ -61,10 +62,13 @@ class DDbias:
     folds: int = 5
     seed: int = 0
 
-    def fit(self, inputs: Inputs, labels: Array, groups: Indices | None = None) -> Self:
-        """`inputs` and `labels` are [batch, n]. Rows of one of the `groups` [n] are held out together."""
+    def fit(self, inputs: Inputs, labels: Array, groups: Indices | None = None, proxy: Array | None = None) -> Self:
+        """`inputs` and `labels` are [batch, n]. Rows of one of the `groups` [n] are held out together.
+
+        The effect of a `proxy` [batch, n, p] for the confounder is removed: predictions are for a proxy of zero.
+        """
         self._check_options()
-        self.inputs_, self.labels_ = inputs, np.asarray(labels, dtype=float)
+        self.inputs_, self.labels_, self.proxy_ = inputs, np.asarray(labels, dtype=float), proxy
         self.groups_ = group_codes(groups, self.labels_.shape[1])
         self.narrow_ = spans_too_little(self.labels_, self.label_range)
         self.first_ = self._first_pass(inputs, held_out=self.first_pass == "context")
@@ -80,7 +84,9 @@ class DDbias:
     @cached_property
     def errors_(self) -> Array:
         """Label minus prediction for each clean example, fitted without its group, [batch, n]."""
-        return self.labels_ - np.clip(self.first_.values + self.second_.held_out, *self.label_range)
+        return self.labels_ - np.clip(
+            self.first_.values + self.second_.held_out + self.proxy_effect_, *self.label_range
+        )
 
     def interval(self, values: Array, level: float) -> tuple[Array, Array]:
         """Bounds around predictions [batch, m] that hold a new clean label with probability `level`."""
@@ -102,14 +108,14 @@ class DDbias:
         return replace(first, features=alone.features, views=alone.views)
 
     def _fit_second_pass(self, residuals: Array) -> SecondPass:
-        self.suspect_ = np.zeros(residuals.shape, dtype=bool)
+        self.suspect_, self.proxy_effect_ = np.zeros(residuals.shape, dtype=bool), np.zeros_like(residuals)
         self.weights_ = {name: np.full(len(residuals), float(name == self.second_pass)) for name in CANDIDATES}
         if not self._needs_features:
             return self._prompt(residuals)
         if self.first_.features is None:
             raise InputError("This learner gives no features; use second_pass='prompt' with neighbours='all'.")
-        solver = ResidualSolver(self.first_, residuals, self.groups_, fix_slope=self.narrow_)
-        self.suspect_ = solver.suspect
+        solver = ResidualSolver(self.first_, residuals, self.groups_, fix_slope=self.narrow_, proxy=self.proxy_)
+        self.suspect_, self.proxy_effect_, residuals = solver.suspect, solver.effect, residuals - solver.effect
         if self.second_pass != "auto":
             return solver if self.second_pass == "solve" else self._prompt(solver.winsorised)
         candidates: dict[str, tuple[SecondPass, Array]] = {"solve": (solver, np.ones(len(residuals)))}
@@ -140,7 +146,7 @@ class DDbias:
 
     @property
     def _needs_features(self) -> bool:
-        return self.second_pass != "prompt" or self.neighbours != "all"
+        return self.second_pass != "prompt" or self.neighbours != "all" or self.proxy_ is not None
 
     def _check_options(self) -> None:
         check_choice("first_pass", self.first_pass, ("alone", "context", "in_sample"))

@@ -14,8 +14,8 @@ from scipy.special import softmax
 from ddbias_llm.core.folds import members_by_size
 from ddbias_llm.core.learner import Array, Indices
 
-PENALTIES = np.logspace(-2, 2, 9)
-NOISE_PRIOR = 0.1
+PENALTIES = np.array([0.003, 0.03, 0.1, 0.3, 1, 3])
+NOISE_PRIOR = 0.3
 
 
 class Fit(NamedTuple):

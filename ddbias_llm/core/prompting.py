@@ -35,11 +35,12 @@ class ResidualPrompt:
         self._held_out: dict[int, Array] = {}
         for index in range(passes):
             self._targets.append(residuals)
-            step = _best_step(self._held_out_of(index), residuals) if choose_step else np.ones((len(residuals), 1))
-            self.steps.append(step)
-            if index + 1 < passes:
+            step: Array = np.ones((len(residuals), 1))
+            if choose_step or index + 1 < passes:
                 fitted = self._ask(inputs, residuals, inputs).values if in_sample else self._held_out_of(index)
+                step = _best_step(fitted, residuals) if choose_step else step
                 residuals = residuals - step * fitted
+            self.steps.append(step)
 
     @cached_property
     def held_out(self) -> Array:
@@ -84,7 +85,7 @@ class ResidualPrompt:
         return Output(values)
 
 
-def _best_step(held_out: Array, residuals: Array) -> Array:
+def _best_step(fitted: Array, residuals: Array) -> Array:
     """The least-squares multiple of a pass's answers, between none and all of them, [batch, 1]."""
-    power = (held_out**2).sum(1, keepdims=True)
-    return np.clip((held_out * residuals).sum(1, keepdims=True) / np.maximum(power, 1e-300), 0, 1)
+    power = (fitted**2).sum(1, keepdims=True)
+    return np.clip((fitted * residuals).sum(1, keepdims=True) / np.maximum(power, 1e-300), 0, 1)

@@ -1,0 +1,55 @@
+"""The kernels that the solver averages over. Their settings were chosen on CEBaB's dev split."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ddbias_llm.core.geometry import Geometry
+from ddbias_llm.core.learner import Array, Flags, Output
+
+WIDTH = 4.0  # of the RBF kernels, in mean squared distances: nearly linear, but bounded far from the clean set
+LATER_VIEW_SHARES = (0.0, 0.3)
+LINE_VARIANCES = (0.1, 3.0)  # of a shift and a slope on the first pass; a wholly free line is costly without bias
+MANY_EXAMPLES = 500  # past this, a setting costs much and choosing among them gains little
+
+
+class Kernels:
+    """Each adds a line in the first pass to an RBF kernel on the features, plain or squared.
+
+    Squaring the kernel matrix favours the few directions in which the clean examples differ most, which is where a
+    bias that the model has learned tends to lie. Where `fix_slope` [batch] is set, the line is only a shift.
+    """
+
+    def __init__(self, clean: Output, fix_slope: Flags) -> None:
+        few = clean.values.shape[1] <= MANY_EXAMPLES
+        self._shares = (LATER_VIEW_SHARES if few else LATER_VIEW_SHARES[-1:]) if len(clean.views) > 1 else (0.0,)
+        self._variances = LINE_VARIANCES if few else LINE_VARIANCES[-1:]
+        self._centre, spread = clean.values.mean(1, keepdims=True), clean.values.std(1, keepdims=True)
+        self._per_unit = np.divide(1, spread, out=np.zeros_like(spread), where=~fix_slope[:, None] & (spread > 1e-9))
+        self._clean_z = self._standardise(clean)
+
+        self._geometry = Geometry(clean)
+        self._means, self._squaring = [], []
+        for similarity in self._similarities(clean):
+            self._means.append(similarity.mean(1, keepdims=True))
+            centred = similarity - self._means[-1]
+            same_trace = np.einsum("bii->b", centred) / np.einsum("bij,bij->b", centred, centred).clip(min=1e-12)
+            self._squaring.append(centred * same_trace[:, None, None])
+
+    def of(self, output: Output) -> Iterator[Array]:
+        """Each kernel between `output` and the clean examples, [batch, m, n]."""
+        line = 1 + self._standardise(output)[:, :, None] * self._clean_z[:, None, :]
+        for similarity, mean, squaring in zip(self._similarities(output), self._means, self._squaring, strict=True):
+            centred = similarity - mean
+            for kernel in (centred, centred @ squaring):
+                yield from (kernel + variance * line for variance in self._variances)
+
+    def _similarities(self, output: Output) -> Iterator[Array]:
+        """For each mixture of the views, less each row's mean."""
+        first, *later = WIDTH * np.exp(-self._geometry.distances(output) / WIDTH)
+        for share in self._shares:
+            mixed = (1 - share) * first + share * np.mean(later, axis=0) if share else first
+            yield mixed - mixed.mean(-1, keepdims=True)
+
+    def _standardise(self, output: Output) -> Array:
+        return (output.values - self._centre) * self._per_unit
