@@ -9,9 +9,10 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from ddbias_llm.clean.proxy import Proxy
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.inputs import as_column, as_items, as_numbers, as_rows, is_blank, name_rows
+from ddbias_llm.inputs import as_column, as_items, as_numbers, as_rows, is_blank, name_rows, text_key
 from ddbias_llm.lm.wording import Row
 
 MAX_CLEAN_EXAMPLES = 5000
@@ -23,9 +24,18 @@ class Examples:
     labels: Array
     groups: Indices
     names: list[Any]  # what messages call each row
+    proxy: Array | None = None  # [rows, p], zero at the reference level
 
     @classmethod
-    def of(cls, texts: Any, labels: Any, fields: Sequence[str], groups: Any = None) -> "Examples":
+    def of(
+        cls,
+        texts: Any,
+        labels: Any,
+        fields: Sequence[str],
+        groups: Any = None,
+        proxy: Any = None,
+        reference: Any = None,
+    ) -> "Examples":
         items = as_items(texts, "texts")
         if not 0 < len(items) <= MAX_CLEAN_EXAMPLES:
             raise InputError(
@@ -41,7 +51,13 @@ class Examples:
             # A row without a group is related to no other.
             given = pd.factorize(as_column(groups, "groups", len(rows)).replace("", None))[0]
             codes = np.where(given < 0, len(rows) + codes, given)
-        return cls(rows, numbers, codes, list(items.index))
+        if proxy is None:
+            if reference is not None:
+                raise InputError("proxy_reference is a level of the proxy, but no proxy was given.")
+            return cls(rows, numbers, codes, list(items.index))
+        encoded = Proxy(proxy, len(rows))
+        offsets = encoded.values if reference is None else encoded.values - encoded.at(reference)
+        return cls(rows, numbers, codes, list(items.index), offsets)
 
     @classmethod
     def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str]) -> "Examples":
@@ -50,18 +66,9 @@ class Examples:
                 raise InputError(f"Example {index} of a Prompt is {pair!r:.80}, but must be a pair: (text, label).")
         return cls.of([text for text, _ in pairs], [label for _, label in pairs], fields)
 
-    def check_within(self, low: float, high: float) -> None:
-        for name, label in zip(self.names, self.labels, strict=True):
-            if not low <= label <= high:
-                raise InputError(
-                    f"The label in row {name} is {label:g}, outside the range {low:g} to {high:g}; correct it, or set "
-                    "label_range (--label-range) if the labels are in other units than the scale."
-                )
-
     def merged(self) -> "Examples":
         """One row per text, with its mean label. Left apart, a copy would vouch for its twin when that is held out."""
-        keys = [tuple(" ".join(value.casefold().split()) for value in row) for row in self.rows]
-        text = pd.factorize(pd.Series(keys))[0]
+        text = pd.factorize(pd.Series(map(text_key, self.rows)))[0]
         first = np.unique(text, return_index=True)[1]
         if len(first) == len(text):
             return self
@@ -73,5 +80,6 @@ class Examples:
         size = int(self.groups.max()) + 1
         links = coo_array((np.ones(len(text)), (self.groups, self.groups[first[text]])), shape=(size, size))
         groups = connected_components(links, directed=False)[1][self.groups[first]]
-        labels = np.bincount(text, self.labels) / np.bincount(text)
-        return Examples([self.rows[n] for n in first], labels, groups, [self.names[n] for n in first])
+        labels = pd.Series(self.labels).groupby(text).mean().to_numpy()
+        proxy = None if self.proxy is None else pd.DataFrame(self.proxy).groupby(text).mean().to_numpy()
+        return Examples([self.rows[n] for n in first], labels, groups, [self.names[n] for n in first], proxy)

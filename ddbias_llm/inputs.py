@@ -53,6 +53,11 @@ def is_blank(row: Row) -> bool:
     return not any(value.strip() for value in row)
 
 
+def text_key(row: Row) -> Row:
+    """Equal for rows that differ only in case and spacing."""
+    return tuple(" ".join(value.casefold().split()) for value in row)
+
+
 def as_column(values: Any, what: str, count: int) -> pd.Series:
     """One plain value for each of `count` rows."""
     items = as_items(values.iloc[:, 0] if isinstance(values, pd.DataFrame) and values.shape[1] == 1 else values, what)
@@ -72,6 +77,14 @@ def as_numbers(items: pd.Series, what: str) -> Array:
             problem = "is missing" if not _as_text(item).strip() else f"is {item!r}, which is not a finite number"
             raise InputError(f"The {what} in row {name} {problem}; correct it or remove the row.")
     return numbers
+
+
+def check_within(labels: Array, names: Sequence[Any], low: float, high: float) -> None:
+    for index in np.flatnonzero((labels < low) | (labels > high))[:1]:
+        raise InputError(
+            f"The label in row {names[index]} is {labels[index]:g}, outside the range {low:g} to {high:g}; correct it, "
+            "or set label_range (--label-range) if the labels are in other units than the scale."
+        )
 
 
 def name_rows(names: Sequence[Any], most: int = 8) -> str:

@@ -13,13 +13,12 @@ from ddbias_llm.core.intervals import examples_needed
 from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError, check_choice, check_count, warn
 from ddbias_llm.examples import Examples
-from ddbias_llm.inputs import Prompt, as_items
+from ddbias_llm.inputs import Prompt, as_items, check_within
 from ddbias_llm.lm.settings import PromptSettings
-from ddbias_llm.predictor import Predictor
+from ddbias_llm.predictor import DEFAULT_NEIGHBOURS, Predictor
 
 Loaded = TypeVar("Loaded")
 
-DEFAULT_NEIGHBOURS = 8
 MAX_SHOWN_EXAMPLES = 500
 
 
@@ -96,10 +95,17 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self.batch_size = batch_size
         self.revision = revision
 
-    def fit(self, texts: Any, labels: Any, *, groups: Any = None) -> Self:
-        """Learn the correction from clean examples. Rows with the same value in `groups` are held out together."""
+    def fit(
+        self, texts: Any, labels: Any, *, groups: Any = None, proxy: Any = None, proxy_reference: Any = None
+    ) -> Self:
+        """Learn the correction from clean examples. Rows with the same value in `groups` are held out together.
+
+        With a `proxy` for the confounder (a column, or a table of several), the labels may be confounded: its effect
+        is estimated and removed. Predictions are then for its `proxy_reference` level, or else its average.
+        """
+        examples = Examples.of(texts, labels, self._settings().fields, groups, proxy, proxy_reference)
         said: set[str] = set()
-        predictor = self._fit_predictor(Examples.of(texts, labels, self._settings().fields, groups), said)
+        predictor = self._fit_predictor(examples, said)
         assert predictor.core is not None
         self._predictor, self._said = predictor, said
         self.scale_ = (predictor.learner.scale.low, predictor.learner.scale.high)
@@ -174,7 +180,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self._check_options()
         wording, scale, label_range = self._settings().resolve(examples.labels if examples else None, said)
         if examples:
-            examples.check_within(*label_range)
+            check_within(examples.labels, examples.names, *label_range)
 
         # Only now, so that a mistake above is reported without waiting for torch.
         from ddbias_llm.lm.learner import NumberLearner

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core import DDbias, Output, Prediction
+from ddbias_llm.core import DDbias, Learner, Output, Prediction
 from ddbias_llm.core.intervals import examples_needed
 from ddbias_llm.errors import warn
 from ddbias_llm.examples import Examples
@@ -17,8 +17,25 @@ if TYPE_CHECKING:
     from ddbias_llm.lm.learner import NumberLearner
 
 COLUMNS = ["first_pass", "correction", "prediction", "lower", "upper", "numeric_mass"]
+DEFAULT_NEIGHBOURS = 8
 CHUNK_ROWS = 4096  # features are kept for this many queries at a time
 LOW_NUMERIC_MASS = 0.05
+
+
+def fit_core(
+    learner: Learner,
+    residual_learner: Learner,
+    examples: Examples,
+    label_range: tuple[float, float],
+    neighbours: int | Literal["all"] = DEFAULT_NEIGHBOURS,
+    **options: Any,
+) -> DDbias:
+    """DDbias as the pipeline sets it up for a language model."""
+    core = DDbias(
+        learner, residual_learner, neighbours=neighbours, balance_signs=True, label_range=label_range, **options
+    )
+    proxy = None if examples.proxy is None else examples.proxy[None]
+    return core.fit(as_inputs(examples.rows), examples.labels[None], examples.groups, proxy)
 
 
 class Predictor:
@@ -33,20 +50,9 @@ class Predictor:
     def fields(self) -> Sequence[str]:
         return self.learner.encoder.wording.fields
 
-    def fit(
-        self, examples: Examples, *, first_pass: str, second_pass: str, neighbours: int | Literal["all"], seed: int
-    ) -> None:
+    def fit(self, examples: Examples, **options: Any) -> None:
         self.examples = examples
-        self.core = DDbias(
-            self.learner,
-            self.residual_learner,
-            first_pass=first_pass,
-            second_pass=second_pass,
-            neighbours=neighbours,
-            balance_signs=True,
-            label_range=self.learner.label_range,
-            seed=seed,
-        ).fit(as_inputs(examples.rows), examples.labels[None], examples.groups)
+        self.core = fit_core(self.learner, self.residual_learner, examples, self.learner.label_range, **options)
         self._warn_of_labels(self.core)
         self._warn_of_mass(self.core.first_)
         self._warn_of_shortening(examples.rows)

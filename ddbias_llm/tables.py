@@ -2,11 +2,10 @@
 
 import csv
 import io
-import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,11 +14,14 @@ from typing import Any
 import pandas as pd
 
 from ddbias_llm.errors import InputError
+from ddbias_llm.files import replacing
 
 DELIMITERS = ",;\t|"
 MAX_ROWS_ABOVE_HEADER = 20
 MAX_CELL_CHARACTERS = 10_000_000
 
+_MISSING = ("", "NA", "N/A", "NAN", "NULL")
+_NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*\d([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: thousands, or three decimals
 
 
@@ -58,6 +60,17 @@ class Table:
             raise InputError(f"{self.path}, row {row}: {name} is {cell!r}, which is not a number.")
         return numbers
 
+    def values(self, names: Sequence[str]) -> pd.DataFrame:
+        """Columns as numbers where they are written as such, and else as text. A code such as 02134 is text."""
+        columns = {}
+        for name in names:
+            cells = self.column(name).str.strip()
+            written = cells[~cells.str.upper().isin(_MISSING)]
+            numeric = len(written) and written.str.fullmatch(_NUMBER).mean() > 0.9
+            coded = written.str.fullmatch(r"0\d+").any()
+            columns[name] = self.numbers(name) if numeric and not coded else cells
+        return pd.DataFrame(columns)
+
 
 def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> Table:
     """Read a delimited text file. Its header is the first row that has all of `columns`."""
@@ -87,18 +100,6 @@ def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> T
     return Table(path, pd.DataFrame(list(rows.values()), index=list(rows), columns=header, dtype=str), delimiter)
 
 
-def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
-    """Refuse, before any long work, a place that cannot or must not be written."""
-    if output is None:
-        return
-    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"The output {output} is also an input, and would be overwritten; choose another name.")
-    if output.is_dir():
-        raise InputError(f"The output {output} is a folder; name a file.")
-    if not output.parent.is_dir():
-        raise InputError(f"The output's folder {output.parent} does not exist.")
-
-
 def write_table(frame: pd.DataFrame, output: Path | None) -> None:
     """Write UTF-8 CSV to a file, or else to standard output."""
     # Python's writer quotes a line break only if it occurs in the terminator, so that must hold both kinds.
@@ -111,21 +112,6 @@ def write_table(frame: pd.DataFrame, output: Path | None) -> None:
         return
     with replacing(output) as draft:
         frame.to_csv(draft, sep="\t" if output.suffix.lower() == ".tsv" else ",", compression=None, **options)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of `path` only once it is whole."""
-    if path.exists() and not path.is_file():  # a pipe or a device
-        yield path
-        return
-    path = path.resolve()
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _key(header: str) -> str:

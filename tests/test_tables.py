@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddbias_llm.errors import InputError
-from ddbias_llm.tables import read_table, replacing, write_table
+from ddbias_llm.files import replacing
+from ddbias_llm.tables import read_table, write_table
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ import typer
 from ddbias_llm.cli.demo import demo
 from ddbias_llm.cli.predict import predict
 from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.cli.select import select
 
 app: typer.Typer = new_app(help="Correct a language model's biased numeric predictions with a few labels you trust.")
 app.command()(demo)
 app.command()(predict)
+app.command()(select)
 
 
 def main() -> None:

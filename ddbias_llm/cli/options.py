@@ -114,6 +114,41 @@ class TextOptions:
         return table, pd.DataFrame({field: table.column(column) for field, column in columns.items()})
 
 
+@dataclass
+class CleanOptions:
+    label_column: Annotated[str, Option(help="The clean file's labels.")] = "label"
+    group: Annotated[str | None, Option(help="Column whose equal values mark related clean rows.")] = None
+    proxy: Annotated[
+        list[str] | None, Option(help="Clean file's column of a proxy for the confounder; several, with commas.")
+    ] = None
+    proxy_reference: Annotated[
+        list[str] | None, Option(help="The proxy level to predict for: VALUE, or COLUMN=VALUE for each of several.")
+    ] = None
+
+    def read(self, path: Path, text: TextOptions, fields: tuple[str, ...]) -> dict[str, Any]:
+        """The arguments of `DDbiasPipeline.fit`."""
+        proxies = column_names(self.proxy)
+        table, texts = text.read(path, fields, [self.label_column, *filter(None, [self.group]), *proxies])
+        return {
+            "texts": texts,
+            "labels": table.numbers(self.label_column),
+            "groups": table.column(self.group) if self.group else None,
+            "proxy": table.values(proxies) if proxies else None,
+            "proxy_reference": self._reference(proxies),
+        }
+
+    def _reference(self, proxies: list[str]) -> Any:
+        pairs = [value.partition("=") for value in self.proxy_reference or []]
+        if pairs and all(name in proxies and sign for name, sign, _ in pairs):
+            return {name: value for name, _, value in pairs}
+        return self.proxy_reference or None
+
+
+def column_names(given: list[str] | None) -> list[str]:
+    """From an option that is repeated, or that lists them with commas."""
+    return [name.strip() for value in given or [] for name in value.split(",")]
+
+
 def build_pipeline(model: str, prompt: PromptOptions, method: MethodOptions, loading: ModelOptions) -> "DDbiasPipeline":
     from ddbias_llm.pipeline import DDbiasPipeline
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ddbias_llm.cli.options import (
+    CleanOptions,
     MethodOptions,
     ModelOptions,
     Output,
@@ -25,8 +26,7 @@ def predict(
     input: Annotated[Path, Option(help="CSV of texts to predict.")],
     output: Output = None,
     level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
-    label_column: Annotated[str, Option(help="The clean file's labels.")] = "label",
-    group: Annotated[str | None, Option(help="Column whose equal values mark related clean rows.")] = None,
+    examples: CleanOptions,
     text: TextOptions,
     prompt: PromptOptions,
     method: MethodOptions,
@@ -34,8 +34,9 @@ def predict(
 ) -> None:
     """Append corrected predictions, with intervals, to the rows of a table."""
     from ddbias_llm.core.intervals import examples_needed
+    from ddbias_llm.files import check_output
     from ddbias_llm.predictor import COLUMNS
-    from ddbias_llm.tables import check_output, write_table
+    from ddbias_llm.tables import write_table
 
     examples_needed(level)
     check_output(output, [input, clean, prompt.template_file, prompt.instruction_file])
@@ -45,8 +46,7 @@ def predict(
     if taken := [name for name in COLUMNS if name in table.cells.columns]:
         raise InputError(f"{input} already has a column {taken[0]!r}, which the output adds; rename or remove it.")
     if clean is not None:
-        examples, texts = text.read(clean, fields, [label_column, *filter(None, [group])])
-        pipe.fit(texts, examples.numbers(label_column), groups=examples.column(group) if group else None)
-    elif group or label_column != "label":
-        raise InputError("--group and --label-column describe the clean file, but no --clean was given.")
+        pipe.fit(**examples.read(clean, text, fields))
+    elif examples != CleanOptions():
+        raise InputError("--label-column, --group and --proxy describe the clean file, but no --clean was given.")
     write_table(table.cells.join(pipe.predict_details(queries, level)), output)

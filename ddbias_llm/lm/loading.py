@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,10 @@ def load_model(
     name = os.fspath(source)
     if revision is not None and Path(name).is_dir():
         raise InputError(f"revision={revision!r} applies to a Hub name, but {name!r} is a folder.")
-    device = _device(device)
+    device = choose_device(device)
     fast_halves = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = _dtype(dtype or ("bfloat16" if fast_halves else "float32"))
-    try:
+    with explained(name):
         if find_file(name, "adapter_config.json", revision):
             model, base = _load_adapter(name, dtype, revision)
         else:
@@ -37,19 +39,23 @@ def load_model(
         if tokenizer is None and base != name and not find_file(name, "tokenizer_config.json", revision):
             tokenizer = base
         return LocalModel(model.to(device).eval(), _tokenizer(tokenizer, name, revision))
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn a failure to load `name` into a message for the user."""
+    try:
+        yield
     except InputError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
-        raise _explain(name, error) from error
-
-
-def _explain(name: str, error: BaseException) -> InputError:
-    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError) or "403" in str(error):
-        return InputError(
-            f"Access to {name!r} was refused. Accept its licence at https://huggingface.co/{name} and run "
-            "`hf auth login`, or choose an open model such as HuggingFaceTB/SmolLM2-135M."
-        )
-    return InputError(f"Cannot load {name!r} as a causal language model, from a folder or the Hub: {first_line(error)}")
+        response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+        if isinstance(error.__cause__, GatedRepoError) or getattr(response, "status_code", None) == 403:
+            raise InputError(
+                f"Access to {name!r} was refused. Accept its licence at https://huggingface.co/{name} and run "
+                "`hf auth login`, or choose an open model such as HuggingFaceTB/SmolLM2-135M."
+            ) from error
+        raise InputError(f"Cannot load the model {name!r} from a folder or the Hub: {first_line(error)}") from error
 
 
 def _load_weights(name: str, dtype: torch.dtype, revision: str | None) -> Any:
@@ -66,10 +72,8 @@ def _load_adapter(name: str, dtype: torch.dtype, revision: str | None) -> tuple[
     base = config.base_model_name_or_path
     if not base:
         raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
-    try:
+    with explained(base):
         model = _load_weights(base, dtype, config.revision)
-    except OSError as error:
-        raise _explain(base, error) from error
     try:
         adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
     except (RuntimeError, ValueError) as error:
@@ -85,7 +89,7 @@ def _adopt(model: Any, tokenizer: Any, device: Any, dtype: Any, revision: str | 
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise InputError(f"model must be a Hub name, a folder or a loaded causal LM, not {type(model).__name__}.")
     conflicts = {
-        "device": device is not None and _device(device).type != model.device.type,
+        "device": device is not None and choose_device(device).type != model.device.type,
         "dtype": dtype is not None and _dtype(dtype) != model.dtype,
         "revision": revision is not None,
     }
@@ -116,7 +120,7 @@ def _tokenizer(given: Any, name: str, revision: str | None) -> Any:
     return copy.deepcopy(given)  # encoding resets a fast tokenizer's padding and truncation
 
 
-def _device(device: Any) -> torch.device:
+def choose_device(device: Any) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     try:
         chosen = torch.device(next(kind for kind in present if present[kind]) if device is None else device)

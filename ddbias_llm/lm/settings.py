@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError, warn
+from ddbias_llm.files import replacing
 from ddbias_llm.lm.scale import Scale, check_range
 from ddbias_llm.lm.wording import Wording
 
@@ -51,7 +52,8 @@ class PromptSettings:
 
     def save(self, folder: Path) -> None:
         record = {"format": RECORD_FORMAT, **asdict(self)}
-        (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        with replacing(folder / RECORD) as draft:
+            draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
     def over(self, defaults: "PromptSettings") -> "PromptSettings":
         """These settings, with the wording and the numbers each taken from `defaults` where they are not given."""

@@ -1,0 +1,1 @@
+"""Getting and judging clean examples."""

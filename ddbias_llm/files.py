@@ -1,0 +1,35 @@
+"""Writing files so that a failure loses nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ddbias_llm.errors import InputError
+
+
+def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
+    """Refuse, before any long work, a place that cannot or must not be written."""
+    if output is None:
+        return
+    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"The output {output} is also an input, and would be overwritten; choose another name.")
+    if output.is_dir():
+        raise InputError(f"The output {output} is a folder; name a file.")
+    if not output.parent.is_dir():
+        raise InputError(f"The output's folder {output.parent} does not exist.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the place of `path` only once it is whole."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        yield path
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
