@@ -1,0 +1,28 @@
+"""Training rows: checked like clean examples, and kept apart from the rows that will judge the model."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+from datasets import Dataset
+
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.inputs import as_items, as_numbers, as_rows, is_blank, name_rows, text_key
+
+
+def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.DataFrame] = ()) -> Dataset:
+    """Columns `name`, `row` and `label`. `inputs` has a column for each of the prompt's fields, in their order.
+
+    A row whose text is also in one of the `held_out` tables is left out.
+    """
+    fields = list(inputs.columns)
+    rows = as_rows(as_items(inputs, "texts"), fields)
+    if blank := [name for name, row in zip(inputs.index, rows, strict=True) if is_blank(row)]:
+        raise InputError(f"The training set has no text in {name_rows(blank)}; fill it in or remove the row.")
+    barred = {text_key(row) for table in held_out for row in as_rows(as_items(table, "texts"), fields)}
+    kept = [index for index, row in enumerate(rows) if text_key(row) not in barred]
+    if not kept:
+        raise InputError("There are no training rows" + (" once the held-out ones are left out." if rows else "."))
+    if len(kept) < len(rows):
+        warn(f"{len(rows) - len(kept)} training rows were left out, because their texts are among the held-out ones.")
+    columns = {"name": list(map(str, inputs.index)), "row": rows, "label": as_numbers(labels, "label")}
+    return Dataset.from_dict(columns).select(kept)

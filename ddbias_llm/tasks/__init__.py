@@ -1,0 +1,1 @@
+"""Benchmark tasks, and the protocol by which methods are compared on them."""

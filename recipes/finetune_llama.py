@@ -1,0 +1,90 @@
+"""Fine-tune any causal LM with LoRA to write a number, on a built task or on your own table.
+
+accelerate launch recipes/finetune_llama.py --task planted --output runs/planted
+accelerate launch recipes/finetune_llama.py --train all.csv --exclude clean.csv --scale 1 5 --output runs/mine
+"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import pandas as pd
+from datasets import Dataset
+from typer import Option
+
+from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
+from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.errors import InputError
+from ddbias_llm.finetune.data import training_set
+from ddbias_llm.finetune.options import TrainingOptions
+from ddbias_llm.lm.settings import PromptSettings
+from ddbias_llm.tasks import cebab
+
+app = new_app()
+
+
+@app.command(help="Fine-tune a causal LM with LoRA to write a number. Run it again to resume.")
+@with_groups
+def main(
+    *,
+    model: Annotated[str, Option(help="Hub name or folder of a causal language model.")] = "meta-llama/Llama-3.2-3B",
+    output: Annotated[Path, Option(help="Folder for the adapter, which DDbiasPipeline then loads.")],
+    task: Annotated[str | None, Option(help="A built task: planted or diner.")] = None,
+    data: Annotated[Path | None, Option(help="The task's data: CEBaB's zip. By default from the Hub.")] = None,
+    train: Annotated[Path | None, Option(help="In place of a task: your own table of texts and labels.")] = None,
+    exclude: Annotated[
+        list[Path] | None, Option(help="A table of clean or test rows to keep out of training. May be repeated.")
+    ] = None,
+    label_column: Annotated[str, Option(help="The training table's labels.")] = "label",
+    group: Annotated[str | None, Option(help="Column that marks related rows, which are excluded together.")] = None,
+    text: TextOptions,
+    prompt: PromptOptions,
+    training: TrainingOptions,
+) -> None:
+    settings = PromptSettings(**prompt.arguments())
+    if task and not train:
+        if group or label_column != "label":
+            raise InputError("--group and --label-column describe a --train table, and do not apply to a --task.")
+        settings, inputs, labels, held_out = built_task(task, data, settings)
+        held_out += [text.read(path, settings.fields, [])[1] for path in exclude or []]
+        rows = training_set(inputs, labels, held_out)
+    elif train and not (task or data):
+        if group and not exclude:
+            raise InputError("--group says which rows go with those of --exclude, but nothing is excluded.")
+        rows = own_table(train, exclude or [], label_column, group, text, settings.fields)
+    else:
+        raise InputError("Give either --task, with --data if you have it, or your own table with --train.")
+
+    from ddbias_llm.finetune.training import finetune
+
+    finetune(model, rows, settings, output, training)
+    print(f"{output} holds an adapter trained on {len(rows):,} rows.", file=sys.stderr)
+
+
+def built_task(
+    name: str, data: Path | None, given: PromptSettings
+) -> tuple[PromptSettings, pd.DataFrame, pd.Series, list[pd.DataFrame]]:
+    task = cebab.load_task(name, data)
+    if task.train is None:
+        raise InputError(f"The task {name} uses a model as it is, and has nothing to train on.")
+    settings = given.over(task.settings)
+    if unknown := set(settings.fields) - set(task.settings.fields):
+        raise InputError(f"The task {name} has the fields {list(task.settings.fields)}, and not {sorted(unknown)}.")
+    return settings, task.train[list(settings.fields)], task.train["label"], [task.dev, task.test]
+
+
+def own_table(
+    path: Path, exclude: list[Path], label_column: str, group: str | None, text: TextOptions, fields: tuple[str, ...]
+) -> Dataset:
+    grouping = [group] if group else []
+    table, inputs = text.read(path, fields, [label_column, *grouping])
+    held_out = []
+    for other, rows in (text.read(file, fields, grouping) for file in exclude):
+        held_out.append(rows)
+        if group:
+            held_out.append(inputs[table.column(group).isin(set(other.column(group)) - {""})])
+    return training_set(inputs, table.numbers(label_column), held_out)
+
+
+if __name__ == "__main__":
+    run(app)
