@@ -3,8 +3,6 @@
 python recipes/benchmark_speed.py --reviews FILE.csv
 """
 
-import resource
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +21,7 @@ from ddbias_llm.lm.loading import load_model
 from ddbias_llm.lm.scale import Scale
 from ddbias_llm.lm.wording import Wording
 from ddbias_llm.tables import read_table
+from ddbias_llm.tasks.usage import peak_gigabytes
 
 TEMPLATE = "Review: {text}\nScore: "
 QUERIES, EXAMPLES, SAMPLED = 128, 60, 8
@@ -34,10 +33,6 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-def peak_gigabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
 @app.command()

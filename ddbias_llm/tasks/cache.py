@@ -1,0 +1,85 @@
+"""Benchmarks keep their dear results on disk, under a digest of all that decides them, and so resume."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddbias_llm.core import Learner, Output
+from ddbias_llm.core.learner import Array, Inputs
+from ddbias_llm.files import replacing
+from ddbias_llm.inputs import as_inputs
+from ddbias_llm.lm.learner import NumberLearner
+from ddbias_llm.lm.loading import load_model
+from ddbias_llm.lm.settings import PromptSettings
+from ddbias_llm.lm.wording import Row
+
+PART_ROWS = 512
+
+
+def cached(folder: Path, key: Any, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Named arrays, computed unless `key` has been seen."""
+    digest = hashlib.sha256(json.dumps(key, default=lambda array: array.tolist()).encode()).hexdigest()
+    path = folder / f"{digest[:24]}.npz"
+    if not path.exists():
+        arrays = compute()
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            np.savez(draft, **arrays)
+    with np.load(path) as saved:
+        return dict(saved)
+
+
+class CachedModel:
+    """A learner whose first pass on `rows` is computed once. `identity` names the model's weights and prompt."""
+
+    def __init__(self, model: str, settings: PromptSettings, rows: Sequence[Row], folder: Path) -> None:
+        wording, scale, self.label_range = settings.resolve()
+        self.learner = NumberLearner(load_model(model), wording, scale, label_range=self.label_range)
+        weights = sorted(Path(model).glob("*.safetensors")) if Path(model).is_dir() else []
+        self.identity = [
+            [_digest(path) for path in weights] or model,
+            repr(settings),
+            str(self.learner.model.model.dtype),
+        ]
+        self._folder = folder
+        self._index = {row: index for index, row in enumerate(dict.fromkeys(rows))}
+        distinct = list(self._index)
+        parts = [
+            cached(folder, [self.identity, part], lambda part=part: self._read(part))  # type: ignore[misc]
+            for part in (distinct[start : start + PART_ROWS] for start in range(0, len(distinct), PART_ROWS))
+        ]
+        self._values, self._features = (
+            np.concatenate([part[name] for part in parts]) for name in ("values", "features")
+        )
+        self._views = tuple(parts[0]["views"])
+
+    def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        if labels.shape[1]:
+            return self.remembering(self.learner)(inputs, labels, queries)
+        found = np.array([[self._index[row] for row in problem] for problem in queries])
+        return Output(self._values[found], self._features[found], self._views)
+
+    def alone(self, rows: Sequence[Row]) -> Output:
+        return self(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))
+
+    def remembering(self, learner: Learner) -> Learner:
+        """One of this model's learners, with its values kept on disk."""
+
+        def read(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+            key = [self.identity, type(learner).__name__, inputs, labels.round(6), queries]
+            return Output(**cached(self._folder, key, lambda: {"values": learner(inputs, labels, queries).values}))
+
+        return read
+
+    def _read(self, rows: list[Row]) -> dict[str, Any]:
+        output = self.learner(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))
+        return {"values": output.values[0], "features": np.asarray(output.features)[0], "views": output.views}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

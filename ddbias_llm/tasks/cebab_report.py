@@ -1,0 +1,113 @@
+"""The CEBaB benchmark's results page and plot."""
+
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ddbias_llm.tasks import cebab_benchmark as protocol
+from ddbias_llm.tasks.markdown import as_markdown, summary
+
+PLOTTED: dict[str, dict[str, Any]] = {
+    "first pass": {"color": "0.2", "linestyle": ":"},
+    "affine": {"color": "#E69F00", "marker": "s"},
+    "ridge on MiniLM embeddings": {"color": "#CC79A7", "marker": "v"},
+    "ridge on the labels": {"color": "#009E73", "marker": "^"},
+    "DDbias auto": {"color": "#0072B2", "marker": "o", "linewidth": 2.5},
+}
+
+PAGE = Template("""\
+# Results on CEBaB
+
+Written by `python recipes/benchmark_cebab.py`; [benchmarks.md](benchmarks.md) explains the protocol and what the
+figures mean. Errors are mean absolute errors in stars against the crowd's rating, ± a 95% interval over draws of the
+clean set.
+
+![Error against the number of clean examples](cebab.png)
+
+## Error by number of clean examples
+
+$draws draws, scored on $test_rows test reviews. The gap is the mean error where the service is not mentioned, less that
+where it is: the bias that `planted` put in.
+
+$cheap
+
+## Methods that run the model again
+
+60 clean examples, $dear_draws draws, $dear_queries test reviews.
+
+$dear
+
+## Intervals, and the cost where there is no bias
+
+`auto` over $many_draws draws. The noise has a standard deviation of $noise stars.
+
+$calibration
+
+## Choosing clean examples from confounded rows
+
+On `planted`: 60 rows of a pool of $pool_rows whose labels carry the confounder, corrected with `solve`, over $draws
+draws. Figures are the error as a share of the first pass's, by how often the proxy equals the confounder.
+
+$selection
+""")
+
+
+def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> None:
+    cheap, selection = studies["cheap"], studies["selection"]
+    first_pass = cheap.query("task == 'planted' and method == 'first pass'")["error"].mean()
+    selection = selection.assign(
+        error=selection["error"] / first_pass, proxy=[f"{1 - share:.0%}" for share in selection["flipped"]]
+    )
+    page = PAGE.substitute(
+        draws=draws,
+        many_draws=5 * draws,
+        test_rows=protocol.TEST_ROWS,
+        dear_draws=protocol.DEAR_DRAWS,
+        dear_queries=protocol.DEAR_QUERIES,
+        pool_rows=protocol.POOL_ROWS,
+        noise=protocol.NOISE,
+        cheap="\n\n".join(_task_table(str(task), records) for task, records in cheap.groupby("task", sort=False)),
+        dear=as_markdown(summary(studies["dear"], ["method"], "task", digits=2)),
+        calibration=as_markdown(_calibration(studies["calibration"])),
+        selection=as_markdown(summary(selection, ["rows", "adjustment"], "proxy", digits=2)),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.md").write_text(page, encoding="utf-8")
+    _plot(cheap).savefig(folder / "cebab.png", dpi=110)
+
+
+def _task_table(task: str, records: pd.DataFrame) -> str:
+    table = summary(records, ["method"], "size")
+    if task == "planted":
+        table["gap at 60"] = summary(records, ["method"], "size", "gap", digits=2)[60]
+    return f"### `{task}`\n\n{as_markdown(table)}"
+
+
+def _calibration(records: pd.DataFrame) -> pd.DataFrame:
+    means = records.groupby(["labels", "task", "size"], sort=False).mean()
+    noise = means.loc["first pass plus noise"]
+    columns = {
+        "90% intervals cover": means.loc["real"]["coverage"].map("{:.1%}".format),
+        "cover, without bias": noise["coverage"].map("{:.1%}".format),
+        "added error, without bias": (noise["error"] / noise["first pass"] - 1).map("{:+.1%}".format),
+    }
+    return pd.DataFrame(columns).rename_axis(["task", "clean examples"])
+
+
+def _plot(cheap: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    tasks = cheap.groupby("task", sort=False)
+    for axes, (task, records) in zip(figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0], tasks, strict=True):
+        for method, style in PLOTTED.items():
+            errors = records[records["method"] == method].groupby("size")["error"]
+            axes.errorbar(errors.mean().index, errors.mean(), 2 * errors.sem(), label=method, **style)
+        axes.set(
+            title=task, xlabel="clean examples", xticks=protocol.SIZES, ylim=(0, 1.1 * cheap["error"].quantile(0.98))
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("mean absolute error (stars)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    return figure
