@@ -83,7 +83,7 @@ def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> T
         ) from error
     except LookupError as error:
         raise InputError(f"--encoding {encoding} is not a known text encoding.") from error
-    if "\0" in text:
+    if "\0" in text.partition("\n")[0]:
         raise InputError(f"{path} is not {encoding} text. If it is UTF-16, pass --encoding utf-16-le or utf-16-be.")
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     delimiter, header_row, header = _find_header(path, text, columns)

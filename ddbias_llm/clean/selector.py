@@ -16,11 +16,10 @@ from ddbias_llm.errors import warn
 
 SAMPLE_ROWS = 4000  # on which reductions and penalties are fitted
 LANDMARKS = 128
-PROPENSITY_WEIGHT = 0.35
-FEATURE_MARGIN_WEIGHT = 0.2
+FEATURE_MARGIN_WEIGHT = 0.3
 PROXY_MARGIN_WEIGHT = 4.0
 MAX_DEPENDENCE = 0.2
-MIN_SPREAD = 0.5
+MIN_SPREAD = 0.35
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,10 @@ class Selection:
 def select(features: Array, proxy: Array, k: int, seed: int) -> Selection:
     """`features` [rows, d] and the encoded `proxy` [rows, p] are finite."""
     features, proxy = _unit(features), _unit(proxy)
-    basis = _with_curves(features, LANDMARKS, seed)
+    basis = _with_curves(features, seed)
     propensity = _cross_fitted(basis, proxy, seed)
     before = max(_correlation(propensity, proxy), 0.0)
-    # The few directions that predict the proxy would drown among the rest, so they get a kernel of their own.
-    embedding = _unit(np.hstack([basis, PROPENSITY_WEIGHT * _with_curves(_unit(propensity), 32, seed)]))
-    indices = _herd(embedding, proxy, k)
+    indices = _herd(basis, _unit(propensity), proxy, k)
     after = abs(_correlation(propensity[indices], proxy[indices]))
     spread = np.sqrt(propensity[indices].var(0).sum() / max(propensity.var(0).sum(), 1e-30))
     if before > MAX_DEPENDENCE and (after > MAX_DEPENDENCE or spread < MIN_SPREAD):
@@ -58,17 +55,23 @@ def select(features: Array, proxy: Array, k: int, seed: int) -> Selection:
     return Selection(indices, before, after)
 
 
-def _herd(features: Array, proxy: Array, k: int) -> Indices:
-    """Greedily minimise the set's squared cross-covariance and the squared drift of its two means."""
+def _herd(features: Array, propensity: Array, proxy: Array, k: int) -> Indices:
+    """Greedily minimise the set's squared covariance with the proxy, and the squared drift of its two means.
+
+    The one direction that best predicts the proxy would drown among the features, so its covariance counts again.
+    A row is not charged for its own share of that, which would crowd the set into the middle of the pool.
+    """
 
     def kernel(by_features: Array, by_proxy: Array) -> Array:
         return by_features * by_proxy + FEATURE_MARGIN_WEIGHT * by_features + PROXY_MARGIN_WEIGHT * by_proxy
 
     cost = kernel(np.einsum("ij,ij->i", features, features), np.einsum("ij,ij->i", proxy, proxy)).astype(float)
+    agreement = np.einsum("ij,ij->i", propensity, proxy)
     chosen = np.empty(k, dtype=int)
     for rank in range(k):
         chosen[rank] = best = cost.argmin()
         cost += 2 * kernel(features @ features[best], proxy @ proxy[best])
+        cost += agreement * agreement[best]
         cost[best] = np.inf
     return chosen
 
@@ -84,9 +87,9 @@ def _cross_fitted(basis: Array, proxy: Array, seed: int) -> Array:
     return predicted
 
 
-def _with_curves(points: Array, landmarks: int, seed: int) -> Array:
+def _with_curves(points: Array, seed: int) -> Array:
     """The points beside their RBF features, in equal parts."""
-    curves = Nystroem(gamma=0.5, n_components=min(landmarks, len(points)), random_state=seed).fit_transform(points)
+    curves = Nystroem(gamma=0.5, n_components=min(LANDMARKS, len(points)), random_state=seed).fit_transform(points)
     return np.hstack([points, _unit(curves)]) / np.float32(np.sqrt(2))
 
 
