@@ -14,11 +14,12 @@ from typer import Option
 
 from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.errors import InputError
+from ddbias_llm.errors import InputError, check_choice
 from ddbias_llm.finetune.data import training_set
-from ddbias_llm.finetune.options import TrainingOptions
+from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
 from ddbias_llm.lm.settings import PromptSettings
 from ddbias_llm.tasks import cebab
+from ddbias_llm.tasks.yelp import task as yelp
 
 app = new_app()
 
@@ -27,10 +28,12 @@ app = new_app()
 @with_groups
 def main(
     *,
-    model: Annotated[str, Option(help="Hub name or folder of a causal language model.")] = "meta-llama/Llama-3.2-3B",
+    model: Annotated[str, Option(help="Hub name or folder of a causal language model.")] = DEFAULT_MODEL,
     output: Annotated[Path, Option(help="Folder for the adapter, which DDbiasPipeline then loads.")],
-    task: Annotated[str | None, Option(help="A built task: planted or diner.")] = None,
-    data: Annotated[Path | None, Option(help="The task's data: CEBaB's zip. By default from the Hub.")] = None,
+    task: Annotated[str | None, Option(help="A built task: planted, diner, rpi or ror.")] = None,
+    data: Annotated[
+        Path | None, Option(help="CEBaB's zip (by default from the Hub), or the folder of `ddbias yelp build`.")
+    ] = None,
     train: Annotated[Path | None, Option(help="In place of a task: your own table of texts and labels.")] = None,
     exclude: Annotated[
         list[Path] | None, Option(help="A table of clean or test rows to keep out of training. May be repeated.")
@@ -64,13 +67,22 @@ def main(
 def built_task(
     name: str, data: Path | None, given: PromptSettings
 ) -> tuple[PromptSettings, pd.DataFrame, pd.Series, list[pd.DataFrame]]:
-    task = cebab.load_task(name, data)
+    check_choice("--task", name, [*cebab.TASKS, *yelp.TASKS])
+    task: cebab.CebabTask | yelp.YelpTask
+    if name in cebab.TASKS:
+        task = cebab.load_task(name, data)
+        held_out = [task.dev, task.test]
+    elif data:
+        task = yelp.load_task(name, data)
+        held_out = [task.clean, task.test]
+    else:
+        raise InputError(f"--task {name} needs --data, the folder that `ddbias yelp build` wrote.")
     if task.train is None:
         raise InputError(f"The task {name} uses a model as it is, and has nothing to train on.")
     settings = given.over(task.settings)
     if unknown := set(settings.fields) - set(task.settings.fields):
         raise InputError(f"The task {name} has the fields {list(task.settings.fields)}, and not {sorted(unknown)}.")
-    return settings, task.train[list(settings.fields)], task.train["label"], [task.dev, task.test]
+    return settings, task.train[list(settings.fields)], task.train["label"], held_out
 
 
 def own_table(

@@ -2,6 +2,7 @@
 
 import typer
 
+from ddbias_llm.cli import yelp
 from ddbias_llm.cli.demo import demo
 from ddbias_llm.cli.predict import predict
 from ddbias_llm.cli.running import new_app, run
@@ -11,6 +12,7 @@ app: typer.Typer = new_app(help="Correct a language model's biased numeric predi
 app.command()(demo)
 app.command()(predict)
 app.command()(select)
+app.add_typer(yelp.app, name="yelp")
 
 
 def main() -> None:

@@ -1,0 +1,84 @@
+"""`ddbias yelp build` and `ddbias yelp run`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from ddbias_llm.cli.options import with_groups
+from ddbias_llm.cli.running import new_app
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
+from ddbias_llm.tasks.yelp.options import BuildOptions
+
+app = new_app(help="The paper's RPI and ROR tasks, on your copy of the Yelp Open Dataset.")
+
+
+@app.command()
+@with_groups
+def build(
+    *,
+    dump: Annotated[Path, Argument(help="The dump's folder or tar file.")],
+    output: Annotated[Path, Option(help="Folder for the two tables.")],
+    options: BuildOptions,
+) -> None:
+    """Score the restaurants' reviews, and write the RPI and ROR tables."""
+    from ddbias_llm.tasks.yelp.build import build as build_tables
+
+    report = build_tables(dump, output, options)
+    for kind, count in report.lines.items():
+        if count.bad:
+            first = ", ".join(map(str, count.first_bad))
+            warn(f"Skipped {count.bad:,} bad lines of the {kind} file's {count.lines:,}, starting with line {first}.")
+    if (hours := report.checkins_by_hour) is not None and hours.any():
+        print("Check-ins by local hour. If the peaks are not at meal times, change --checkin-times.")
+        for hour, total in enumerate(hours):
+            print(f"  {hour:02}:00 {total:>9,} {'#' * round(40 * total / hours.max())}")
+    print(f"Scored {report.reviews_scored:,} reviews.")
+    for task, rows in report.rows.items():
+        print(f"{task.upper()}: {rows:,} restaurants, in {output / task}")
+    if report.why_no_rpi:
+        warn(f"RPI was not built: {report.why_no_rpi}.")
+
+
+@app.command()
+@with_groups
+def run(
+    *,
+    folder: Annotated[Path, Argument(metavar="DIR", help="The output of `ddbias yelp build`.")],
+    task: Annotated[Literal["rpi", "ror"], Option(help="Popularity or star rating.")],
+    model: Annotated[
+        str, Option(help="A causal LM to fine-tune, or a folder that the recipe fine-tuned on this task.")
+    ] = DEFAULT_MODEL,
+    literal: Annotated[
+        bool, Option(help="The paper's form: clean examples in the first pass, and all in the residual prompt.")
+    ] = False,
+    truth: Annotated[
+        Path | None, Option(help="Unconfounded answers to score against too: business_id and a column rpi or ror.")
+    ] = None,
+    training: TrainingOptions,
+) -> None:
+    """Select by location, fine-tune on the rest, debias, and print every method's error. Run it again to resume."""
+    from ddbias_llm.tasks.markdown import as_markdown
+    from ddbias_llm.tasks.yelp.task import load_task, read_by_business
+
+    parts = load_task(task, folder)
+    answers = read_by_business(truth, task, parts.settings.resolve().label_range) if truth else None
+    if answers is not None and not answers.index.isin(parts.test.index).any():
+        raise InputError(f"No business_id in {truth} is one of the test restaurants.")
+    print(
+        f"{len(parts.train):,} restaurants to train on, {len(parts.clean)} clean, {len(parts.test):,} to test, "
+        f"of which {len(parts.balanced)} balanced. Dependence on location: {parts.dependence[0]:.2f} before selecting, "
+        f"{parts.dependence[1]:.2f} after.",
+        file=sys.stderr,
+    )
+
+    from ddbias_llm.tasks.yelp.run import biased_model, compare
+
+    results = compare(parts, biased_model(parts, model, folder, training), folder, literal=literal, truth=answers)
+    results.to_csv(folder / f"results-{task}{'-literal' * literal}.csv", index=False)
+    digits = 1 if task == "rpi" else 3
+    results["cell"] = [f"{row.error:.{digits}f} ± {row.margin:.{digits}f}" for row in results.itertuples()]
+    print(f"{task.upper()}: mean absolute error, ± a 95% interval over the test restaurants\n")
+    print(as_markdown(results.set_index(["method", "against"])["cell"].unstack(sort=False)))

@@ -1,0 +1,26 @@
+"""How to build the tasks. The annotations make these the flags of `ddbias yelp build`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    restaurants: Annotated[int, Option(min=1, max=100_000, help="How many, the most reviewed first.")] = 6000
+    min_reviews: Annotated[int, Option(min=1, help="Leave out restaurants with fewer reviews in the dump.")] = 5
+    max_reviews: Annotated[int, Option(min=1, help="Reviews sampled for each restaurant.")] = 100
+    min_checkins: Annotated[int, Option(min=1, help="Leave restaurants with fewer out of RPI.")] = 50
+    checkin_times: Annotated[
+        Literal["utc", "local"] | None,
+        Option(help="The check-ins' clock. By default utc for timestamps, and local for older dumps' hourly counts."),
+    ] = None
+    popularity: Annotated[
+        Path | None, Option(help="In place of check-ins: a table of business_id and popularity, 0 to 100.")
+    ] = None
+    scorer: Annotated[Literal["distilled", "lexicon"], Option(help="lexicon is less accurate, but needs no model.")] = (
+        "distilled"
+    )
+    workers: Annotated[int | None, Option(min=1, help="Processes. By default one for each core.")] = None
