@@ -1,0 +1,66 @@
+"""The predictors that the experiments compare, and how they are scored."""
+
+from typing import Any
+
+import numpy as np
+
+from ddbias_llm.core import DDbias, Learner
+from ddbias_llm.core.learner import Array
+from synthetic.generators import NOISE_VARIANCE, Linear, Rows
+
+BIASED, ONE_PASS, TWO_PASSES = "biased", "clean examples, one pass", "DDbias"
+UNBALANCED = "DDbias, signs not balanced"  # as the paper writes it
+FIVE_PASSES, SOLVED, RIDGE = "DDbias, five passes", "DDbias, solve", "ridge on the clean examples"
+
+
+def one_pass(learner: Learner, context: Rows, queries: Array) -> Array:
+    return learner(context.x, context.y, queries).values
+
+
+def ddbias(learner: Learner, clean: Rows, queries: Array, *, balance_signs: bool = True, **options: Any) -> Array:
+    """Two passes, sign-balanced as for language models. Residuals are in sample: these models do not copy labels."""
+    model = DDbias(learner, first_pass="in_sample", second_pass="prompt", balance_signs=balance_signs, **options)
+    return model.fit(clean.x, clean.y).predict(queries).values
+
+
+def five_passes(learner: Learner, clean: Rows, queries: Array) -> Array:
+    return ddbias(learner, clean, queries, passes=4, choose_step=True)
+
+
+def solved(learner: Learner, confounded: Rows, clean: Rows, queries: Array) -> Array:
+    """A first pass behind confounded examples, and the residual solver on the clean ones."""
+    model = DDbias(lambda _, __, rows: learner(confounded.x, confounded.y, rows), second_pass="solve")
+    return model.fit(clean.x, clean.y).predict(queries).values
+
+
+def ridge(context: Rows, queries: Array, prior_precision: Array, noise: float = NOISE_VARIANCE) -> Array:
+    """The posterior mean under the true prior: on clean linear data, nothing does better."""
+    x = context.x
+    return Linear(np.linalg.solve(x.mT @ x + noise * prior_precision, x.mT @ context.y[..., None])[..., 0])(queries)
+
+
+def ridge_with_intercept(context: Rows, queries: Array) -> Array:
+    """For nonlinear functions, where a line is only a simple rival."""
+    x, with_ones = (np.pad(part, ((0, 0), (0, 0), (0, 1)), constant_values=1) for part in (context.x, queries))
+    return ridge(context._replace(x=x), with_ones, np.eye(x.shape[-1]))
+
+
+def two_stage_least_squares(instruments: Array, context: Rows, queries: Array) -> Array:
+    fitted = instruments @ np.linalg.solve(instruments.mT @ instruments, instruments.mT @ context.x)
+    return ridge(context._replace(x=fitted), queries, np.eye(queries.shape[-1]), noise=0)
+
+
+def implied_bias(predictions: Array, queries: Rows) -> Array:
+    """The slope of the error on x over all prompts, [d]: for a linear model, its mean weights less the true ones."""
+    x = queries.x.reshape(-1, queries.x.shape[-1])
+    return np.linalg.lstsq(x - x.mean(0), (predictions - queries.truth).ravel())[0]
+
+
+def score(predictions: Array, queries: Rows, direction: Array) -> dict[str, float]:
+    """Squared error against the noise-free answer, and the bias along the confounder's `direction`."""
+    by_prompt = ((predictions - queries.truth) ** 2).mean(1)
+    return {
+        "error": float(by_prompt.mean()),
+        "median error": float(np.median(by_prompt)),
+        "bias": float(implied_bias(predictions, queries) @ direction),
+    }
