@@ -1,6 +1,7 @@
 """Writing files so that a failure loses nothing."""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +11,13 @@ from ddbias_llm.errors import InputError
 
 def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
     """Refuse, before any long work, a place that cannot or must not be written."""
-    if output is None:
+    if sum(str(path) == "-" for path in inputs) > 1:
+        raise InputError("Standard input (-) can stand for only one of the files.")
+    if output is None or str(output) == "-":
         return
     if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"The output {output} is also an input, and would be overwritten; choose another name.")
-    if output.is_dir():
+    if output.is_dir() and not (output.suffix == ".dataset" and (output / "state.json").exists()):
         raise InputError(f"The output {output} is a folder; name a file.")
     if not output.parent.is_dir():
         raise InputError(f"The output's folder {output.parent} does not exist.")
@@ -23,13 +26,18 @@ def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft that takes the place of `path` only once it is whole."""
-    if path.exists() and not path.is_file():  # a pipe or a device
+    if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe or a device
         yield path
         return
     path = path.resolve()
     draft = path.with_name(f".{os.getpid()}.{path.name}")
     try:
         yield draft
-        draft.replace(path)
+        if draft.is_dir() and path.is_dir():  # a folder cannot replace another in one step
+            earlier = path.rename(draft.with_suffix(".earlier"))
+            draft.rename(path)
+            shutil.rmtree(earlier)
+        else:
+            draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)

@@ -74,7 +74,7 @@ def as_numbers(items: pd.Series, what: str) -> Array:
         except (TypeError, ValueError):
             numbers[position] = math.nan
         if not math.isfinite(numbers[position]):
-            problem = "is missing" if not _as_text(item).strip() else f"is {item!r}, which is not a finite number"
+            problem = "is missing" if not as_text(item).strip() else f"is {item!r}, which is not a finite number"
             raise InputError(f"The {what} in row {name} {problem}; correct it or remove the row.")
     return numbers
 
@@ -112,13 +112,13 @@ def _as_row(item: Any, fields: Sequence[str], name: Any) -> Row:
         )
     if any(isinstance(value, bytes) for value in values):
         raise InputError(f"Row {name} holds bytes; decode them to text first.")
-    row = tuple(map(_as_text, values))
+    row = tuple(map(as_text, values))
     if (length := max(map(len, row))) > MAX_TEXT_CHARACTERS:
         raise InputError(f"The text in row {name} has {length:,} characters; the limit is {MAX_TEXT_CHARACTERS:,}.")
     return row
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, float | np.floating):
