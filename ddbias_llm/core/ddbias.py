@@ -1,18 +1,19 @@
 """DDbias: predict, fit the residuals of the clean examples, and add the two."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from ddbias_llm.core.blend import Blend, rivals
+from ddbias_llm.core.blend import blend, rivals
 from ddbias_llm.core.folds import cross_fit, group_codes
 from ddbias_llm.core.intervals import half_width
-from ddbias_llm.core.learner import Array, Flags, Indices, Inputs, Learner, Output, SecondPass
+from ddbias_llm.core.kernels import Kernels
+from ddbias_llm.core.learner import Array, Flags, Indices, Inputs, Learner, Output
 from ddbias_llm.core.neighbours import Neighbours
 from ddbias_llm.core.prompting import ResidualPrompt
-from ddbias_llm.core.solver import ResidualSolver
+from ddbias_llm.core.solver import Solution, solve
 from ddbias_llm.errors import InputError, check_choice, check_count
 
 # Honest samples often miss the last sixth of a range at either end. Labels that cover less than this much of the rest
@@ -37,6 +38,7 @@ class DDbias:
     second_pass: "prompt" asks `residual_learner` (by default `learner`) for the residual, "solve" fits it on the
         learner's features, and "auto" weighs both and no correction by their out-of-sample error.
     neighbours: how many of the nearest clean examples a residual prompt shows, or "all".
+    may_prompt: whether "auto" may try the residual prompt.
     passes: residual prompts in a row, each on what the earlier ones left. The paper's method is one.
     balance_signs: also prompt with the negated residuals, and halve the difference.
     choose_step: scale each residual prompt's answer to fit the clean residuals, in place of adding it whole. The fit
@@ -55,6 +57,7 @@ class DDbias:
     first_pass: str = "alone"
     second_pass: str = "auto"
     neighbours: int | Literal["all"] = "all"
+    may_prompt: bool = True
     passes: int = 1
     balance_signs: bool = False
     choose_step: bool = False
@@ -62,74 +65,137 @@ class DDbias:
     folds: int = 5
     seed: int = 0
 
-    def fit(self, inputs: Inputs, labels: Array, groups: Indices | None = None, proxy: Array | None = None) -> Self:
+    def fit(
+        self,
+        inputs: Inputs,
+        labels: Array,
+        groups: Indices | None = None,
+        proxy: Array | None = None,
+        *,
+        scores: Array | None = None,
+    ) -> Self:
         """`inputs` and `labels` are [batch, n]. Rows of one of the `groups` [n] are held out together.
 
         The effect of a `proxy` [batch, n, p] for the confounder is removed: predictions are for a proxy of zero.
+        `scores` [batch, n] take the place of the first pass's values.
         """
-        self._check_options()
-        self.inputs_, self.labels_, self.proxy_ = inputs, np.asarray(labels, dtype=float), proxy
-        self.groups_ = group_codes(groups, self.labels_.shape[1])
+        self._take(inputs, labels, groups)
         self.narrow_ = spans_too_little(self.labels_, self.label_range)
-        self.first_ = self._first_pass(inputs, held_out=self.first_pass == "context")
-        self.second_ = self._fit_second_pass(self.labels_ - self.first_.values)
-        vars(self).pop("errors_", None)
+        self.first_ = self._first_pass(inputs, scores, held_out=self.first_pass == "context")
+        self._fit_second_pass(self.labels_ - self.first_.values, proxy)
         return self
 
-    def predict(self, queries: Inputs) -> Prediction:
-        first = self._first_pass(queries)
-        residual = self.second_.predict(queries, first)
+    def predict(self, queries: Inputs, *, scores: Array | None = None) -> Prediction:
+        first = self._first_pass(queries, scores)
+        residual = np.zeros(first.values.shape)
+        if self._solution and self.weights_["solve"].any():
+            residual += self.weights_["solve"][:, None] * self._solution.predict(self._kernels, first)
+        if self._prompt and self.weights_["prompt"].any():
+            residual += self.weights_["prompt"][:, None] * self._prompt.predict(queries, first)
         return Prediction(first, np.clip(first.values + residual, *self.label_range))
 
-    @cached_property
+    @property
     def errors_(self) -> Array:
         """Label minus prediction for each clean example, fitted without its group, [batch, n]."""
-        return self.labels_ - np.clip(
-            self.first_.values + self.second_.held_out + self.proxy_effect_, *self.label_range
-        )
+        if self._held_out is None:  # put off until now, since for a residual prompt it is dear
+            assert self._prompt is not None
+            self._held_out = self._prompt.held_out
+        return self.labels_ - np.clip(self.first_.values + self._held_out + self.proxy_effect_, *self.label_range)
+
+    @property
+    def suspect_(self) -> Flags:
+        """Labels that the other examples contradict, [batch, n]."""
+        return self._solution.suspect if self._solution else np.zeros(self.labels_.shape, dtype=bool)
+
+    @property
+    def proxy_effect_(self) -> Array:
+        return self._solution.effect if self._solution else np.zeros(self.labels_.shape)
 
     def interval(self, values: Array, level: float) -> tuple[Array, Array]:
         """Bounds around predictions [batch, m] that hold a new clean label with probability `level`."""
         width = half_width(self.errors_, level)[:, None]
         return np.clip(values - width, *self.label_range), np.clip(values + width, *self.label_range)
 
-    def _first_pass(self, queries: Inputs, held_out: bool = False) -> Output:
-        inputs, labels = self.inputs_, self.labels_
-        if self.first_pass == "alone":
-            return self.learner(inputs[:, :0], labels[:, :0], queries)
-        if held_out:
-            first = cross_fit(self.learner, inputs, labels, self.groups_, self.folds, self.seed)
-        else:
-            first = self.learner(inputs, labels, queries)
-        if self.first_pass == "in_sample" or not self._needs_features:
-            return first
-        # Features behind different folds' examples are not comparable, so all are taken behind none.
-        alone = self.learner(inputs[:, :0], labels[:, :0], queries)
-        return replace(first, features=alone.features, views=alone.views)
+    def state(self) -> dict[str, Any]:
+        """The arrays from which `restore` rebuilds a fit that has features, without calling a learner."""
+        self.errors_  # noqa: B018
+        return {
+            "first_pass": self.first_.values,
+            "features": self.first_.features,
+            "views": np.array(self.first_.views, dtype=int),
+            "narrow": self.narrow_,
+            "held_out": self._held_out,
+            **{f"weights.{name}": weight for name, weight in self.weights_.items()},
+            **{f"solution.{name}": part for name, part in (self._solution._asdict() if self._solution else {}).items()},
+        }
 
-    def _fit_second_pass(self, residuals: Array) -> SecondPass:
-        self.suspect_, self.proxy_effect_ = np.zeros(residuals.shape, dtype=bool), np.zeros_like(residuals)
+    def restore(self, inputs: Inputs, labels: Array, groups: Indices | None, state: Mapping[str, Any]) -> Self:
+        self._take(inputs, labels, groups)
+        self.narrow_, self._held_out = state["narrow"], state["held_out"]
+        self.first_ = Output(state["first_pass"], state["features"], tuple(state["views"]))
+        self.weights_ = {name: state[f"weights.{name}"] for name in CANDIDATES}
+        self._kernels = Kernels(self.first_, self.narrow_)
+        self._solution = Solution(*(state[f"solution.{name}"] for name in Solution._fields))
+        self._prompt = self._residual_prompt(self._targets(self._solution)) if self.weights_["prompt"].any() else None
+        return self
+
+    def _take(self, inputs: Inputs, labels: Array, groups: Indices | None) -> None:
+        self._check_options()
+        self.inputs_, self.labels_ = inputs, np.asarray(labels, dtype=float)
+        self.groups_ = group_codes(groups, self.labels_.shape[1])
+        self._solution: Solution | None = None
+        self._prompt: ResidualPrompt | None = None
+        self._held_out: Array | None = None
+
+    def _first_pass(self, queries: Inputs, scores: Array | None, held_out: bool = False) -> Output:
+        inputs, labels = self.inputs_, self.labels_
+        if self.first_pass == "in_sample":
+            first = self.learner(inputs, labels, queries)
+        else:
+            first = self.learner(inputs[:, :0], labels[:, :0], queries)
+        if self.first_pass == "context":
+            # Features behind different folds' examples are not comparable, so those taken behind none are kept.
+            if held_out:
+                shown = cross_fit(self.learner, inputs, labels, self.groups_, self.folds, self.seed)
+            else:
+                shown = self.learner(inputs, labels, queries)
+            first = replace(first, values=shown.values, confidence=shown.confidence)
+        return first if scores is None else replace(first, values=scores, confidence=None)
+
+    def _fit_second_pass(self, residuals: Array, proxy: Array | None) -> None:
         self.weights_ = {name: np.full(len(residuals), float(name == self.second_pass)) for name in CANDIDATES}
-        if not self._needs_features:
-            return self._prompt(residuals)
-        if self.first_.features is None:
-            raise InputError("This learner gives no features; use second_pass='prompt' with neighbours='all'.")
-        solver = ResidualSolver(self.first_, residuals, self.groups_, fix_slope=self.narrow_, proxy=self.proxy_)
-        self.suspect_, self.proxy_effect_, residuals = solver.suspect, solver.effect, residuals - solver.effect
-        if self.second_pass != "auto":
-            return solver if self.second_pass == "solve" else self._prompt(solver.winsorised)
-        candidates: dict[str, tuple[SecondPass, Array]] = {"solve": (solver, np.ones(len(residuals)))}
-        if residuals.shape[1] <= MAX_EXAMPLES_TO_TRY_PROMPT:
+        needs_features = self.second_pass != "prompt" or self.neighbours != "all" or proxy is not None
+        if self.first_.features is None or (self.first_pass == "in_sample" and not needs_features):
+            if needs_features:
+                raise InputError("This learner gives no features; use second_pass='prompt' with neighbours='all'.")
+            self._prompt = self._residual_prompt(residuals)
+            return
+        self._kernels = Kernels(self.first_, self.narrow_)
+        self._solution = solution = solve(self._kernels, self.first_, residuals, self.groups_, proxy)
+        if self.second_pass == "solve":
+            self._held_out = solution.held_out
+        elif self.second_pass == "prompt":
+            self._prompt = self._residual_prompt(self._targets(solution))
+        else:
+            self._weigh_candidates(solution, residuals - solution.effect)
+
+    def _weigh_candidates(self, solution: Solution, residuals: Array) -> None:
+        candidates = {"solve": (solution.held_out, np.ones(len(residuals), dtype=bool))}
+        if self.may_prompt and residuals.shape[1] <= MAX_EXAMPLES_TO_TRY_PROMPT:
             # A residual prompt is dear, and does about as well as the mean of the neighbours that it shows.
             neighbours = Neighbours(self.first_, self.groups_, 8 if self.neighbours == "all" else self.neighbours)
-            promising = rivals(neighbours.mean(solver.winsorised), solver.held_out, residuals)
+            promising = rivals(neighbours.mean(solution.winsorised), solution.held_out, residuals)
             if promising.any():
-                candidates["prompt"] = self._prompt(solver.winsorised), promising
-        blend = Blend(candidates, residuals, self.groups_)
-        self.weights_ |= blend.weights
-        return blend
+                self._prompt = self._residual_prompt(self._targets(solution))
+                candidates["prompt"] = self._prompt.held_out, promising
+        weights, self._held_out = blend(candidates, residuals, self.groups_)
+        self.weights_ |= weights
 
-    def _prompt(self, residuals: Array) -> ResidualPrompt:
+    def _targets(self, solution: Solution) -> Array:
+        """What a residual prompt shows. With all examples it is the paper's form, and outliers stay as they are."""
+        return self.labels_ - self.first_.values - solution.effect if self.neighbours == "all" else solution.winsorised
+
+    def _residual_prompt(self, residuals: Array) -> ResidualPrompt:
         return ResidualPrompt(
             self.residual_learner or self.learner,
             self.inputs_,
@@ -143,10 +209,6 @@ class DDbias:
             folds=self.folds,
             seed=self.seed,
         )
-
-    @property
-    def _needs_features(self) -> bool:
-        return self.second_pass != "prompt" or self.neighbours != "all" or self.proxy_ is not None
 
     def _check_options(self) -> None:
         check_choice("first_pass", self.first_pass, ("alone", "context", "in_sample"))

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from ddbias_llm.core.learner import Array, Output
+from ddbias_llm.core.learner import Array, Flags, Indices, Output
+
+FAR = 1.25  # in squared distance
 
 
 class Geometry:
@@ -25,6 +27,11 @@ class Geometry:
             unit = 2 * norms.mean(-1, keepdims=True)
             distances.append(np.divide(squared.clip(min=0), unit, out=np.zeros_like(squared), where=unit > 1e-18))
         return np.stack(distances)
+
+    def far(self, clean: Output, groups: Indices, queries: Output) -> Flags:
+        """Queries much further from every clean example than any of those is from its nearest, [batch, m]."""
+        apart = np.where(groups[:, None] == groups, np.inf, self.distances(clean).mean(0)).min(-1)
+        return self.distances(queries).mean(0).min(-1) > FAR * apart.max(-1, keepdims=True)
 
 
 def _views(output: Output) -> list[Array]:

@@ -1,4 +1,4 @@
-"""What DDbias asks of a model, and of a second pass."""
+"""What DDbias asks of a model."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,14 +29,3 @@ class Learner(Protocol):
 
         A query's output must not depend on the other queries.
         """
-
-
-class SecondPass(Protocol):
-    """A fit to the clean examples' residuals."""
-
-    @property
-    def held_out(self) -> Array:
-        """Each clean example's residual as predicted without its group, [batch, n]."""
-
-    def predict(self, queries: Inputs, first: Output, /) -> Array:
-        """The queries' residuals, [batch, m]."""
