@@ -8,7 +8,7 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
 
-from ddbias_llm.core.learner import Array, Output
+from ddbias_llm.core.learner import Array, Indices, Output
 
 NEIGHBOURS = 8
 
@@ -23,6 +23,9 @@ class Seen(NamedTuple):
     def of(cls, output: Output) -> "Seen":
         """From a batch of one."""
         return cls(output.values[0], np.asarray(output.features)[0])
+
+    def take(self, rows: Indices) -> "Seen":
+        return Seen(self.values[rows], self.features[rows])
 
 
 Baseline = Callable[[Seen, Array, Seen], Array]

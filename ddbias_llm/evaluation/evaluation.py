@@ -1,0 +1,135 @@
+"""What `DDbiasPipeline.evaluate` returns."""
+
+import json
+import os
+import textwrap
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from ddbias_llm.clean.independence import hsic_p_value
+from ddbias_llm.clean.sensitivity import Sensitivity
+from ddbias_llm.core import DDbias
+from ddbias_llm.core.geometry import Geometry
+from ddbias_llm.core.learner import Indices
+from ddbias_llm.core.mean import standard_error
+from ddbias_llm.evaluation import sentences
+from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
+from ddbias_llm.evaluation.report import Texts, write_report
+from ddbias_llm.evaluation.verdict import LEVEL, MIN_LABELS, Comparison, Verdict
+
+
+class Evaluation:
+    """Whether a correction helps. Print it for a summary. Errors are mean absolute errors, and intervals are at 90%.
+
+    Attributes
+    ----------
+    verdict, sentence
+        "helps", "does not help" or "cannot tell"; and the same in words, with the figures.
+    errors
+        For each method: its `error`, and DDbias's `gain` over it, between `lower` and `upper`.
+    bias_p_value
+        Of the HSIC test that the first pass's errors depend on the text. None where it would mislead.
+    sensitivity
+        The `share` of labels, or the `strength` of an error in all of them, that could flip the verdict.
+    suspects
+        Clean rows whose labels the others contradict.
+    groups
+        With `by`: each group's `rows`, and its mean signed error `before` and `after`, with their margins.
+    """
+
+    def __init__(self, core: DDbias, cases: Cases, clean: Texts, judged: Texts, by: pd.Series | None) -> None:
+        self._core, self._cases, self._clean, self._judged = core, cases, clean, judged
+        labels, predictions = cases.labels, cases.predictions
+        against = {
+            name: Comparison(predictions[OURS], values, cases.groups, cases.cross_fitted)
+            for name, values in predictions.items()
+        }
+        self.errors = (
+            pd.DataFrame(
+                {name: against[name].gain(labels) for name in predictions if name != OURS}, ["gain", "lower", "upper"]
+            )
+            .T.reindex(list(predictions))
+            .rename_axis("method")
+        )
+        self.errors.insert(0, "error", [np.abs(labels - values).mean() for values in predictions.values()])
+
+        # Labels picked from one end of the scale differ from any model's, in a way that the correction then fits.
+        one_sided = cases.cross_fitted and bool(core.narrow_[0])
+        self.verdict: Verdict = "cannot tell" if one_sided else against[FIRST_PASS].verdict(labels)
+        self._one_sided, self._comparison = one_sided, against[FIRST_PASS]
+        self.bias_p_value = None
+        if not one_sided and len(np.unique(cases.groups)) >= MIN_LABELS:
+            distances = Geometry(cases.first).distances(cases.first).mean(0)[0]
+            self.bias_p_value = hsic_p_value(distances, labels - cases.first.values[0], cases.groups, core.seed)
+        self.suspects = [clean.names[index] for index in np.flatnonzero(core.suspect_[0])]
+        self.groups = None
+        if by is not None:
+            members = pd.Series(range(len(labels))).groupby(by.to_numpy()).indices
+            self.groups = pd.DataFrame([self._bias(rows) for rows in members.values()], list(members)).rename_axis(
+                "group"
+            )
+
+    @property
+    def sentence(self) -> str:
+        return sentences.verdict(self.verdict, self.errors, len(self._cases.labels), self._one_sided)
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity | None:
+        return None if self._one_sided else self._comparison.sensitivity(self._cases.labels)
+
+    def __str__(self) -> str:
+        tables = [self.errors] if self.groups is None else [self.errors, self.groups]
+        shown = [table.to_string(float_format="{:.3f}".format, na_rep="", index_names=False) for table in tables]
+        paragraphs = [textwrap.fill(text, 100) for text in (self.sentence, *self._findings())]
+        source = "the clean examples, each held out in turn" if self._cases.cross_fitted else "the test set"
+        headings = [f"Mean absolute error on {source}, and DDbias's gain over each:", "Mean signed error by group:"]
+        return "\n\n".join(
+            [paragraphs[0], *(f"{a}\n{b}" for a, b in zip(headings, shown, strict=False)), *paragraphs[1:]]
+        )
+
+    __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes, in JSON's types."""
+
+        def plain(table: pd.DataFrame | None) -> Any:
+            return None if table is None else json.loads(table.to_json(orient="index"))
+
+        return {
+            "verdict": self.verdict,
+            "sentence": self.sentence,
+            "labels": len(self._cases.labels),
+            "errors": plain(self.errors),
+            "bias_p_value": self.bias_p_value,
+            "sensitivity": self.sensitivity and asdict(self.sensitivity),
+            "suspects": self.suspects,
+            "groups": plain(self.groups),
+        }
+
+    def save_report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page. It quotes some of the texts."""
+        summary = {**self.to_dict(), "findings": self._findings()}
+        write_report(Path(path), summary, self._core, self._cases, self._clean, self._judged)
+
+    def _findings(self) -> list[str]:
+        overall = self._bias(np.arange(len(self._cases.labels)))
+        findings = [
+            sentences.bias(overall["before"], overall["before_margin"], self.bias_p_value),
+            sentences.sensitivity(self.verdict, self.sensitivity),
+            sentences.suspects(self.suspects),
+        ]
+        return [finding for finding in findings if finding]
+
+    def _bias(self, rows: Indices) -> dict[str, float]:
+        result: dict[str, float] = {"rows": len(rows)}
+        for when, method in (("before", FIRST_PASS), ("after", OURS)):
+            errors = (self._cases.predictions[method] - self._cases.labels)[rows]
+            spread, freedom = standard_error(errors, self._cases.groups[rows])
+            result |= {when: errors.mean(), f"{when}_margin": stats.t.ppf((1 + LEVEL) / 2, freedom) * spread}
+        return result

@@ -1,0 +1,62 @@
+"""An evaluation's findings in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from ddbias_llm.clean.sensitivity import Sensitivity
+from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
+from ddbias_llm.evaluation.verdict import MIN_USEFUL_GAIN, Verdict
+
+
+def verdict(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bool) -> str:
+    if one_sided:
+        return (
+            "The labels come from only one part of the scale, so they cannot tell whether the correction helps. "
+            "Add labels from the rest of it, or set the range that labels really take."
+        )
+    first, ours = errors.loc[FIRST_PASS], errors.loc[OURS, "error"]
+    figures = (
+        f"the mean error goes from {first['error']:.3g} to {ours:.3g}, a gain of {first['gain']:.2g} "
+        f"(90% interval {first['lower']:.2g} to {first['upper']:.2g}), on {labels} labels."
+    )
+    opening = {
+        "helps": "The correction helps",
+        "does not help": f"The correction does not help, or by under {MIN_USEFUL_GAIN:.0%}",
+        "cannot tell": "There are too few labels to tell whether the correction helps",
+    }[outcome]
+    rivals = errors.drop([OURS, FIRST_PASS])
+    best = rivals.loc[rivals["error"].idxmin()]
+    if best["error"] >= ours:
+        return f"{opening}: {figures}"
+    how = "clearly better" if best["upper"] < 0 else "better here, though within the noise"
+    return f"{opening}: {figures} A simple baseline, {best.name}, is {how}, at {best['error']:.3g}."
+
+
+def bias(shift: float, margin: float, p_value: float | None) -> str:
+    if p_value is None:
+        return ""
+    level = f"On average the first pass is {abs(shift):.2g} too {'high' if shift > 0 else 'low'} (± {margin:.2g})."
+    if p_value <= 0.05:
+        test = f"HSIC test, p = {p_value:.3f}"
+        return f"{level} Its errors depend on the text ({test}): if the labels are clean, it is biased."
+    return (
+        f"{level} There is no evidence that its errors depend on the text (HSIC test, p = {p_value:.2f}); "
+        "labels that share the model's bias would look the same."
+    )
+
+
+def sensitivity(outcome: Verdict, result: Sensitivity | None) -> str:
+    if result is None:
+        return ""
+    if result.share is None or result.strength is None:
+        return "No error in the labels could flip this verdict, but labels that share the model's bias would hide it."
+    return (
+        f'At worst, the verdict "{outcome}" would flip if {result.share:.0%} of the labels were contaminated, '
+        f"or if confounding had moved every label by {result.strength:.2g}."
+    )
+
+
+def suspects(names: Sequence[Any]) -> str:
+    return f"Suspect clean labels, which the others contradict: row {', row '.join(map(str, names))}." if names else ""

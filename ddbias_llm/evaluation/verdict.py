@@ -1,0 +1,63 @@
+"""Paired comparisons of two sets of predictions, and the verdict on a correction."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from ddbias_llm.clean.sensitivity import Sensitivity, sensitivity
+from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.mean import standard_error
+
+Verdict = Literal["helps", "does not help", "cannot tell"]
+
+LEVEL = 0.9  # so that "helps" is a one-sided test at 5%
+MIN_LABELS = 8
+MIN_USEFUL_GAIN = 0.1  # of the first pass's error
+# Held-out predictions share their training rows, so the plain paired interval is too narrow; and where the fit chose
+# no correction it has no width at all. Both allowances were calibrated on CEBaB's dev split.
+OVERLAP_FACTOR = 1.25
+FIT_ALLOWANCE = 1.0  # times the rival's error, over the number of labels
+
+
+class Gain(NamedTuple):
+    """By how much the mean absolute error is below a rival's."""
+
+    mean: float
+    lower: float
+    upper: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`cross_fitted` predictions are of the clean examples themselves, each held out in turn."""
+
+    ours: Array
+    rival: Array
+    groups: Indices
+    cross_fitted: bool
+
+    def gain(self, labels: Array) -> Gain:
+        rival_errors = np.abs(labels - self.rival)
+        gains = rival_errors - np.abs(labels - self.ours)
+        spread, freedom = standard_error(gains, self.groups)
+        if self.cross_fitted:
+            spread = np.hypot(OVERLAP_FACTOR * spread, FIT_ALLOWANCE * rival_errors.mean() / (freedom + 1))
+        margin = stats.t.ppf((1 + LEVEL) / 2, freedom) * spread
+        return Gain(float(gains.mean()), float(gains.mean() - margin), float(gains.mean() + margin))
+
+    def verdict(self, labels: Array) -> Verdict:
+        if len(np.unique(self.groups)) < MIN_LABELS:
+            return "cannot tell"
+        gain = self.gain(labels)
+        if gain.lower > 0:
+            return "helps"
+        return "does not help" if gain.upper <= MIN_USEFUL_GAIN * np.abs(labels - self.rival).mean() else "cannot tell"
+
+    def sensitivity(self, labels: Array) -> Sensitivity | None:
+        verdict = self.verdict(labels)
+        if verdict == "cannot tell":
+            return None
+        favoured, other = (self.ours, self.rival) if verdict == "helps" else (self.rival, self.ours)
+        return sensitivity(labels, favoured, other, lambda moved: self.verdict(moved) == verdict)

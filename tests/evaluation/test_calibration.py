@@ -1,0 +1,82 @@
+"""The tests and intervals behind a verdict, over many simulated clean sets."""
+
+import numpy as np
+import pytest
+
+from ddbias_llm.clean.independence import hsic_p_value
+from ddbias_llm.core import DDbias, Output
+from ddbias_llm.core.geometry import Geometry
+from ddbias_llm.core.mean import powered_mean
+from ddbias_llm.evaluation.verdict import Comparison
+
+DRAWS, N = 400, 30
+ROWS = np.arange(N)
+
+
+def simulate(shift_of, spread_of=lambda x: 0.5):
+    """A fit for each draw, with its comparison on the clean set, and the errors on 200 queries before and after."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(DRAWS, N + 200, 4))
+    y = x[..., 0] + shift_of(x) + spread_of(x) * rng.normal(size=x.shape[:2])
+    core = DDbias(lambda _, __, q: Output(q[..., 0], q), may_prompt=False).fit(x[:, :N], y[:, :N])
+    held_out = zip(core.labels_ - core.errors_, core.first_.values, strict=True)
+    result = core.predict(x[:, N:])
+    gains = (np.abs(result.first.values - y[:, N:]) - np.abs(result.values - y[:, N:])).mean(1)
+    return core, [Comparison(ours, first, ROWS, cross_fitted=True) for ours, first in held_out], gains, result.values
+
+
+def rates(core, comparisons):
+    distances, residuals = Geometry(core.first_).distances(core.first_)[0], core.labels_ - core.first_.values
+    biased = [hsic_p_value(own, errors, ROWS) <= 0.05 for own, errors in zip(distances, residuals, strict=True)]
+    helps = [one.verdict(labels) == "helps" for one, labels in zip(comparisons, core.labels_, strict=True)]
+    return np.mean(biased), np.mean(helps)
+
+
+@pytest.mark.parametrize(
+    "spread_of", [lambda x: 0.5, lambda x: np.where(x[..., 1] > 0, 1, 0.1)], ids=["equal", "unequal"]
+)
+def test_false_alarms_are_rare(spread_of):
+    assert max(rates(*simulate(lambda x: 0, spread_of)[:2])) <= 0.07
+
+
+def test_a_real_bias_is_found_and_the_intervals_cover():
+    core, comparisons, gains, predictions = simulate(lambda x: x[..., 1])
+    assert min(rates(core, comparisons)) >= 0.9
+    intervals = np.array([one.gain(labels) for one, labels in zip(comparisons, core.labels_, strict=True)])
+    assert np.mean((intervals[:, 1] <= gains) & (gains <= intervals[:, 2])) >= 0.87
+    means = np.array(
+        [powered_mean(own, errors, ROWS, 0.9) for own, errors in zip(predictions, core.errors_, strict=True)]
+    )
+    assert 0.87 <= np.mean((means[:, 1] <= 0) & (means[:, 2] >= 0)) <= 0.97
+
+
+@pytest.mark.parametrize("kind", ["strength", "share"])
+def test_sensitivity_owns_up_to_the_contamination_that_made_a_verdict(kind):
+    """The model is right, and only contaminated labels say that it needs correcting."""
+    amount, moved = {
+        "strength": (0.7, lambda x: 0.7 * np.sign(x[..., 1])),
+        "share": (0.5, lambda x: 3.0 * (np.argsort(np.argsort(x[:, :N, 1])) >= N / 2)[:, np.arange(N + 200) % N]),
+    }[kind]
+    core, comparisons, _, _ = simulate(moved, lambda x: 0.2)
+    misled = [
+        (one, labels)
+        for one, labels in zip(comparisons[:60], core.labels_, strict=False)
+        if one.verdict(labels) == "helps"
+    ]
+    reported = np.array([getattr(one.sensitivity(labels), kind) for one, labels in misled])
+    assert len(misled) > 20
+    assert np.mean(reported <= amount) >= 0.95
+
+
+def test_less_contamination_than_reported_leaves_the_verdict():
+    core, comparisons, _, _ = simulate(lambda x: x[..., 1])
+    rng, kept, shares = np.random.default_rng(1), [], []
+    for one, labels in zip(comparisons[:40], core.labels_, strict=False):
+        if one.verdict(labels) == "helps":
+            limit = one.sensitivity(labels)
+            shares.append(limit.share)
+            contaminated = rng.permutation(N) < round(limit.share * N) - 1
+            kept.append(one.verdict(np.where(contaminated, one.rival, labels)) == "helps")
+            kept.append(one.verdict(labels + 0.9 * limit.strength * rng.choice([-1, 1], N)) == "helps")
+    assert np.mean(kept) >= 0.95
+    assert np.median(shares) > 1 / N
