@@ -1,8 +1,9 @@
 """The caller's clean examples, checked and with duplicates merged."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from ddbias_llm.clean.proxy import Proxy
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.inputs import as_column, as_items, as_numbers, as_rows, is_blank, name_rows, text_key
+from ddbias_llm.inputs import Prompt, as_column, as_items, as_numbers, as_rows, is_blank, name_rows, text_key
 from ddbias_llm.lm.wording import Row
 
 MAX_CLEAN_EXAMPLES = 5000
@@ -24,7 +25,10 @@ class Examples:
     labels: Array
     groups: Indices
     names: list[Any]  # what messages call each row
+    positions: Indices  # of each row among those that the caller gave
+    given: int  # how many those were
     proxy: Array | None = None  # [rows, p], zero at the reference level
+    scores: Array | None = None
 
     @classmethod
     def of(
@@ -35,29 +39,33 @@ class Examples:
         groups: Any = None,
         proxy: Any = None,
         reference: Any = None,
+        scores: Any = None,
     ) -> "Examples":
         items = as_items(texts, "texts")
         if not 0 < len(items) <= MAX_CLEAN_EXAMPLES:
             raise InputError(
-                f"There are {len(items):,} clean examples; give between 1 and {MAX_CLEAN_EXAMPLES:,}. "
+                f"There are {len(items):,} labelled rows; give between 1 and {MAX_CLEAN_EXAMPLES:,}. "
                 "15 to 60 are usually enough."
             )
         rows = as_rows(items, fields)
         numbers = as_numbers(as_column(labels, "labels", len(rows)).set_axis(items.index), "label")
         if blank := [name for name, row in zip(items.index, rows, strict=True) if is_blank(row)]:
-            raise InputError(f"The clean examples have no text in {name_rows(blank)}; fill it in or remove the row.")
+            raise InputError(f"The labelled rows have no text in {name_rows(blank)}; fill it in or remove the row.")
         codes = np.arange(len(rows))
         if groups is not None:
             # A row without a group is related to no other.
             given = pd.factorize(as_column(groups, "groups", len(rows)).replace("", None))[0]
             codes = np.where(given < 0, len(rows) + codes, given)
-        if proxy is None:
-            if reference is not None:
-                raise InputError("proxy_reference is a level of the proxy, but no proxy was given.")
-            return cls(rows, numbers, codes, list(items.index))
-        encoded = Proxy(proxy, len(rows))
-        offsets = encoded.values if reference is None else encoded.values - encoded.at(reference)
-        return cls(rows, numbers, codes, list(items.index), offsets)
+        offsets = None
+        if proxy is not None:
+            encoded = Proxy(proxy, len(rows))
+            offsets = encoded.values if reference is None else encoded.values - encoded.at(reference)
+        elif reference is not None:
+            raise InputError("proxy_reference is a level of the proxy, but no proxy was given.")
+        if scores is not None:
+            scores = as_numbers(as_column(scores, "scores", len(rows)).set_axis(items.index), "score")
+        names = [name if isinstance(name, int | str) else str(name) for name in items.index.tolist()]
+        return cls(rows, numbers, codes, names, np.arange(len(rows)), len(rows), offsets, scores)
 
     @classmethod
     def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str]) -> "Examples":
@@ -75,11 +83,38 @@ class Examples:
         repeats = [
             name for name, own, kept in zip(self.names, range(len(text)), first[text], strict=True) if own != kept
         ]
-        warn(f"Duplicate clean texts ({name_rows(repeats)}) were merged with their first copy and the labels averaged.")
+        warn(f"Duplicate texts ({name_rows(repeats)}) were merged with their first copy and the labels averaged.")
         # Groups that share a text become one.
         size = int(self.groups.max()) + 1
         links = coo_array((np.ones(len(text)), (self.groups, self.groups[first[text]])), shape=(size, size))
         groups = connected_components(links, directed=False)[1][self.groups[first]]
-        labels = pd.Series(self.labels).groupby(text).mean().to_numpy()
-        proxy = None if self.proxy is None else pd.DataFrame(self.proxy).groupby(text).mean().to_numpy()
-        return Examples([self.rows[n] for n in first], labels, groups, [self.names[n] for n in first], proxy)
+        labels, proxy, scores = (
+            None if part is None else pd.DataFrame(part).groupby(text).mean().to_numpy().reshape(-1, *part.shape[1:])
+            for part in (self.labels, self.proxy, self.scores)
+        )
+        return replace(self.take(first), labels=np.asarray(labels), groups=groups, proxy=proxy, scores=scores)
+
+    def take(self, indices: Indices) -> "Examples":
+        rows, names = ([values[index] for index in indices] for values in (self.rows, self.names))
+        proxy, scores = (None if part is None else part[indices] for part in (self.proxy, self.scores))
+        labels, groups, positions = self.labels[indices], self.groups[indices], self.positions[indices]
+        return Examples(rows, labels, groups, names, positions, self.given, proxy, scores)
+
+
+def by_examples(
+    items: pd.Series, fields: Callable[[], Sequence[str]]
+) -> list[tuple[Examples | Literal["fitted", "none"], list[int]]]:
+    """The items' positions, gathered by the clean examples that apply to them."""
+    sources: dict[Any, Examples | Literal["fitted", "none"]] = {"fitted": "fitted", "none": "none"}
+    positions = defaultdict(list)
+    key_of: dict[int, Any] = {}  # Prompts mostly share one list of examples, which is then read once
+    for position, item in enumerate(items):
+        if isinstance(item, Prompt) and id(item.examples) not in key_of:
+            key: Any = "none"
+            if pairs := list(item.examples):
+                examples = Examples.of_pairs(pairs, fields())
+                key = (tuple(examples.rows), tuple(examples.labels))
+                sources[key] = examples
+            key_of[id(item.examples)] = key
+        positions[key_of[id(item.examples)] if isinstance(item, Prompt) else "fitted"].append(position)
+    return [(sources[key], where) for key, where in positions.items()] or [("fitted", [])]

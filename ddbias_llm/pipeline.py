@@ -1,19 +1,26 @@
 """DDbiasPipeline: the few calls that a user makes."""
 
-from collections import defaultdict
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import asdict, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import NotFittedError
 
+from ddbias_llm import storage, trust
 from ddbias_llm.core.intervals import examples_needed
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.mean import MeanEstimate
 from ddbias_llm.errors import InputError, check_choice, check_count, warn
-from ddbias_llm.examples import Examples
-from ddbias_llm.inputs import Prompt, as_items, check_within
+from ddbias_llm.evaluation.evaluation import Evaluation
+from ddbias_llm.examples import Examples, by_examples
+from ddbias_llm.inputs import Prompt, as_column, as_items, check_within
+from ddbias_llm.lm.reader import Reader
 from ddbias_llm.lm.settings import PromptSettings
 from ddbias_llm.predictor import DEFAULT_NEIGHBOURS, Predictor
 
@@ -45,6 +52,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         "prompt" asks the model for the residual, "solve" fits it on hidden states, "auto" weighs them.
     neighbours
         How many of the nearest clean examples a residual prompt shows, or "all".
+    embedder
+        A sentence encoder's name, or a function from a list of texts to vectors, to take features from in place of
+        the model. With it and `scores`, `model` may be None.
     seed
         Decides the folds wherever examples are cross-fitted.
     device, dtype, revision
@@ -78,6 +88,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         dtype: Any = None,
         batch_size: int | None = None,
         revision: str | None = None,
+        embedder: Any = None,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
@@ -94,33 +105,95 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self.dtype = dtype
         self.batch_size = batch_size
         self.revision = revision
+        self.embedder = embedder
 
     def fit(
-        self, texts: Any, labels: Any, *, groups: Any = None, proxy: Any = None, proxy_reference: Any = None
+        self,
+        texts: Any,
+        labels: Any,
+        *,
+        groups: Any = None,
+        proxy: Any = None,
+        proxy_reference: Any = None,
+        scores: Any = None,
     ) -> Self:
         """Learn the correction from clean examples. Rows with the same value in `groups` are held out together.
 
         With a `proxy` for the confounder (a column, or a table of several), the labels may be confounded: its effect
         is estimated and removed. Predictions are then for its `proxy_reference` level, or else its average.
+
+        `scores` that you already have, on the scale, take the place of the model's first pass, here and from then on.
         """
-        examples = Examples.of(texts, labels, self._settings().fields, groups, proxy, proxy_reference)
+        examples = Examples.of(texts, labels, self._settings().fields, groups, proxy, proxy_reference, scores)
         said: set[str] = set()
-        predictor = self._fit_predictor(examples, said)
-        assert predictor.core is not None
-        self._predictor, self._said = predictor, said
-        self.scale_ = (predictor.learner.scale.low, predictor.learner.scale.high)
-        self.label_range_ = predictor.learner.label_range
-        self.weights_ = {name: float(weight[0]) for name, weight in predictor.core.weights_.items()}
-        return self
+        return self._adopt(self._fit_predictor(examples, said), said)
 
-    def predict(self, texts: Any) -> Array:
+    def predict(self, texts: Any, *, scores: Any = None) -> Array:
         """Corrected predictions in input order; NaN for an empty text. `texts` may hold `Prompt`s."""
-        return self._details(texts, None)["prediction"].to_numpy(copy=True)
+        return self._details(texts, scores, None)["prediction"].to_numpy(copy=True)
 
-    def predict_details(self, texts: Any, level: float = 0.9) -> pd.DataFrame:
-        """first_pass, correction, prediction, its interval (lower, upper) at `level`, and numeric_mass."""
+    def predict_details(
+        self, texts: Any, level: float = 0.9, *, scores: Any = None, flag_far: bool = False
+    ) -> pd.DataFrame:
+        """first_pass, correction, prediction, its interval (lower, upper) at `level`, and numeric_mass.
+
+        `flag_far` adds the column `far`, for texts that are unlike every clean example.
+        """
         examples_needed(level)
-        return self._details(texts, level)
+        details = self._details(texts, scores, level)
+        return details if flag_far else details.drop(columns="far")
+
+    def evaluate(
+        self, texts: Any = None, labels: Any = None, *, by: Any = None, groups: Any = None, scores: Any = None
+    ) -> Evaluation:
+        """Whether the correction helps: on the clean examples, each held out in turn, or on a test set if given.
+
+        `by` has a value for each of those rows, and gives the bias in each of its groups.
+        """
+        predictor = self._fitted("evaluate")
+        if (texts is None) != (labels is None) or (texts is None and not (groups is None and scores is None)):
+            raise InputError("A test set needs both texts and labels; groups and scores describe its rows.")
+        test = None if texts is None else Examples.of(texts, labels, predictor.fields, groups, scores=scores)
+        return trust.evaluate(predictor, test, by)
+
+    def suggest(self, texts: Any, k: int = 10) -> Indices:
+        """The positions of the `k` texts whose labels would teach the correction most, best first."""
+        if hasattr(self, "_predictor"):
+            return trust.suggest(self._predictor, texts, k, self.seed)
+        return trust.suggest(self._new_predictor(None, set(), scored=self.embedder is not None), texts, k, self.seed)
+
+    def estimate_mean(self, texts: Any, level: float = 0.9, *, scores: Any = None) -> MeanEstimate:
+        """The (mean, lower, upper) label of the population from which the texts and the clean examples were drawn."""
+        examples_needed(level)
+        predictor = self._fitted("estimate_mean")
+        return trust.estimate_mean(predictor, self._details(texts, scores, None)["prediction"], level)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the fit to a folder. It contains the clean texts, and names the model without copying it."""
+        predictor = self._fitted("save")
+        storage.write(Path(folder), predictor, self._fitted_with)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        model: Any = None,
+        tokenizer: Any = None,
+        embedder: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        batch_size: int | None = None,
+    ) -> Self:
+        """A saved pipeline, fitted as it was. `model` and the rest supply what had no name, or has moved."""
+        saved = storage.read(Path(folder))
+        given = {"model": model, "tokenizer": tokenizer, "embedder": embedder}
+        pipe = cls(**saved.parameters_with(given), device=device, dtype=dtype, batch_size=batch_size)
+        said: set[str] = set()
+        predictor = pipe._new_predictor(saved.examples, said, scored=saved.scored)
+        storage.check_same_model(saved, predictor, Path(folder))
+        predictor.restore(saved.examples, saved.arrays, **pipe._method())
+        return pipe._adopt(predictor, said)
 
     def __sklearn_clone__(self) -> Self:
         """Clones share the model, however late it is loaded, where the default would copy it."""
@@ -128,37 +201,39 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         clone._loaded = self.__dict__.setdefault("_loaded", {})
         return clone
 
-    def _details(self, texts: Any, level: float | None) -> pd.DataFrame:
+    def _adopt(self, predictor: Predictor, said: set[str]) -> Self:
+        assert predictor.core is not None
+        prompt = predictor.reader.prompt
+        self._predictor, self._said = predictor, said
+        self._fitted_with = self.get_params(deep=False) | asdict(prompt.as_settings(self._settings()))
+        self.scale_, self.label_range_ = (prompt.scale.low, prompt.scale.high), prompt.label_range
+        self.weights_ = {name: float(weight[0]) for name, weight in predictor.core.weights_.items()}
+        return self
+
+    def _fitted(self, call: str) -> Predictor:
+        if not hasattr(self, "_predictor"):
+            raise NotFittedError(f"{call} needs clean examples; call fit first.")
+        return self._predictor
+
+    def _details(self, texts: Any, scores: Any, level: float | None) -> pd.DataFrame:
         items = as_items(texts, "texts")
+        if scores is not None:
+            scores = as_column(scores, "scores", len(items)).set_axis(items.index)
         said = self.__dict__.setdefault("_said", set())
         queries = pd.Series([item.query if isinstance(item, Prompt) else item for item in items], items.index, object)
         parts, order = [], []
-        for examples, positions in self._by_examples(items):
+        for examples, positions in by_examples(items, lambda: self._settings().fields):
             if examples == "fitted" and hasattr(self, "_predictor"):
                 predictor = self._predictor
             elif isinstance(examples, Examples):
                 predictor = self._fit_predictor(examples, said)
             else:
-                predictor = self._new_predictor(None, said)
-            parts.append(predictor.details(queries.iloc[positions], level))
+                predictor = self._new_predictor(None, said, scored=False)
+            parts.append(
+                predictor.details(queries.iloc[positions], None if scores is None else scores.iloc[positions], level)
+            )
             order += positions
         return pd.concat(parts).iloc[np.argsort(order)]
-
-    def _by_examples(self, items: pd.Series) -> list[tuple[Examples | Literal["fitted", "none"], list[int]]]:
-        """The items' positions, gathered by the clean examples that apply to them."""
-        sources: dict[Any, Examples | Literal["fitted", "none"]] = {"fitted": "fitted", "none": "none"}
-        positions = defaultdict(list)
-        key_of: dict[int, Any] = {}  # Prompts mostly share one list of examples, which is then read once
-        for position, item in enumerate(items):
-            if isinstance(item, Prompt) and id(item.examples) not in key_of:
-                key: Any = "none"
-                if pairs := list(item.examples):
-                    examples = Examples.of_pairs(pairs, self._settings().fields)
-                    key = (tuple(examples.rows), tuple(examples.labels))
-                    sources[key] = examples
-                key_of[id(item.examples)] = key
-            positions[key_of[id(item.examples)] if isinstance(item, Prompt) else "fitted"].append(position)
-        return [(sources[key], where) for key, where in positions.items()] or [("fitted", [])]
 
     def _fit_predictor(self, examples: Examples, said: set[str]) -> Predictor:
         if len(examples.rows) > MAX_SHOWN_EXAMPLES and (self.first_pass == "context" or self.neighbours == "all"):
@@ -166,37 +241,52 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
                 f"first_pass='context' and neighbours='all' show every clean example, and take at most "
                 f"{MAX_SHOWN_EXAMPLES}; there are {len(examples.rows)}. Use the defaults, or fewer examples."
             )
-        predictor = self._new_predictor(examples, said)
-        predictor.fit(
-            examples.merged(),
-            first_pass=self.first_pass,
-            second_pass=self.second_pass,
-            neighbours=self.neighbours,
-            seed=self.seed,
-        )
+        predictor = self._new_predictor(examples, said, scored=examples.scores is not None)
+        if examples.scores is not None:
+            examples = replace(examples, scores=predictor.reader.prompt.in_label_units(examples.scores))
+        predictor.fit(examples.merged(), **self._method())
         return predictor
 
-    def _new_predictor(self, examples: Examples | None, said: set[str]) -> Predictor:
-        self._check_options()
-        wording, scale, label_range = self._settings().resolve(examples.labels if examples else None, said)
+    def _new_predictor(self, examples: Examples | None, said: set[str], *, scored: bool) -> Predictor:
+        self._check_options(scored)
+        prompt = self._settings().resolve(examples.labels if examples else None, said)
         if examples:
-            check_within(examples.labels, examples.names, *label_range)
+            check_within(examples.labels, examples.names, *prompt.label_range)
 
         # Only now, so that a mistake above is reported without waiting for torch.
+        from ddbias_llm.lm.embedding import as_embed
         from ddbias_llm.lm.learner import NumberLearner
         from ddbias_llm.lm.loading import load_model
 
-        model = self._once(
-            load_model, tokenizer=self.tokenizer, device=self.device, dtype=self.dtype, revision=self.revision
-        )
-        learner = NumberLearner(model, wording, scale, label_range=label_range, batch_size=self.batch_size)
-        return Predictor(learner, said)
+        numbers = embed = None
+        if self.model is not None:
+            loading = {name: getattr(self, name) for name in ("tokenizer", "device", "dtype", "revision")}
+            model = self._once(load_model, self.model, **loading)
+            numbers = NumberLearner(
+                model, prompt.wording, prompt.scale, label_range=prompt.label_range, batch_size=self.batch_size
+            )
+        if self.embedder is not None:
+            embed = self._once(as_embed, self.embedder, device=self.device)
+        return Predictor(Reader(prompt, numbers, embed, scored), said)
+
+    def _method(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("first_pass", "second_pass", "neighbours", "seed")}
 
     def _settings(self) -> PromptSettings:
         given = PromptSettings(self.template, self.instruction, self.scale, self.step, self.label_range)
-        return given.over(self._once(PromptSettings.recorded, revision=self.revision))
+        return given.over(self._once(PromptSettings.recorded, self.model, revision=self.revision))
 
-    def _check_options(self) -> None:
+    def _check_options(self, scored: bool) -> None:
+        if scored and self.first_pass == "context":
+            raise InputError("first_pass='context' does not apply where your own scores are the first pass.")
+        if self.model is None:
+            if not scored or self.embedder is None or self.second_pass == "prompt":
+                raise InputError(
+                    "A model is needed, unless you give scores and an embedder and do not ask for 'prompt'."
+                )
+            for name in ("tokenizer", "dtype", "revision", "batch_size"):
+                if getattr(self, name) is not None:
+                    raise InputError(f"{name} applies to the model, and there is none.")
         check_choice("first_pass", self.first_pass, ("alone", "context"))
         check_choice("second_pass", self.second_pass, ("auto", "prompt", "solve"))
         if self.neighbours != "all":
@@ -208,9 +298,10 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         if self.second_pass == "solve" and self.neighbours != DEFAULT_NEIGHBOURS:
             warn(f"neighbours={self.neighbours!r} has no effect with second_pass='solve', which shows no examples.")
 
-    def _once(self, load: Callable[..., Loaded], **options: Any) -> Loaded:
-        """What `load` makes of the model, kept for this pipeline and its clones."""
-        loaded, key = self.__dict__.setdefault("_loaded", {}), (load, self.model, *options.values())
+    def _once(self, load: Callable[..., Loaded], source: Any, **options: Any) -> Loaded:
+        """What `load` makes of a model or embedder, kept for this pipeline and its clones."""
+        loaded = self.__dict__.setdefault("_loaded", {})
+        key = (load, *(part if isinstance(part, Hashable) else id(part) for part in (source, *options.values())))
         if key not in loaded:
-            loaded[key] = load(self.model, **options)
+            loaded[key] = load(source, **options)
         return loaded[key]

@@ -1,20 +1,20 @@
-"""A language model with its prompt and, once fitted, its correction: the state behind a pipeline."""
+"""A reader and, once fitted, its correction: the state behind a pipeline, and the warnings that it gives."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from ddbias_llm.core import DDbias, Learner, Output, Prediction
+from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.intervals import examples_needed
-from ddbias_llm.errors import warn
+from ddbias_llm.core.learner import Array
+from ddbias_llm.errors import InputError, warn
 from ddbias_llm.examples import Examples
-from ddbias_llm.inputs import as_inputs, as_rows, is_blank, name_rows
+from ddbias_llm.inputs import as_inputs, as_numbers, as_rows, is_blank, name_rows
+from ddbias_llm.lm.reader import Reader
 from ddbias_llm.lm.wording import Row
-
-if TYPE_CHECKING:
-    from ddbias_llm.lm.learner import NumberLearner
 
 COLUMNS = ["first_pass", "correction", "prediction", "lower", "upper", "numeric_mass"]
 DEFAULT_NEIGHBOURS = 8
@@ -22,45 +22,56 @@ CHUNK_ROWS = 4096  # features are kept for this many queries at a time
 LOW_NUMERIC_MASS = 0.05
 
 
-def fit_core(
+def new_core(
     learner: Learner,
-    residual_learner: Learner,
-    examples: Examples,
+    residual_learner: Learner | None,
     label_range: tuple[float, float],
     neighbours: int | Literal["all"] = DEFAULT_NEIGHBOURS,
     **options: Any,
 ) -> DDbias:
     """DDbias as the pipeline sets it up for a language model."""
-    core = DDbias(
-        learner, residual_learner, neighbours=neighbours, balance_signs=True, label_range=label_range, **options
-    )
-    proxy = None if examples.proxy is None else examples.proxy[None]
-    return core.fit(as_inputs(examples.rows), examples.labels[None], examples.groups, proxy)
+    options |= {"neighbours": neighbours, "may_prompt": residual_learner is not None, "balance_signs": True}
+    return DDbias(learner, residual_learner, label_range=label_range, **options)
+
+
+def fit_core(
+    learner: Learner,
+    residual_learner: Learner | None,
+    examples: Examples,
+    label_range: tuple[float, float],
+    **options: Any,
+) -> DDbias:
+    proxy, scores = (None if part is None else part[None] for part in (examples.proxy, examples.scores))
+    core = new_core(learner, residual_learner, label_range, **options)
+    return core.fit(as_inputs(examples.rows), examples.labels[None], examples.groups, proxy, scores=scores)
 
 
 class Predictor:
     """`said` holds the warnings that are given only once, and is shared with the pipeline's other predictors."""
 
-    def __init__(self, learner: "NumberLearner", said: set[str]) -> None:
-        self.learner, self._said = learner, said
-        self.residual_learner = learner.for_residuals()
+    def __init__(self, reader: Reader, said: set[str]) -> None:
+        self.reader, self._said = reader, said
+        self.fields, self.label_range = reader.prompt.wording.fields, reader.prompt.label_range
         self.core: DDbias | None = None
-
-    @property
-    def fields(self) -> Sequence[str]:
-        return self.learner.encoder.wording.fields
 
     def fit(self, examples: Examples, **options: Any) -> None:
         self.examples = examples
-        self.core = fit_core(self.learner, self.residual_learner, examples, self.learner.label_range, **options)
+        self.core = fit_core(self.reader, self.reader.residuals, examples, self.label_range, **options)
         self._warn_of_labels(self.core)
         self._warn_of_mass(self.core.first_)
-        self._warn_of_shortening(examples.rows)
+        self.warn_of_shortening()
 
-    def details(self, items: pd.Series, level: float | None) -> pd.DataFrame:
-        """The `COLUMNS` for each item, empty for a blank one. Without a `level` the intervals stay empty too."""
+    def restore(self, examples: Examples, state: dict[str, Any], **options: Any) -> None:
+        self.examples = examples
+        self.core = new_core(self.reader, self.reader.residuals, self.label_range, **options)
+        self.core.restore(as_inputs(examples.rows), examples.labels[None], examples.groups, state)
+
+    def details(self, items: pd.Series, scores: pd.Series | None, level: float | None) -> pd.DataFrame:
+        """The `COLUMNS` and `far` for each item, empty for a blank one. Without a `level`, so are the intervals."""
         rows = as_rows(items, self.fields)
         blank = np.array([is_blank(row) for row in rows], dtype=bool)
+        present = np.flatnonzero(~blank)
+        given = self.given_scores(None if scores is None else scores.iloc[present])
         if blank.any():
             warn(f"The text is empty in {name_rows(items.index[blank])}, so the prediction there is empty.")
         if self.core is None and rows:
@@ -70,32 +81,53 @@ class Predictor:
                 f"A {level * 100:g}% interval needs at least {examples_needed(level)} clean examples and there are "
                 f"{len(self.examples.rows)}, so the interval is the whole scale."
             )
-        table = np.full((len(rows), len(COLUMNS)), np.nan)
-        present = np.flatnonzero(~blank)
-        for start in range(0, len(present), CHUNK_ROWS):
-            chunk = present[start : start + CHUNK_ROWS]
-            table[chunk] = self._predict([rows[index] for index in chunk], level)
-        self._warn_of_shortening(rows)
-        return pd.DataFrame(table, index=items.index, columns=COLUMNS)
+        table = np.full((len(rows), len(COLUMNS) + 1), np.nan)
+        for part, result in self.predictions([rows[index] for index in present], given):
+            table[present[part]] = self._columns(result, level)
+        details = pd.DataFrame(table[:, :-1], index=items.index, columns=COLUMNS).assign(far=table[:, -1] == 1)
+        # One query in n + 1 is further out than any clean example by chance alone.
+        if self.core and details["far"].sum() > 2 * len(rows) / (len(self.examples.rows) + 1):
+            warn(
+                f"The text is far from every clean example in {name_rows(items.index[details['far']])}, so the "
+                "correction and the interval there are guesses. flag_far (--flag-far) marks such rows."
+            )
+        return details
 
-    def _predict(self, rows: list[Row], level: float | None) -> Any:
-        queries = as_inputs(rows)
-        bounds: Any = (np.nan, np.nan) if level is None else self.learner.label_range
-        if self.core is None:
-            first = self.learner(queries[:, :0], np.zeros((1, 0)), queries)
-            result = Prediction(first, first.values)
-        else:
-            result = self.core.predict(queries)
-            bounds = bounds if level is None else self.core.interval(result.values, level)
-        self._warn_of_mass(result.first)
-        first, values = result.first, result.values
-        columns = np.broadcast_arrays(
-            first.values, values - first.values, values, *bounds, np.asarray(first.confidence)
-        )
-        return np.concatenate(columns).T
+    def predictions(self, rows: Sequence[Row], scores: Array | None) -> Iterator[tuple[slice, Prediction]]:
+        for start in range(0, len(rows), CHUNK_ROWS):
+            part = slice(start, start + CHUNK_ROWS)
+            if self.core is None:
+                first = self.alone(rows[part])
+                result = Prediction(first, first.values)
+            else:
+                result = self.core.predict(as_inputs(rows[part]), scores=None if scores is None else scores[None, part])
+            self._warn_of_mass(result.first)
+            yield part, result
+        self.warn_of_shortening()
+
+    def alone(self, rows: Sequence[Row]) -> Output:
+        return self.reader(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))
+
+    def given_scores(self, scores: pd.Series | None) -> Array | None:
+        if self.reader.scored and scores is None:
+            raise InputError(
+                "This pipeline was fitted with scores, so it needs them here too: scores (--score-column)."
+            )
+        if scores is not None and not self.reader.scored:
+            raise InputError("scores (--score-column) need a pipeline that was fitted with the clean examples' scores.")
+        return None if scores is None else self.reader.prompt.in_label_units(as_numbers(scores, "score"))
+
+    def _columns(self, result: Prediction, level: float | None) -> Array:
+        first, values, core = result.first, result.values, self.core
+        bounds: Any = (np.nan, np.nan)
+        if level is not None:
+            bounds = core.interval(values, level) if core else self.label_range
+        far = Geometry(core.first_).far(core.first_, core.groups_, first) if core else False
+        mass = np.nan if first.confidence is None else first.confidence
+        return np.concatenate(np.broadcast_arrays(first.values, values - first.values, values, *bounds, mass, far)).T
 
     def _warn_of_labels(self, core: DDbias) -> None:
-        labels, (low, high) = self.examples.labels, self.learner.label_range
+        labels, (low, high) = self.examples.labels, self.label_range
         if self.examples.groups.min() == self.examples.groups.max():
             warn("The clean examples are all one text or one group, so the correction cannot be checked on any other.")
         if core.narrow_[0]:
@@ -105,12 +137,10 @@ class Predictor:
                 "scale cannot be trusted. Add examples from there, or narrow the range."
             )
         if suspects := [self.examples.names[index] for index in np.flatnonzero(core.suspect_[0])]:
-            warn(
-                f"The other examples contradict the label in {name_rows(suspects)}; it was given less weight. Check it."
-            )
+            warn(f"The other examples contradict the label in {name_rows(suspects)}; check it.")
 
     def _warn_of_mass(self, first: Output) -> None:
-        if (mass := np.mean(np.asarray(first.confidence))) < LOW_NUMERIC_MASS:
+        if first.confidence is not None and (mass := first.confidence.mean()) < LOW_NUMERIC_MASS:
             warn(
                 f"The model puts only {mass:.1%} of its probability on the scale's numbers (numeric_mass), so its "
                 "first pass may mean little. End the template where a number is the natural next word.",
@@ -118,14 +148,10 @@ class Predictor:
                 topic="numeric mass",
             )
 
-    def _warn_of_shortening(self, rows: list[Row]) -> None:
-        encoders = self.learner.encoder, self.residual_learner.reader.encoder
-        shortened = set().union(*(encoder.shortened for encoder in encoders))
-        # Residual prompts are built at prediction time, so clean examples may be among those cut.
-        if count := sum(row in shortened for row in rows) + len(shortened.difference(rows)):
+    def warn_of_shortening(self) -> None:
+        if count := len(self.reader.take_shortened()):
+            assert self.reader.numbers is not None
             warn(
                 f"{count} {'row was' if count == 1 else 'rows were'} too long for the model's "
-                f"{self.learner.model.window} tokens, so the longest field was shortened at its end."
+                f"{self.reader.numbers.model.window} tokens, so the longest field was shortened at its end."
             )
-        for encoder in encoders:
-            encoder.shortened.clear()

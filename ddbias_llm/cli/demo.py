@@ -1,19 +1,24 @@
 """`ddbias demo`"""
 
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "Rate this restaurant review from 1 to 5 stars."
 REVIEWS = Path(__file__).parents[1] / "data" / "demo_reviews.csv"
 
 
-def demo() -> None:
+def demo(report: Annotated[Path, Option(help="Where the HTML report goes.")] = Path("ddbias-demo.html")) -> None:
     """Correct a small model's star ratings of bundled reviews, and show the error before and after."""
     import numpy as np
     import pandas as pd
 
+    from ddbias_llm.files import check_output
     from ddbias_llm.pipeline import DDbiasPipeline
 
+    check_output(report, [])
     reviews = pd.read_csv(REVIEWS)
     clean, new = reviews[reviews["split"] == "clean"], reviews[reviews["split"] == "new"]
     print(f"{MODEL} rates {len(new)} restaurant reviews, corrected with {len(clean)} labelled ones.")
@@ -36,3 +41,7 @@ def demo() -> None:
     }.items():
         print(f"  {name:<33}{(rows['label'] - values).abs().mean():.2f}")
     print(f"\nThe intervals hold {rows['label'].between(rows['lower'], rows['upper']).mean():.0%} of the labels.")
+    tone = np.select([new["label"] < 2.5, new["label"] > 3.5], ["unhappy diners", "happy diners"], "in between")
+    evaluation = pipe.evaluate(new["text"], new["label"], by=tone)
+    evaluation.save_report(report)
+    print(f"Verdict: {evaluation.verdict}. The full report is in {report}.")

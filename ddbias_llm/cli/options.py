@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,33 +15,32 @@ from ddbias_llm.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.tables import Table
 
 Ends = tuple[float, float] | None
-Output = Annotated[Path | None, Option(help="File to write. Without it, CSV goes to standard output.")]
+Output = Annotated[
+    Path | None, Option(help="File to write, in the format of its suffix. Without it, CSV goes to standard output.")
+]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of each dataclass parameter as options, and hand the command the dataclasses."""
-    parameters: list[inspect.Parameter] = []
-    groups = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(parameter.annotation).parameters.values()
-        else:
-            parameters.append(parameter)
+
+    def options(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
+        for parameter in inspect.signature(function).parameters.values():
+            yield from options(parameter.annotation) if _is_group(parameter.annotation) else [parameter]
+
+    def call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
+        kinds = {name: parameter.annotation for name, parameter in inspect.signature(function).parameters.items()}
+        return function(
+            **{name: call(kind, values) if _is_group(kind) else values[name] for name, kind in kinds.items()}
+        )
 
     @functools.wraps(command)
     def flattened(**values: Any) -> None:
-        built = {
-            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-            for name, group in groups.items()
-        }
-        command(**built, **values)
+        call(command, values)
 
-    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in options(command)]
     flattened.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
     return flattened
@@ -70,7 +69,7 @@ class PromptOptions:
             "label_range": self.label_range,
         }
 
-    def fields(self, model: str, revision: str | None) -> tuple[str, ...]:
+    def fields(self, model: str | None, revision: str | None) -> tuple[str, ...]:
         from ddbias_llm.lm.settings import PromptSettings
 
         return PromptSettings(**self.arguments()).over(PromptSettings.recorded(model, revision)).fields
@@ -78,6 +77,8 @@ class PromptOptions:
 
 @dataclass
 class ModelOptions:
+    model: Annotated[str | None, Option(help="Hub name, folder or PEFT adapter of a causal language model.")] = None
+    embedder: Annotated[str | None, Option(help="A sentence encoder to take features from, in place of it.")] = None
     tokenizer: Annotated[str | None, Option(help="Hub name or folder of the tokenizer, if not the model's.")] = None
     revision: Annotated[str | None, Option(help="Branch, tag or commit of a Hub model.")] = None
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. By default the best present.")] = None
@@ -125,19 +126,8 @@ class CleanOptions:
         list[str] | None, Option(help="The proxy level to predict for: VALUE, or COLUMN=VALUE for each of several.")
     ] = None
 
-    def read(self, path: Path, text: TextOptions, fields: tuple[str, ...]) -> dict[str, Any]:
-        """The arguments of `DDbiasPipeline.fit`."""
+    def reference(self) -> Any:
         proxies = column_names(self.proxy)
-        table, texts = text.read(path, fields, [self.label_column, *filter(None, [self.group]), *proxies])
-        return {
-            "texts": texts,
-            "labels": table.numbers(self.label_column),
-            "groups": table.column(self.group) if self.group else None,
-            "proxy": table.values(proxies) if proxies else None,
-            "proxy_reference": self._reference(proxies),
-        }
-
-    def _reference(self, proxies: list[str]) -> Any:
         pairs = [value.partition("=") for value in self.proxy_reference or []]
         if pairs and all(name in proxies and sign for name, sign, _ in pairs):
             return {name: value for name, _, value in pairs}
@@ -149,10 +139,8 @@ def column_names(given: list[str] | None) -> list[str]:
     return [name.strip() for value in given or [] for name in value.split(",")]
 
 
-def build_pipeline(model: str, prompt: PromptOptions, method: MethodOptions, loading: ModelOptions) -> "DDbiasPipeline":
-    from ddbias_llm.pipeline import DDbiasPipeline
-
-    return DDbiasPipeline(model, **prompt.arguments(), **method.arguments(), **vars(loading))
+def _is_group(annotation: Any) -> bool:
+    return isinstance(annotation, type) and dataclasses.is_dataclass(annotation)
 
 
 def _text(name: str, inline: str | None, file: Path | None) -> str | None:

@@ -28,7 +28,7 @@ def select(
     from ddbias_llm.files import check_output
     from ddbias_llm.lm.settings import PromptSettings
     from ddbias_llm.selection import select_unbiased
-    from ddbias_llm.tables import read_table, write_table
+    from ddbias_llm.tables import check_writable, read_table, write_table
 
     if bool(features) == bool(model):
         raise InputError("Give either --features or --model.")
@@ -42,6 +42,7 @@ def select(
         names = column_names(features)
         table = read_table(input, [*names, *proxies], text.encoding)
         values = table.values(names)
+    check_writable(table.cells, output)
     chosen = select_unbiased(values, table.values(proxies), k, model=model, seed=seed)
     write_table(table.cells.iloc[chosen.indices], output)
     print(

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ WARM_UP_SHARE = 0.1
 def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, options: TrainingOptions) -> None:
     """Train an adapter on a `training_set` and leave it in `output`, resuming the same run if it was begun there."""
     labels = np.array(rows["label"][:])
-    wording, scale, label_range = settings.resolve(labels)
+    wording, scale, label_range = resolved = settings.resolve(labels)
     check_within(labels, rows["name"][:], *label_range)
     if find_file(model, "adapter_config.json"):
         raise InputError(f"{model!r} is an adapter; fine-tune its base model, or merge the two first.")
@@ -69,10 +69,7 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
             warn(f"{len(encoder.shortened)} rows were too long for the model's {local.window} tokens, and shortened.")
         adapted.save_pretrained(output)
         local.tokenizer.save_pretrained(output)
-        explicit = replace(settings, scale=(scale.low, scale.high), step=scale.step)
-        if settings.template is None and settings.instruction is None:  # a later release may word the default anew
-            explicit = replace(explicit, instruction=wording.header.strip())
-        explicit.save(output)  # last, since it marks the run as finished
+        resolved.as_settings(settings).save(output)  # last, since it marks the run as finished
         (output / CHECKPOINT).unlink(missing_ok=True)
     accelerator.wait_for_everyone()
     accelerator.end_training()

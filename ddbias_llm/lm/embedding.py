@@ -1,7 +1,7 @@
 """Rows as vectors: a causal LM's first-pass features, or a sentence encoder's embeddings."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from ddbias_llm.core.learner import Array
+from ddbias_llm.errors import InputError
 from ddbias_llm.inputs import as_inputs
 from ddbias_llm.lm.learner import NumberLearner
 from ddbias_llm.lm.loading import choose_device, explained, load_model
+from ddbias_llm.lm.reader import Embed
 from ddbias_llm.lm.settings import DEFAULT_SCALE, PromptSettings, find_file
 from ddbias_llm.lm.wording import Row
 from ddbias_llm.progress import progress
@@ -50,7 +52,7 @@ class SentenceEncoder:
         return vectors
 
 
-def load_embedder(model: Any) -> tuple[tuple[str, ...], Callable[[Sequence[Row]], Array]]:
+def load_embedder(model: Any) -> tuple[tuple[str, ...], Embed]:
     """The fields that a row must have, and the function from rows to vectors."""
     if isinstance(model, str | os.PathLike) and not _is_causal(os.fspath(model)):
         return ("text",), SentenceEncoder(os.fspath(model))
@@ -59,6 +61,29 @@ def load_embedder(model: Any) -> tuple[tuple[str, ...], Callable[[Sequence[Row]]
     return wording.fields, lambda rows: np.asarray(learner(as_inputs([]), np.zeros((1, 0)), as_inputs(rows)).features)[
         0
     ]
+
+
+def as_embed(embedder: Any, device: Any = None) -> Embed:
+    """From a sentence encoder's name, an object with `encode`, or a function of a list of texts."""
+    if isinstance(embedder, str | os.PathLike):
+        if _is_causal(os.fspath(embedder)):
+            raise InputError(f"embedder={embedder!r} is a causal language model; pass it as the model instead.")
+        return SentenceEncoder(os.fspath(embedder), device)
+    encode = getattr(embedder, "encode", embedder)
+    if not callable(encode):
+        raise InputError(f"embedder must be a sentence encoder's name or a function, not {type(embedder).__name__}.")
+
+    def embed(rows: Sequence[Row]) -> Array:
+        vectors = torch.as_tensor(
+            np.array(out) if isinstance(out := encode(["\n".join(row) for row in rows]), list) else out
+        )
+        if vectors.ndim != 2 or len(vectors) != len(rows) or not vectors.isfinite().all():
+            raise InputError(
+                f"The embedder must give one finite vector for each of {len(rows)} texts, not {vectors.shape}."
+            )
+        return vectors.detach().float().cpu().numpy()
+
+    return embed
 
 
 def _is_causal(name: str) -> bool:

@@ -25,6 +25,17 @@ class Resolved(NamedTuple):
     scale: Scale
     label_range: tuple[float, float]
 
+    def in_label_units(self, scores: Array) -> Array:
+        """Numbers on the scale, or beyond it, mapped linearly."""
+        low, high = self.label_range
+        return low + (scores - self.scale.low) * ((high - low) / (self.scale.high - self.scale.low))
+
+    def as_settings(self, given: "PromptSettings") -> "PromptSettings":
+        """`given` with every default spelled out, since a later release may change those."""
+        worded = given.template is not None or given.instruction is not None
+        instruction = given.instruction if worded else self.wording.header.strip()
+        return replace(given, instruction=instruction, scale=(self.scale.low, self.scale.high), step=self.scale.step)
+
 
 @dataclass(frozen=True)
 class PromptSettings:

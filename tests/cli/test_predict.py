@@ -60,12 +60,14 @@ def test_a_mistake_is_one_message_and_status_2(ddbias, command, extra, cause):
     assert re.fullmatch(f"Error: .*{cause}.*\n", err)
 
 
-def test_demo(ddbias):
+def test_demo(ddbias, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     status, out, _ = ddbias("demo")
     before, after = (float(re.search(rf"{when}:.* (\d\.\d\d)\n", out)[1]) for when in ("before", "after"))
     assert status == 0
     assert "model-written" in out
     assert after < 0.8 * before
+    assert "Verdict: helps" in (tmp_path / "ddbias-demo.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

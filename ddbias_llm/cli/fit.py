@@ -1,0 +1,25 @@
+"""`ddbias fit`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ddbias_llm.cli.options import with_groups
+from ddbias_llm.cli.source import Source
+from ddbias_llm.errors import InputError
+
+
+@with_groups
+def fit(
+    *, save: Annotated[Path, Option(help="Folder for the fit, which --fitted then loads.")], source: Source
+) -> None:
+    """Learn a correction from clean examples, and save it. The folder contains their texts."""
+    from ddbias_llm.storage import check_destination
+
+    if source.clean is None:
+        raise InputError("Give the labels that you trust with --clean.")
+    check_destination(save)
+    source.using(None).pipeline()[0].save(save)
+    print(f"Saved in {save}, with the clean texts.", file=sys.stderr)

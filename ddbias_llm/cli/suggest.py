@@ -1,0 +1,30 @@
+"""`ddbias suggest`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ddbias_llm.cli.options import Output, with_groups
+from ddbias_llm.cli.source import Fitted, Source
+
+
+@with_groups
+def suggest(
+    *,
+    input: Annotated[Path, Option(help="Table of unlabelled texts to choose from.")],
+    k: Annotated[int, Option("-k", min=1, help="How many rows to choose.")] = 10,
+    output: Output = None,
+    fitted: Fitted = None,
+    source: Source,
+) -> None:
+    """Choose the rows to label next, best first. Clean examples, if you have any, are taken into account."""
+    from ddbias_llm.files import check_output
+    from ddbias_llm.tables import check_writable, write_table
+
+    session = source.using(fitted)
+    check_output(output, [input, *session.files])
+    table, rows = session.read(input, scored=False)
+    check_writable(table.cells, output)
+    pipe, _ = session.pipeline()
+    write_table(table.cells.iloc[pipe.suggest(rows["texts"], k)], output)
