@@ -15,6 +15,7 @@ from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.finetune.data import training_set
 from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.finetune.training import finetune
+from ddbias_llm.tasks import cebab_trust
 from ddbias_llm.tasks.cebab import TASKS, load_task
 from ddbias_llm.tasks.cebab_benchmark import Benchmark, Record
 from ddbias_llm.tasks.cebab_report import write_report
@@ -44,7 +45,10 @@ def main(
         studies["cheap"] += benchmark.cheap_methods()
         studies["dear"] += benchmark.dear_methods()
         studies["calibration"] += benchmark.calibration()
+        studies["suggestions"] += cebab_trust.suggestions(benchmark)
         if name == "planted":
+            studies["false alarms"] += cebab_trust.false_alarms(benchmark)
+            studies["real labels"] += cebab_trust.real_labels(benchmark)
             studies["selection"] += benchmark.selection()
     write_report({study: pd.DataFrame(records) for study, records in studies.items()}, draws, output)
     print(f"Wrote {output / 'results.md'} and {output / 'cebab.png'}.", file=sys.stderr)

@@ -36,7 +36,7 @@ class Benchmark:
     def __init__(self, task: CebabTask, model: str, embedder: str, folder: Path, draws: int) -> None:
         self.task, self.folder, self.draws = task, folder, draws
         self.test = task.test.sample(min(TEST_ROWS, len(task.test)), random_state=0)
-        rows = _rows(task.dev) + _rows(self.test)
+        rows = rows_of(task.dev) + rows_of(self.test)
         self.model = CachedModel(model, task.settings, rows, folder)
         vectors = cached(folder, [embedder, rows], lambda: {"vectors": SentenceEncoder(embedder)(rows)})["vectors"]
         self._embedding = dict(zip(rows, vectors, strict=True))
@@ -75,8 +75,8 @@ class Benchmark:
                 real = self._draw(size, draw), self.test.sample(min(100, len(self.test)), random_state=rng)
                 noisy = [table.assign(label=self._first_pass_plus_noise(table, rng)) for table in real]
                 for labels, (clean, queries) in {"real": real, "first pass plus noise": noisy}.items():
-                    core = fit_core(self.model, _context_mean, _examples(clean), self.model.label_range)
-                    result, truth = core.predict(as_inputs(_rows(queries))), queries["label"].to_numpy()
+                    core = fit_core(self.model, _context_mean, examples_of(clean), self.model.label_range)
+                    result, truth = core.predict(inputs_of(queries)), queries["label"].to_numpy()
                     lower, upper = core.interval(result.values, 0.9)
                     yield {
                         "task": self.task.name,
@@ -104,8 +104,8 @@ class Benchmark:
                         "averaged out": encoded.values,
                         "reference level 0": encoded.values - encoded.at(0),
                     }.items():
-                        core = self._fit(replace(_examples(clean), proxy=offsets), second_pass="solve")
-                        values = core.predict(as_inputs(_rows(self.test))).values[0]
+                        core = self._fit(replace(examples_of(clean), proxy=offsets), second_pass="solve")
+                        values = core.predict(inputs_of(self.test)).values[0]
                         yield self._score(self.test, values, rows=rows, adjustment=adjustment, flipped=flipped)
 
     def _draw(self, size: int, draw: int) -> pd.DataFrame:
@@ -118,7 +118,9 @@ class Benchmark:
         width = self.model.learner.model.config.hidden_size  # the last layer comes just before the pooled states
         others = {
             "ridge on the labels, last layer only": [part.features[:, -2 * width : -width] for part in seen],
-            "ridge on MiniLM embeddings": [np.array([self._embedding[r] for r in _rows(t)]) for t in (clean, queries)],
+            "ridge on MiniLM embeddings": [
+                np.array([self._embedding[r] for r in rows_of(t)]) for t in (clean, queries)
+            ],
         }
         for name, (of_clean, of_queries) in others.items():
             predictions[name] = ridge(
@@ -129,18 +131,18 @@ class Benchmark:
         return predictions
 
     def _ddbias(self, clean: pd.DataFrame, queries: pd.DataFrame, **options: Any) -> Array:
-        return self._fit(_examples(clean), **options).predict(as_inputs(_rows(queries))).values[0]
+        return self._fit(examples_of(clean), **options).predict(inputs_of(queries)).values[0]
 
     def _few_shot(self, clean: pd.DataFrame, queries: pd.DataFrame) -> Array:
         labels = clean["label"].to_numpy()[None]
-        return self.model(as_inputs(_rows(clean)), labels, as_inputs(_rows(queries))).values[0]
+        return self.model(inputs_of(clean), labels, inputs_of(queries)).values[0]
 
     def _fit(self, examples: Examples, **options: Any) -> DDbias:
         residuals = self.model.remembering(self.model.learner.for_residuals())
         return fit_core(self.model, residuals, examples, self.model.label_range, **options)
 
     def _seen(self, table: pd.DataFrame) -> Seen:
-        return Seen.of(self.model.alone(_rows(table)))
+        return Seen.of(self.model.alone(rows_of(table)))
 
     def _first_pass_plus_noise(self, table: pd.DataFrame, rng: np.random.Generator) -> Array:
         return np.clip(self._seen(table).values + rng.normal(0, NOISE, len(table)), *self.model.label_range)
@@ -151,11 +153,15 @@ class Benchmark:
         return {"task": self.task.name, **about, "error": errors.abs().mean(), "gap": gap}
 
 
-def _rows(table: pd.DataFrame) -> list[tuple[str, ...]]:
+def rows_of(table: pd.DataFrame) -> list[tuple[str, ...]]:
     return [(text,) for text in table["text"]]
 
 
-def _examples(table: pd.DataFrame) -> Examples:
+def inputs_of(table: pd.DataFrame) -> Inputs:
+    return as_inputs(rows_of(table))
+
+
+def examples_of(table: pd.DataFrame) -> Examples:
     return Examples.of(table["text"], table["label"], ["text"], table["original_id"])
 
 

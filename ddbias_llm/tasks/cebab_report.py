@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ddbias_llm.tasks import cebab_benchmark as protocol
+from ddbias_llm.tasks import cebab_trust
 from ddbias_llm.tasks.markdown import as_markdown, summary
 
 PLOTTED: dict[str, dict[str, Any]] = {
@@ -52,6 +53,25 @@ On `planted`: 60 rows of a pool of $pool_rows whose labels carry the confounder,
 draws. Figures are the error as a share of the first pass's, by how often the proxy equals the confounder.
 
 $selection
+
+## False alarms of `evaluate`
+
+On `planted`'s first passes, with labels that are the first pass plus noise: $most_draws draws for each row, a third
+each of 15, 30 and 60 labels. Both tests are at the 5% level.
+
+$false_alarms
+
+## `evaluate` and `estimate_mean` on real labels
+
+On `planted`, $most_draws draws for each row. Intervals are at 90%.
+
+$real_labels
+
+## `suggest` against random choice
+
+The whole clean set is chosen from a pool of $suggestion_pool, over $draws draws. Coverage is that of 90% intervals.
+
+$suggestions
 """)
 
 
@@ -63,6 +83,11 @@ def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> 
     )
     page = PAGE.substitute(
         draws=draws,
+        most_draws=f"{cebab_trust.DRAWS_FACTOR * draws:,}",
+        suggestion_pool=cebab_trust.SUGGESTION_POOL,
+        false_alarms=as_markdown(_rates(studies["false alarms"], "null")),
+        real_labels=as_markdown(_rates(studies["real labels"], "labels")),
+        suggestions=as_markdown(_suggestions(studies["suggestions"])),
         many_draws=5 * draws,
         test_rows=protocol.TEST_ROWS,
         dear_draws=protocol.DEAR_DRAWS,
@@ -95,6 +120,17 @@ def _calibration(records: pd.DataFrame) -> pd.DataFrame:
         "added error, without bias": (noise["error"] / noise["first pass"] - 1).map("{:+.1%}".format),
     }
     return pd.DataFrame(columns).rename_axis(["task", "clean examples"])
+
+
+def _rates(records: pd.DataFrame, by: str) -> pd.DataFrame:
+    means = records.groupby(by, sort=False).mean()
+    return means.apply(lambda column: column.map(("{:.3f}" if "error" in column.name else "{:.1%}").format))
+
+
+def _suggestions(records: pd.DataFrame) -> pd.DataFrame:
+    table = summary(records, ["task", "choice"], "size")
+    coverage = records.pivot_table("coverage", ["task", "choice"], "size").map("{:.0%}".format)
+    return table.assign(coverage=coverage.agg(" / ".join, axis=1))
 
 
 def _plot(cheap: pd.DataFrame) -> Figure:

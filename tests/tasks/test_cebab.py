@@ -62,6 +62,7 @@ def test_a_file_that_is_no_zip(tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(cebab_benchmark, "DEAR_DRAWS", 1)
+    monkeypatch.setattr("ddbias_llm.tasks.cebab_trust.DRAWS_FACTOR", 3)
     monkeypatch.setattr(cebab_benchmark, "DEAR_QUERIES", 6)
     monkeypatch.setattr("ddbias_llm.core.ddbias.MAX_EXAMPLES_TO_TRY_PROMPT", 0)
     monkeypatch.setattr(cebab_benchmark, "SentenceEncoder", lambda _: lambda rows: np.eye(len(rows)))

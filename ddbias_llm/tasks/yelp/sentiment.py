@@ -1,6 +1,6 @@
 """The polarity of a clause, from -1 to 1.
 
-A transformer is the most accurate but too slow for millions of clauses, so it labels a sample of the dump's own and
+A transformer is accurate but too slow for millions of clauses, so it labels a sample of the dump's own and
 a linear model learns to imitate it. Nothing trained is shipped.
 """
 
