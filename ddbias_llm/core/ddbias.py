@@ -1,7 +1,7 @@
 """DDbias: predict, fit the residuals of the clean examples, and add the two."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -64,6 +64,9 @@ class DDbias:
     label_range: tuple[float, float] = (-np.inf, np.inf)
     folds: int = 5
     seed: int = 0
+    _solution: Solution | None = field(default=None, init=False, repr=False)
+    _prompt: ResidualPrompt | None = field(default=None, init=False, repr=False)
+    _held_out: Array | None = field(default=None, init=False, repr=False)
 
     def fit(
         self,
@@ -143,9 +146,7 @@ class DDbias:
         self._check_options()
         self.inputs_, self.labels_ = inputs, np.asarray(labels, dtype=float)
         self.groups_ = group_codes(groups, self.labels_.shape[1])
-        self._solution: Solution | None = None
-        self._prompt: ResidualPrompt | None = None
-        self._held_out: Array | None = None
+        self._solution = self._prompt = self._held_out = None
 
     def _first_pass(self, queries: Inputs, scores: Array | None, held_out: bool = False) -> Output:
         inputs, labels = self.inputs_, self.labels_

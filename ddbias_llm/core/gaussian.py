@@ -60,8 +60,8 @@ class AveragedRidge:
         blocks = []
         for vectors, spectrum in zip(self._vectors, self._spectra, strict=True):
             own = vectors[:, rows]  # [batch, groups, size, n]
-            columns = [(own * own[:, :, [j]]) @ (1 / spectrum).mT[:, None] for j in range(rows.shape[1])]
-            blocks.append(np.moveaxis(np.stack(columns, axis=3), -1, 1))
+            scaled = (own / values[:, None, None] for values in spectrum.swapaxes(0, 1))
+            blocks.append(np.stack([left @ own.mT for left in scaled], axis=1))
         return np.stack(blocks)
 
 
