@@ -39,10 +39,10 @@ def select(features: Array, proxy: Array, k: int, seed: int) -> Selection:
     """`features` [rows, d] and the encoded `proxy` [rows, p] are finite."""
     features, proxy = _unit(features), _unit(proxy)
     basis = _with_curves(features, seed)
-    propensity = _cross_fitted(basis, proxy, seed)
-    before = max(_correlation(propensity, proxy), 0.0)
-    indices = _herd(basis, _unit(propensity), proxy, k)
-    after = abs(_correlation(propensity[indices], proxy[indices]))
+    propensity, predictable = _by_predictability(_cross_fitted(basis, proxy, seed), proxy)
+    before = max(_correlation(propensity, predictable), 0.0)
+    indices = _herd(basis, proxy, (propensity * predictable).sum(1), k)
+    after = abs(_correlation(propensity[indices], predictable[indices]))
     spread = np.sqrt(propensity[indices].var(0).sum() / max(propensity.var(0).sum(), 1e-30))
     if before > MAX_DEPENDENCE and (after > MAX_DEPENDENCE or spread < MIN_SPREAD):
         problem = (
@@ -55,18 +55,18 @@ def select(features: Array, proxy: Array, k: int, seed: int) -> Selection:
     return Selection(indices, before, after)
 
 
-def _herd(features: Array, propensity: Array, proxy: Array, k: int) -> Indices:
+def _herd(features: Array, proxy: Array, agreement: Array, k: int) -> Indices:
     """Greedily minimise the set's squared covariance with the proxy, and the squared drift of its two means.
 
-    The one direction that best predicts the proxy would drown among the features, so its covariance counts again.
-    A row is not charged for its own share of that, which would crowd the set into the middle of the pool.
+    The one direction that best predicts the proxy would drown among the features, so its covariance, the sum of the
+    rows' `agreement`, counts again. A row is not charged for its own share of that, which would crowd the set into
+    the middle of the pool.
     """
 
     def kernel(by_features: Array, by_proxy: Array) -> Array:
         return by_features * by_proxy + FEATURE_MARGIN_WEIGHT * by_features + PROXY_MARGIN_WEIGHT * by_proxy
 
     cost = kernel(np.einsum("ij,ij->i", features, features), np.einsum("ij,ij->i", proxy, proxy)).astype(float)
-    agreement = np.einsum("ij,ij->i", propensity, proxy)
     chosen = np.empty(k, dtype=int)
     for rank in range(k):
         chosen[rank] = best = cost.argmin()
@@ -85,6 +85,16 @@ def _cross_fitted(basis: Array, proxy: Array, seed: int) -> Array:
         ridge = Ridge(penalty, fit_intercept=False).fit(basis[rest], proxy[rest])
         predicted[held] = ridge.predict(basis[held]).reshape(len(held), -1)
     return predicted
+
+
+def _by_predictability(propensity: Array, proxy: Array) -> tuple[Array, Array]:
+    """Both, with each direction weighted by how much of it is predicted.
+
+    Of a proxy with many levels the features often predict one contrast, whose dependence the others would dilute.
+    """
+    _, spreads, directions = np.linalg.svd(propensity - propensity.mean(0), full_matrices=False)
+    weights = directions.T * spreads / max(spreads[0], 1e-30)
+    return _unit(propensity @ weights), _unit(proxy @ weights)
 
 
 def _with_curves(points: Array, seed: int) -> Array:

@@ -100,3 +100,12 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=cause):
             select_unbiased(*arguments)
+
+
+def test_one_contrast_among_many_levels_is_not_diluted():
+    rng = np.random.default_rng(0)
+    city = rng.integers(12, size=3000)
+    features = rng.normal(size=(3000, 6)) + 1.2 * (city % 2)[:, None] * [1, 1, 0, 0, 0, 0]
+    chosen = select_unbiased(features, [f"city {n}" for n in city])
+    assert chosen.dependence_before > 0.55
+    assert abs(np.corrcoef(features[chosen.indices, :2].sum(1), city[chosen.indices] % 2)[0, 1]) < 0.15
