@@ -80,8 +80,8 @@ def built_task(
     if task.train is None:
         raise InputError(f"The task {name} uses a model as it is, and has nothing to train on.")
     settings = given.over(task.settings)
-    if unknown := set(settings.fields) - set(task.settings.fields):
-        raise InputError(f"The task {name} has the fields {list(task.settings.fields)}, and not {sorted(unknown)}.")
+    if unknown := set(settings.fields) - set(task.train.columns):
+        raise InputError(f"The task {name} has the columns {list(task.train.columns)}, and not {sorted(unknown)}.")
     return settings, task.train[list(settings.fields)], task.train["label"], held_out
 
 

@@ -20,7 +20,7 @@ from ddbias_llm.tasks.yelp.aspects import SCORES, Sentiment, clauses, restaurant
 from ddbias_llm.tasks.yelp.dump import Dump, LineCount
 from ddbias_llm.tasks.yelp.options import BuildOptions
 from ddbias_llm.tasks.yelp.records import SATURDAY_7_PM, Restaurant, read_checkins, read_restaurant, read_review
-from ddbias_llm.tasks.yelp.task import read_by_business, save_tables
+from ddbias_llm.tasks.yelp.task import DECILES, read_by_business, save_tables
 
 RESTAURANTS_AT_ONCE = 25
 
@@ -58,6 +58,7 @@ def build(source: Path, output: Path, options: BuildOptions) -> BuildReport:
     sampled = [reviews[business] for business in table.index]
     table = table.assign(reviews_scored=[len(texts) for texts in sampled])
     table[list(SCORES)] = _score(sampled, options.scorer, dump.workers).astype(int)
+    table[list(DECILES)] = (10 * (table[list(SCORES)].rank() - 0.5) // len(table)).astype(int).to_numpy()
     report.reviews_scored = int(table["reviews_scored"].sum())
 
     if popularity is not None:

@@ -22,7 +22,7 @@ from ddbias_llm.lm.settings import PromptSettings
 from ddbias_llm.predictor import fit_core
 from ddbias_llm.tasks.cache import CachedModel
 from ddbias_llm.tasks.yelp.aspects import SCORES
-from ddbias_llm.tasks.yelp.task import LOCATION, SIZES, YelpTask
+from ddbias_llm.tasks.yelp.task import DECILES, LOCATION, SIZES, YelpTask
 
 COMMON_CATEGORIES = 50
 LITERAL = {"first_pass": "context", "second_pass": "prompt", "neighbours": "all"}
@@ -33,10 +33,13 @@ def biased_model(task: YelpTask, model: str, folder: Path, options: TrainingOpti
     recorded = PromptSettings.recorded(model)
     if recorded == PromptSettings():
         output = folder / "models" / task.name / re.sub(r"[^\w.-]+", "-", model).strip("-.")[-80:]
-        rows = training_set(task.train[list(SCORES)], task.train["label"], [task.clean, task.test])
+        rows = training_set(task.train[list(DECILES)], task.train["label"], [task.clean, task.test])
         finetune(model, rows, task.settings, output, options)
         return str(output)
-    if not set(recorded.fields) <= set(SCORES) or recorded.resolve().label_range != task.settings.scale:
+    if (
+        not set(recorded.fields) <= {*SCORES, *DECILES}
+        or recorded.resolve().label_range != task.settings.resolve().label_range
+    ):
         raise InputError(f"{model} was fine-tuned for another task than {task.name}.")
     if options != TrainingOptions():
         raise InputError(f"{model} is already fine-tuned, so the training options do not apply.")

@@ -25,7 +25,8 @@ CITIES = [  # name, state, latitude, longitude, and the confounder, which says n
 CATEGORIES = ("Italian", "French", "Seafood", "Mediterranean", "American (New)")
 STARS_EFFECT = 0.6
 POPULARITY_EFFECT = 15.0
-AMBIENCE_TILT = 0.35  # in log odds of drawing a review that mentions the ambience
+AMBIENCE_TILT = 0.7  # in log odds of drawing a review that mentions the ambience
+AMBIENCE_SPREAD = 0.55  # each restaurant's own; without it none would go against its city, and none could be selected
 QUALITY_SPREAD = 0.45  # in log odds for each star of a review's rating
 BUSIEST_HOUR = (4, 19), 50  # Friday at 7 PM, and its check-ins
 
@@ -45,7 +46,8 @@ def simulate_dump(reviews: pd.DataFrame, folder: Path, restaurants: int, reviews
     ):
         for number in range(restaurants):
             city, state, latitude, longitude, affluent = CITIES[rng.integers(len(CITIES))]
-            weights = np.exp(rng.normal(0, QUALITY_SPREAD) * ratings + 2 * AMBIENCE_TILT * affluent * on_ambience)
+            tilt = rng.normal(AMBIENCE_TILT * affluent, AMBIENCE_SPREAD)
+            weights = np.exp(rng.normal(0, QUALITY_SPREAD) * ratings + tilt * on_ambience)
             drawn = rng.choice(len(reviews), reviews_each, p=weights / weights.sum())
             stars, name = ratings[drawn].mean(), f"simulated-{number:06}"
             popularity = float(np.clip(50 + 15 * (stars - 3), 15, 85))

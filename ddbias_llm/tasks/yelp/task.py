@@ -15,9 +15,12 @@ from ddbias_llm.tables import read_table
 from ddbias_llm.tasks.cache import cached
 from ddbias_llm.tasks.yelp.aspects import ASPECTS, SCORES
 
-_PROFILE = "Reviews for/against:" + "".join(f" {aspect} {{{aspect}_pos}}/{{{aspect}_neg}}" for aspect in ASPECTS)
+# The model reads deciles: one digit each, and alike informative whatever range a score takes. Percentages need twice
+# the tokens, and a small model is slow to learn their sizes. For the same reason it writes popularity in tens.
+DECILES = tuple(f"{score}_decile" for score in SCORES)
+_PROFILE = " ".join(f"{aspect} +{{{aspect}_pos_decile}} -{{{aspect}_neg_decile}}" for aspect in ASPECTS)
 TASKS = {
-    "rpi": PromptSettings(_PROFILE + "\nPopularity: ", scale=(0, 100)),
+    "rpi": PromptSettings(_PROFILE + "\nPopularity: ", scale=(0, 10), label_range=(0, 100)),
     "ror": PromptSettings(_PROFILE + "\nStars: ", scale=(1, 5)),
 }
 LOCATION = ["latitude", "longitude"]
@@ -65,7 +68,7 @@ def load_task(name: str, folder: Path) -> YelpTask:
     if not path.is_file():
         raise InputError(f"{folder} has no {name} table; `ddbias yelp build` writes it, or says why it cannot.")
     try:
-        table = pd.read_parquet(path, columns=["business_id", *SCORES, *LOCATION, "categories", "label"])
+        table = pd.read_parquet(path, columns=["business_id", *SCORES, *DECILES, *LOCATION, "categories", "label"])
     except ValueError as error:
         raise InputError(f"Cannot read {path} ({first_line(error)}); run `ddbias yelp build` again.") from error
     if len(table) < MIN_RESTAURANTS:

@@ -78,6 +78,7 @@ def test_every_layout_gives_the_same_tables(build, tmp_path, layout, monkeypatch
     assert table(tmp_path, "ror")["label"].to_dict() == {"east": 4.5, "west": 2.5}
     assert table(tmp_path, "rpi")["label"].to_dict() == {"east": 25, "west": 100}
     assert list(table(tmp_path, "ror").loc["east", list(SCORES)]) == [50, 0, 0, 25, 0, 25, 25, 0, 25, 0]
+    assert list(table(tmp_path, "ror")["food_pos_decile"]) == [7, 2]
     assert "19:00         7 #" in out
 
 
