@@ -26,6 +26,8 @@ DEAR_QUERIES, DEAR_DRAWS = 100, 3
 POOL_ROWS = 640
 PROXY_FLIPS = (0.0, 0.05, 0.15)
 NOISE = 0.5  # stars, where there is no bias
+# Over many draws even the few in which `auto` tries the residual prompt would take hours.
+AUTO = "DDbias auto, prompt barred"
 
 Record = dict[str, Any]
 
@@ -59,7 +61,9 @@ class Benchmark:
                 "few-shot with the clean examples": self._few_shot(clean, queries),
                 "DDbias prompt, all examples": self._ddbias(clean, queries, second_pass="prompt", neighbours="all"),
                 "DDbias prompt, 8 nearest": self._ddbias(clean, queries, second_pass="prompt"),
+                "DDbias auto": self._ddbias(clean, queries),
             }
+            del predictions[AUTO]
             for method, values in predictions.items():
                 yield self._score(queries, values, method=method, draw=draw)
 
@@ -83,6 +87,7 @@ class Benchmark:
                         "labels": labels,
                         "size": size,
                         "coverage": np.mean((lower <= truth) & (truth <= upper)),
+                        "prompted": core.weights_["prompt"][0] > 0,
                         "error": np.abs(result.values - truth).mean(),
                         "first pass": np.abs(result.first.values - truth).mean(),
                     }
@@ -126,8 +131,9 @@ class Benchmark:
             predictions[name] = ridge(
                 seen[0]._replace(features=of_clean), labels, seen[1]._replace(features=of_queries)
             )
-        for second_pass in ("solve", "auto"):
-            predictions[f"DDbias {second_pass}"] = self._ddbias(clean, queries, second_pass=second_pass)
+        predictions["DDbias solve"] = self._ddbias(clean, queries, second_pass="solve")
+        unprompted = fit_core(self.model, None, examples_of(clean), self.model.label_range)
+        predictions[AUTO] = unprompted.predict(inputs_of(queries)).values[0]
         return predictions
 
     def _ddbias(self, clean: pd.DataFrame, queries: pd.DataFrame, **options: Any) -> Array:

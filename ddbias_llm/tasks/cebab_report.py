@@ -16,7 +16,7 @@ PLOTTED: dict[str, dict[str, Any]] = {
     "affine": {"color": "#E69F00", "marker": "s"},
     "ridge on MiniLM embeddings": {"color": "#CC79A7", "marker": "v"},
     "ridge on the labels": {"color": "#009E73", "marker": "^"},
-    "DDbias auto": {"color": "#0072B2", "marker": "o", "linewidth": 2.5},
+    "DDbias solve": {"color": "#0072B2", "marker": "o", "linewidth": 2.5},
 }
 
 PAGE = Template("""\
@@ -31,7 +31,8 @@ clean set.
 ## Error by number of clean examples
 
 $draws draws, scored on $test_rows test reviews. The gap is the mean error where the service is not mentioned, less that
-where it is: the bias that `planted` put in.
+where it is: the bias that `planted` put in. `auto` seldom tries the residual prompt, but that is dear, so it is barred
+here; the next two sections allow it.
 
 $cheap
 
@@ -43,7 +44,8 @@ $dear
 
 ## Intervals, and the cost where there is no bias
 
-`auto` over $many_draws draws. The noise has a standard deviation of $noise stars.
+`auto` over $many_draws draws. The noise has a standard deviation of $noise stars. Where `auto` tries the residual
+prompt, the mean of the neighbours that it would show stands in for the model's answer.
 
 $calibration
 
@@ -116,6 +118,7 @@ def _calibration(records: pd.DataFrame) -> pd.DataFrame:
     noise = means.loc["first pass plus noise"]
     columns = {
         "90% intervals cover": means.loc["real"]["coverage"].map("{:.1%}".format),
+        "prompt used": means.loc["real"]["prompted"].map("{:.1%}".format),
         "cover, without bias": noise["coverage"].map("{:.1%}".format),
         "added error, without bias": (noise["error"] / noise["first pass"] - 1).map("{:+.1%}".format),
     }

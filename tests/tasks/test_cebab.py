@@ -74,6 +74,6 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
 
     first = page("first")
     assert "nan" not in first
-    assert first.count("| DDbias auto |") == 4
+    assert first.count("| DDbias solve |") == 4
     monkeypatch.setattr("ddbias_llm.lm.local.LocalModel.run", lambda *_, **__: pytest.fail("the model ran again"))
     assert page("second") == first
