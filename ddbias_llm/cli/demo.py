@@ -41,7 +41,8 @@ def demo(report: Annotated[Path, Option(help="Where the HTML report goes.")] = P
     }.items():
         print(f"  {name:<33}{(rows['label'] - values).abs().mean():.2f}")
     print(f"\nThe intervals hold {rows['label'].between(rows['lower'], rows['upper']).mean():.0%} of the labels.")
-    tone = np.select([new["label"] < 2.5, new["label"] > 3.5], ["unhappy diners", "happy diners"], "in between")
-    evaluation = pipe.evaluate(new["text"], new["label"], by=tone)
+    staff = new["text"].str.contains("service|waiter|staff|server|host|manager|owner|crew", case=False)
+    groups = np.where(staff, "mentions the staff", "does not")
+    evaluation = pipe.evaluate(new["text"], new["label"], by=groups)
     evaluation.save_report(report)
     print(f"Verdict: {evaluation.verdict}. The full report is in {report}.")
