@@ -178,11 +178,12 @@ class DDbias:
         elif self.second_pass == "prompt":
             self._prompt = self._residual_prompt(self._targets(solution))
         else:
-            self._weigh_candidates(solution, residuals - solution.effect)
+            # A proxy's effect is removed in sample, which would flatter the prompt's held-out errors.
+            self._weigh_candidates(solution, residuals - solution.effect, self.may_prompt and proxy is None)
 
-    def _weigh_candidates(self, solution: Solution, residuals: Array) -> None:
+    def _weigh_candidates(self, solution: Solution, residuals: Array, may_prompt: bool) -> None:
         candidates = {"solve": (solution.held_out, np.ones(len(residuals), dtype=bool))}
-        if self.may_prompt and residuals.shape[1] <= MAX_EXAMPLES_TO_TRY_PROMPT:
+        if may_prompt and residuals.shape[1] <= MAX_EXAMPLES_TO_TRY_PROMPT:
             # A residual prompt is dear, and does about as well as the mean of the neighbours that it shows.
             neighbours = Neighbours(self.first_, self.groups_, 8 if self.neighbours == "all" else self.neighbours)
             promising = rivals(neighbours.mean(solution.winsorised), solution.held_out, residuals)

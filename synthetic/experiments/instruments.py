@@ -91,7 +91,7 @@ def plot(records: pd.DataFrame) -> Figure:
             "median error",
             "method",
             yscale="log",
-            title=f"{regime}, {own['layers'].min()} layers",
+            title=f"{regime}\n{own['layers'].min()} layers",
         )
         lines(column[1], long, "layers", "bias", "method", title="50 examples", xticks=own["layers"].unique())
     return with_legend(figure)

@@ -131,6 +131,7 @@ def test_auto_takes_the_prompt_where_it_is_better():
 
     model = DDbias(fixed, lambda _, __, queries: Output(bias(queries)), neighbours=2).fit(x, x[..., 0] + bias(x))
     assert model.weights_["prompt"] == 1
+    assert model.fit(x, x[..., 0] + bias(x), proxy=np.cos(300 * x)).weights_["prompt"] == 0
 
 
 def test_a_learner_without_features_is_told_what_it_can_do():
