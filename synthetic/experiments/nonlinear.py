@@ -52,7 +52,7 @@ def plot(records: pd.DataFrame) -> Figure:
         "error, relative to the biased model": table["error"].div(table["error"][methods.BIASED], axis=0),
         "bias": table["bias"],
     }
-    names = ["{}, {} layers, {}, strength {:g}, {} link".format(*case) for case in table.index]
+    names = ["{}, depth {}, {}, strength {:g}, {} link".format(*case) for case in table.index]
     for axes, (label, values) in zip(grid[0], measures.items(), strict=True):
         for index, method in enumerate(records["method"].unique()):
             axes.scatter(
@@ -60,4 +60,5 @@ def plot(records: pd.DataFrame) -> Figure:
             )
         axes.set(xlabel=label, yticks=range(len(table)), yticklabels=names if axes is grid[0, 0] else [])
         axes.grid(axis="y", alpha=0.3)
+    grid[0, 0].set_xscale("log")
     return with_legend(figure)
