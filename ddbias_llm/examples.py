@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from ddbias_llm.clean.proxy import Proxy
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.inputs import Prompt, as_column, as_items, as_numbers, as_rows, is_blank, name_rows, text_key
+from ddbias_llm.inputs import Prompt, as_column, as_items, as_numbers, as_rows, check_filled, name_rows, text_key
 from ddbias_llm.lm.wording import Row
 
 MAX_CLEAN_EXAMPLES = 5000
@@ -49,8 +49,7 @@ class Examples:
             )
         rows = as_rows(items, fields)
         numbers = as_numbers(as_column(labels, "labels", len(rows)).set_axis(items.index), "label")
-        if blank := [name for name, row in zip(items.index, rows, strict=True) if is_blank(row)]:
-            raise InputError(f"The labelled rows have no text in {name_rows(blank)}; fill it in or remove the row.")
+        check_filled(rows, items.index, "labelled rows")
         codes = np.arange(len(rows))
         if groups is not None:
             # A row without a group is related to no other.

@@ -1,6 +1,7 @@
 """Writing files so that a failure loses nothing."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,10 +24,15 @@ def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
         raise InputError(f"The output's folder {output.parent} does not exist.")
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a device."""
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft that takes the place of `path` only once it is whole."""
-    if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe or a device
+    if is_stream(path):
         yield path
         return
     path = path.resolve()
@@ -40,4 +46,16 @@ def replacing(path: Path) -> Iterator[Path]:
         else:
             draft.replace(path)
     finally:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that killed runs have left."""
+    path = path.resolve()
+    for sibling in path.parent.iterdir():
+        if re.fullmatch(rf"\.\d+\.{re.escape(path.name)}", sibling.name):
+            _remove(sibling)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.lm.wording import Row
 
 MAX_TEXT_CHARACTERS = 1_000_000
+NAMED_ROWS = 8  # in one message
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,20 @@ def check_within(labels: Array, names: Sequence[Any], low: float, high: float) -
         )
 
 
-def name_rows(names: Sequence[Any], most: int = 8) -> str:
-    """
-    >>> name_rows([3]), name_rows(range(5), most=2)
+def name_rows(names: Sequence[Any], count: int | None = None) -> str:
+    """With a `count`, `names` are only the first of so many.
+
+    >>> name_rows([3]), name_rows([0, 1], count=5)
     ('row 3', 'rows 0, 1 and 3 more')
     """
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return f"row{'s' * (len(names) > 1)} {', '.join(map(str, names[:most]))}{more}"
+    shown, count = names[:NAMED_ROWS], count or len(names)
+    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
+    return f"row{'s' * (count > 1)} {', '.join(map(str, shown))}{more}"
+
+
+def check_filled(rows: Sequence[Row], names: Sequence[Any], what: str) -> None:
+    if blank := [name for name, row in zip(names, rows, strict=True) if is_blank(row)]:
+        raise InputError(f"The {what} have no text in {name_rows(blank)}; fill it in or remove the row.")
 
 
 def _as_row(item: Any, fields: Sequence[str], name: Any) -> Row:

@@ -20,13 +20,18 @@ from ddbias_llm.errors import InputError, check_choice, check_count, warn
 from ddbias_llm.evaluation.evaluation import Evaluation
 from ddbias_llm.examples import Examples, by_examples
 from ddbias_llm.inputs import Prompt, as_column, as_items, check_within
+from ddbias_llm.lm.backend import Backend
+from ddbias_llm.lm.learner import NumberLearner
 from ddbias_llm.lm.reader import Reader
+from ddbias_llm.lm.served.model import ServedModel
+from ddbias_llm.lm.served.server import Server
 from ddbias_llm.lm.settings import PromptSettings
-from ddbias_llm.predictor import DEFAULT_NEIGHBOURS, Predictor
+from ddbias_llm.predictor import COLUMNS, DEFAULT_NEIGHBOURS, Predictor
 
 Loaded = TypeVar("Loaded")
 
 MAX_SHOWN_EXAMPLES = 500
+LOADING = ("tokenizer", "device", "device_map", "dtype", "revision")
 
 
 class DDbiasPipeline(RegressorMixin, BaseEstimator):
@@ -35,7 +40,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     Parameters
     ----------
     model
-        A Hub name, a folder, a PEFT adapter or a loaded model, which is left as it is.
+        A Hub name, a folder, a PEFT adapter, a `ServedModel`, or a loaded model, which is left as it is.
     tokenizer
         A tokenizer or its name, where the model's name does not lead to one.
     template
@@ -53,12 +58,15 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     neighbours
         How many of the nearest clean examples a residual prompt shows, or "all".
     embedder
-        A sentence encoder's name, or a function from a list of texts to vectors, to take features from in place of
-        the model. With it and `scores`, `model` may be None.
+        A sentence encoder's name, a `ServedModel`, or a function from a list of texts to vectors, to take features
+        from in place of the model. With it and `scores`, `model` may be None.
     seed
         Decides the folds wherever examples are cross-fitted.
     device, dtype, revision
         How a named model is loaded. By default on the best device, in bfloat16 on CUDA and else in float32.
+        The dtype "int8" is faster on a CPU, and less exact.
+    device_map
+        In place of `device`: "auto", or any other of transformers' device maps, spreads a model over several devices.
     batch_size
         The most texts in one forward pass. By default, as many as suit the device.
 
@@ -89,6 +97,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         batch_size: int | None = None,
         revision: str | None = None,
         embedder: Any = None,
+        device_map: Any = None,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
@@ -106,6 +115,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self.batch_size = batch_size
         self.revision = revision
         self.embedder = embedder
+        self.device_map = device_map
 
     def fit(
         self,
@@ -140,8 +150,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         `flag_far` adds the column `far`, for texts that are unlike every clean example.
         """
         examples_needed(level)
-        details = self._details(texts, scores, level)
-        return details if flag_far else details.drop(columns="far")
+        return self._details(texts, scores, level)[[*COLUMNS, "far"] if flag_far else COLUMNS]
 
     def evaluate(
         self, texts: Any = None, labels: Any = None, *, by: Any = None, groups: Any = None, scores: Any = None
@@ -184,11 +193,13 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         device: Any = None,
         dtype: Any = None,
         batch_size: int | None = None,
+        device_map: Any = None,
     ) -> Self:
         """A saved pipeline, fitted as it was. `model` and the rest supply what had no name, or has moved."""
         saved = storage.read(Path(folder))
         given = {"model": model, "tokenizer": tokenizer, "embedder": embedder}
-        pipe = cls(**saved.parameters_with(given), device=device, dtype=dtype, batch_size=batch_size)
+        here = {"device": device, "device_map": device_map, "dtype": dtype, "batch_size": batch_size}
+        pipe = cls(**saved.parameters_with(given), **here)
         said: set[str] = set()
         predictor = pipe._new_predictor(saved.examples, said, scored=saved.scored)
         storage.check_same_model(saved, predictor, Path(folder))
@@ -223,15 +234,15 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         queries = pd.Series([item.query if isinstance(item, Prompt) else item for item in items], items.index, object)
         parts, order = [], []
         for examples, positions in by_examples(items, lambda: self._settings().fields):
-            if examples == "fitted" and hasattr(self, "_predictor"):
-                predictor = self._predictor
+            if examples == "fitted":
+                predictor = predictor_of(self)
             elif isinstance(examples, Examples):
                 predictor = self._fit_predictor(examples, said)
             else:
                 predictor = self._new_predictor(None, said, scored=False)
-            parts.append(
-                predictor.details(queries.iloc[positions], None if scores is None else scores.iloc[positions], level)
-            )
+            own_scores = None if scores is None else scores.iloc[positions]
+            parts.append(predictor.details(queries.iloc[positions], own_scores, level))
+            predictor.remarks(level).note(parts[-1]).warn()
             order += positions
         return pd.concat(parts).iloc[np.argsort(order)]
 
@@ -253,21 +264,31 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         if examples:
             check_within(examples.labels, examples.names, *prompt.label_range)
 
-        # Only now, so that a mistake above is reported without waiting for torch.
-        from ddbias_llm.lm.embedding import as_embed
-        from ddbias_llm.lm.learner import NumberLearner
-        from ddbias_llm.lm.loading import load_model
-
         numbers = embed = None
         if self.model is not None:
-            loading = {name: getattr(self, name) for name in ("tokenizer", "device", "dtype", "revision")}
-            model = self._once(load_model, self.model, **loading)
+            model = self._backend(fitting=examples is not None)
             numbers = NumberLearner(
                 model, prompt.wording, prompt.scale, label_range=prompt.label_range, batch_size=self.batch_size
             )
         if self.embedder is not None:
+            from ddbias_llm.lm.embedding import as_embed
+
             embed = self._once(as_embed, self.embedder, device=self.device)
         return Predictor(Reader(prompt, numbers, embed, scored), said)
+
+    def _backend(self, fitting: bool) -> Backend:
+        if not isinstance(self.model, ServedModel):
+            from ddbias_llm.lm.loading import load_model  # only now, so that no mistake waits for torch
+
+            return self._once(load_model, self.model, **{name: getattr(self, name) for name in LOADING})
+        server = self._once(Server, self.model, features=self.embedder is None)
+        if fitting and self.embedder is None and not server.has_states:
+            remedy = "Give an embedder (--embedder), such as sentence-transformers/all-MiniLM-L6-v2."
+            if self.second_pass == "auto":
+                warn(f"The server gives no hidden states, so the correction only recalibrates its numbers. {remedy}")
+            elif self.second_pass == "solve" or self.neighbours != "all":
+                raise InputError(f"The server gives no hidden states, which 'solve' and neighbours need. {remedy}")
+        return server
 
     def _method(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("first_pass", "second_pass", "neighbours", "seed")}
@@ -279,14 +300,12 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     def _check_options(self, scored: bool) -> None:
         if scored and self.first_pass == "context":
             raise InputError("first_pass='context' does not apply where your own scores are the first pass.")
-        if self.model is None:
-            if not scored or self.embedder is None or self.second_pass == "prompt":
-                raise InputError(
-                    "A model is needed, unless you give scores and an embedder and do not ask for 'prompt'."
-                )
-            for name in ("tokenizer", "dtype", "revision", "batch_size"):
-                if getattr(self, name) is not None:
-                    raise InputError(f"{name} applies to the model, and there is none.")
+        if self.model is None and (not scored or self.embedder is None or self.second_pass == "prompt"):
+            raise InputError("A model is needed, unless you give scores and an embedder and do not ask for 'prompt'.")
+        if self.model is None or isinstance(self.model, ServedModel):
+            for name in (*LOADING, "batch_size"):
+                if getattr(self, name) is not None and not (name == "device" and self.embedder is not None):
+                    raise InputError(f"{name} applies to a model that runs in this process, and there is none.")
         check_choice("first_pass", self.first_pass, ("alone", "context"))
         check_choice("second_pass", self.second_pass, ("auto", "prompt", "solve"))
         if self.neighbours != "all":
@@ -305,3 +324,10 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         if key not in loaded:
             loaded[key] = load(source, **options)
         return loaded[key]
+
+
+def predictor_of(pipe: DDbiasPipeline) -> Predictor:
+    """The fitted one, or else one that gives the first pass."""
+    if hasattr(pipe, "_predictor"):
+        return pipe._predictor
+    return pipe._new_predictor(None, pipe.__dict__.setdefault("_said", set()), scored=False)

@@ -1,25 +1,26 @@
-"""A reader and, once fitted, its correction: the state behind a pipeline, and the warnings that it gives."""
+"""A reader and, once fitted, its correction: the state behind a pipeline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core import DDbias, Learner, Output, Prediction
-from ddbias_llm.core.geometry import Geometry
-from ddbias_llm.core.intervals import examples_needed
+from ddbias_llm.core import DDbias, Learner, Output
+from ddbias_llm.core.geometry import Reach
 from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.examples import Examples
 from ddbias_llm.inputs import as_inputs, as_numbers, as_rows, is_blank, name_rows
-from ddbias_llm.lm.reader import Reader
+from ddbias_llm.lm.reader import Reader, read_alone
 from ddbias_llm.lm.wording import Row
+from ddbias_llm.remarks import Remarks, warn_of_mass, warn_of_shortening
 
 COLUMNS = ["first_pass", "correction", "prediction", "lower", "upper", "numeric_mass"]
+FLAGS = ["far", "shortened"]
 DEFAULT_NEIGHBOURS = 8
 CHUNK_ROWS = 4096  # features are kept for this many queries at a time
-LOW_NUMERIC_MASS = 0.05
 
 
 def new_core(
@@ -50,7 +51,7 @@ class Predictor:
     """`said` holds the warnings that are given only once, and is shared with the pipeline's other predictors."""
 
     def __init__(self, reader: Reader, said: set[str]) -> None:
-        self.reader, self._said = reader, said
+        self.reader, self.said = reader, said
         self.fields, self.label_range = reader.prompt.wording.fields, reader.prompt.label_range
         self.core: DDbias | None = None
 
@@ -58,7 +59,8 @@ class Predictor:
         self.examples = examples
         self.core = fit_core(self.reader, self.reader.residuals, examples, self.label_range, **options)
         self._warn_of_labels(self.core)
-        self._warn_of_mass(self.core.first_)
+        if self.core.first_.confidence is not None:
+            warn_of_mass(self.core.first_.confidence.mean(), self.said)
         self.warn_of_shortening()
 
     def restore(self, examples: Examples, state: dict[str, Any], **options: Any) -> None:
@@ -67,46 +69,22 @@ class Predictor:
         self.core.restore(as_inputs(examples.rows), examples.labels[None], examples.groups, state)
 
     def details(self, items: pd.Series, scores: pd.Series | None, level: float | None) -> pd.DataFrame:
-        """The `COLUMNS` and `far` for each item, empty for a blank one. Without a `level`, so are the intervals."""
+        """The `COLUMNS` and `FLAGS` for each item, empty for a blank one. Without a `level`, so are the intervals."""
         rows = as_rows(items, self.fields)
-        blank = np.array([is_blank(row) for row in rows], dtype=bool)
-        present = np.flatnonzero(~blank)
+        present = np.flatnonzero([not is_blank(row) for row in rows])
         given = self.given_scores(None if scores is None else scores.iloc[present])
-        if blank.any():
-            warn(f"The text is empty in {name_rows(items.index[blank])}, so the prediction there is empty.")
-        if self.core is None and rows:
-            warn("No clean examples were given, so nothing was corrected: this is the first pass.", once=self._said)
-        elif level is not None and rows and len(self.examples.rows) < examples_needed(level):
-            warn(
-                f"A {level * 100:g}% interval needs at least {examples_needed(level)} clean examples and there are "
-                f"{len(self.examples.rows)}, so the interval is the whole scale."
-            )
-        table = np.full((len(rows), len(COLUMNS) + 1), np.nan)
-        for part, result in self.predictions([rows[index] for index in present], given):
-            table[present[part]] = self._columns(result, level)
-        details = pd.DataFrame(table[:, :-1], index=items.index, columns=COLUMNS).assign(far=table[:, -1] == 1)
-        # One query in n + 1 is further out than any clean example by chance alone.
-        if self.core and details["far"].sum() > 2 * len(rows) / (len(self.examples.rows) + 1):
-            warn(
-                f"The text is far from every clean example in {name_rows(items.index[details['far']])}, so the "
-                "correction and the interval there are guesses. flag_far (--flag-far) marks such rows."
-            )
-        return details
-
-    def predictions(self, rows: Sequence[Row], scores: Array | None) -> Iterator[tuple[slice, Prediction]]:
-        for start in range(0, len(rows), CHUNK_ROWS):
+        table = np.full((len(rows), len(COLUMNS) + len(FLAGS)), np.nan)
+        for start in range(0, len(present), CHUNK_ROWS):
             part = slice(start, start + CHUNK_ROWS)
-            if self.core is None:
-                first = self.alone(rows[part])
-                result = Prediction(first, first.values)
-            else:
-                result = self.core.predict(as_inputs(rows[part]), scores=None if scores is None else scores[None, part])
-            self._warn_of_mass(result.first)
-            yield part, result
-        self.warn_of_shortening()
+            chunk = [rows[index] for index in present[part]]
+            table[present[part]] = self._columns(chunk, None if given is None else given[None, part], level)
+        return as_details(table, items.index)
 
-    def alone(self, rows: Sequence[Row]) -> Output:
-        return self.reader(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))
+    def probe(self, row: Row) -> Output:
+        """How the model reads a row, by which another model can be told from it."""
+        output = read_alone(self.reader, [row])
+        self.reader.take_shortened()
+        return output
 
     def given_scores(self, scores: pd.Series | None) -> Array | None:
         if self.reader.scored and scores is None:
@@ -117,14 +95,28 @@ class Predictor:
             raise InputError("scores (--score-column) need a pipeline that was fitted with the clean examples' scores.")
         return None if scores is None else self.reader.prompt.in_label_units(as_numbers(scores, "score"))
 
-    def _columns(self, result: Prediction, level: float | None) -> Array:
-        first, values, core = result.first, result.values, self.core
+    def _columns(self, rows: Sequence[Row], scores: Array | None, level: float | None) -> Array:
+        core = self.core
+        if core:
+            result = core.predict(as_inputs(rows), scores=scores)
+            first, values = result.first, result.values
+        else:
+            first = read_alone(self.reader, rows)
+            values = first.values
         bounds: Any = (np.nan, np.nan)
         if level is not None:
             bounds = core.interval(values, level) if core else self.label_range
-        far = Geometry(core.first_).far(core.first_, core.groups_, first) if core else False
         mass = np.nan if first.confidence is None else first.confidence
-        return np.concatenate(np.broadcast_arrays(first.values, values - first.values, values, *bounds, mass, far)).T
+        cut = self.reader.take_shortened()
+        if cut - set(rows):
+            warn("Some clean examples were shortened to fit the prompts that show them.", once=self.said)
+        flags = self._reach.far(first) if core else False, [[row in cut for row in rows]]
+        return np.concatenate(np.broadcast_arrays(first.values, values - first.values, values, *bounds, mass, *flags)).T
+
+    @cached_property
+    def _reach(self) -> Reach:
+        assert self.core is not None
+        return Reach(self.core.first_, self.core.groups_)
 
     def _warn_of_labels(self, core: DDbias) -> None:
         labels, (low, high) = self.examples.labels, self.label_range
@@ -139,19 +131,14 @@ class Predictor:
         if suspects := [self.examples.names[index] for index in np.flatnonzero(core.suspect_[0])]:
             warn(f"The other examples contradict the label in {name_rows(suspects)}; check it.")
 
-    def _warn_of_mass(self, first: Output) -> None:
-        if first.confidence is not None and (mass := first.confidence.mean()) < LOW_NUMERIC_MASS:
-            warn(
-                f"The model puts only {mass:.1%} of its probability on the scale's numbers (numeric_mass), so its "
-                "first pass may mean little. End the template where a number is the natural next word.",
-                once=self._said,
-                topic="numeric mass",
-            )
-
     def warn_of_shortening(self) -> None:
-        if count := len(self.reader.take_shortened()):
-            assert self.reader.numbers is not None
-            warn(
-                f"{count} {'row was' if count == 1 else 'rows were'} too long for the model's "
-                f"{self.reader.numbers.model.window} tokens, so the longest field was shortened at its end."
-            )
+        warn_of_shortening(self.reader, len(self.reader.take_shortened()))
+
+    def remarks(self, level: float | None) -> Remarks:
+        return Remarks(self.reader, len(self.examples.rows) if self.core else 0, level, self.said)
+
+
+def as_details(table: Array, index: pd.Index) -> pd.DataFrame:
+    names = [*COLUMNS, *FLAGS]
+    details = pd.DataFrame(table.reshape(-1, len(names)), index=index, columns=names)
+    return details.assign(**{flag: details[flag] == 1 for flag in FLAGS})

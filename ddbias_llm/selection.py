@@ -14,7 +14,7 @@ from ddbias_llm.clean.selector import SAMPLE_ROWS, Selection, select
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.errors import InputError, check_count
 from ddbias_llm.examples import MAX_CLEAN_EXAMPLES
-from ddbias_llm.inputs import as_items, as_rows, is_blank, name_rows
+from ddbias_llm.inputs import as_items, as_rows, check_filled
 
 MIN_POOL_ROWS = 10
 MAX_POOL_ROWS = 1_000_000
@@ -79,8 +79,7 @@ def _represent(table: pd.DataFrame, model: Any, seed: int) -> Array:
 
 def _rows(values: pd.Series | pd.DataFrame, fields: tuple[str, ...]) -> list[tuple[str, ...]]:
     rows = as_rows(as_items(values, "features"), fields)
-    if blank := [name for name, row in zip(values.index, rows, strict=True) if is_blank(row)]:
-        raise InputError(f"The pool has no text in {name_rows(blank)}; fill it in or remove the row.")
+    check_filled(rows, values.index, "pool's rows")
     return rows
 
 

@@ -16,12 +16,12 @@ from safetensors.numpy import load, save
 from ddbias_llm.errors import InputError
 from ddbias_llm.examples import Examples
 from ddbias_llm.files import replacing
+from ddbias_llm.lm.served.model import ServedModel, describe, from_description
 from ddbias_llm.predictor import Predictor
 
 FORMAT = 1
 MANIFEST = "pipeline.json"
-# How far the probe's features may move, relative to their length: rounding moves them less, other weights more.
-PROBE_TOLERANCE = {False: 1e-3, True: 5e-2}  # by whether either side is in half precision
+OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
 
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.safetensors")
 
@@ -31,7 +31,7 @@ class Saved:
     parameters: dict[str, Any]  # of the constructor; a model or embedder without a name is None
     unnamed: list[str]  # which of those must therefore be supplied
     scored: bool
-    half_precision: bool
+    rounding: float
     examples: Examples
     arrays: dict[str, Any]
 
@@ -46,18 +46,21 @@ class Saved:
         return self.parameters | given | ({"revision": None} if moved else {})
 
 
-def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def describe_parameters(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The constructor's arguments as JSON, less those of one machine; and which of them have no name."""
-    described = {name: value for name, value in parameters.items() if name not in ("device", "dtype", "batch_size")}
+    described = {name: value for name, value in parameters.items() if name not in OF_ONE_MACHINE}
     unnamed = []
     for name in ("model", "tokenizer", "embedder"):
         source = described[name]
+        if isinstance(source, ServedModel):
+            described[name] = describe(source)
+            continue
         if not (source is None or isinstance(source, str | os.PathLike)):
             # An adapted model's name is that of its base.
             source = None if hasattr(source, "peft_config") else getattr(source, "name_or_path", None) or None
             unnamed += [name] * (source is None)
         described[name] = source and (str(Path(source).resolve()) if Path(source).is_dir() else os.fspath(source))
-    if described["model"] and not Path(described["model"]).is_dir():
+    if isinstance(described["model"], str) and not Path(described["model"]).is_dir():
         with suppress(ValueError):  # a loaded model may have any name
             described["revision"] = _commit(described["model"], described["revision"])
     for name in ("scale", "label_range"):
@@ -81,7 +84,7 @@ def write(folder: Path, predictor: Predictor, arguments: dict[str, Any]) -> None
     """The arrays go under a new name and the manifest is replaced last, so the folder is whole at every moment."""
     check_destination(folder)
     assert predictor.core is not None
-    examples, (parameters, unnamed) = predictor.examples, _describe(arguments)
+    examples, (parameters, unnamed) = predictor.examples, describe_parameters(arguments)
     arrays = {
         **predictor.core.state(),
         "labels": examples.labels,
@@ -97,7 +100,7 @@ def write(folder: Path, predictor: Predictor, arguments: dict[str, Any]) -> None
         "parameters": parameters,
         "unnamed": unnamed,
         "scored": predictor.reader.scored,
-        "half_precision": _in_half_precision(predictor),
+        "rounding": predictor.reader.rounding,
         "arrays": name,
         "examples": {"given": examples.given, "names": examples.names, "rows": examples.rows},
     }
@@ -124,11 +127,8 @@ def read(folder: Path) -> Saved:
 
 def check_same_model(saved: Saved, predictor: Predictor, folder: Path) -> None:
     """A name says little about weights, so the model has to read the first clean example as it did."""
-    now, tolerance = (
-        _probe(predictor, saved.examples),
-        PROBE_TOLERANCE[saved.half_precision or _in_half_precision(predictor)],
-    )
-    for name, value in now.items():
+    tolerance = max(saved.rounding, predictor.reader.rounding)
+    for name, value in _probe(predictor, saved.examples).items():
         before = saved.arrays[name]
         size = np.ptp(predictor.label_range) if name == "probe.value" else np.linalg.norm(before)
         if value.shape != before.shape or np.linalg.norm(value - before) > tolerance * size:
@@ -149,19 +149,14 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> Saved:
     if not len(rows) == len(about["names"]) == len(arrays["labels"]):
         raise ValueError("the examples do not match the arrays")
     examples = Examples(rows, arrays["labels"], arrays["groups"], about["names"], arrays["positions"], about["given"])
-    return Saved(
-        manifest["parameters"], manifest["unnamed"], manifest["scored"], manifest["half_precision"], examples, arrays
-    )
+    parameters = manifest["parameters"]
+    parameters |= {name: from_description(value) for name, value in parameters.items() if isinstance(value, dict)}
+    return Saved(parameters, manifest["unnamed"], manifest["scored"], manifest["rounding"], examples, arrays)
 
 
 def _probe(predictor: Predictor, examples: Examples) -> dict[str, Any]:
-    output = predictor.alone(examples.rows[:1])
-    predictor.reader.take_shortened()
+    output = predictor.probe(examples.rows[0])
     return {"probe.value": output.values, "probe.features": output.features}
-
-
-def _in_half_precision(predictor: Predictor) -> bool:
-    return bool(predictor.reader.numbers and predictor.reader.numbers.model.model.dtype.itemsize < 4)
 
 
 def _commit(name: str, revision: str | None) -> str | None:

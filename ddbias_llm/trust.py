@@ -16,6 +16,7 @@ from ddbias_llm.evaluation.evaluation import Evaluation
 from ddbias_llm.evaluation.report import Texts
 from ddbias_llm.examples import Examples
 from ddbias_llm.inputs import as_column, as_inputs, as_items, as_rows, as_text, check_within, is_blank, text_key
+from ddbias_llm.lm.reader import read_alone
 from ddbias_llm.predictor import Predictor
 
 MAX_GROUPS = 100
@@ -65,7 +66,7 @@ def suggest(predictor: Predictor, texts: Any, k: int, seed: int) -> Indices:
         raise InputError(f"k={k} is more than the {len(candidates):,} new texts, or the limit of {MAX_SUGGESTIONS}.")
     if len(candidates) > MAX_CANDIDATES:  # enough to stand for any pool, and each costs a first pass
         candidates = np.sort(np.random.default_rng(seed).choice(candidates, MAX_CANDIDATES, replace=False))
-    pool = predictor.alone([rows[index] for index in candidates])
+    pool = read_alone(predictor.reader, [rows[index] for index in candidates])
     predictor.warn_of_shortening()
     labelled = np.asarray(predictor.core.first_.features if predictor.core else np.asarray(pool.features)[:, :0])
     both = replace(pool, features=np.concatenate([labelled, np.asarray(pool.features)], axis=1))

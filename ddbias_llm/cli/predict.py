@@ -7,7 +7,6 @@ from typer import Option
 
 from ddbias_llm.cli.options import Output, with_groups
 from ddbias_llm.cli.source import Fitted, Source
-from ddbias_llm.errors import InputError
 
 
 @with_groups
@@ -18,20 +17,24 @@ def predict(
     fitted: Fitted = None,
     level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on where a run with this --output stopped.")] = False,
     source: Source,
 ) -> None:
     """Append corrected predictions, with intervals, to the rows of a table."""
+    from ddbias_llm.batch.job import check_destination, predict_file
+    from ddbias_llm.batch.queries import Queries
+    from ddbias_llm.batch.team import Team
     from ddbias_llm.core.intervals import examples_needed
-    from ddbias_llm.files import check_output
-    from ddbias_llm.predictor import COLUMNS
-    from ddbias_llm.tables import check_writable, write_table
+    from ddbias_llm.pipeline import predictor_of
+    from ddbias_llm.tables import open_table
 
     examples_needed(level)
-    session = source.using(fitted)
-    check_output(output, [input, *session.files])
-    table, queries = session.read(input)
-    check_writable(table.cells, output)
-    if taken := [name for name in [*COLUMNS, *["far"] * flag_far] if name in table.cells.columns]:
-        raise InputError(f"{input} already has a column {taken[0]!r}, which the output adds; rename or remove it.")
-    pipe, _ = session.pipeline()
-    write_table(table.cells.join(pipe.predict_details(**queries, level=level, flag_far=flag_far)), output)
+    with Team.joined() as team:
+        session = source.using(fitted)
+        team.check([input, *session.files], source.loading.device_map)
+        check_destination(output, [input, *session.files], resume, team)
+        columns = source.text.columns(session.fields)
+        needed = [*columns.values(), *filter(None, [source.score_column])]
+        with open_table(input, needed, source.text.encoding) as file:
+            queries = Queries(file, columns, source.score_column, output, flag_far)
+            predict_file(predictor_of(session.pipeline()[0]), queries, level, output, resume, team)

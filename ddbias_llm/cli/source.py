@@ -28,12 +28,13 @@ class Source:
     method: MethodOptions
 
     def using(self, fitted: Path | None, *, labels_elsewhere: bool = False) -> "Session":
+        loading = self.loading.arguments()
         if fitted:
             decided = (self.clean, self.prompt, self.method, self.loading.revision)
             if decided != (None, PromptOptions(), MethodOptions(), None):
                 raise InputError("With --fitted, the clean examples, prompt, method and revision are the saved ones.")
-        elif not (self.loading.model or self.loading.embedder):
-            raise InputError("Give --model, or --fitted with a folder that `ddbias fit` saved.")
+        elif not (loading["model"] or loading["embedder"]):
+            raise InputError("Give --model or --server, or --fitted with a folder that `ddbias fit` saved.")
         unused = replace(self.examples, label_column="label", group=None) if labels_elsewhere else self.examples
         if not self.clean and unused != CleanOptions():
             raise InputError("--label-column, --group and --proxy describe the clean file, but no --clean was given.")
@@ -56,7 +57,7 @@ class Session:
     ) -> tuple["Table", dict[str, Any]]:
         """A table, and its `texts` and `scores`."""
         scores = self.source.score_column if scored else None
-        table, texts = self.source.text.read(path, self._fields, list(filter(None, [*(others or []), scores])))
+        table, texts = self.source.text.read(path, self.fields, list(filter(None, [*(others or []), scores])))
         return table, {"texts": texts, "scores": table.numbers(scores) if scores else None}
 
     def read_labelled(self, path: Path, others: list[str | None]) -> tuple["Table", dict[str, Any]]:
@@ -69,11 +70,10 @@ class Session:
         """With the clean table, which must have the `needed` column."""
         from ddbias_llm.pipeline import DDbiasPipeline
 
-        source, loading = self.source, vars(self.source.loading)
+        source, loading = self.source, self.source.loading.arguments()
         if self.fitted:
-            return DDbiasPipeline.load(
-                self.fitted, **{name: loading[name] for name in loading if name != "revision"}
-            ), None
+            del loading["revision"]
+            return DDbiasPipeline.load(self.fitted, **loading), None
         pipe = DDbiasPipeline(**loading, **source.prompt.arguments(), **source.method.arguments())
         if source.clean is None:
             return pipe, None
@@ -83,11 +83,11 @@ class Session:
         return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference()), table
 
     @cached_property
-    def _fields(self) -> tuple[str, ...]:
+    def fields(self) -> tuple[str, ...]:
         from ddbias_llm import storage
         from ddbias_llm.lm.settings import PromptSettings
 
         if self.fitted:
             saved = storage.read(self.fitted).parameters
             return PromptSettings(saved["template"], saved["instruction"]).fields
-        return self.source.prompt.fields(self.source.loading.model, self.source.loading.revision)
+        return self.source.prompt.fields(self.source.loading.arguments()["model"], self.source.loading.revision)

@@ -28,10 +28,18 @@ class Geometry:
             distances.append(np.divide(squared.clip(min=0), unit, out=np.zeros_like(squared), where=unit > 1e-18))
         return np.stack(distances)
 
-    def far(self, clean: Output, groups: Indices, queries: Output) -> Flags:
-        """Queries much further from every clean example than any of those is from its nearest, [batch, m]."""
-        apart = np.where(groups[:, None] == groups, np.inf, self.distances(clean).mean(0)).min(-1)
-        return self.distances(queries).mean(0).min(-1) > FAR * apart.max(-1, keepdims=True)
+
+class Reach:
+    """How far from the clean examples a query may lie: a little further than any of them does from its nearest."""
+
+    def __init__(self, clean: Output, groups: Indices) -> None:
+        self._geometry = Geometry(clean)
+        apart = np.where(groups[:, None] == groups, np.inf, self._geometry.distances(clean).mean(0)).min(-1)
+        self._limit = FAR * apart.max(-1, keepdims=True)
+
+    def far(self, queries: Output) -> Flags:
+        """[batch, m]"""
+        return self._geometry.distances(queries).mean(0).min(-1) > self._limit
 
 
 def _views(output: Output) -> list[Array]:

@@ -10,10 +10,11 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError
-from ddbias_llm.inputs import as_inputs
 from ddbias_llm.lm.learner import NumberLearner
 from ddbias_llm.lm.loading import choose_device, explained, load_model
-from ddbias_llm.lm.reader import Embed
+from ddbias_llm.lm.reader import Embed, read_alone
+from ddbias_llm.lm.served.model import ServedModel
+from ddbias_llm.lm.served.server import ServedEmbedder
 from ddbias_llm.lm.settings import DEFAULT_SCALE, PromptSettings, find_file
 from ddbias_llm.lm.wording import Row
 from ddbias_llm.progress import progress
@@ -58,25 +59,22 @@ def load_embedder(model: Any) -> tuple[tuple[str, ...], Embed]:
         return ("text",), SentenceEncoder(os.fspath(model))
     wording, scale, _ = PromptSettings.recorded(model).over(ANY_TEXT).resolve()
     learner = NumberLearner(load_model(model), wording, scale)
-    return wording.fields, lambda rows: np.asarray(learner(as_inputs([]), np.zeros((1, 0)), as_inputs(rows)).features)[
-        0
-    ]
+    return wording.fields, lambda rows: np.asarray(read_alone(learner, rows).features)[0]
 
 
 def as_embed(embedder: Any, device: Any = None) -> Embed:
-    """From a sentence encoder's name, an object with `encode`, or a function of a list of texts."""
+    """From a sentence encoder's name, a server, an object with `encode`, or a function of a list of texts."""
     if isinstance(embedder, str | os.PathLike):
         if _is_causal(os.fspath(embedder)):
             raise InputError(f"embedder={embedder!r} is a causal language model; pass it as the model instead.")
         return SentenceEncoder(os.fspath(embedder), device)
-    encode = getattr(embedder, "encode", embedder)
+    encode = ServedEmbedder(embedder) if isinstance(embedder, ServedModel) else getattr(embedder, "encode", embedder)
     if not callable(encode):
         raise InputError(f"embedder must be a sentence encoder's name or a function, not {type(embedder).__name__}.")
 
     def embed(rows: Sequence[Row]) -> Array:
-        vectors = torch.as_tensor(
-            np.array(out) if isinstance(out := encode(["\n".join(row) for row in rows]), list) else out
-        )
+        given = encode(["\n".join(row) for row in rows])
+        vectors = torch.as_tensor(np.array(given) if isinstance(given, list) else given)
         if vectors.ndim != 2 or len(vectors) != len(rows) or not vectors.isfinite().all():
             raise InputError(
                 f"The embedder must give one finite vector for each of {len(rows)} texts, not {vectors.shape}."

@@ -1,6 +1,6 @@
 """The two ways to run requests through a causal LM. They give the same numbers.
 
-The packed path computes a shared prefix once and lays queries end to end behind it, each followed by the number
+The packed path computes a shared prefix once and lays queries behind it as a tree, each followed by the number
 trie, with a mask that lets a token see only its ancestors. The plain path runs whole sequences, for architectures
 that such a mask cannot describe. Both keep gradients, so fine-tuning uses them too.
 """
@@ -14,15 +14,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ddbias_llm.lm.attention import SparseMask
 from ddbias_llm.lm.encoding import Request
 from ddbias_llm.lm.numbers import NumberTrie, Tokens
+from ddbias_llm.lm.packing import Budget, Pack, packs
 
-
-class Budget(NamedTuple):
-    """The most that one forward pass takes. A single query may exceed `tokens`."""
-
-    tokens: int
-    queries: int
+SHORT_PREFIX = 4  # tokens; repeating these in every pack costs less than a cache
 
 
 class Scored(NamedTuple):
@@ -34,13 +31,20 @@ class Scored(NamedTuple):
 def run_packed(
     model: Any, requests: Sequence[Request], trie: NumberTrie, budget: Budget, features: bool
 ) -> Iterator[Scored]:
-    sizes = [len(request.body) + len(trie.branches) - 1 for request in requests]
     by_prefix = sorted(range(len(requests)), key=lambda index: requests[index].prefix)
     for prefix, indices in groupby(by_prefix, key=lambda index: requests[index].prefix):
-        cache = _cache_prefix(model, prefix) if prefix else None
-        for batch in _batches(list(indices), sizes, budget):
-            bodies = [requests[index].body for index in batch]
-            yield Scored(batch, *_run_pack(model, cache, len(prefix), bodies, trie, features))
+        cached = prefix if len(prefix) > SHORT_PREFIX else ()
+        cache = _cache_prefix(model, cached) if cached else None
+        prompts = {index: prefix[len(cached) :] + requests[index].body for index in indices}
+        for batch in packs(prompts, len(trie.branches) - 1, budget):
+            pack = Pack([prompts[index] for index in batch], trie.branches)
+            logits, states = _run_pack(model, cache, len(cached), pack, features)
+            summary = None
+            if features:
+                starts = (_pooled_from(len(prefix), len(cached) + len(path)) - len(cached) for path in pack.paths)
+                spans = [path[start:] for path, start in zip(pack.paths, starts, strict=True)]
+                summary = _summarise(states, 0, spans, [answer[trie.anchor] for answer in pack.answers])
+            yield Scored(batch, trie.select(logits), summary)
 
 
 def run_plain(
@@ -60,7 +64,7 @@ def run_plain(
             rows = [requests[index].prefix + requests[index].body + tip for tip in chosen for index in batch]
             # Padding goes on the right, where no earlier position can see it, so it needs no mask.
             width = max(map(len, rows))
-            tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=model.device)
+            tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=_device(model))
             keep = (ends[:, None] + torch.arange(max(map(len, chosen)) + 1)).unique()
             keep = keep[keep < width]
             logits, states = _call(model, tokens, keep, features, use_cache=False)
@@ -71,7 +75,7 @@ def run_plain(
                 by_branch[branch] = logits[row, torch.searchsorted(keep, ends + len(path))]
                 if features and branch == trie.anchor:
                     for n, index in zip(row.tolist(), batch, strict=True):
-                        span = slice(_pooled_from(len(requests[index].prefix), lengths[index]), lengths[index])
+                        span = range(_pooled_from(len(requests[index].prefix), lengths[index]), lengths[index])
                         summaries.append(_summarise(states, n, [span], [lengths[index] - 1 + len(path)]))
         selected = trie.select(torch.stack([by_branch[branch] for branch in range(len(trie.branches))], 1))
         yield Scored(batch, selected, torch.cat(summaries) if features else None)
@@ -83,60 +87,44 @@ def feature_views(width: int, hidden_size: int) -> tuple[int, int]:
 
 
 def _batches(indices: list[int], sizes: Sequence[int], budget: Budget) -> Iterator[list[int]]:
+    """`indices` are in order of size, and a batch is padded to its last."""
     batch: list[int] = []
-    total = 0
     for index in indices:
-        if batch and (total + sizes[index] > budget.tokens or len(batch) == budget.queries):
+        if batch and ((len(batch) + 1) * sizes[index] > budget.tokens or len(batch) == budget.queries):
             yield batch
-            batch, total = [], 0
+            batch = []
         batch.append(index)
-        total += sizes[index]
     if batch:
         yield batch
 
 
 def _cache_prefix(model: Any, prefix: Tokens) -> DynamicCache:
     cache = DynamicCache()  # without the config, so that no layer drops states outside a sliding window
-    tokens = torch.tensor([prefix], device=model.device)
+    tokens = torch.tensor([prefix], device=_device(model))
     model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): cache})
     return cache
 
 
 def _run_pack(
-    model: Any, cache: DynamicCache | None, offset: int, bodies: list[Tokens], trie: NumberTrie, features: bool
-) -> tuple[Tensor, Tensor | None]:
-    paths = trie.branches[1:]
-    lineage = torch.tensor([[path[: len(other)] == other for other in paths] for path in paths], dtype=torch.bool)
-    size = sum(map(len, bodies)) + len(paths) * len(bodies)
-    visible = torch.zeros(size, size, dtype=torch.bool)
-    tokens: list[int] = []
-    positions: list[int] = []
-    keep: list[int] = []
-    spans = []
-    for body in bodies:
-        start, end = len(tokens), len(tokens) + len(body)
-        tokens += [*body, *(path[-1] for path in paths)]
-        positions += [*range(len(body)), *(len(body) - 1 + len(path) for path in paths)]
-        keep += range(end - 1, len(tokens))
-        spans.append(slice(start + _pooled_from(offset, offset + len(body)) - offset, end))
-        visible[start : len(tokens), start:end] = True
-        visible[end : len(tokens), end : len(tokens)] = lineage
+    model: Any, cache: DynamicCache | None, offset: int, pack: Pack, features: bool
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Logits [queries, branches, vocabulary], and the states. The cache, of `offset` tokens, is left as it was."""
+    size, answers, device = len(pack.tokens), torch.tensor(pack.answers), _device(model)
     mask = torch.zeros(size, offset + size, dtype=model.dtype)
-    mask[:, offset:].masked_fill_(~visible.tril(), torch.finfo(model.dtype).min)
+    mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()), torch.finfo(model.dtype).min)
     logits, states = _call(
         model,
-        torch.tensor([tokens], device=model.device),
-        torch.tensor(keep),
+        torch.tensor([pack.tokens], device=device),
+        answers.ravel(),
         features,
-        attention_mask=mask[None, None].to(model.device),
-        position_ids=torch.tensor([positions], device=model.device) + offset,
+        attention_mask=SparseMask.of(mask[None, None]) if device.type == "cpu" else mask[None, None].to(device),
+        position_ids=torch.tensor([pack.depths], device=device) + offset,
         use_cache=cache is not None,
         **{_cache_argument(model): cache},
     )
     if cache is not None:
         cache.crop(-size)
-    selected = trie.select(logits.view(len(bodies), len(trie.branches), -1))
-    return selected, _summarise(states, 0, spans, keep[trie.anchor :: len(trie.branches)]) if features else None
+    return logits.view(*answers.shape, -1), states
 
 
 def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
@@ -150,6 +138,11 @@ def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: An
     return output.logits if trims else output.logits[:, keep], output.hidden_states or ()
 
 
+def _device(model: Any) -> torch.device:
+    """Where inputs go. Weights that are kept on disk have no device, and the hooks that fetch them move the inputs."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 def _cache_argument(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
 
@@ -159,7 +152,7 @@ def _pooled_from(prefix_length: int, length: int) -> int:
     return min(max(prefix_length, 1), length - 1)
 
 
-def _summarise(states: Sequence[Tensor], row: int, spans: list[slice], anchors: list[int]) -> Tensor:
+def _summarise(states: Sequence[Tensor], row: int, spans: Sequence[Sequence[int]], anchors: list[int]) -> Tensor:
     """The answer position in the top third of the layers, then the query's mean over the middle third.
 
     States grow with depth, so each is scaled to unit length and every layer counts alike.
@@ -167,5 +160,9 @@ def _summarise(states: Sequence[Tensor], row: int, spans: list[slice], anchors: 
     third = max(1, (len(states) - 1) // 3)
     unit = torch.nn.functional.normalize
     top = [unit(state[row, anchors].float(), dim=-1).cpu() for state in states[-third:]]
-    middle = unit(torch.stack([state[row] for state in states[-2 * third : -third]]).float(), dim=-1).mean(0)
-    return torch.cat([*top, torch.stack([middle[span].mean(0) for span in spans]).cpu()], 1)
+    pooling = torch.zeros(len(spans), states[0].shape[1])
+    for weights, span in zip(pooling, spans, strict=True):
+        weights[span] = 1 / len(span) / third
+    # Layers may lie on different devices.
+    middle = (pooling.to(state.device) @ unit(state[row].float(), dim=-1) for state in states[-2 * third : -third])
+    return torch.cat([*top, torch.stack([pooled.cpu() for pooled in middle]).sum(0)], 1)

@@ -1,14 +1,13 @@
 """The learners that DDbias prompts: one reads labels, the other residuals."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 
-from ddbias_llm.core.learner import Array, Indices, Inputs, Output
-from ddbias_llm.lm.encoding import Encoder
-from ddbias_llm.lm.forward import Scored, feature_views
-from ddbias_llm.lm.local import LocalModel
+from ddbias_llm.core.learner import Array, Inputs, Output
+from ddbias_llm.lm.backend import Backend, Job
 from ddbias_llm.lm.scale import Scale
 from ddbias_llm.lm.wording import Example, Row, Wording, escape
 from ddbias_llm.progress import progress
@@ -24,7 +23,7 @@ class NumberLearner:
 
     def __init__(
         self,
-        model: LocalModel,
+        model: Backend,
         wording: Wording,
         scale: Scale,
         *,
@@ -34,7 +33,8 @@ class NumberLearner:
     ) -> None:
         self.model, self.scale, self.batch_size, self.features = model, scale, batch_size, features
         self.label_range = label_range or (scale.low, scale.high)
-        self.encoder = Encoder(model.tokenizer, wording, scale, model.window)
+        self._questioner = model.questioner(wording, scale)
+        self.prompts = self._questioner.prompts
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         ends = (self.scale.low, self.scale.high)
@@ -47,51 +47,60 @@ class NumberLearner:
                 order[problem, position] = slot_of.setdefault(query, total)
                 total += int(order[problem, position] == total)
 
-        values, mass, features = np.zeros(total), np.zeros(total), np.zeros((total, 0), np.float32)
-        with self.model.inference(), progress("Reading", total=total, unit="text", unit_scale=True) as bar:
-            for chosen, share, scored in self._score(slots):
-                reading = self.encoder.trie.read(scored.log_probabilities)
-                values[chosen] += share * reading.values.numpy()
-                mass[chosen] += share * reading.mass.numpy()
-                if scored.features is not None:
-                    if not features.size:
-                        features = np.zeros((total, scored.features.shape[1]), np.float32)
-                    features[chosen] += share * scored.features.numpy()
-                bar.update(min(share * len(chosen), total - bar.n))
-        values = np.interp(values, ends, self.label_range)
-        if not self.features:
-            return Output(values[order], confidence=mass[order])
-        views = feature_views(features.shape[1], self.model.config.hidden_size)
-        return Output(values[order], features[order], views, mass[order])
+        read = self._read(slots, total)
+        values, features = np.interp(read.values, ends, self.label_range), read.features
+        assert read.confidence is not None
+        return Output(values[order], None if features is None else features[order], read.views, read.confidence[order])
 
     def for_residuals(self) -> "ResidualLearner":
-        return ResidualLearner(self.model, self.encoder.wording.fields, batch_size=self.batch_size)
+        return ResidualLearner(self.model, self.prompts.wording.fields, batch_size=self.batch_size)
 
-    def _score(self, slots: dict[tuple[Example, ...], dict[Row, int]]) -> Iterator[tuple[Indices, float, Scored]]:
-        """Batches of results, with their slots and their weight where the examples need several contexts."""
+    def _read(self, slots: dict[tuple[Example, ...], dict[Row, int]], total: int) -> Output:
+        """One entry for each slot. Where the examples need several contexts, their answers are averaged."""
+        jobs, places = [], []
         for examples, slot_of in slots.items():
-            chosen = np.array(list(slot_of.values()))
-            for context in self.encoder.contexts(examples):
-                requests = self.encoder.requests(context, list(slot_of))
-                run = self.model.run(requests, self.encoder.trie, batch_size=self.batch_size, features=self.features)
-                for scored in run:
-                    yield chosen[scored.indices], len(context) / len(examples) if examples else 1.0, scored
+            for context in self.prompts.contexts(examples):
+                jobs.append(Job(context, list(slot_of)))
+                places.append((np.array(list(slot_of.values())), len(context) / len(examples) if examples else 1.0))
+        values, mass = np.zeros(total), np.zeros(total)
+        features: Array | None = None
+        views: tuple[int, ...] = ()
+        asking = self._questioner.ask(jobs, features=self.features, batch_size=self.batch_size)
+        with closing(asking), progress("Reading", total=total, unit="text", unit_scale=True) as bar:
+            for answers in asking:
+                where, share = places[answers.job]
+                chosen = where[answers.queries]
+                values[chosen] += share * answers.values
+                mass[chosen] += share * answers.mass
+                if answers.features is not None:
+                    if features is None:
+                        features, views = np.zeros((total, answers.features.shape[1]), np.float32), answers.views
+                    features[chosen] += share * answers.features
+                bar.update(min(share * len(chosen), total - bar.n))
+        return Output(values, features, views, mass)
 
 
 class ResidualLearner:
-    """Codes a prompt's residuals onto single digits, from their least to their greatest, and decodes the answer.
+    """Codes a prompt's residuals onto single digits, from their least to their greatest, and decodes the answer."""
 
-    The wording is neutral: under the task's own, the model would answer with the rating and not the residual.
-    """
-
-    def __init__(self, model: LocalModel, fields: Sequence[str], *, batch_size: int | None = None) -> None:
-        lines = [f"{escape(field.capitalize())}: {{{field}}}" for field in fields]
-        wording = Wording("\n".join([*lines, "Code:"]))
+    def __init__(self, model: Backend, fields: Sequence[str], *, batch_size: int | None = None) -> None:
+        wording = residual_wording(fields)
         self.reader = NumberLearner(
             model, wording, RESIDUAL_CODES, label_range=(0, 1), batch_size=batch_size, features=False
         )
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        least, spread = labels.min(1, keepdims=True), np.ptp(labels, axis=1, keepdims=True)
-        codes = np.divide(labels - least, spread, out=np.zeros_like(labels), where=spread > 0)
-        return Output(least + spread * self.reader(inputs, codes, queries).values)
+        shares = self.reader(inputs, residual_shares(labels), queries).values
+        return Output(labels.min(1, keepdims=True) + np.ptp(labels, axis=1, keepdims=True) * shares)
+
+
+def residual_wording(fields: Sequence[str]) -> Wording:
+    """Neutral: under the task's own wording, the model would answer with the rating and not the residual."""
+    lines = [f"{escape(field.capitalize())}: {{{field}}}" for field in fields]
+    return Wording("\n".join([*lines, "Code:"]))
+
+
+def residual_shares(residuals: Array) -> Array:
+    """From 0 at each prompt's least to 1 at its greatest, [batch, n]."""
+    least, spread = residuals.min(1, keepdims=True), np.ptp(residuals, axis=1, keepdims=True)
+    return np.divide(residuals - least, spread, out=np.zeros_like(residuals), where=spread > 0)

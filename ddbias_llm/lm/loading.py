@@ -17,28 +17,47 @@ from ddbias_llm.errors import InputError, check_choice, first_line
 from ddbias_llm.lm.local import LocalModel
 from ddbias_llm.lm.settings import find_file
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.float32}
 
 
 def load_model(
-    source: Any, *, tokenizer: Any = None, device: Any = None, dtype: Any = None, revision: str | None = None
+    source: Any,
+    *,
+    tokenizer: Any = None,
+    device: Any = None,
+    device_map: Any = None,
+    dtype: Any = None,
+    revision: str | None = None,
+    trainable: bool = False,
 ) -> LocalModel:
+    """Unless it is to be `trainable`, a model that is loaded here for a CPU gets faster matrix products."""
     if not isinstance(source, str | os.PathLike):
-        return _adopt(source, tokenizer, device, dtype, revision)
+        return _adopt(source, tokenizer, device, device_map, dtype, revision)
     name = os.fspath(source)
     if revision is not None and Path(name).is_dir():
         raise InputError(f"revision={revision!r} applies to a Hub name, but {name!r} is a folder.")
-    device = choose_device(device)
+    if device is not None and device_map is not None:
+        raise InputError("Give either device or device_map, not both.")
+    int8 = _dtype_name(dtype or "float32") == "int8"
+    device = choose_device("cpu" if int8 and device is None else device)
+    if int8 and (device.type != "cpu" or device_map is not None):
+        raise InputError("dtype='int8' is for a CPU, without a device_map; on a GPU use 'bfloat16'.")
     fast_halves = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = _dtype(dtype or ("bfloat16" if fast_halves else "float32"))
+    placement = {
+        "dtype": DTYPES[_dtype_name(dtype or ("bfloat16" if fast_halves else "float32"))],
+        "device_map": device_map,
+    }
     with explained(name):
         if find_file(name, "adapter_config.json", revision):
-            model, base = _load_adapter(name, dtype, revision)
+            model, base = _load_adapter(name, revision, placement)
         else:
-            model, base = _load_weights(name, dtype, revision), name
+            model, base = _load_weights(name, revision, placement), name
         if tokenizer is None and base != name and not find_file(name, "tokenizer_config.json", revision):
             tokenizer = base
-        return LocalModel(model.to(device).eval(), _tokenizer(tokenizer, name, revision))
+        local = LocalModel((model if device_map else model.to(device)).eval(), _tokenizer(tokenizer, name, revision))
+    if device.type == "cpu" and model.dtype == torch.float32 and not (trainable or device_map):
+        local.tune(int8)
+    return local
 
 
 @contextmanager
@@ -58,39 +77,40 @@ def explained(name: str) -> Iterator[None]:
         raise InputError(f"Cannot load the model {name!r} from a folder or the Hub: {first_line(error)}") from error
 
 
-def _load_weights(name: str, dtype: torch.dtype, revision: str | None) -> Any:
+def _load_weights(name: str, revision: str | None, placement: dict[str, Any]) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, revision=revision, trust_remote_code=False, output_loading_info=True
+        name, revision=revision, trust_remote_code=False, output_loading_info=True, **placement
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name!r} is not a whole causal language model: it lacks weights such as {missing[0]}.")
     return model
 
 
-def _load_adapter(name: str, dtype: torch.dtype, revision: str | None) -> tuple[Any, str]:
+def _load_adapter(name: str, revision: str | None, placement: dict[str, Any]) -> tuple[Any, str]:
     config = PeftConfig.from_pretrained(name, revision=revision)
     base = config.base_model_name_or_path
     if not base:
         raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
     with explained(base):
-        model = _load_weights(base, dtype, config.revision)
+        model = _load_weights(base, config.revision, placement)
     try:
         adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
     except (RuntimeError, ValueError) as error:
         raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
     # Merging saves two products a layer, but in half precision it would round small updates away.
-    mergeable = dtype == torch.float32 and config.peft_type == "LORA"
+    mergeable = model.dtype == torch.float32 and config.peft_type == "LORA" and not placement["device_map"]
     return adapted.merge_and_unload() if mergeable else _unwrap(adapted), base
 
 
-def _adopt(model: Any, tokenizer: Any, device: Any, dtype: Any, revision: str | None) -> LocalModel:
+def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> LocalModel:
     """Use the caller's model as it is."""
     model = _unwrap(getattr(model, "_orig_mod", model))
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise InputError(f"model must be a Hub name, a folder or a loaded causal LM, not {type(model).__name__}.")
     conflicts = {
         "device": device is not None and choose_device(device).type != model.device.type,
-        "dtype": dtype is not None and _dtype(dtype) != model.dtype,
+        "dtype": dtype is not None and _dtype_name(dtype) != _dtype_name(model.dtype),
+        "device_map": device_map is not None,
         "revision": revision is not None,
     }
     for name, conflict in conflicts.items():
@@ -131,7 +151,7 @@ def choose_device(device: Any) -> torch.device:
     return chosen
 
 
-def _dtype(dtype: Any) -> torch.dtype:
+def _dtype_name(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
     check_choice("dtype", name, DTYPES)
-    return DTYPES[name]
+    return name

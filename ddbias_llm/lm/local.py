@@ -1,20 +1,24 @@
 """A causal LM in this process: how long a prompt it takes, and which path it can run on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from ddbias_llm.errors import InputError
-from ddbias_llm.lm.encoding import Request
-from ddbias_llm.lm.forward import Budget, Scored, run_packed, run_plain
+from ddbias_llm.lm.backend import MAX_PROMPT_TOKENS, ROUNDING, Answers, Job
+from ddbias_llm.lm.encoding import Encoder, Request
+from ddbias_llm.lm.forward import SHORT_PREFIX, Scored, feature_views, run_packed, run_plain
 from ddbias_llm.lm.numbers import NumberTrie
+from ddbias_llm.lm.packing import Budget
+from ddbias_llm.lm.products import ARCHITECTURES, tunable, tune_products
 from ddbias_llm.lm.scale import Scale
+from ddbias_llm.lm.wording import Wording
 
-MAX_PROMPT_TOKENS = 8192
-# Attention inside a pack is dense, so on a CPU longer packs lose more than their larger products gain.
+# On a CPU, longer packs lose in the processor's caches what their larger products gain.
 CPU_PACK_TOKENS = 384
 GPU_PACK_TOKENS = 4096
 
@@ -25,6 +29,9 @@ class LocalModel:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.config = model.config.get_text_config()
+        self._pack_tokens = CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS
+        self._halvings = 0
+        self.rounding = ROUNDING["half" if model.dtype.itemsize < 4 else "float32"]
 
     @cached_property
     def window(self) -> int:
@@ -44,19 +51,51 @@ class LocalModel:
         spans = (getattr(self.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         return min([self.window, *(span for span in spans if span and layers != {"full_attention"})])
 
+    def tune(self, int8: bool) -> None:
+        """Change the model for faster products on a CPU, where that is known to leave it working."""
+        if tunable(self.model):
+            self.packed_reach  # noqa: B018  decided before rounding can blur the comparison
+            tune_products(self.model, int8)
+            self.rounding = ROUNDING["int8" if int8 else "float32"]
+        elif int8:
+            raise InputError(f"dtype='int8' needs an x86 CPU and an architecture among {', '.join(ARCHITECTURES)}.")
+
+    def questioner(self, wording: Wording, scale: Scale) -> "LocalQuestioner":
+        return LocalQuestioner(self, Encoder(self.tokenizer, wording, scale, self.window))
+
     def run(
-        self, requests: Sequence[Request], trie: NumberTrie, *, batch_size: int | None = None, features: bool = False
+        self,
+        requests: Sequence[Request],
+        trie: NumberTrie,
+        *,
+        batch_size: int | None = None,
+        tokens: int | None = None,
+        features: bool = False,
     ) -> Iterator[Scored]:
-        """Score each request once, in batches of any order."""
-        tokens = CPU_PACK_TOKENS if self.model.device.type == "cpu" else GPU_PACK_TOKENS
-        budget = Budget(tokens, batch_size or len(requests))
+        """Score each request once, in batches of any order. They are halved, for good, if memory runs out."""
         reach = self.packed_reach - max(map(len, trie.branches))
         packable = [len(request.prefix) + len(request.body) <= reach for request in requests]
         for path, packed in ((run_packed, True), (run_plain, False)):
-            chosen = [index for index, fits in enumerate(packable) if fits == packed]
-            for scored in path(self.model, [requests[index] for index in chosen], trie, budget, features):
-                self._check_finite(scored)
-                yield scored._replace(indices=[chosen[index] for index in scored.indices])
+            waiting = {index for index, fits in enumerate(packable) if fits == packed}
+            while waiting:
+                chosen = sorted(waiting)
+                budget = Budget(max(1, (tokens or self._pack_tokens) >> self._halvings), batch_size or len(requests))
+                try:
+                    for scored in path(self.model, [requests[index] for index in chosen], trie, budget, features):
+                        self._check_finite(scored)
+                        indices = [chosen[index] for index in scored.indices]
+                        waiting.difference_update(indices)
+                        yield scored._replace(indices=indices)
+                    continue
+                except torch.OutOfMemoryError as error:
+                    if budget.tokens == 1:
+                        self._halvings = 0
+                        raise InputError(
+                            "The device ran out of memory on a single text; use dtype='bfloat16' (--dtype), spread "
+                            "the model with device_map='auto' (--device-map), or shorten the texts."
+                        ) from error
+                self._halvings += 1
+                torch.cuda.empty_cache()  # only here, once the error has let go of the failed pass's tensors
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -75,7 +114,8 @@ class LocalModel:
         """Try both paths on a few tokens: a config does not reveal every way of ignoring masks or positions."""
         trie = NumberTrie(self.tokenizer, Scale(1, 2, 1), "Number:")
         a, b, c, d = (self.tokenizer.encode(digit, add_special_tokens=False)[-1] for digit in "1234")
-        requests, budget = [Request((a, b), (c, d, a)), Request((a, b), (d, c, b))], Budget(64, 2)
+        prefix = (a, b) * SHORT_PREFIX  # long enough to be cached
+        requests, budget = [Request(prefix, (c, d, a)), Request(prefix, (d, c, b))], Budget(64, 2)
         with self.inference():
             plain = next(run_plain(self.model, requests, trie, budget, features=False))
             try:
@@ -90,3 +130,21 @@ class LocalModel:
             dtype = str(self.model.dtype).removeprefix("torch.")
             remedy = "check its weights" if dtype == "float32" else "load it with dtype float32 or bfloat16"
             raise InputError(f"The model's activations overflowed in {dtype} and are not finite; {remedy}.")
+
+
+class LocalQuestioner:
+    def __init__(self, local: LocalModel, prompts: Encoder) -> None:
+        self._local, self.prompts = local, prompts
+
+    def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
+        trie = self.prompts.trie
+        with self._local.inference():
+            for number, job in enumerate(jobs):
+                requests = self.prompts.requests(job.context, job.queries)
+                for scored in self._local.run(requests, trie, batch_size=batch_size, features=features):
+                    reading = trie.read(scored.log_probabilities)
+                    answers = Answers(number, np.array(scored.indices), reading.values.numpy(), reading.mass.numpy())
+                    if scored.features is not None:
+                        views = feature_views(scored.features.shape[1], self._local.config.hidden_size)
+                        answers = answers._replace(features=scored.features.numpy(), views=views)
+                    yield answers

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ddbias_llm.core.learner import Array, Inputs, Output
+from ddbias_llm.core.learner import Array, Inputs, Learner, Output
+from ddbias_llm.inputs import as_inputs
+from ddbias_llm.lm.backend import ROUNDING
+from ddbias_llm.lm.learner import NumberLearner
 from ddbias_llm.lm.settings import Resolved
 from ddbias_llm.lm.wording import Row
-
-if TYPE_CHECKING:
-    from ddbias_llm.lm.learner import NumberLearner
 
 Embed = Callable[[Sequence[Row]], Array]
 
@@ -19,9 +18,10 @@ Embed = Callable[[Sequence[Row]], Array]
 class Reader:
     """A learner. `embed` replaces the model's features; with it, a `scored` task needs no first pass at all."""
 
-    def __init__(self, prompt: Resolved, numbers: "NumberLearner | None", embed: Embed | None, scored: bool) -> None:
+    def __init__(self, prompt: Resolved, numbers: NumberLearner | None, embed: Embed | None, scored: bool) -> None:
         self.prompt, self.numbers, self.scored, self._embed = prompt, numbers, scored, embed
         self.residuals = numbers.for_residuals() if numbers else None
+        self.rounding = numbers.model.rounding if numbers else ROUNDING["float32"]
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         output = Output(np.zeros(queries.shape))
@@ -36,6 +36,11 @@ class Reader:
         rows: set[Row] = set()
         for learner in (self.numbers, self.residuals and self.residuals.reader):
             if learner:
-                rows |= learner.encoder.shortened
-                learner.encoder.shortened.clear()
+                rows |= learner.prompts.shortened
+                learner.prompts.shortened.clear()
         return rows
+
+
+def read_alone(learner: Learner, rows: Sequence[Row]) -> Output:
+    """Behind no examples, as a batch of one."""
+    return learner(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))

@@ -1,7 +1,7 @@
 """Prompts as text: templates, instructions and chat templates. Users' values are only ever pasted in."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -11,6 +11,7 @@ from ddbias_llm.errors import InputError
 
 Row = tuple[str, ...]  # one value for each of a wording's fields
 Example = tuple[Row, str]  # a row and the number that follows it
+Messages = list[dict[str, str]]
 
 ANSWER_CUE = "Rating:"
 
@@ -96,13 +97,31 @@ class Wording:
 
     def render(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
         """The prompt up to the query's number, without the space that may lead it."""
-        requests = [self._fill(row) for row in (*(row for row, _ in examples), query)]
-        requests[0] = self.header + requests[0]
-        numbers = [*(number for _, number in examples), ""]
-        if self.cue and tokenizer.chat_template:
-            return _chat(tokenizer, requests, [_join(self.cue, number) for number in numbers])
+        if not (self.cue and tokenizer.chat_template):
+            return self.plain(examples, query)
+        *asked, answer = self.messages(examples, query, self.cue)
+        template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
+        text = tokenizer.apply_chat_template(
+            asked, chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        return awaiting_number(text, answer["content"])
+
+    def plain(self, examples: Sequence[Example], query: Row) -> str:
+        """The same without a chat template."""
         ending = f"\n{self.cue}" if self.cue else ""
-        return "\n\n".join(_join(request + ending, number) for request, number in zip(requests, numbers, strict=True))
+        return "\n\n".join(_join(request + ending, number) for request, number in self._turns(examples, query))
+
+    def messages(self, examples: Sequence[Example], query: Row, cue: str) -> Messages:
+        """A chat in which each answer is `cue` and a number, but for the last, which is still `cue` alone."""
+        return [
+            {"role": role, "content": content}
+            for request, number in self._turns(examples, query)
+            for role, content in (("user", request), ("assistant", _join(cue, number).lstrip()))
+        ]
+
+    def _turns(self, examples: Sequence[Example], query: Row) -> Iterator[tuple[str, str]]:
+        for index, (row, number) in enumerate([*examples, (query, "")]):
+            yield ("" if index else self.header) + self._fill(row), number
 
     def _fill(self, row: Row) -> str:
         values: Mapping[str, str] = dict(zip(self.fields, row, strict=True))
@@ -114,19 +133,10 @@ def _join(text: str, number: str) -> str:
     return text + number if not number or text[-1:].isspace() else f"{text} {number}"
 
 
-def _chat(tokenizer: Any, requests: Iterable[str], answers: Iterable[str]) -> str:
-    messages = []
-    for request, answer in zip(requests, answers, strict=True):
-        messages += [{"role": "user", "content": request}, {"role": "assistant", "content": answer}]
-    text: str = tokenizer.apply_chat_template(
-        messages[:-1],
-        chat_template=_TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template()),
-        tokenize=False,
-        add_generation_prompt=True,
-        enable_thinking=False,
-    )
+def awaiting_number(text: str, cue: str) -> str:
+    """A chat template's text, continued to the cue outside any thinking."""
     if opened := re.search(r"(<|\[)(think|thinking|THINK)(>|\])\s*$", text):
         text += f"{opened[1]}/{opened[2]}{opened[3]}\n\n"
     elif text.endswith("<|start|>assistant"):  # the harmony format, whose thinking is a channel
         text += "<|channel|>final<|message|>"
-    return text + messages[-1]["content"]
+    return text + cue

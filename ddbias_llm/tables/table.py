@@ -1,8 +1,9 @@
 """A user's table, whose cells stay what they were in the file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.inputs import as_text
 
 MAX_ROWS_ABOVE_HEADER = 20
+MAX_PART_CHARACTERS = 20_000_000
+
+Record = tuple[int, Sequence[Any]]  # a row's number and its cells
+Parts = Callable[[], Iterable[pd.DataFrame]]  # a table in one or more pieces, anew at each call
 
 _MISSING = ("", "NA", "N/A", "NAN", "NULL")
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*\d([eE][+-]?\d+)?")
@@ -36,13 +41,16 @@ class Table:
             raise InputError(f"{self.path} has {len(found) or 'no'} columns named {name!r}; its columns are {headers}.")
         return self.cells.iloc[:, found[0]].astype(object)
 
-    def numbers(self, name: str) -> pd.Series:
-        """A column of numbers, with decimal points or decimal commas. Empty cells are NaN."""
-        cells = self.column(name).str.strip().str.replace("\N{MINUS SIGN}", "-")
-        typed = self._cells_of(name).map(lambda cell: not isinstance(cell, str)).astype(bool)
-        certain = cells[typed | ~cells.str.fullmatch(_GROUPED)]
-        commas, points = (certain.str.fullmatch(rf"[+-]?\d*{mark}\d+").any() for mark in (",", r"\."))
-        for row, cell in cells.drop(certain.index).items():
+    def decimal_marks(self, name: str) -> set[str]:
+        """Those that some cell of a column uses beyond doubt."""
+        cells, doubtful = self._numerals(name)
+        return {mark for mark in ",." if cells[~doubtful].str.fullmatch(rf"[+-]?\d*[{mark}]\d+").any()}
+
+    def numbers(self, name: str, marks: set[str] | None = None) -> pd.Series:
+        """A column with decimal points or commas; empty cells are NaN. A part of a file needs the whole's `marks`."""
+        marks = self.decimal_marks(name) if marks is None else marks
+        (cells, doubtful), commas, points = self._numerals(name), "," in marks, "." in marks
+        for row, cell in cells[doubtful].items():
             # Points are decimal unless the file looks European; a comma only where other cells show it to be.
             if (not commas or points) if "," in cell else (commas or (self.delimiter == ";" and not points)):
                 raise InputError(
@@ -64,6 +72,39 @@ class Table:
             coded = written.str.fullmatch(r"0\d+").any()
             columns[name] = self.numbers(name) if numeric and not coded else cells
         return pd.DataFrame(columns)
+
+    def _numerals(self, name: str) -> tuple[pd.Series, pd.Series]:
+        """The cells as text, and which of them could have a thousands separator."""
+        cells = self.column(name).str.strip().str.replace("\N{MINUS SIGN}", "-")
+        written = self._cells_of(name).map(lambda cell: isinstance(cell, str)).astype(bool)
+        return cells, written & cells.str.fullmatch(_GROUPED)
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A table that is read when asked, as often as asked."""
+
+    path: Path
+    header: list[str]
+    records: Callable[[], Iterator[Record]]
+    delimiter: str = ","
+
+    def table(self, records: Sequence[Record]) -> Table:
+        rows, numbers = [cells for _, cells in records], [number for number, _ in records]
+        return Table(self.path, pd.DataFrame(rows, index=numbers, columns=self.header, dtype=object), self.delimiter)
+
+    def parts(self, rows: int, skip: int = 0) -> Iterator[Table]:
+        """Of so many rows each, or fewer where texts are huge. A table without rows is one empty part."""
+        part: list[Record] = []
+        characters, given = 0, skip
+        for record in islice(self.records(), skip, None):
+            part.append(record)
+            characters += sum(len(cell) for cell in record[1] if isinstance(cell, str | bytes | list))
+            if len(part) == rows or characters > MAX_PART_CHARACTERS:
+                yield self.table(part)
+                part, characters, given = [], 0, given + len(part)
+        if part or not given:
+            yield self.table(part)
 
 
 def header_key(header: Any) -> str:

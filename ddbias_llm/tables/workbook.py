@@ -2,8 +2,8 @@
 
 import re
 import zipfile
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from openpyxl.utils.escape import unescape
 
 from ddbias_llm.errors import InputError, first_line
 from ddbias_llm.inputs import as_text
-from ddbias_llm.tables.table import MAX_ROWS_ABOVE_HEADER, Table, find_header
+from ddbias_llm.tables.table import MAX_ROWS_ABOVE_HEADER, TableFile, find_header
 
 MAX_UNPACKED_BYTES = 2_000_000_000
 MAX_ROWS, MAX_CELL_CHARACTERS, MAX_DIGITS = 1_048_576, 32_767, 15  # Excel's own
@@ -23,7 +23,7 @@ MAX_ROWS, MAX_CELL_CHARACTERS, MAX_DIGITS = 1_048_576, 32_767, 15  # Excel's own
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def read_workbook(path: Path, columns: Sequence[str]) -> Table:
+def open_workbook(path: Path, columns: Sequence[str]) -> TableFile:
     """The first visible sheet that has the columns. A formula gives the value that was last computed for it."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -47,22 +47,23 @@ def read_workbook(path: Path, columns: Sequence[str]) -> Table:
             filled = {
                 number: row for number, row in enumerate([*opening, *rows][start:], start + 1) if any(map(as_text, row))
             }
-            cells = pd.DataFrame(list(filled.values()), index=list(filled), dtype=object).dropna(axis=1, how="all")
-            return Table(path, cells.iloc[1:].set_axis([as_text(name) for name in cells.iloc[0]], axis=1))
+            used = [column for column in zip_longest(*filled.values()) if any(cell is not None for cell in column)]
+            (_, header), *records = zip(filled, zip(*used, strict=True), strict=True)
+            return TableFile(path, list(map(as_text, header)), records.__iter__)
         raise problems[0] if problems else InputError(f"{path} has no visible sheet.")
     finally:
         book.close()
 
 
-def check_fits(frame: pd.DataFrame) -> None:
+def check_fits(frame: pd.DataFrame, rows_before: int) -> None:
     longest = max((len(_escape(cell)) for cell in frame.to_numpy().ravel() if isinstance(cell, str)), default=0)
-    if len(frame) >= MAX_ROWS or longest > MAX_CELL_CHARACTERS:
+    if rows_before + len(frame) >= MAX_ROWS or longest > MAX_CELL_CHARACTERS:
         raise InputError(
             f"A workbook holds {MAX_ROWS:,} rows and {MAX_CELL_CHARACTERS:,} characters a cell; write a .csv."
         )
 
 
-def write_workbook(frame: pd.DataFrame, path: Path) -> None:
+def write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
     book = Workbook(write_only=True)
     sheet = book.create_sheet()
 
@@ -74,8 +75,9 @@ def write_workbook(frame: pd.DataFrame, path: Path) -> None:
         text.data_type = "s"
         return text
 
-    for row in (frame.columns, *frame.to_numpy()):
-        sheet.append([cell(value) for value in row])
+    for index, frame in enumerate(frames):
+        for row in frame.to_numpy() if index else (frame.columns, *frame.to_numpy()):
+            sheet.append([cell(value) for value in row])
     book.save(path)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from ddbias_llm.core import Learner, Output
 from ddbias_llm.core.learner import Array, Inputs
 from ddbias_llm.files import replacing
-from ddbias_llm.inputs import as_inputs
 from ddbias_llm.lm.learner import NumberLearner
 from ddbias_llm.lm.loading import load_model
+from ddbias_llm.lm.reader import read_alone
 from ddbias_llm.lm.settings import PromptSettings
 from ddbias_llm.lm.wording import Row
 
@@ -38,12 +38,13 @@ class CachedModel:
 
     def __init__(self, model: str, settings: PromptSettings, rows: Sequence[Row], folder: Path) -> None:
         wording, scale, self.label_range = settings.resolve()
-        self.learner = NumberLearner(load_model(model), wording, scale, label_range=self.label_range)
+        self.local = load_model(model)
+        self.learner = NumberLearner(self.local, wording, scale, label_range=self.label_range)
         weights = sorted(Path(model).glob("*.safetensors")) if Path(model).is_dir() else []
         self.identity = [
             [_digest(path) for path in weights] or model,
             repr(settings),
-            str(self.learner.model.model.dtype),
+            str(self.local.model.dtype),
         ]
         self._folder = folder
         self._index = {row: index for index, row in enumerate(dict.fromkeys(rows))}
@@ -64,7 +65,7 @@ class CachedModel:
         return Output(self._values[found], self._features[found], self._views)
 
     def alone(self, rows: Sequence[Row]) -> Output:
-        return self(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))
+        return read_alone(self, rows)
 
     def remembering(self, learner: Learner) -> Learner:
         """One of this model's learners, with its values kept on disk."""
@@ -76,7 +77,7 @@ class CachedModel:
         return read
 
     def _read(self, rows: list[Row]) -> dict[str, Any]:
-        output = self.learner(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))
+        output = read_alone(self.learner, rows)
         return {"values": output.values[0], "features": np.asarray(output.features)[0], "views": output.views}
 
 

@@ -120,7 +120,7 @@ class Benchmark:
     def _cheap(self, clean: pd.DataFrame, queries: pd.DataFrame) -> dict[str, Array]:
         labels, seen = clean["label"].to_numpy(), [self._seen(clean), self._seen(queries)]
         predictions = {name: baseline(seen[0], labels, seen[1]) for name, baseline in BASELINES.items()}
-        width = self.model.learner.model.config.hidden_size  # the last layer comes just before the pooled states
+        width = self.model.local.config.hidden_size  # the last layer comes just before the pooled states
         others = {
             "ridge on the labels, last layer only": [part.features[:, -2 * width : -width] for part in seen],
             "ridge on MiniLM embeddings": [

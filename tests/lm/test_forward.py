@@ -106,7 +106,8 @@ def test_shared_text_is_computed_once_and_nothing_is_padded():
     model.lm_head.register_forward_hook(lambda _, given, __: logits.append(given[0].shape[1]))
     examples = [(text, 3) for text in tiny.TEXTS[:20]]
     predict(local, examples, tiny.TEXTS[20:60], (1, 5))
-    prefix = "".join(f"Review: {text}\nStars: 3\n\n" for text, _ in examples) + "Review:"
-    bodies = sum(len(tokenizer.encode(f" {text}\nStars: ")) for text in tiny.TEXTS[20:60])
-    assert sum(tokens) == len(tokenizer.encode(prefix)) + bodies
+    prefix = tokenizer.encode("".join(f"Review: {text}\nStars: 3\n\n" for text, _ in examples) + "Review:")
+    bodies = [tuple(tokenizer.encode(f" {text}\nStars: ")) for text in tiny.TEXTS[20:60]]
+    openings = {body[:end] for body in bodies for end in range(1, len(body) + 1)}
+    assert len(openings) <= sum(tokens) - len(prefix) < sum(map(len, bodies))
     assert sum(logits) == 2 * 40

@@ -1,0 +1,119 @@
+"""Faster matrix products on a CPU, for a model that is ours to change and will not be trained.
+
+Both kinds keep their weights in the layout that oneDNN multiplies by, where PyTorch rearranges them at every call.
+They use the operators that `torch.compile` emits.
+"""
+
+import math
+import platform
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from scipy.linalg import hadamard
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+# These are tested. Others may read a layer's weights without calling it, or change its input in place.
+ARCHITECTURES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "phi",
+    "phi3",
+    "gpt2",
+    "gpt_neox",
+)
+# oneDNN compiles and keeps a kernel of some 2 MB for each number of rows, so only these occur. Packs are near the last.
+ROW_COUNTS = (32, 64, 128, 192, 256, 288, 320, 336, 352, 368, 384)
+ROTATED_CHANNELS = 32
+# Without VNNI instructions, two products of 8 bits by 8 overflow the 16 that hold their sum.
+WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
+
+
+def tunable(model: Any) -> bool:
+    has_kernels = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+    return has_kernels and model.config.model_type in ARCHITECTURES and not hasattr(model, "peft_config")
+
+
+def tune_products(model: Any, int8: bool) -> None:
+    """Replace the linear maps of the model's layers. The output head, often tied to the embeddings, is left."""
+    base = model.base_model
+    for name in [name for name, module in base.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+        module = base.get_submodule(name)
+        weight = (module.weight.T if isinstance(module, Conv1D) else module.weight).detach().contiguous()
+        bias = None if module.bias is None else module.bias.detach().clone()
+        base.set_submodule(name, (Int8Linear if int8 else PackedLinear)(weight, bias))
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 256), bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        multiply = torch.ops.mkldnn._linear_pointwise
+        return _in_blocks(lambda rows: multiply(rows, self._packed, self.bias, "none", [], ""), inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._packed.to_dense(), self.bias)
+
+
+class Int8Linear(nn.Module):
+    """Each token has its own scale, so that no query affects another.
+
+    A few channels are far larger than the rest and would take all the levels, so inputs and weights are both rotated
+    first, which spreads them out and leaves the product as it is.
+    """
+
+    _last = threading.local()  # a layer's queries, keys and values are made from one input, which is rounded once
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        rotated = _rotate(weight)
+        self._scales = rotated.abs().amax(1).clamp(min=1e-30) / WEIGHT_LEVELS
+        self._levels = (rotated / self._scales[:, None]).round().to(torch.int8)
+        self._packed, self.bias = torch.ops.onednn.qlinear_prepack(self._levels, None), bias
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if getattr(self._last, "inputs", None) is not inputs:
+            rotated = _rotate(inputs)
+            scale = rotated.abs().amax(-1, keepdim=True).clamp_(min=1e-30).div_(INPUT_LEVELS)
+            levels = rotated.div_(scale).add_(INPUT_LEVELS + 1.5).to(torch.uint8)
+            self._last.inputs, self._last.rounded = inputs, (levels, scale)
+        levels, scale = self._last.rounded
+        outputs = _in_blocks(self._multiply, levels).mul_(scale)
+        return outputs if self.bias is None else outputs.add_(self.bias)
+
+    def _multiply(self, levels: Tensor) -> Tensor:
+        weights, plain_floats = (self._packed, self._scales, self._zeros), (1.0, 0, torch.float32, "none", [], "")
+        return torch.ops.onednn.qlinear_pointwise(levels, 1.0, INPUT_LEVELS + 1, *weights, None, *plain_floats)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (_rotate(self._levels * self._scales[:, None]), self.bias)
+
+
+def _in_blocks(multiply: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    parts = []
+    for rows in inputs.reshape(-1, inputs.shape[-1]).split(ROW_COUNTS[-1]):
+        padding = next(count for count in ROW_COUNTS if count >= len(rows)) - len(rows)
+        parts.append(multiply(nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows)[: len(rows)])
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*inputs.shape[:-1], -1)
+
+
+def _rotate(values: Tensor) -> Tensor:
+    """Blocks of the last axis, by a matrix that is its own inverse."""
+    size = math.gcd(values.shape[-1], ROTATED_CHANNELS)
+    return (values.reshape(-1, size) @ _rotation(size)).view(values.shape)
+
+
+@cache
+def _rotation(size: int) -> Tensor:
+    return torch.tensor(hadamard(size) / math.sqrt(size), dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""A language model behind an HTTP server. Nothing here needs torch."""

@@ -1,0 +1,155 @@
+"""What llama.cpp and OpenAI-style servers are sent, and what they answer."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array
+from ddbias_llm.errors import InputError
+from ddbias_llm.lm.served.client import Client, Refused
+from ddbias_llm.lm.served.model import ServedModel
+from ddbias_llm.lm.served.numerals import Step
+from ddbias_llm.lm.wording import Messages
+
+DEFAULT_WINDOW = 4096
+BYTES_PER_TOKEN = 3  # where a server does not count tokens: few for English, about right for Chinese
+
+_ENDPOINT = re.compile(r"(.*?)(/chat/completions|/completions|/completion|/embeddings)?/*")
+_API_OF = {"/chat/completions": "chat", "/completions": "completions", "/completion": "llama.cpp"}
+
+
+class OpenAiStyle:
+    def __init__(self, served: ServedModel, client: Client, chat: bool = False) -> None:
+        self.client, self.chat, self._served = client, chat, served
+        base, endpoint = _split(served.url)
+        self._base = base if endpoint or base.count("/") > 2 else f"{base}/v1"
+
+    @cached_property
+    def window(self) -> int:
+        return self._served.window or self._card.get("max_model_len") or DEFAULT_WINDOW
+
+    def count_tokens(self, text: str) -> int:
+        return math.ceil(len(text.encode()) / BYTES_PER_TOKEN)
+
+    def write(self, prompt: str | Messages, tokens: int) -> list[Step]:
+        return self._write(prompt, tokens, self._most_alternatives)
+
+    def embed(self, texts: Sequence[str]) -> Array:
+        url = f"{self._base}/embeddings"
+        answer = self.client.call(url, {"model": self._card["id"], "input": list(texts)})
+        with _expecting("embeddings", url):
+            return np.array([item["embedding"] for item in sorted(answer["data"], key=lambda item: item["index"])])
+
+    @cached_property
+    def _card(self) -> dict[str, Any]:
+        """The model's entry in the server's list, which not every server has."""
+        name, cards = self._served.model, {}
+        with suppress(*(Refused, KeyError, TypeError) if name else (KeyError, TypeError)):
+            cards = {card["id"]: card for card in self.client.call(f"{self._base}/models")["data"]}
+        if not name and len(cards) != 1:
+            raise InputError(f"{self._base} lists {len(cards)} models {list(cards)[:8]}; name one as model (--model).")
+        return cards.get(name, {"id": name}) if name else next(iter(cards.values()))
+
+    @cached_property
+    def _most_alternatives(self) -> int:
+        """vLLM and OpenAI's chat give 20 tokens' probabilities; OpenAI's completions refuse more than 5."""
+        try:
+            self._write([{"role": "user", "content": "1"}] if self.chat else "1", 1, 20)
+        except Refused as error:
+            if error.status not in (400, 422):
+                raise
+            return 5
+        return 20
+
+    def _write(self, prompt: str | Messages, tokens: int, alternatives: int) -> list[Step]:
+        url = f"{self._base}/chat/completions" if self.chat else f"{self._base}/completions"
+        body = {"model": self._card["id"], "max_tokens": tokens, "temperature": 0}
+        if self.chat:
+            answer = self.client.call(url, body | {"messages": prompt, "logprobs": True, "top_logprobs": alternatives})
+        else:
+            answer = self.client.call(url, body | {"prompt": prompt, "logprobs": alternatives})
+        with _expecting("log-probabilities", url):
+            logprobs = answer["choices"][0]["logprobs"]
+            if "content" in logprobs:  # the chat form, which llama.cpp uses for completions too
+                return _steps(logprobs["content"] or [])
+            pairs = zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
+            return [_step(token, top.items()) for token, top in pairs]
+
+
+class LlamaCpp:
+    chat = False
+
+    def __init__(self, served: ServedModel, client: Client) -> None:
+        self.client, self._base = client, _split(served.url)[0].removesuffix("/v1")
+        self._named = {"model": served.model} if served.model else {}
+        properties = client.call(f"{self._base}/props")
+        with _expecting("llama.cpp's settings", f"{self._base}/props"):
+            self.window: int = served.window or properties["default_generation_settings"]["n_ctx"] or DEFAULT_WINDOW
+
+    def count_tokens(self, text: str) -> int:
+        with self._asking("tokenize", content=text, add_special=True) as answer:
+            return len(answer["tokens"])
+
+    def apply_template(self, messages: Messages) -> str:
+        options = {"enable_thinking": False}
+        with self._asking("apply-template", messages=messages, chat_template_kwargs=options) as answer:
+            return answer["prompt"]
+
+    def write(self, prompt: str | Messages, tokens: int) -> list[Step]:
+        options = {"n_predict": tokens, "n_probs": 128, "temperature": 0, "cache_prompt": True}
+        with self._asking("completion", prompt=prompt, **options) as answer:
+            return _steps(answer["completion_probabilities"] if answer["content"] else [])
+
+    def hidden_state(self, prompt: str) -> Array:
+        """Of the last token, unless the server pools them otherwise."""
+        with self._asking("embedding", content=prompt) as answer:
+            state = np.array(answer[0]["embedding"][-1], dtype=np.float32)
+        return state / np.linalg.norm(state)
+
+    @contextmanager
+    def _asking(self, endpoint: str, **body: Any) -> Iterator[Any]:
+        answer = self.client.call(f"{self._base}/{endpoint}", self._named | body)
+        with _expecting("the answer that llama.cpp would", f"{self._base}/{endpoint}"):
+            yield answer
+
+
+def connect(served: ServedModel) -> OpenAiStyle | LlamaCpp:
+    client, api = Client(served, "DDBIAS_API_KEY"), served.api or _API_OF.get(_split(served.url)[1])
+    if api == "llama.cpp":
+        return LlamaCpp(served, client)
+    if api is None:
+        with suppress(InputError):
+            return LlamaCpp(served, client)
+    return OpenAiStyle(served, client, chat=api == "chat")
+
+
+def _split(url: str) -> tuple[str, str]:
+    """Into the base and the endpoint, if it names one."""
+    match = _ENDPOINT.fullmatch(url)
+    assert match
+    return match[1], match[2] or ""
+
+
+@contextmanager
+def _expecting(what: str, url: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{url} did not give {what}; check the URL, the model and api (--server-api).") from error
+
+
+def _steps(content: list[dict[str, Any]]) -> list[Step]:
+    return [_step(at["token"], ((top["token"], top["logprob"]) for top in at["top_logprobs"])) for at in content]
+
+
+def _step(token: str, alternatives: Iterable[tuple[str, float | None]]) -> Step:
+    probabilities: Counter[str] = Counter()
+    for other, logprob in alternatives:
+        probabilities[other] += 0 if logprob is None else math.exp(logprob)  # type: ignore[assignment]
+    return Step(token, probabilities)

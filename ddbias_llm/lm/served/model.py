@@ -1,0 +1,85 @@
+"""ServedModel: where a server is, and how to treat it."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Any
+from urllib.parse import urlsplit
+
+from ddbias_llm.errors import InputError, check_choice, check_count
+
+APIS = ("llama.cpp", "completions", "chat")
+MAX_CONCURRENCY = 512
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A model behind a server, to pass to `DDbiasPipeline` as its model or its embedder. Nothing is sent until then.
+
+    Parameters
+    ----------
+    url
+        Such as ``http://localhost:8080`` or ``https://host/v1``.
+    model
+        Its name on the server, where that has several.
+    api
+        "llama.cpp", or OpenAI-style "completions" or "chat". By default the one that the URL ends in, else llama.cpp
+        if that answers, else completions.
+    window
+        The longest prompt, in tokens. By default what the server reports, else 4,096.
+    api_key_env
+        The environment variable that holds the key, if one is needed. By default DDBIAS_API_KEY, and for an embedder
+        DDBIAS_EMBEDDER_API_KEY.
+    concurrency
+        The most requests under way at once.
+    timeout
+        Seconds of silence after which a request is given up and tried again.
+    retries
+        How often one request is tried again, with growing pauses.
+    """
+
+    url: str
+    _: KW_ONLY
+    model: str | None = None
+    api: str | None = None
+    window: int | None = None
+    api_key_env: str | None = None
+    concurrency: int = 4
+    timeout: float = 120
+    retries: int = 10
+
+    def __post_init__(self) -> None:
+        _check_url(self.url)
+        if self.api is not None:
+            check_choice("api", self.api, APIS)
+        if self.window is not None:
+            check_count("window", self.window)
+        if not (isinstance(self.concurrency, Integral) and 1 <= self.concurrency <= MAX_CONCURRENCY):
+            raise InputError(f"concurrency={self.concurrency!r} must be a whole number from 1 to {MAX_CONCURRENCY}.")
+        if not (isinstance(self.timeout, Real) and 0 < self.timeout < math.inf):
+            raise InputError(f"timeout={self.timeout!r} must be a number of seconds above zero.")
+        if not (isinstance(self.retries, Integral) and self.retries >= 0):
+            raise InputError(f"retries={self.retries!r} must be a whole number of at least 0.")
+
+
+def describe(served: ServedModel) -> dict[str, Any]:
+    """The arguments that decide the answers. The others belong to one machine, and are not saved."""
+    return {"url": served.url, "model": served.model, "api": served.api, "window": served.window and int(served.window)}
+
+
+def from_description(saved: dict[str, Any]) -> ServedModel:
+    return ServedModel(saved["url"], model=saved["model"], api=saved["api"], window=saved["window"])
+
+
+def _check_url(url: Any) -> None:
+    if isinstance(url, str) and any(mark in url for mark in "@?#"):  # not quoted, since it may hold a secret
+        raise InputError(
+            "A server's URL is shown and saved, so it may hold no password or query; put a key in DDBIAS_API_KEY."
+        )
+    try:
+        parts = urlsplit(url)
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except (AttributeError, TypeError, ValueError):
+        whole = False
+    if not whole:
+        raise InputError(f"{url!r} is not a server's URL, such as http://localhost:8080.")
