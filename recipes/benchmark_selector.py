@@ -3,7 +3,6 @@
 python recipes/benchmark_selector.py
 """
 
-import time
 from typing import Annotated
 
 import numpy as np
@@ -11,7 +10,7 @@ from typer import Option
 
 from ddbias_llm import select_unbiased
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.tasks.usage import peak_gigabytes
+from ddbias_llm.tasks.usage import measured
 
 app = new_app()
 
@@ -22,9 +21,9 @@ def main(rows: int = 100_000, width: Annotated[int, Option(min=2, help="Features
     place = {"latitude": rng.uniform(25, 50, rows), "longitude": rng.uniform(-125, -70, rows)}
     features = rng.standard_normal((rows, width), dtype=np.float32)
     features[:, : max(2, width // 20)] += ((place["longitude"] + 97) / 30)[:, None]
-    start = time.perf_counter()
-    chosen = select_unbiased(features, place)
-    print(f"{rows:,} rows of {width} features: {time.perf_counter() - start:.1f} s, {peak_gigabytes():.2f} GB at peak")
+    with measured() as usage:
+        chosen = select_unbiased(features, place)
+    print(f"{rows:,} rows of {width} features: {usage.seconds:.1f} s, {usage.gigabytes:.2f} GB at peak")
     print(f"Dependence: {chosen.dependence_before:.2f} before, {chosen.dependence_after:.2f} after")
 
 

@@ -6,18 +6,16 @@ python recipes/benchmark_yelp_build.py [--data CEBaB-v1.1.zip]
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import orjson
-import psutil
 from typer import Option
 
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.tasks.cebab import load_split
+from ddbias_llm.tasks.usage import measured
 from ddbias_llm.tasks.yelp.simulation import simulate_dump
 
 JOINED = 5  # CEBaB reviews make one of about 600 characters, since Yelp's are longer
@@ -38,18 +36,16 @@ def main(
         simulate_dump(source, dump, restaurants, reviews_each=1)
         size = write_reviews(dump / "yelp_academic_dataset_review.json", list(source["text"]), restaurants, reviews)
         command = [sys.executable, "-m", "ddbias_llm", "yelp", "build", scratch, "--output", str(dump / "out")]
-        start, peak = time.perf_counter(), 0
-        with psutil.Popen([*command, "--restaurants", str(restaurants)], stdout=subprocess.PIPE, text=True) as build:
-            while build.poll() is None:
-                with suppress(psutil.Error):  # a worker may end while it is being measured
-                    peak = max(peak, sum(one.memory_info().rss for one in (build, *build.children(recursive=True))))
-                time.sleep(0.2)
-            seconds, summary = time.perf_counter() - start, build.stdout.read().splitlines()[-3:]
+        with (
+            subprocess.Popen([*command, "--restaurants", str(restaurants)], stdout=subprocess.PIPE, text=True) as build,
+            measured(build.pid) as usage,
+        ):
+            summary = build.communicate()[0].splitlines()[-3:]
     if build.returncode:
         sys.exit(build.returncode)
     print(*summary, sep="\n")
-    print(f"{reviews:,} reviews, {size / 1e9:.1f} GB: {seconds:.0f} s, {reviews / seconds:,.0f} reviews a second")
-    print(f"Peak resident memory, summed over the processes: {peak / 1e9:.2f} GB")
+    print(f"{reviews:,} reviews, {size / 1e9:.1f} GB: {usage.seconds:.0f} s, {reviews / usage.seconds:,.0f} a second")
+    print(f"Peak resident memory, summed over the processes: {usage.gigabytes:.2f} GB")
 
 
 def write_reviews(path: Path, texts: list[str], restaurants: int, count: int) -> int:
