@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from ddbias_llm.inputs import Prompt, as_column, as_items, as_numbers, as_rows, 
 from ddbias_llm.lm.wording import Row
 
 MAX_CLEAN_EXAMPLES = 5000
+MIN_CONFOUNDED, MAX_CONFOUNDED = 20, 2000
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,35 @@ class Examples:
         proxy, scores = (None if part is None else part[indices] for part in (self.proxy, self.scores))
         labels, groups, positions = self.labels[indices], self.groups[indices], self.positions[indices]
         return Examples(rows, labels, groups, names, positions, self.given, proxy, scores)
+
+
+class Confounded(NamedTuple):
+    """Labelled rows that are plentiful and not trusted."""
+
+    rows: list[Row]
+    labels: Array
+
+    @classmethod
+    def of(cls, pair: Any, fields: Sequence[str], clean: Examples, seed: int) -> "Confounded":
+        """One of each text and no clean one, which the guide would fit too well; a sample, since each costs a pass."""
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError("confounded must be a pair: (texts, labels).")
+        items = as_items(pair[0], "the confounded texts")
+        rows = as_rows(items, fields)
+        labels = as_column(pair[1], "confounded labels", len(rows)).set_axis(items.index)
+        numbers = as_numbers(labels, "confounded label")
+        check_filled(rows, items.index, "confounded rows")
+        keys = pd.Series(map(text_key, rows), dtype=object)
+        usable = keys[~keys.duplicated() & ~keys.isin(set(map(text_key, clean.rows)))]
+        if len(usable) < MIN_CONFOUNDED:
+            raise InputError(
+                f"confounded has {len(usable)} different texts besides the clean ones; give at least {MIN_CONFOUNDED}, "
+                "and hundreds if you can."
+            )
+        if len(usable) > MAX_CONFOUNDED:
+            warn(f"A random {MAX_CONFOUNDED:,} of the {len(usable):,} confounded rows are used.")
+            usable = usable.sample(MAX_CONFOUNDED, random_state=seed)
+        return cls([rows[index] for index in usable.index], numbers[usable.index])
 
 
 def by_examples(

@@ -18,7 +18,7 @@ from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.core.mean import MeanEstimate
 from ddbias_llm.errors import InputError, check_choice, check_count, warn
 from ddbias_llm.evaluation.evaluation import Evaluation
-from ddbias_llm.examples import Examples, by_examples
+from ddbias_llm.examples import Confounded, Examples, by_examples
 from ddbias_llm.inputs import Prompt, as_column, as_items, check_within
 from ddbias_llm.lm.backend import Backend
 from ddbias_llm.lm.learner import NumberLearner
@@ -75,7 +75,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     scale_, label_range_
         The (low, high) in force after `fit`.
     weights_
-        The weight that "none", "solve" and "prompt" have in the correction.
+        The weight that "none", "solve", "prompt" and the labels' "median" have in the correction.
     """
 
     def __init__(
@@ -126,6 +126,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         proxy: Any = None,
         proxy_reference: Any = None,
         scores: Any = None,
+        confounded: tuple[Any, Any] | None = None,
     ) -> Self:
         """Learn the correction from clean examples. Rows with the same value in `groups` are held out together.
 
@@ -133,10 +134,12 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         is estimated and removed. Predictions are then for its `proxy_reference` level, or else its average.
 
         `scores` that you already have, on the scale, take the place of the model's first pass, here and from then on.
+
+        `confounded` is (texts, labels) that you have in plenty and do not trust. They show which features matter.
         """
         examples = Examples.of(texts, labels, self._settings().fields, groups, proxy, proxy_reference, scores)
         said: set[str] = set()
-        return self._adopt(self._fit_predictor(examples, said), said)
+        return self._adopt(self._fit_predictor(examples, said, confounded), said)
 
     def predict(self, texts: Any, *, scores: Any = None) -> Array:
         """Corrected predictions in input order; NaN for an empty text. `texts` may hold `Prompt`s."""
@@ -246,16 +249,20 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             order += positions
         return pd.concat(parts).iloc[np.argsort(order)]
 
-    def _fit_predictor(self, examples: Examples, said: set[str]) -> Predictor:
+    def _fit_predictor(self, examples: Examples, said: set[str], confounded: Any = None) -> Predictor:
         if len(examples.rows) > MAX_SHOWN_EXAMPLES and (self.first_pass == "context" or self.neighbours == "all"):
             raise InputError(
                 f"first_pass='context' and neighbours='all' show every clean example, and take at most "
                 f"{MAX_SHOWN_EXAMPLES}; there are {len(examples.rows)}. Use the defaults, or fewer examples."
             )
+        if confounded is not None and self.second_pass == "prompt":
+            raise InputError("confounded rows guide 'solve', so they do not apply with second_pass='prompt'.")
         predictor = self._new_predictor(examples, said, scored=examples.scores is not None)
+        if confounded is not None:
+            confounded = Confounded.of(confounded, predictor.fields, examples, self.seed)
         if examples.scores is not None:
             examples = replace(examples, scores=predictor.reader.prompt.in_label_units(examples.scores))
-        predictor.fit(examples.merged(), **self._method())
+        predictor.fit(examples.merged(), confounded, **self._method())
         return predictor
 
     def _new_predictor(self, examples: Examples | None, said: set[str], *, scored: bool) -> Predictor:

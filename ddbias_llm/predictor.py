@@ -9,9 +9,10 @@ import pandas as pd
 
 from ddbias_llm.core import DDbias, Learner, Output
 from ddbias_llm.core.geometry import Reach
+from ddbias_llm.core.guide import learn_guide
 from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.examples import Examples
+from ddbias_llm.examples import Confounded, Examples
 from ddbias_llm.inputs import as_inputs, as_numbers, as_rows, is_blank, name_rows
 from ddbias_llm.lm.reader import Reader, read_alone
 from ddbias_llm.lm.wording import Row
@@ -40,11 +41,12 @@ def fit_core(
     residual_learner: Learner | None,
     examples: Examples,
     label_range: tuple[float, float],
+    guide: Array | None = None,
     **options: Any,
 ) -> DDbias:
     proxy, scores = (None if part is None else part[None] for part in (examples.proxy, examples.scores))
     core = new_core(learner, residual_learner, label_range, **options)
-    return core.fit(as_inputs(examples.rows), examples.labels[None], examples.groups, proxy, scores=scores)
+    return core.fit(as_inputs(examples.rows), examples.labels[None], examples.groups, proxy, scores=scores, guide=guide)
 
 
 class Predictor:
@@ -55,9 +57,10 @@ class Predictor:
         self.fields, self.label_range = reader.prompt.wording.fields, reader.prompt.label_range
         self.core: DDbias | None = None
 
-    def fit(self, examples: Examples, **options: Any) -> None:
+    def fit(self, examples: Examples, confounded: Confounded | None, **options: Any) -> None:
         self.examples = examples
-        self.core = fit_core(self.reader, self.reader.residuals, examples, self.label_range, **options)
+        guide = confounded and learn_guide(read_alone(self.reader, confounded.rows), confounded.labels[None])
+        self.core = fit_core(self.reader, self.reader.residuals, examples, self.label_range, guide, **options)
         self._warn_of_labels(self.core)
         if self.core.first_.confidence is not None:
             warn_of_mass(self.core.first_.confidence.mean(), self.said)

@@ -11,6 +11,7 @@ from ddbias_llm.inputs import NAMED_ROWS, name_rows
 from ddbias_llm.lm.reader import Reader
 
 LOW_NUMERIC_MASS = 0.05
+MANY_FAR = 0.2  # a few texts in a hundred are far by chance alone
 
 
 @dataclass
@@ -60,8 +61,7 @@ class Remarks:
         if self._read:
             warn_of_mass(self._mass / self._read, self._said)
         warn_of_shortening(self._reader, self._shortened)
-        # One query in n + 1 is further out than any clean example by chance alone.
-        if self._far.count > 2 * self._rows / (clean + 1):
+        if self._far.count > MANY_FAR * self._rows:
             warn(
                 f"The text is far from every clean example in {self._far}, so the correction and the interval there "
                 "are guesses. flag_far (--flag-far) marks such rows."

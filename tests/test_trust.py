@@ -1,6 +1,7 @@
 """evaluate, suggest, estimate_mean and scores=, mostly with a toy embedder in place of a model."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from ppi_py import ppi_mean_ci
 from sklearn.exceptions import NotFittedError
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core import mean
+from ddbias_llm.core import Output, mean
+from ddbias_llm.core.geometry import Reach
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -106,7 +108,9 @@ def test_it_says_when_a_baseline_wins_a_label_is_suspect_or_labels_are_one_sided
     texts, scores, labels = judged(60, 0)
     pipe = DDbiasPipeline(None, embedder=embed, scale=(1, 5))
     mostly_five = np.where(np.arange(60) % 3, 5, 1)
-    assert "A simple baseline, clean median, is" in pipe.fit(texts, mostly_five, scores=scores).evaluate().sentence
+    assert "is mostly the clean median" in pipe.fit(texts, mostly_five, scores=scores).evaluate().sentence
+    solved = pipe.set_params(second_pass="solve").fit(texts, mostly_five, scores=scores).evaluate()
+    assert "A simple baseline, clean median, is" in solved.sentence and "mostly" not in solved.sentence
     high = np.flatnonzero(labels > 3.5)
     one_sided = pipe.fit(np.array(texts)[high], labels[high], scores=scores[high]).evaluate()
     assert (one_sided.verdict, one_sided.bias_p_value) == ("cannot tell", None)
@@ -124,6 +128,14 @@ def test_far_queries_are_flagged():
     with pytest.warns(UserWarning, match="far from every clean example in row 1,"):
         details = fitted(40, 1).predict_details(["0 0 0", "9 9 9"], scores=[3, 3], flag_far=True)
     assert list(details["far"]) == [False, True]
+
+
+def test_far_goes_by_what_a_text_is_about_and_is_rare_by_chance():
+    rng = np.random.default_rng(0)
+    clean, like = (Output(np.zeros((50, 40)), rng.normal(size=(50, 40, 60)), (30, 30)) for _ in range(2))
+    reach = Reach(clean, np.arange(40))
+    assert reach.far(like).mean() < 0.05
+    assert reach.far(replace(like, features=like.features + np.repeat([0, 1.2], 30))).mean() > 0.9
 
 
 def test_suggestions_go_where_there_are_no_labels():

@@ -164,6 +164,9 @@ class CleanOptions:
     proxy_reference: Annotated[
         list[str] | None, Option(help="The proxy level to predict for: VALUE, or COLUMN=VALUE for each of several.")
     ] = None
+    confounded: Annotated[
+        Path | None, Option(help="Table of texts with labels that you have in plenty and do not trust.")
+    ] = None
 
     def reference(self) -> Any:
         proxies = column_names(self.proxy)

@@ -37,7 +37,7 @@ class Source:
             raise InputError("Give --model or --server, or --fitted with a folder that `ddbias fit` saved.")
         unused = replace(self.examples, label_column="label", group=None) if labels_elsewhere else self.examples
         if not self.clean and unused != CleanOptions():
-            raise InputError("--label-column, --group and --proxy describe the clean file, but no --clean was given.")
+            raise InputError("--label-column, --group, --proxy and --confounded go with --clean, which was not given.")
         return Session(self, fitted)
 
 
@@ -50,7 +50,8 @@ class Session:
 
     @property
     def files(self) -> list[Path | None]:
-        return [self.source.clean, self.source.prompt.template_file, self.source.prompt.instruction_file]
+        source = self.source
+        return [source.clean, source.examples.confounded, source.prompt.template_file, source.prompt.instruction_file]
 
     def read(
         self, path: Path, others: list[str | None] | None = None, *, scored: bool = True
@@ -80,6 +81,9 @@ class Session:
         proxies = column_names(source.examples.proxy)
         table, rows = self.read_labelled(source.clean, [*proxies, needed])
         proxy = table.values(proxies) if proxies else None
+        if source.examples.confounded:
+            plenty, texts = source.text.read(source.examples.confounded, self.fields, [source.examples.label_column])
+            rows["confounded"] = texts, plenty.numbers(source.examples.label_column)
         return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference()), table
 
     @cached_property

@@ -8,6 +8,7 @@ from scipy.special import softmax
 from ddbias_llm.core.learner import Array, Flags, Indices
 
 NO_CORRECTION_PRIOR = 0.1
+MEDIAN_PRIOR = 0.5
 MIN_WEIGHT = 0.15  # a candidate with less is not run
 
 
@@ -20,16 +21,21 @@ def rivals(challenger: Array, holder: Array, residuals: Array) -> Flags:
     return verdicts[0] & verdicts[1]
 
 
+def held_out_median(labels: Array, groups: Indices) -> Array:
+    """Of the labels outside each example's group, [batch, n]. There must be two groups or more."""
+    return np.stack([np.median(labels[:, groups != group], axis=1) for group in range(groups.max() + 1)], 1)[:, groups]
+
+
 def blend(
-    candidates: Mapping[str, tuple[Array, Flags]], residuals: Array, groups: Indices
+    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices
 ) -> tuple[dict[str, Array], Array]:
     """Each candidate's weight [batch], and the blend's held-out predictions [batch, n].
 
-    `candidates` maps a name to its held-out predictions and the problems [batch] for which it may be used. Weights are
-    the held-out errors' likelihood under Laplace noise, which suits the absolute error.
+    `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used. Weights
+    are the held-out errors' likelihood under Laplace noise, which suits the absolute error.
     """
     predictions = np.stack([np.zeros_like(residuals), *(held_out for held_out, _ in candidates.values())])
-    prior = np.stack([np.full(len(residuals), NO_CORRECTION_PRIOR), *(usable for _, usable in candidates.values())])
+    prior = np.stack([np.full(len(residuals), NO_CORRECTION_PRIOR), *(prior for _, prior in candidates.values())])
     errors = np.abs(residuals - predictions)  # [candidates, batch, n]
     total = errors.sum(-1, keepdims=True)
     weights = dict(zip(["none", *candidates], _weigh(total, len(groups), prior)[..., 0], strict=True))

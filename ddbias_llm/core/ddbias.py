@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ddbias_llm.core.blend import blend, rivals
+from ddbias_llm.core.blend import MEDIAN_PRIOR, blend, held_out_median, rivals
 from ddbias_llm.core.folds import cross_fit, group_codes
 from ddbias_llm.core.intervals import half_width
 from ddbias_llm.core.kernels import Kernels
@@ -20,7 +20,7 @@ from ddbias_llm.errors import InputError, check_choice, check_count
 # come from one part of the scale, and say nothing about how the first pass should be stretched.
 MIN_LABEL_SPAN = 0.7
 MAX_EXAMPLES_TO_TRY_PROMPT = 200
-CANDIDATES = ("none", "solve", "prompt")
+CANDIDATES = ("none", "solve", "prompt", "median")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class DDbias:
     first_pass: "alone" shows the learner no examples. "context" shows the clean ones, and cross-fits their residuals.
         "in_sample" shows them and takes residuals as they come, which suits only a learner that cannot copy labels.
     second_pass: "prompt" asks `residual_learner` (by default `learner`) for the residual, "solve" fits it on the
-        learner's features, and "auto" weighs both and no correction by their out-of-sample error.
+        learner's features, and "auto" weighs both, no correction and the labels' median by their out-of-sample error.
     neighbours: how many of the nearest clean examples a residual prompt shows, or "all".
     may_prompt: whether "auto" may try the residual prompt.
     passes: residual prompts in a row, each on what the earlier ones left. The paper's method is one.
@@ -76,13 +76,15 @@ class DDbias:
         proxy: Array | None = None,
         *,
         scores: Array | None = None,
+        guide: Array | None = None,
     ) -> Self:
         """`inputs` and `labels` are [batch, n]. Rows of one of the `groups` [n] are held out together.
 
         The effect of a `proxy` [batch, n, p] for the confounder is removed: predictions are for a proxy of zero.
-        `scores` [batch, n] take the place of the first pass's values.
+        `scores` [batch, n] take the place of the first pass's values. A `guide` comes from `learn_guide`.
         """
         self._take(inputs, labels, groups)
+        self.guide_ = guide
         self.narrow_ = spans_too_little(self.labels_, self.label_range)
         self.first_ = self._first_pass(inputs, scores, held_out=self.first_pass == "context")
         self._fit_second_pass(self.labels_ - self.first_.values, proxy)
@@ -95,6 +97,9 @@ class DDbias:
             residual += self.weights_["solve"][:, None] * self._solution.predict(self._kernels, first)
         if self._prompt and self.weights_["prompt"].any():
             residual += self.weights_["prompt"][:, None] * self._prompt.predict(queries, first)
+        if self.weights_["median"].any():
+            median = np.median(self.labels_ - self.proxy_effect_, axis=1, keepdims=True)
+            residual += self.weights_["median"][:, None] * (median - first.values)
         return Prediction(first, np.clip(first.values + residual, *self.label_range))
 
     @property
@@ -128,16 +133,17 @@ class DDbias:
             "views": np.array(self.first_.views, dtype=int),
             "narrow": self.narrow_,
             "held_out": self._held_out,
+            **({} if self.guide_ is None else {"guide": self.guide_}),
             **{f"weights.{name}": weight for name, weight in self.weights_.items()},
             **{f"solution.{name}": part for name, part in (self._solution._asdict() if self._solution else {}).items()},
         }
 
     def restore(self, inputs: Inputs, labels: Array, groups: Indices | None, state: Mapping[str, Any]) -> Self:
         self._take(inputs, labels, groups)
-        self.narrow_, self._held_out = state["narrow"], state["held_out"]
+        self.narrow_, self._held_out, self.guide_ = state["narrow"], state["held_out"], state.get("guide")
         self.first_ = Output(state["first_pass"], state["features"], tuple(state["views"]))
         self.weights_ = {name: state[f"weights.{name}"] for name in CANDIDATES}
-        self._kernels = Kernels(self.first_, self.narrow_)
+        self._kernels = Kernels(self.first_, self.narrow_, self.guide_)
         self._solution = Solution(*(state[f"solution.{name}"] for name in Solution._fields))
         self._prompt = self._residual_prompt(self._targets(self._solution)) if self.weights_["prompt"].any() else None
         return self
@@ -171,7 +177,7 @@ class DDbias:
                 raise InputError("This learner gives no features; use second_pass='prompt' with neighbours='all'.")
             self._prompt = self._residual_prompt(residuals)
             return
-        self._kernels = Kernels(self.first_, self.narrow_)
+        self._kernels = Kernels(self.first_, self.narrow_, self.guide_)
         self._solution = solution = solve(self._kernels, self.first_, residuals, self.groups_, proxy)
         if self.second_pass == "solve":
             self._held_out = solution.held_out
@@ -182,14 +188,17 @@ class DDbias:
             self._weigh_candidates(solution, residuals - solution.effect, self.may_prompt and proxy is None)
 
     def _weigh_candidates(self, solution: Solution, residuals: Array, may_prompt: bool) -> None:
-        candidates = {"solve": (solution.held_out, np.ones(len(residuals), dtype=bool))}
+        candidates: dict[str, tuple[Array, Array]] = {"solve": (solution.held_out, np.ones(len(residuals)))}
+        if self.groups_.any():  # labels from one part of the scale are close to their median, whatever the model knows
+            median = held_out_median(self.first_.values + residuals, self.groups_)
+            candidates["median"] = median - self.first_.values, MEDIAN_PRIOR * ~self.narrow_
         if may_prompt and residuals.shape[1] <= MAX_EXAMPLES_TO_TRY_PROMPT:
             # A residual prompt is dear, and does about as well as the mean of the neighbours that it shows.
             neighbours = Neighbours(self.first_, self.groups_, 8 if self.neighbours == "all" else self.neighbours)
             promising = rivals(neighbours.mean(solution.winsorised), solution.held_out, residuals)
             if promising.any():
                 self._prompt = self._residual_prompt(self._targets(solution))
-                candidates["prompt"] = self._prompt.held_out, promising
+                candidates["prompt"] = self._prompt.held_out, promising.astype(float)
         weights, self._held_out = blend(candidates, residuals, self.groups_)
         self.weights_ |= weights
 

@@ -14,14 +14,14 @@ class Geometry:
     """
 
     def __init__(self, clean: Output) -> None:
-        self._centres = [view.mean(1, keepdims=True) for view in _views(clean)]
-        self._clean = [view - centre for view, centre in zip(_views(clean), self._centres, strict=True)]
+        self._centres = [view.mean(1, keepdims=True) for view in views_of(clean)]
+        self._clean = [view - centre for view, centre in zip(views_of(clean), self._centres, strict=True)]
         self._norms = [(view**2).sum(-1)[:, None, :] for view in self._clean]
 
     def distances(self, output: Output) -> Array:
         """[views, batch, m, n]"""
         distances = []
-        for view, centre, clean, norms in zip(_views(output), self._centres, self._clean, self._norms, strict=True):
+        for view, centre, clean, norms in zip(views_of(output), self._centres, self._clean, self._norms, strict=True):
             view = view - centre
             squared = (view**2).sum(-1)[..., None] + norms - 2 * view @ clean.mT
             unit = 2 * norms.mean(-1, keepdims=True)
@@ -30,18 +30,21 @@ class Geometry:
 
 
 class Reach:
-    """How far from the clean examples a query may lie: a little further than any of them does from its nearest."""
+    """How far from the clean examples a query may lie: a little further than most of them do from their nearest.
+
+    It goes by the last view, which for a language model says what a text is about.
+    """
 
     def __init__(self, clean: Output, groups: Indices) -> None:
         self._geometry = Geometry(clean)
-        apart = np.where(groups[:, None] == groups, np.inf, self._geometry.distances(clean).mean(0)).min(-1)
-        self._limit = FAR * apart.max(-1, keepdims=True)
+        apart = np.where(groups[:, None] == groups, np.inf, self._geometry.distances(clean)[-1]).min(-1)
+        self._limit = FAR * np.quantile(apart, 0.9, axis=-1, keepdims=True) if groups.any() else np.inf
 
     def far(self, queries: Output) -> Flags:
         """[batch, m]"""
-        return self._geometry.distances(queries).mean(0).min(-1) > self._limit
+        return self._geometry.distances(queries)[-1].min(-1) > self._limit
 
 
-def _views(output: Output) -> list[Array]:
+def views_of(output: Output) -> list[Array]:
     assert output.features is not None
     return np.split(np.asarray(output.features, dtype=float), np.cumsum(output.views[:-1], dtype=int), axis=-1)

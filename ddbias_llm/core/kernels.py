@@ -9,7 +9,9 @@ from ddbias_llm.core.learner import Array, Flags, Output
 
 WIDTH = 4.0  # of the RBF kernels, in mean squared distances: nearly linear, but bounded far from the clean set
 LATER_VIEW_SHARES = (0.0, 0.3)
-LINE_VARIANCES = (0.1, 3.0)  # of a shift and a slope on the first pass; a wholly free line is costly without bias
+# Of a shift and a slope on the first pass, each with its prior. A wholly free line is costly without bias.
+LINE_VARIANCES = {0.1: 0.8, 3.0: 0.2}
+GUIDE_VARIANCE = 1.0
 MANY_EXAMPLES = 500  # past this, a setting costs much and choosing among them gains little
 
 
@@ -18,15 +20,19 @@ class Kernels:
 
     Squaring the kernel matrix favours the few directions in which the clean examples differ most, which is where a
     bias that the model has learned tends to lie. Where `fix_slope` [batch] is set, the line is only a shift.
+    A `guide` [batch, h] adds a slope along that direction of the features.
     """
 
-    def __init__(self, clean: Output, fix_slope: Flags) -> None:
+    def __init__(self, clean: Output, fix_slope: Flags, guide: Array | None = None) -> None:
         few = clean.values.shape[1] <= MANY_EXAMPLES
         self._shares = (LATER_VIEW_SHARES if few else LATER_VIEW_SHARES[-1:]) if len(clean.views) > 1 else (0.0,)
-        self._variances = LINE_VARIANCES if few else LINE_VARIANCES[-1:]
-        self._centre, spread = clean.values.mean(1, keepdims=True), clean.values.std(1, keepdims=True)
+        self._variances = list(LINE_VARIANCES) if few else [max(LINE_VARIANCES)]
+        self.priors = np.tile([LINE_VARIANCES[variance] for variance in self._variances], 2 * len(self._shares))
+        self._guide = guide
+        lines = self._lines(clean)
+        self._centre, spread = lines.mean(-1, keepdims=True), lines.std(-1, keepdims=True)
         self._per_unit = np.divide(1, spread, out=np.zeros_like(spread), where=~fix_slope[:, None] & (spread > 1e-9))
-        self._clean_z = self._standardise(clean)
+        self._clean_z = (lines - self._centre) * self._per_unit
 
         self._geometry = Geometry(clean)
         self._means, self._squaring = [], []
@@ -38,11 +44,14 @@ class Kernels:
 
     def of(self, output: Output) -> Iterator[Array]:
         """Each kernel between `output` and the clean examples, [batch, m, n]."""
-        line = 1 + self._standardise(output)[:, :, None] * self._clean_z[:, None, :]
+        z = (self._lines(output) - self._centre) * self._per_unit
+        slope, *guided = z[..., None] * self._clean_z[:, :, None, :]
         for similarity, mean, squaring in zip(self._similarities(output), self._means, self._squaring, strict=True):
             centred = similarity - mean
             for kernel in (centred, centred @ squaring):
-                yield from (kernel + variance * line for variance in self._variances)
+                yield from (
+                    kernel + variance * (1 + slope) + GUIDE_VARIANCE * sum(guided) for variance in self._variances
+                )
 
     def _similarities(self, output: Output) -> Iterator[Array]:
         """For each mixture of the views, less each row's mean."""
@@ -51,5 +60,8 @@ class Kernels:
             mixed = (1 - share) * first + share * np.mean(later, axis=0) if share else first
             yield mixed - mixed.mean(-1, keepdims=True)
 
-    def _standardise(self, output: Output) -> Array:
-        return (output.values - self._centre) * self._per_unit
+    def _lines(self, output: Output) -> Array:
+        """The first pass and, if there is a guide, the place along it: [1 or 2, batch, m]."""
+        if self._guide is None:
+            return output.values[None]
+        return np.stack([output.values, np.einsum("bmh,bh->bm", np.asarray(output.features), self._guide)])

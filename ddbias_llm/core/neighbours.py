@@ -5,32 +5,44 @@ import numpy as np
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.learner import Array, Indices, Output
 
+LATER_VIEW_SHARE = 0.15
+
 
 class Neighbours:
-    """A query takes the neighbourhood of its nearest clean example, ordered with the nearest last.
+    """Each clean example has a neighbourhood, with itself last. A query takes the one that is nearest on average.
 
     Its own neighbours would be slightly better, but this way there are at most n contexts, however many queries.
     """
 
     def __init__(self, clean: Output, groups: Indices, count: int) -> None:
         self._geometry = Geometry(clean)
-        between = self._geometry.distances(clean).mean(0)  # [batch, n, n]
+        between = self._distances(clean)  # [batch, n, n]
         self._around = _nearest_last(between, count)
+        self._members = np.zeros_like(between)  # [batch, example, neighbourhood]
+        np.put_along_axis(self._members.mT, self._around, 1, axis=-1)
         # The same rule for each clean example, as if its group were not there.
-        barred = np.where(groups[:, None] == groups, np.inf, 0)
-        centre = (between + barred).argmin(-1)
+        others = groups[:, None] != groups
+        barred = np.where(others, 0, np.inf)
+        centre = ((between * others) @ self._members / (others @ self._members).clip(min=1) + barred).argmin(-1)
         around_centre = np.take_along_axis(between, centre[..., None], axis=1) + barred
         self.held_out = _nearest_last(around_centre, min(count, len(groups) - np.bincount(groups).max()))
 
     def of(self, queries: Output) -> Indices:
         """[batch, m, count]"""
-        centre = self._geometry.distances(queries).mean(0).argmin(-1)
+        distances = self._distances(queries)
+        totals = distances @ self._members
+        # Neighbourhoods with the same members tie, and the one whose last example is nearest wins.
+        centre = np.where(totals <= totals.min(-1, keepdims=True) * (1 + 1e-9), distances, np.inf).argmin(-1)
         return np.take_along_axis(self._around, centre[..., None], axis=1)
 
     def mean(self, residuals: Array) -> Array:
         """The mean residual around each clean example, without its group, [batch, n]."""
         shown = np.take_along_axis(residuals[:, None], self.held_out, axis=-1)
         return shown.sum(-1) / max(shown.shape[-1], 1)
+
+    def _distances(self, output: Output) -> Array:
+        first, *later = self._geometry.distances(output)
+        return (1 - LATER_VIEW_SHARE) * first + LATER_VIEW_SHARE * np.mean(later, axis=0) if later else first
 
 
 def _nearest_last(distances: Array, count: int) -> Indices:

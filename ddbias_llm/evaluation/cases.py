@@ -56,7 +56,7 @@ def refits(core: DDbias, groups: int) -> Iterator[tuple[DDbias, Array, Array]]:
         inside = np.isin(core.groups_, rng.permutation(core.groups_.max() + 1)[:groups])
         shown, rest = np.flatnonzero(inside), np.flatnonzero(~inside)
         fit = DDbias(recall, second_pass="solve", label_range=core.label_range)
-        fit.fit(shown[None], labels[None, shown], group_codes(core.groups_[shown], len(shown)))
+        fit.fit(shown[None], labels[None, shown], group_codes(core.groups_[shown], len(shown)), guide=core.guide_)
         yield fit, fit.predict(rest[None]).values, labels[None, rest]
 
 

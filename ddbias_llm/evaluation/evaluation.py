@@ -77,7 +77,8 @@ class Evaluation:
 
     @property
     def sentence(self) -> str:
-        return sentences.verdict(self.verdict, self.errors, len(self._cases.labels), self._one_sided)
+        verdict = sentences.verdict(self.verdict, self.errors, len(self._cases.labels), self._one_sided)
+        return verdict + sentences.fallback(self._core.weights_["median"][0])
 
     @cached_property
     def sensitivity(self) -> Sensitivity | None:

@@ -34,6 +34,12 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bool
     return f"{opening}: {figures} A simple baseline, {best.name}, is {how}, at {best['error']:.3g}."
 
 
+def fallback(median_weight: float) -> str:
+    if median_weight < 0.5:
+        return ""
+    return " The prediction is mostly the clean median: the model seems to know little about this task."
+
+
 def bias(shift: float, margin: float, p_value: float | None) -> str:
     if p_value is None:
         return ""

@@ -93,7 +93,8 @@ class Int8Linear(nn.Module):
         return outputs if self.bias is None else outputs.add_(self.bias)
 
     def _multiply(self, levels: Tensor) -> Tensor:
-        weights, plain_floats = (self._packed, self._scales, self._zeros), (1.0, 0, torch.float32, "none", [], "")
+        weights = self._packed, self._scales, self._zeros
+        plain_floats: Any = 1.0, 0, torch.float32, "none", [], ""
         return torch.ops.onednn.qlinear_pointwise(levels, 1.0, INPUT_LEVELS + 1, *weights, None, *plain_floats)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,7 +3,9 @@ import pytest
 from sklearn.kernel_ridge import KernelRidge
 
 from ddbias_llm.core import DDbias, Output, gaussian
+from ddbias_llm.core.blend import held_out_median
 from ddbias_llm.core.gaussian import AveragedRidge
+from ddbias_llm.core.guide import learn_guide
 
 
 def first_pass(inputs, labels, queries):
@@ -29,6 +31,7 @@ def error(model, queries, truth):
 
 def test_one_setting_is_kernel_ridge(monkeypatch):
     monkeypatch.setattr(gaussian, "PENALTIES", np.array([0.7]))
+    monkeypatch.setattr(gaussian, "PENALTY_PRIORS", np.ones(1))
     monkeypatch.setattr(gaussian, "NOISE_PRIOR", 1e-200)
     x, y, _, _ = draws(20, 1, batch=1)
     kernel = x @ x.mT
@@ -79,3 +82,32 @@ def test_labels_from_one_end_keep_the_first_pass_slope():
     assert guarded.narrow_.all()
     assert not fit(x[:, :60], y[:, :60], label_range=(1, 5)).narrow_.any()
     assert error(guarded, x[:, 300:], y[:, 300:]) < 0.95 * error(free, x[:, 300:], y[:, 300:])
+
+
+def test_where_the_model_knows_nothing_auto_falls_back_on_the_median():
+    x, _, queries, _ = draws(60, 0, batch=100)
+    y, truth = (
+        1 + np.random.default_rng(seed).exponential(size=rows.shape[:2]) for seed, rows in enumerate([x, queries])
+    )
+    median = np.abs(np.median(y, axis=1, keepdims=True) - truth).mean()
+    assert error(fit(x, y), queries, truth) < 1.025 * median
+    assert error(fit(x, y, second_pass="solve"), queries, truth) > 1.04 * median
+
+
+def test_the_held_out_median_has_not_seen_its_group():
+    labels, groups = np.array([[1.0, 2, 9, 9, 4]]), np.array([0, 1, 2, 2, 3])
+    assert held_out_median(labels, groups).tolist() == [[6.5, 6.5, 2, 2, 5.5]]
+
+
+@pytest.mark.parametrize(("telling", "most"), [(True, 0.6), (False, 1.05)])
+def test_confounded_labels_help_if_they_tell_and_cost_little_if_not(telling, most):
+    rng = np.random.default_rng(0)
+    x, direction = rng.normal(size=(40, 365, 40)), rng.normal(size=40) / 6
+    y = first_pass(None, None, x).values + x @ direction + 0.2 * rng.normal(size=x.shape[:2])
+    biased = 20 * (y + 0.3 * np.sign(x[..., 2])) if telling else rng.normal(size=y.shape)
+    guide = learn_guide(first_pass(None, None, x[:, 65:]), biased[:, 65:])
+    guided, plain = (
+        error(DDbias(first_pass, second_pass="solve").fit(x[:, :15], y[:, :15], guide=one), x[:, 15:65], y[:, 15:65])
+        for one in (guide, None)
+    )
+    assert guided < most * plain

@@ -16,7 +16,8 @@ import httpx
 from ddbias_llm.errors import InputError, first_line
 from ddbias_llm.lm.served.model import ServedModel
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 PASSING_FAULTS = {408, 409, 425, 429, 500, 502, 503, 504, 529}
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 60.0  # seconds
