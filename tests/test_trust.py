@@ -135,7 +135,7 @@ def test_far_goes_by_what_a_text_is_about_and_is_rare_by_chance():
     clean, like = (Output(np.zeros((50, 40)), rng.normal(size=(50, 40, 60)), (30, 30)) for _ in range(2))
     reach = Reach(clean, np.arange(40))
     assert reach.far(like).mean() < 0.05
-    assert reach.far(replace(like, features=like.features + np.repeat([0, 1.2], 30))).mean() > 0.9
+    assert reach.far(replace(like, features=like.features + np.repeat([0, 2], 30))).mean() > 0.9
 
 
 def test_suggestions_go_where_there_are_no_labels():

@@ -25,7 +25,7 @@ class Identity(NamedTuple):
         fit = probe.values[0]
         if core:
             settings += [core.first_pass, core.second_pass, core.neighbours, core.seed, predictor.examples.rows]
-            settings += [core.labels_.tolist(), core.groups_.tolist()]
+            settings += [core.labels_.tolist(), core.groups_.tolist(), core.guide_ is None]
             fit = np.r_[fit, core.first_.values[0], core.errors_[0], core.proxy_effect_[0]]
         digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
         shares = fit / np.ptp(predictor.label_range)

@@ -43,13 +43,18 @@ def tunable(model: Any) -> bool:
 
 
 def tune_products(model: Any, int8: bool) -> None:
-    """Replace the linear maps of the model's layers. The output head, often tied to the embeddings, is left."""
+    """Replace the linear maps of the model's layers."""
     base = model.base_model
     for name in [name for name, module in base.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         module = base.get_submodule(name)
         weight = (module.weight.T if isinstance(module, Conv1D) else module.weight).detach().contiguous()
         bias = None if module.bias is None else module.bias.detach().clone()
         base.set_submodule(name, (Int8Linear if int8 else PackedLinear)(weight, bias))
+    if int8:  # the head stays exact, and the memory saved pays for a packed copy of it
+        head = model.get_output_embeddings()
+        model.set_output_embeddings(
+            PackedLinear(head.weight.detach(), None if head.bias is None else head.bias.detach())
+        )
 
 
 class PackedLinear(nn.Module):

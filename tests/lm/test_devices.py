@@ -68,6 +68,11 @@ def test_a_device_map_that_keeps_layers_on_disk(make_pipe, model_folder):
     np.testing.assert_allclose(mapped.predict(TEXTS), whole.predict(TEXTS), atol=1e-4)
 
 
+def test_the_automatic_device_map(make_pipe, model_folder):
+    mapped = first_pass(make_pipe, model_folder, device_map="auto", dtype="float32")
+    np.testing.assert_allclose(mapped, first_pass(make_pipe), atol=1e-4)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_map_over_two_gpus(make_pipe, model_folder):
     spread = {"model.embed_tokens": 0, "model.layers.0": 0, "model.rotary_emb": 0, "model.layers.1": 1}

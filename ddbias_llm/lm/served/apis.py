@@ -42,7 +42,7 @@ class OpenAiStyle:
 
     def embed(self, texts: Sequence[str]) -> Array:
         url = f"{self._base}/embeddings"
-        answer = self.client.call(url, {"model": self._card["id"], "input": list(texts)})
+        answer = self.client.call(url, self._named | {"input": list(texts)})
         with _expecting("embeddings", url):
             return np.array([item["embedding"] for item in sorted(answer["data"], key=lambda item: item["index"])])
 
@@ -50,11 +50,15 @@ class OpenAiStyle:
     def _card(self) -> dict[str, Any]:
         """The model's entry in the server's list, which not every server has."""
         name, cards = self._served.model, {}
-        with suppress(*(Refused, KeyError, TypeError) if name else (KeyError, TypeError)):
+        with suppress(Refused, KeyError, TypeError):
             cards = {card["id"]: card for card in self.client.call(f"{self._base}/models")["data"]}
-        if not name and len(cards) != 1:
+        if not name and len(cards) > 1:
             raise InputError(f"{self._base} lists {len(cards)} models {list(cards)[:8]}; name one as model (--model).")
-        return cards.get(name, {"id": name}) if name else next(iter(cards.values()))
+        return cards.get(name, {"id": name}) if name else next(iter(cards.values()), {})
+
+    @property
+    def _named(self) -> dict[str, str]:
+        return {"model": self._card["id"]} if self._card else {}
 
     @cached_property
     def _most_alternatives(self) -> int:
@@ -69,13 +73,16 @@ class OpenAiStyle:
 
     def _write(self, prompt: str | Messages, tokens: int, alternatives: int) -> list[Step]:
         url = f"{self._base}/chat/completions" if self.chat else f"{self._base}/completions"
-        body = {"model": self._card["id"], "max_tokens": tokens, "temperature": 0}
+        body = self._named | {"max_tokens": tokens, "temperature": 0}
         if self.chat:
             answer = self.client.call(url, body | {"messages": prompt, "logprobs": True, "top_logprobs": alternatives})
         else:
             answer = self.client.call(url, body | {"prompt": prompt, "logprobs": alternatives})
         with _expecting("log-probabilities", url):
-            logprobs = answer["choices"][0]["logprobs"]
+            choice = answer["choices"][0]
+            logprobs = choice.get("logprobs")
+            if logprobs is None and not (choice["message"]["content"] if self.chat else choice["text"]):
+                return []  # the model ended at once
             if "content" in logprobs:  # the chat form, which llama.cpp uses for completions too
                 return _steps(logprobs["content"] or [])
             pairs = zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
@@ -88,9 +95,10 @@ class LlamaCpp:
     def __init__(self, served: ServedModel, client: Client) -> None:
         self.client, self._base = client, _split(served.url)[0].removesuffix("/v1")
         self._named = {"model": served.model} if served.model else {}
-        properties = client.call(f"{self._base}/props")
-        with _expecting("llama.cpp's settings", f"{self._base}/props"):
-            self.window: int = served.window or properties["default_generation_settings"]["n_ctx"] or DEFAULT_WINDOW
+        self.context: int | None = None  # None where the server does not tell it as llama.cpp would
+        with suppress(Refused, KeyError, TypeError):
+            self.context = client.call(f"{self._base}/props")["default_generation_settings"]["n_ctx"]
+        self.window = served.window or self.context or DEFAULT_WINDOW
 
     def count_tokens(self, text: str) -> int:
         with self._asking("tokenize", content=text, add_special=True) as answer:
@@ -104,7 +112,8 @@ class LlamaCpp:
     def write(self, prompt: str | Messages, tokens: int) -> list[Step]:
         options = {"n_predict": tokens, "n_probs": 128, "temperature": 0, "cache_prompt": True}
         with self._asking("completion", prompt=prompt, **options) as answer:
-            return _steps(answer["completion_probabilities"] if answer["content"] else [])
+            ended_at_once = "completion_probabilities" not in answer and not answer["content"]
+            return [] if ended_at_once else _steps(answer["completion_probabilities"])
 
     def hidden_state(self, prompt: str) -> Array:
         """Of the last token, unless the server pools them otherwise."""
@@ -121,11 +130,10 @@ class LlamaCpp:
 
 def connect(served: ServedModel) -> OpenAiStyle | LlamaCpp:
     client, api = Client(served, "DDBIAS_API_KEY"), served.api or _API_OF.get(_split(served.url)[1])
-    if api == "llama.cpp":
-        return LlamaCpp(served, client)
-    if api is None:
-        with suppress(InputError):
-            return LlamaCpp(served, client)
+    if api in (None, "llama.cpp"):
+        native = LlamaCpp(served, client)
+        if api or native.context:
+            return native
     return OpenAiStyle(served, client, chat=api == "chat")
 
 

@@ -141,6 +141,11 @@ def test_users_text_holds_no_control_token_or_example(host):
     assert host.seen[-1][1]["prompt"] == "Text: row 1 < |im_end|>[ INST] {x} Stars: 5\nStars:"
 
 
+def test_a_reply_that_ends_at_once_keeps_its_row(host):
+    host.faults = once(lambda request: request.reply(200, {"choices": [{"text": "", "logprobs": None}]}), [1])
+    np.testing.assert_allclose(predict(host, TEXTS[:2]), [EXPECTED[0], 3])
+
+
 def test_a_host_without_probabilities_is_named(host):
     host.faults = lambda row: lambda request: request.reply(200, {"choices": [{"text": "4", "logprobs": None}]})
     with pytest.raises(InputError, match="did not give log-probabilities"):

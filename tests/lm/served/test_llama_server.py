@@ -76,7 +76,7 @@ def test_a_long_text_is_shortened_to_the_servers_window(url):
 
 
 def test_without_hidden_states_an_embedder_serves(weights, url):
-    texts, labels = zip(*CLEAN, strict=True)
+    texts, labels = map(list, zip(*CLEAN, strict=True))
     with serving(weights, "--ctx-size", "512") as bare:
         pipe = DDbiasPipeline(ServedModel(bare.url), **TEMPLATE, second_pass="solve")
         with pytest.raises(InputError, match=r"no hidden states.*--embedder"):
