@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ddbias_llm.core.learner import Array
 from ddbias_llm.finetune.episodes import Episodes
 from ddbias_llm.finetune.objective import Lesson
 from ddbias_llm.finetune.options import TrainingOptions
@@ -14,8 +13,6 @@ from ddbias_llm.lm.encoding import Encoder
 from ddbias_llm.lm.learner import RESIDUAL_CODES, residual_shares, residual_wording
 from ddbias_llm.lm.local import LocalModel
 from ddbias_llm.lm.settings import Resolved
-
-UNSCORED_EXAMPLES = 3  # at the start of an episode, where its rule cannot yet be known
 
 
 class Curriculum:
@@ -25,7 +22,7 @@ class Curriculum:
         self, local: LocalModel, rows: Dataset, prompt: Resolved, options: TrainingOptions, processes: int
     ) -> None:
         wording, scale, label_range = prompt
-        self._local, self._rows, self._options = local, rows, options
+        self._rows, self._options = rows, options
         self.encoder = Encoder(local.tokenizer, wording, scale, local.window)
         labels = np.array(rows["label"][:])
         self._targets = torch.tensor(np.interp(labels, label_range, (scale.low, scale.high)))
@@ -33,7 +30,7 @@ class Curriculum:
         self.steps = len(self._batches)
         if options.episodes:
             barred = np.array(rows["barred"][:]) if "barred" in rows.column_names else None
-            self._episodes = Episodes(rows["row"][:], labels, self._meanings, barred)
+            self._episodes = Episodes(rows["row"][:], barred)
             self._coder = Encoder(local.tokenizer, residual_wording(wording.fields), RESIDUAL_CODES, local.window)
 
     def lessons(self, step: int, process: int) -> list[list[Lesson]]:
@@ -50,22 +47,16 @@ class Curriculum:
         return result
 
     def _episode(self, number: int, weight: float) -> Lesson:
-        """Each example is a query behind those before it."""
-        chosen, residuals = self._episodes.draw(np.random.default_rng([self._options.seed, number]))
-        codes = RESIDUAL_CODES.high * residual_shares(residuals[None])[0]
-        examples = [
-            (tuple(row), RESIDUAL_CODES.write(code)) for row, code in zip(self._rows[chosen]["row"], codes, strict=True)
-        ]
-        contexts = self._coder.contexts(examples)  # long texts take several, and the first has every so-many-th
-        shown, codes = contexts[0], codes[:: len(contexts)]
-        first = min(UNSCORED_EXAMPLES, len(shown) - 1)
-        requests = [self._coder.requests(shown[:count], [shown[count][0]])[0] for count in range(first, len(shown))]
-        return Lesson(requests, torch.tensor(codes[first:]), self._coder.trie, weight, nested=True)
-
-    def _meanings(self, words: list[str]) -> Array:
-        table = self._local.model.get_input_embeddings().weight.detach()
-        spelled = self._local.tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]
-        return torch.stack([table[tokens].float().mean(0) for tokens in spelled]).cpu().numpy()
+        """Each example whose residual can be known is a query behind those before it."""
+        episode = self._episodes.draw(np.random.default_rng([self._options.seed, number]))
+        codes = RESIDUAL_CODES.high * residual_shares(episode.residuals[None])[0]
+        rows = map(tuple, self._rows[episode.rows]["row"])
+        contexts = self._coder.contexts(list(zip(rows, map(RESIDUAL_CODES.write, codes), strict=True)))
+        # Long texts take several contexts, of which the first has every so-many-th example.
+        shown, codes, knowable = contexts[0], codes[:: len(contexts)], episode.knowable[:: len(contexts)]
+        scored = np.flatnonzero(knowable) if knowable.any() else np.array([0])
+        requests = [self._coder.requests(shown[:index], [shown[index][0]])[0] for index in scored]
+        return Lesson(requests, torch.tensor(codes[scored]), self._coder.trie, weight, nested=True)
 
 
 def _batches(count: int, processes: int, options: TrainingOptions) -> np.ndarray:
