@@ -16,9 +16,13 @@ from ddbias_llm.finetune.data import training_set
 from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.finetune.training import finetune
 from ddbias_llm.tasks import cebab_trust
-from ddbias_llm.tasks.cebab import TASKS, load_task
+from ddbias_llm.tasks.cebab import TASKS, CebabTask, load_task
 from ddbias_llm.tasks.cebab_benchmark import Benchmark, Record
+from ddbias_llm.tasks.cebab_readers import readers
 from ddbias_llm.tasks.cebab_report import write_report
+
+LARGER_READERS = ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-1.7B")
+EPISODES = TrainingOptions(epochs=0.1, batch_size=1, episodes=320, learning_rate=6e-4)
 
 app = new_app()
 
@@ -31,27 +35,38 @@ def main(
     model: Annotated[str, Option(help="The model to fine-tune.")] = "HuggingFaceTB/SmolLM2-135M",
     zero_shot_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
+    reader: Annotated[list[str] | None, Option(help="Other readers of the residual prompt. May be repeated.")] = None,
     draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 40,
 ) -> None:
     studies: dict[str, list[Record]] = defaultdict(list)
     for name in TASKS:
         print(f"Task {name}", file=sys.stderr)
-        task, biased = load_task(name, data), zero_shot_model
-        if task.train is not None:
-            rows = training_set(task.train[["text"]], task.train["label"], [task.dev, task.test])
-            finetune(model, rows, task.settings, runs / name / "model", TrainingOptions())
-            biased = str(runs / name / "model")
-        benchmark = Benchmark(task, biased, embedder, runs / "cache", draws)
+        task = load_task(name, data)
+        biased = zero_shot_model if task.train is None else trained(model, task, runs / name, TrainingOptions())
+        confounded = load_task("diner", data).train if task.train is None else task.train
+        benchmark = Benchmark(task, biased, embedder, runs / "cache", draws, confounded)
         studies["cheap"] += benchmark.cheap_methods()
         studies["dear"] += benchmark.dear_methods()
         studies["calibration"] += benchmark.calibration()
         studies["suggestions"] += cebab_trust.suggestions(benchmark)
+        if task.train is None:
+            studies["impossible"] += benchmark.impossible()
         if name == "planted":
             studies["false alarms"] += cebab_trust.false_alarms(benchmark)
             studies["real labels"] += cebab_trust.real_labels(benchmark)
             studies["selection"] += benchmark.selection()
+            models = {Path(one).name: one for one in (model, *(LARGER_READERS if reader is None else reader))}
+            models[f"{Path(model).name} after episodes"] = trained(model, task, runs / "episodes", EPISODES)
+            studies["readers"] += readers(benchmark, models)
     write_report({study: pd.DataFrame(records) for study, records in studies.items()}, draws, output)
     print(f"Wrote {output / 'results.md'} and {output / 'cebab.png'}.", file=sys.stderr)
+
+
+def trained(model: str, task: CebabTask, folder: Path, options: TrainingOptions) -> str:
+    assert task.train is not None
+    rows = training_set(task.train[["text"]], task.train["label"], [task.dev, task.test], task.train["service"])
+    finetune(model, rows, task.settings, folder / "model", options)
+    return str(folder / "model")
 
 
 if __name__ == "__main__":

@@ -82,9 +82,7 @@ def main(
     if neighbours:
         sides = {"prompt": InProcess(partial(speed.ddbias, second_pass="prompt")), "first": InProcess(speed.first_pass)}
         prompt, first = (usage.seconds for usage in compare(sides, replace(short, queries=texts[:MANY]), 1).values())
-        print(
-            f"{MANY:,} queries: the first pass {first:.0f} s, with `prompt` {prompt:.0f} s ({prompt / first:.2f} times)."
-        )
+        print(f"{MANY:,} queries: first pass {first:.0f} s, with `prompt` {prompt:.0f} s ({prompt / first:.2f} times).")
 
 
 def timed(side: Side, work: Work) -> Usage:

@@ -33,6 +33,21 @@ def cached(folder: Path, key: Any, compute: Callable[[], dict[str, Any]]) -> dic
         return dict(saved)
 
 
+def remembering(learner: Learner, folder: Path, identity: list[Any]) -> Learner:
+    """With its values kept on disk."""
+
+    def read(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        key = [*identity, inputs, labels.round(6), queries]
+        return Output(**cached(folder, key, lambda: {"values": learner(inputs, labels, queries).values}))
+
+    return read
+
+
+def weights_of(model: str) -> list[str] | str:
+    """What identifies them: a folder's digests, or else the name."""
+    return [_digest(path) for path in sorted(Path(model).glob("*.safetensors"))] or model
+
+
 class CachedModel:
     """A learner whose first pass on `rows` is computed once. `identity` names the model's weights and prompt."""
 
@@ -40,12 +55,7 @@ class CachedModel:
         wording, scale, self.label_range = settings.resolve()
         self.local = load_model(model)
         self.learner = NumberLearner(self.local, wording, scale, label_range=self.label_range)
-        weights = sorted(Path(model).glob("*.safetensors")) if Path(model).is_dir() else []
-        self.identity = [
-            [_digest(path) for path in weights] or model,
-            repr(settings),
-            str(self.local.model.dtype),
-        ]
+        self.identity = [weights_of(model), repr(settings), str(self.local.model.dtype)]
         self._folder = folder
         self._index = {row: index for index, row in enumerate(dict.fromkeys(rows))}
         distinct = list(self._index)
@@ -69,12 +79,7 @@ class CachedModel:
 
     def remembering(self, learner: Learner) -> Learner:
         """One of this model's learners, with its values kept on disk."""
-
-        def read(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-            key = [self.identity, type(learner).__name__, inputs, labels.round(6), queries]
-            return Output(**cached(self._folder, key, lambda: {"values": learner(inputs, labels, queries).values}))
-
-        return read
+        return remembering(learner, self._folder, [self.identity, type(learner).__name__])
 
     def _read(self, rows: list[Row]) -> dict[str, Any]:
         output = read_alone(self.learner, rows)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ddbias_llm.clean.proxy import Proxy
 from ddbias_llm.core import DDbias, Output
+from ddbias_llm.core.guide import learn_guide
 from ddbias_llm.core.learner import Array, Inputs
 from ddbias_llm.evaluation.baselines import BASELINES, Seen, ridge
 from ddbias_llm.examples import Examples
@@ -23,23 +24,33 @@ from ddbias_llm.tasks.cebab import CebabTask, draw_confounder
 SIZES = (15, 30, 60)
 TEST_ROWS = 800
 DEAR_QUERIES, DEAR_DRAWS = 100, 3
+CONFOUNDED_ROWS = 1000
 POOL_ROWS = 640
 PROXY_FLIPS = (0.0, 0.05, 0.15)
 NOISE = 0.5  # stars, where there is no bias
 # Over many draws even the few in which `auto` tries the residual prompt would take hours.
 AUTO = "DDbias auto, prompt barred"
+GUIDED = "the same, with confounded rows"
 
 Record = dict[str, Any]
 
 
 class Benchmark:
-    """One task under one model. Clean sets come from `dev`; scores are on a fixed sample of `test`."""
+    """One task under one model. Clean sets come from `dev`; scores are on a fixed sample of `test`.
 
-    def __init__(self, task: CebabTask, model: str, embedder: str, folder: Path, draws: int) -> None:
+    `confounded` has training rows with biased labels.
+    """
+
+    def __init__(
+        self, task: CebabTask, model: str, embedder: str, folder: Path, draws: int, confounded: pd.DataFrame
+    ) -> None:
         self.task, self.folder, self.draws = task, folder, draws
         self.test = task.test.sample(min(TEST_ROWS, len(task.test)), random_state=0)
         rows = rows_of(task.dev) + rows_of(self.test)
         self.model = CachedModel(model, task.settings, rows, folder)
+        plenty = confounded.sample(min(CONFOUNDED_ROWS, len(confounded)), random_state=0)
+        seen = CachedModel(model, task.settings, rows_of(plenty), folder).alone(rows_of(plenty))
+        self._guide = learn_guide(seen, plenty["label"].to_numpy()[None])
         vectors = cached(folder, [embedder, rows], lambda: {"vectors": SentenceEncoder(embedder)(rows)})["vectors"]
         self._embedding = dict(zip(rows, vectors, strict=True))
 
@@ -47,15 +58,15 @@ class Benchmark:
         """Methods that need only the first pass."""
         for size in SIZES:
             for draw in range(self.draws):
-                clean = self._draw(size, draw)
+                clean = self.draw(size, draw)
                 for method, values in self._cheap(clean, self.test).items():
-                    yield self._score(self.test, values, method=method, size=size, draw=draw)
+                    yield self.score(self.test, values, method=method, size=size, draw=draw)
 
     def dear_methods(self) -> Iterator[Record]:
         """Methods that run the model again, with the others beside them on the same few cases."""
         queries = self.test[:DEAR_QUERIES]
         for draw in range(DEAR_DRAWS):
-            clean = self._draw(SIZES[-1], draw)
+            clean = self.draw(SIZES[-1], draw)
             predictions = {
                 **self._cheap(clean, queries),
                 "few-shot with the clean examples": self._few_shot(clean, queries),
@@ -63,9 +74,25 @@ class Benchmark:
                 "DDbias prompt, 8 nearest": self._ddbias(clean, queries, second_pass="prompt"),
                 "DDbias auto": self._ddbias(clean, queries),
             }
-            del predictions[AUTO]
+            del predictions[AUTO], predictions[GUIDED]
             for method, values in predictions.items():
-                yield self._score(queries, values, method=method, draw=draw)
+                yield self.score(queries, values, method=method, draw=draw)
+
+    def impossible(self) -> Iterator[Record]:
+        """Labels that no model could predict: the real ones shuffled, and skewed noise."""
+        low, high = self.model.label_range
+        for size in SIZES:
+            for draw in range(self.draws):
+                rng = np.random.default_rng([size, draw, 5])
+                tables = self.draw(size, draw), self.test
+                for kind, labels in {
+                    "shuffled": [rng.choice(self.test["label"], len(table)) for table in tables],
+                    "skewed": [np.minimum(low + rng.exponential(1, len(table)), high) for table in tables],
+                }.items():
+                    clean, queries = (table.assign(label=own) for table, own in zip(tables, labels, strict=True))
+                    median = np.full(len(queries), clean["label"].median())
+                    for method, values in {"clean median": median, AUTO: self._unprompted(clean, queries)}.items():
+                        yield self.score(queries, values, labels=kind, method=method, size=size)
 
     def calibration(self) -> Iterator[Record]:
         """Coverage of `auto`'s intervals, and its cost where labels are the first pass plus noise.
@@ -76,7 +103,7 @@ class Benchmark:
         for size in SIZES:
             for draw in range(5 * self.draws):
                 rng = np.random.default_rng([size, draw, 1])
-                real = self._draw(size, draw), self.test.sample(min(100, len(self.test)), random_state=rng)
+                real = self.draw(size, draw), self.test.sample(min(100, len(self.test)), random_state=rng)
                 noisy = [table.assign(label=self._first_pass_plus_noise(table, rng)) for table in real]
                 for labels, (clean, queries) in {"real": real, "first pass plus noise": noisy}.items():
                     core = fit_core(self.model, _context_mean, examples_of(clean), self.model.label_range)
@@ -111,9 +138,9 @@ class Benchmark:
                     }.items():
                         core = self._fit(replace(examples_of(clean), proxy=offsets), second_pass="solve")
                         values = core.predict(inputs_of(self.test)).values[0]
-                        yield self._score(self.test, values, rows=rows, adjustment=adjustment, flipped=flipped)
+                        yield self.score(self.test, values, rows=rows, adjustment=adjustment, flipped=flipped)
 
-    def _draw(self, size: int, draw: int) -> pd.DataFrame:
+    def draw(self, size: int, draw: int) -> pd.DataFrame:
         shuffled = self.task.dev.sample(frac=1, random_state=np.random.default_rng([size, draw]))
         return shuffled.drop_duplicates("original_id").sample(size, random_state=draw)
 
@@ -132,9 +159,13 @@ class Benchmark:
                 seen[0]._replace(features=of_clean), labels, seen[1]._replace(features=of_queries)
             )
         predictions["DDbias solve"] = self._ddbias(clean, queries, second_pass="solve")
-        unprompted = fit_core(self.model, None, examples_of(clean), self.model.label_range)
-        predictions[AUTO] = unprompted.predict(inputs_of(queries)).values[0]
+        predictions[AUTO] = self._unprompted(clean, queries)
+        predictions[GUIDED] = self._unprompted(clean, queries, self._guide)
         return predictions
+
+    def _unprompted(self, clean: pd.DataFrame, queries: pd.DataFrame, guide: Array | None = None) -> Array:
+        core = fit_core(self.model, None, examples_of(clean), self.model.label_range, guide)
+        return core.predict(inputs_of(queries)).values[0]
 
     def _ddbias(self, clean: pd.DataFrame, queries: pd.DataFrame, **options: Any) -> Array:
         return self._fit(examples_of(clean), **options).predict(inputs_of(queries)).values[0]
@@ -153,7 +184,7 @@ class Benchmark:
     def _first_pass_plus_noise(self, table: pd.DataFrame, rng: np.random.Generator) -> Array:
         return np.clip(self._seen(table).values + rng.normal(0, NOISE, len(table)), *self.model.label_range)
 
-    def _score(self, queries: pd.DataFrame, values: Array, **about: Any) -> Record:
+    def score(self, queries: pd.DataFrame, values: Array, **about: Any) -> Record:
         errors = np.clip(values, *self.model.label_range) - queries["label"]
         gap = errors[~queries["service"]].mean() - errors[queries["service"]].mean()
         return {"task": self.task.name, **about, "error": errors.abs().mean(), "gap": gap}

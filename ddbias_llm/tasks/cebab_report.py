@@ -32,7 +32,8 @@ clean set.
 
 $draws draws, scored on $test_rows test reviews. The gap is the mean error where the service is not mentioned, less that
 where it is: the bias that `planted` put in. `auto` seldom tries the residual prompt, but that is dear, so it is barred
-here; the next two sections allow it.
+here. The last row also has $confounded_rows training rows with biased labels, as `confounded=`; for
+`zero-shot` they are the diners'.
 
 $cheap
 
@@ -41,6 +42,20 @@ $cheap
 60 clean examples, $dear_draws draws, $dear_queries test reviews.
 
 $dear
+
+## Other readers of the residual prompt
+
+On `planted`, whose own model still makes the first pass and finds the neighbours: 60 clean examples, one draw,
+$dear_queries test reviews, readers in `int8`. With so few, small differences mean nothing.
+
+$readers
+
+## Where the model knows nothing
+
+`zero-shot`'s first passes, with labels that have nothing to do with the text: drawn from the real ones, or from an
+exponential distribution.
+
+$impossible
 
 ## Intervals, and the cost where there is no bias
 
@@ -98,6 +113,9 @@ def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> 
         noise=protocol.NOISE,
         cheap="\n\n".join(_task_table(str(task), records) for task, records in cheap.groupby("task", sort=False)),
         dear=as_markdown(summary(studies["dear"], ["method"], "task", digits=2)),
+        confounded_rows=f"{protocol.CONFOUNDED_ROWS:,}",
+        readers=as_markdown(_readers(studies["readers"])),
+        impossible=as_markdown(summary(studies["impossible"], ["labels", "method"], "size")),
         calibration=as_markdown(_calibration(studies["calibration"])),
         selection=as_markdown(summary(selection, ["rows", "adjustment"], "proxy", digits=2)),
     )
@@ -111,6 +129,13 @@ def _task_table(task: str, records: pd.DataFrame) -> str:
     if task == "planted":
         table["gap at 60"] = summary(records, ["method"], "size", "gap", digits=2)[60]
     return f"### `{task}`\n\n{as_markdown(table)}"
+
+
+def _readers(records: pd.DataFrame) -> pd.DataFrame:
+    tables = [summary(records, ["reader"], "shown", value, digits=2) for value in ("error", "gap")]
+    return pd.concat(
+        [table.add_prefix(prefix) for table, prefix in zip(tables, ("error, ", "gap, "), strict=True)], axis=1
+    )
 
 
 def _calibration(records: pd.DataFrame) -> pd.DataFrame:

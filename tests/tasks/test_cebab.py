@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm.errors import InputError
+from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.tasks import cebab, cebab_benchmark
 from recipes import benchmark_cebab
 from tests import tiny
@@ -64,11 +65,14 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
     monkeypatch.setattr(cebab_benchmark, "DEAR_DRAWS", 1)
     monkeypatch.setattr("ddbias_llm.tasks.cebab_trust.DRAWS_FACTOR", 3)
     monkeypatch.setattr(cebab_benchmark, "DEAR_QUERIES", 6)
+    monkeypatch.setattr("ddbias_llm.tasks.cebab_readers.DEAR_QUERIES", 6)
+    monkeypatch.setattr(benchmark_cebab, "EPISODES", TrainingOptions(epochs=0.1, episodes=2))
     monkeypatch.setattr("ddbias_llm.core.ddbias.MAX_EXAMPLES_TO_TRY_PROMPT", 0)
     monkeypatch.setattr(cebab_benchmark, "SentenceEncoder", lambda _: lambda rows: np.eye(len(rows)))
 
     def page(name):
-        benchmark_cebab.main(small_zip, tmp_path / "runs", tmp_path / name, str(model_folder), str(model_folder), "", 1)
+        models = str(model_folder), str(model_folder), ""
+        benchmark_cebab.main(small_zip, tmp_path / "runs", tmp_path / name, *models, reader=[], draws=1)
         assert (tmp_path / name / "cebab.png").read_bytes().startswith(b"\x89PNG")
         return (tmp_path / name / "results.md").read_text()
 
