@@ -1,11 +1,9 @@
 """DDbiasPipeline: the few calls that a user makes."""
 
 import os
-from collections.abc import Callable, Hashable
-from dataclasses import asdict, replace
-from numbers import Integral
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -13,25 +11,15 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
 
 from ddbias_llm import storage, trust
+from ddbias_llm.assembly import Assembly
 from ddbias_llm.core.intervals import examples_needed
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.core.mean import MeanEstimate
-from ddbias_llm.errors import InputError, check_choice, check_count, warn
+from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation.evaluation import Evaluation
-from ddbias_llm.examples import Confounded, Examples, by_examples
-from ddbias_llm.inputs import Prompt, as_column, as_items, check_within
-from ddbias_llm.lm.backend import Backend
-from ddbias_llm.lm.learner import NumberLearner
-from ddbias_llm.lm.reader import Reader
-from ddbias_llm.lm.served.model import ServedModel
-from ddbias_llm.lm.served.server import Server
-from ddbias_llm.lm.settings import PromptSettings
+from ddbias_llm.examples import Examples, by_examples
+from ddbias_llm.inputs import Prompt, as_column, as_items
 from ddbias_llm.predictor import COLUMNS, DEFAULT_NEIGHBOURS, Predictor
-
-Loaded = TypeVar("Loaded")
-
-MAX_SHOWN_EXAMPLES = 500
-LOADING = ("tokenizer", "device", "device_map", "dtype", "revision")
 
 
 class DDbiasPipeline(RegressorMixin, BaseEstimator):
@@ -137,9 +125,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
         `confounded` is (texts, labels) that you have in plenty and do not trust. They show which features matter.
         """
-        examples = Examples.of(texts, labels, self._settings().fields, groups, proxy, proxy_reference, scores)
+        examples = Examples.of(texts, labels, self._assembly().settings.fields, groups, proxy, proxy_reference, scores)
         said: set[str] = set()
-        return self._adopt(self._fit_predictor(examples, said, confounded), said)
+        return self._adopt(self._assembly().fitted(examples, said, confounded), said)
 
     def predict(self, texts: Any, *, scores: Any = None) -> Array:
         """Corrected predictions in input order; NaN for an empty text. `texts` may hold `Prompt`s."""
@@ -170,9 +158,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
     def suggest(self, texts: Any, k: int = 10) -> Indices:
         """The positions of the `k` texts whose labels would teach the correction most, best first."""
-        if hasattr(self, "_predictor"):
-            return trust.suggest(self._predictor, texts, k, self.seed)
-        return trust.suggest(self._new_predictor(None, set(), scored=self.embedder is not None), texts, k, self.seed)
+        fitted = getattr(self, "_predictor", None)
+        predictor = fitted or self._assembly().unfitted(None, set(), scored=self.embedder is not None)
+        return trust.suggest(predictor, texts, k, self.seed)
 
     def estimate_mean(self, texts: Any, level: float = 0.9, *, scores: Any = None) -> MeanEstimate:
         """The (mean, lower, upper) label of the population from which the texts and the clean examples were drawn."""
@@ -204,9 +192,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         here = {"device": device, "device_map": device_map, "dtype": dtype, "batch_size": batch_size}
         pipe = cls(**saved.parameters_with(given), **here)
         said: set[str] = set()
-        predictor = pipe._new_predictor(saved.examples, said, scored=saved.scored)
+        predictor = pipe._assembly().unfitted(saved.examples, said, scored=saved.scored)
         storage.check_same_model(saved, predictor, Path(folder))
-        predictor.restore(saved.examples, saved.arrays, **pipe._method())
+        predictor.restore(saved.examples, saved.arrays, **pipe._assembly().method)
         return pipe._adopt(predictor, said)
 
     def __sklearn_clone__(self) -> Self:
@@ -219,7 +207,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         assert predictor.core is not None
         prompt = predictor.reader.prompt
         self._predictor, self._said = predictor, said
-        self._fitted_with = self.get_params(deep=False) | asdict(prompt.as_settings(self._settings()))
+        self._fitted_with = self.get_params(deep=False) | asdict(prompt.as_settings(self._assembly().settings))
         self.scale_, self.label_range_ = (prompt.scale.low, prompt.scale.high), prompt.label_range
         self.weights_ = {name: float(weight[0]) for name, weight in predictor.core.weights_.items()}
         return self
@@ -236,105 +224,25 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         said = self.__dict__.setdefault("_said", set())
         queries = pd.Series([item.query if isinstance(item, Prompt) else item for item in items], items.index, object)
         parts, order = [], []
-        for examples, positions in by_examples(items, lambda: self._settings().fields):
+        for examples, positions in by_examples(items, lambda: self._assembly().settings.fields):
             if examples == "fitted":
                 predictor = predictor_of(self)
             elif isinstance(examples, Examples):
-                predictor = self._fit_predictor(examples, said)
+                predictor = self._assembly().fitted(examples, said)
             else:
-                predictor = self._new_predictor(None, said, scored=False)
+                predictor = self._assembly().unfitted(None, said)
             own_scores = None if scores is None else scores.iloc[positions]
             parts.append(predictor.details(queries.iloc[positions], own_scores, level))
             predictor.remarks(level).note(parts[-1]).warn()
             order += positions
         return pd.concat(parts).iloc[np.argsort(order)]
 
-    def _fit_predictor(self, examples: Examples, said: set[str], confounded: Any = None) -> Predictor:
-        if len(examples.rows) > MAX_SHOWN_EXAMPLES and (self.first_pass == "context" or self.neighbours == "all"):
-            raise InputError(
-                f"first_pass='context' and neighbours='all' show every clean example, and take at most "
-                f"{MAX_SHOWN_EXAMPLES}; there are {len(examples.rows)}. Use the defaults, or fewer examples."
-            )
-        if confounded is not None and self.second_pass == "prompt":
-            raise InputError("confounded rows guide 'solve', so they do not apply with second_pass='prompt'.")
-        predictor = self._new_predictor(examples, said, scored=examples.scores is not None)
-        if confounded is not None:
-            confounded = Confounded.of(confounded, predictor.fields, examples, self.seed)
-        if examples.scores is not None:
-            examples = replace(examples, scores=predictor.reader.prompt.in_label_units(examples.scores))
-        predictor.fit(examples.merged(), confounded, **self._method())
-        return predictor
-
-    def _new_predictor(self, examples: Examples | None, said: set[str], *, scored: bool) -> Predictor:
-        self._check_options(scored)
-        prompt = self._settings().resolve(examples.labels if examples else None, said)
-        if examples:
-            check_within(examples.labels, examples.names, *prompt.label_range)
-
-        numbers = embed = None
-        if self.model is not None:
-            model = self._backend(fitting=examples is not None)
-            numbers = NumberLearner(
-                model, prompt.wording, prompt.scale, label_range=prompt.label_range, batch_size=self.batch_size
-            )
-        if self.embedder is not None:
-            from ddbias_llm.lm.embedding import as_embed
-
-            embed = self._once(as_embed, self.embedder, device=self.device)
-        return Predictor(Reader(prompt, numbers, embed, scored), said)
-
-    def _backend(self, fitting: bool) -> Backend:
-        if not isinstance(self.model, ServedModel):
-            from ddbias_llm.lm.loading import load_model  # only now, so that no mistake waits for torch
-
-            return self._once(load_model, self.model, **{name: getattr(self, name) for name in LOADING})
-        server = self._once(Server, self.model, features=self.embedder is None)
-        if fitting and self.embedder is None and not server.has_states:
-            remedy = "Give an embedder (--embedder), such as sentence-transformers/all-MiniLM-L6-v2."
-            if self.second_pass == "auto":
-                warn(f"The server gives no hidden states, so the correction only recalibrates its numbers. {remedy}")
-            elif self.second_pass == "solve" or self.neighbours != "all":
-                raise InputError(f"The server gives no hidden states, which 'solve' and neighbours need. {remedy}")
-        return server
-
-    def _method(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("first_pass", "second_pass", "neighbours", "seed")}
-
-    def _settings(self) -> PromptSettings:
-        given = PromptSettings(self.template, self.instruction, self.scale, self.step, self.label_range)
-        return given.over(self._once(PromptSettings.recorded, self.model, revision=self.revision))
-
-    def _check_options(self, scored: bool) -> None:
-        if scored and self.first_pass == "context":
-            raise InputError("first_pass='context' does not apply where your own scores are the first pass.")
-        if self.model is None and (not scored or self.embedder is None or self.second_pass == "prompt"):
-            raise InputError("A model is needed, unless you give scores and an embedder and do not ask for 'prompt'.")
-        if self.model is None or isinstance(self.model, ServedModel):
-            for name in (*LOADING, "batch_size"):
-                if getattr(self, name) is not None and not (name == "device" and self.embedder is not None):
-                    raise InputError(f"{name} applies to a model that runs in this process, and there is none.")
-        check_choice("first_pass", self.first_pass, ("alone", "context"))
-        check_choice("second_pass", self.second_pass, ("auto", "prompt", "solve"))
-        if self.neighbours != "all":
-            check_count("neighbours", self.neighbours, alternative=", or 'all'")
-        if self.batch_size is not None:
-            check_count("batch_size", self.batch_size)
-        if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
-            raise InputError(f"seed={self.seed!r} must be a whole number from 0 to 2**32 - 1.")
-        if self.second_pass == "solve" and self.neighbours != DEFAULT_NEIGHBOURS:
-            warn(f"neighbours={self.neighbours!r} has no effect with second_pass='solve', which shows no examples.")
-
-    def _once(self, load: Callable[..., Loaded], source: Any, **options: Any) -> Loaded:
-        """What `load` makes of a model or embedder, kept for this pipeline and its clones."""
-        loaded = self.__dict__.setdefault("_loaded", {})
-        key = (load, *(part if isinstance(part, Hashable) else id(part) for part in (source, *options.values())))
-        if key not in loaded:
-            loaded[key] = load(source, **options)
-        return loaded[key]
+    def _assembly(self) -> Assembly:
+        return Assembly(self.get_params(deep=False), self.__dict__.setdefault("_loaded", {}))
 
 
 def predictor_of(pipe: DDbiasPipeline) -> Predictor:
     """The fitted one, or else one that gives the first pass."""
     if hasattr(pipe, "_predictor"):
         return pipe._predictor
-    return pipe._new_predictor(None, pipe.__dict__.setdefault("_said", set()), scored=False)
+    return pipe._assembly().unfitted(None, pipe.__dict__.setdefault("_said", set()))

@@ -46,7 +46,7 @@ class Saved:
         return self.parameters | given | ({"revision": None} if moved else {})
 
 
-def describe_parameters(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The constructor's arguments as JSON, less those of one machine; and which of them have no name."""
     described = {name: value for name, value in parameters.items() if name not in OF_ONE_MACHINE}
     unnamed = []
@@ -84,7 +84,7 @@ def write(folder: Path, predictor: Predictor, arguments: dict[str, Any]) -> None
     """The arrays go under a new name and the manifest is replaced last, so the folder is whole at every moment."""
     check_destination(folder)
     assert predictor.core is not None
-    examples, (parameters, unnamed) = predictor.examples, describe_parameters(arguments)
+    examples, (parameters, unnamed) = predictor.examples, _describe(arguments)
     arrays = {
         **predictor.core.state(),
         "labels": examples.labels,

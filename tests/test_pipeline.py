@@ -10,6 +10,7 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_predict
 
 from ddbias_llm import DDbiasPipeline, Prompt
+from ddbias_llm.assembly import Assembly
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -92,8 +93,8 @@ def test_prompts_bring_their_own_examples(make_pipe, monkeypatch):
     other = list(zip(tiny.TEXTS[15:30], [1, 5, 5] * 5, strict=True))
     expected = make_pipe().fit(*zip(*other, strict=True)).predict(NEW)
     fits = []
-    fit = DDbiasPipeline._fit_predictor
-    monkeypatch.setattr(DDbiasPipeline, "_fit_predictor", lambda *given: fits.append(1) or fit(*given))
+    fit = Assembly.fitted
+    monkeypatch.setattr(Assembly, "fitted", lambda *given: fits.append(1) or fit(*given))
     mixed = pipe.predict([Prompt(other, NEW[0]), NEW[1], Prompt(examples=list(other), query=NEW[2])])
     np.testing.assert_allclose(mixed, [expected[0], before[1], expected[2]], atol=1e-4)
     assert len(fits) == 1

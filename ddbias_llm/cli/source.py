@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ddbias_llm.cli.options import CleanOptions, MethodOptions, ModelOptions, PromptOptions, TextOptions, column_names
+from ddbias_llm.cli.models import ModelOptions
+from ddbias_llm.cli.options import CleanOptions, MethodOptions, PromptOptions, TextOptions, column_names
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:

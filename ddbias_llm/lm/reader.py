@@ -7,7 +7,6 @@ import numpy as np
 
 from ddbias_llm.core.learner import Array, Inputs, Learner, Output
 from ddbias_llm.inputs import as_inputs
-from ddbias_llm.lm.backend import ROUNDING
 from ddbias_llm.lm.learner import NumberLearner
 from ddbias_llm.lm.settings import Resolved
 from ddbias_llm.lm.wording import Row
@@ -18,10 +17,12 @@ Embed = Callable[[Sequence[Row]], Array]
 class Reader:
     """A learner. `embed` replaces the model's features; with it, a `scored` task needs no first pass at all."""
 
-    def __init__(self, prompt: Resolved, numbers: NumberLearner | None, embed: Embed | None, scored: bool) -> None:
+    def __init__(
+        self, prompt: Resolved, numbers: NumberLearner | None, embed: Embed | None, scored: bool, rounding: float
+    ) -> None:
         self.prompt, self.numbers, self.scored, self._embed = prompt, numbers, scored, embed
         self.residuals = numbers.for_residuals() if numbers else None
-        self.rounding = numbers.model.rounding if numbers else ROUNDING["float32"]
+        self.rounding = rounding  # how far its features may move between runs
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         output = Output(np.zeros(queries.shape))

@@ -51,6 +51,10 @@ class Client:
         self._quiet_until = 0.0  # a server that asks one thread to wait means all of them
         self._worker = threading.local()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy reads the key from its own environment."""
+        return type(self), (self._served, self._key_env)
+
     def call(self, url: str, body: dict[str, Any] | None = None) -> Any:
         """POST `body`, or GET without one."""
         for attempt in range(self._served.retries + 1):

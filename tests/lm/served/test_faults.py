@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import pickle
 import re
 import threading
 import time
@@ -130,6 +131,8 @@ def test_the_key_is_sent_but_never_saved_logged_or_quoted(host, monkeypatch, tmp
     pipe.save(tmp_path)
     np.testing.assert_allclose(DDbiasPipeline.load(tmp_path).predict(TEXTS[10:]), pipe.predict(TEXTS[10:]))
     assert {key for _, _, key in host.seen} == {f"Bearer {KEY}"}
+    assert KEY.encode() not in pickle.dumps(pipe)
+    assert pickle.loads(pickle.dumps(pipe)).predict(TEXTS[:1]) == pipe.predict(TEXTS[:1])
     host.faults = lambda row: lambda request: request.reply(403, {"error": f"bad key {KEY}"})
     with pytest.raises(InputError, match="Set DDBIAS_API_KEY") as refusal:
         pipe.predict(TEXTS[:1])
