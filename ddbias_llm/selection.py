@@ -94,10 +94,9 @@ def _reduce(vectors: Callable[[Indices], Array], count: int, seed: int) -> Array
 
 
 def _words(texts: list[str], seed: int) -> Array:
+    weighing = TfidfVectorizer(sublinear_tf=True, min_df=2, max_features=20_000, dtype=np.float32)
     try:
-        counts = TfidfVectorizer(sublinear_tf=True, min_df=2, max_features=20_000, dtype=np.float32).fit_transform(
-            texts
-        )
+        counts = weighing.fit_transform(texts)
         return TruncatedSVD(min(MAX_DIMENSIONS, *counts.shape), random_state=seed).fit_transform(counts)
     except ValueError as error:
         raise InputError("The texts share too few words to be compared; pass model=, or numeric features.") from error

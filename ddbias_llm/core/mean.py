@@ -21,9 +21,9 @@ def standard_error(values: Array, groups: Indices) -> tuple[float, int]:
     """Of the values' mean, where rows of a group may be correlated; and its degrees of freedom."""
     totals = np.bincount(groups, values - values.mean())[np.unique(groups)]
     freedom = len(totals) - 1
-    return (float(np.sqrt((totals**2).sum() * len(totals) / freedom)) / len(values) if freedom else np.inf), max(
-        freedom, 1
-    )
+    if not freedom:
+        return np.inf, 1
+    return float(np.sqrt((totals**2).sum() * len(totals) / freedom)) / len(values), freedom
 
 
 def powered_mean(predictions: Array, errors: Array, groups: Indices, level: float) -> MeanEstimate:

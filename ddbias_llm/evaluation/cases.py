@@ -31,9 +31,8 @@ class Cases:
         count = int(groups.max()) + 1
         predictions = {name: clean.values.copy() for name in BASELINES}
         if count > 1:
-            for rest, held in GroupKFold(count if count <= MAX_GROUPS_LEFT_OUT_SINGLY else 10).split(
-                groups, groups=groups
-            ):
+            folds = GroupKFold(count if count <= MAX_GROUPS_LEFT_OUT_SINGLY else 10)
+            for rest, held in folds.split(groups, groups=groups):
                 for name, values in _baselines(core, clean.take(rest), labels[rest], clean.take(held)):
                     predictions[name][held] = values
         return cls(labels, groups, core.first_, {OURS: labels - core.errors_[0], **predictions}, cross_fitted=True)

@@ -64,11 +64,9 @@ def coverage(core: DDbias, cases: Cases) -> str | None:
 
 def _largest_subset(core: DDbias) -> int | None:
     groups = int(core.groups_.max()) + 1
-    return (
-        min(round(0.8 * groups), MAX_SUBSET * groups // len(core.groups_)) or None
-        if groups >= MIN_GROUPS_TO_SUBSET
-        else None
-    )
+    if groups < MIN_GROUPS_TO_SUBSET:
+        return None
+    return min(round(0.8 * groups), MAX_SUBSET * groups // len(core.groups_)) or None
 
 
 def _axes(**settings: Any) -> Axes:

@@ -71,9 +71,8 @@ class Evaluation:
         self.groups = None
         if by is not None:
             members = pd.Series(range(len(labels))).groupby(by.to_numpy()).indices
-            self.groups = pd.DataFrame([self._bias(rows) for rows in members.values()], list(members)).rename_axis(
-                "group"
-            )
+            biases = [self._bias(rows) for rows in members.values()]
+            self.groups = pd.DataFrame(biases, pd.Index(list(members), name="group"))
 
     @property
     def sentence(self) -> str:

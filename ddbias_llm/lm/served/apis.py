@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -157,7 +157,7 @@ def _steps(content: list[dict[str, Any]]) -> list[Step]:
 
 
 def _step(token: str, alternatives: Iterable[tuple[str, float | None]]) -> Step:
-    probabilities: Counter[str] = Counter()
+    probabilities: dict[str, float] = defaultdict(float)  # two tokens may be spelled alike
     for other, logprob in alternatives:
-        probabilities[other] += 0 if logprob is None else math.exp(logprob)  # type: ignore[assignment]
+        probabilities[other] += 0 if logprob is None else math.exp(logprob)
     return Step(token, probabilities)

@@ -66,8 +66,10 @@ class ServedQuestioner(Prompts):
             number, index = place
             prompt = self._prompt(jobs[number].context, jobs[number].queries[index])
             values, mass = np.array(self._read(prompt))[:, None]
-            # Without hidden states, the number is all that tells two texts apart.
-            vector = self._api.hidden_state(prompt) if states else values  # type: ignore[union-attr, arg-type]
+            vector = values  # without hidden states, the number is all that tells two texts apart
+            if states:
+                assert isinstance(self._api, LlamaCpp) and isinstance(prompt, str)
+                vector = self._api.hidden_state(prompt)
             return Answers(number, np.array([index]), values, mass, vector[None] if features else None)
 
         return self._api.client.each(answer, places)
