@@ -88,6 +88,7 @@ def main(
 def timed(side: Side, work: Work) -> Usage:
     with measured(side.pid) as usage:
         side(work)
+    print(f"{len(work.queries)} queries: {usage.seconds:.1f} s, {usage.gigabytes:.2f} GB", file=sys.stderr)
     return usage
 
 
