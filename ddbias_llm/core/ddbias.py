@@ -20,6 +20,7 @@ from ddbias_llm.errors import InputError, check_choice, check_count
 # come from one part of the scale, and say nothing about how the first pass should be stretched.
 MIN_LABEL_SPAN = 0.7
 MAX_EXAMPLES_TO_TRY_PROMPT = 200
+MIN_GROUPS_FOR_MEDIAN = 40  # on fewer, noisy labels let it win by chance
 CANDIDATES = ("none", "solve", "prompt", "median")
 
 
@@ -189,7 +190,8 @@ class DDbias:
 
     def _weigh_candidates(self, solution: Solution, residuals: Array, may_prompt: bool) -> None:
         candidates: dict[str, tuple[Array, Array]] = {"solve": (solution.held_out, np.ones(len(residuals)))}
-        if self.groups_.any():  # labels from one part of the scale are close to their median, whatever the model knows
+        if self.groups_.max() + 1 >= MIN_GROUPS_FOR_MEDIAN:
+            # Labels from one part of the scale are close to their median, whatever the model knows.
             median = held_out_median(self.first_.values + residuals, self.groups_)
             candidates["median"] = median - self.first_.values, MEDIAN_PRIOR * ~self.narrow_
         if may_prompt and residuals.shape[1] <= MAX_EXAMPLES_TO_TRY_PROMPT:

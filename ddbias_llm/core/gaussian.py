@@ -14,9 +14,8 @@ from scipy.special import softmax
 from ddbias_llm.core.folds import members_by_size
 from ddbias_llm.core.learner import Array, Indices
 
-PENALTIES = np.array([0.003, 0.01, 0.03, 0.1, 0.3, 1, 3])
-PENALTY_PRIORS = np.array([1, 3, 4, 3, 1, 0.5, 0.2])  # in proportion
-NOISE_PRIOR = 0.4
+PENALTIES = np.array([0.003, 0.03, 0.1, 0.3, 1, 3])
+NOISE_PRIOR = 0.3
 
 
 class Fit(NamedTuple):
@@ -25,8 +24,8 @@ class Fit(NamedTuple):
 
 
 class AveragedRidge:
-    def __init__(self, kernels: Iterable[Array], groups: Indices, priors: Array | None = None) -> None:
-        """Each kernel is [batch, n, n]. Their `priors` are in proportion, and by default equal."""
+    def __init__(self, kernels: Iterable[Array], groups: Indices) -> None:
+        """Each kernel is [batch, n, n]."""
         self._members = members_by_size(groups)
         self._vectors, spectra = [], []
         for kernel in kernels:
@@ -34,8 +33,6 @@ class AveragedRidge:
             self._vectors.append(vectors)
             spectra.append(values.clip(min=0)[:, None] + PENALTIES[:, None])
         self._spectra = np.stack(spectra)  # [kernels, batch, penalties, n], the eigenvalues of K + λI
-        settings = np.outer(np.ones(len(spectra)) if priors is None else priors, PENALTY_PRIORS)
-        self._log_prior = np.log((1 - NOISE_PRIOR) * settings / settings.sum())[:, None, :, None]
         self._blocks = [self._precision_blocks(rows) for rows in self._members]
 
     def fit(self, targets: Array) -> Fit:
@@ -54,10 +51,9 @@ class AveragedRidge:
                 log_det + np.linalg.slogdet(block).logabsdet,
                 power - (targets[:, rows] ** 2).sum(-1),
                 n - rows.shape[1],
-                self._log_prior,
             )
             held_out[:, rows] = (weights[..., None] * (targets[:, None, rows] - errors)).sum((0, 2))
-        return Fit((_posterior(misfit, log_det, power, n, self._log_prior) * alpha).sum(2), held_out)
+        return Fit((_posterior(misfit, log_det, power, n) * alpha).sum(2), held_out)
 
     def _precision_blocks(self, rows: Indices) -> Array:
         """The groups' diagonal blocks of (K + λI)⁻¹, [kernels, batch, penalties, groups, size, size]."""
@@ -69,10 +65,10 @@ class AveragedRidge:
         return np.stack(blocks)
 
 
-def _posterior(misfit: Array, log_det: Array, power: Array, n: int, log_prior: Array) -> Array:
+def _posterior(misfit: Array, log_det: Array, power: Array, n: int) -> Array:
     """Weights [kernels, batch, penalties, cases]. What they leave of 1 is on noise, which predicts zero."""
     kernels, batch, penalties, cases = misfit.shape
-    evidence = -(n * np.log(misfit.clip(min=1e-300)) + log_det) / 2 + log_prior
+    evidence = -(n * np.log(misfit.clip(min=1e-300)) + log_det) / 2 + np.log((1 - NOISE_PRIOR) / kernels / penalties)
     noise = -n * np.log(power.clip(min=1e-300)) / 2 + np.log(NOISE_PRIOR)
     flat = np.concatenate([evidence.swapaxes(0, 1).reshape(batch, -1, cases), noise[:, None]], axis=1)
     return softmax(flat, axis=1)[:, :-1].reshape(batch, kernels, penalties, cases).swapaxes(0, 1)

@@ -9,8 +9,7 @@ from ddbias_llm.core.learner import Array, Flags, Output
 
 WIDTH = 4.0  # of the RBF kernels, in mean squared distances: nearly linear, but bounded far from the clean set
 LATER_VIEW_SHARES = (0.0, 0.3)
-# Of a shift and a slope on the first pass, each with its prior. A wholly free line is costly without bias.
-LINE_VARIANCES = {0.1: 0.8, 3.0: 0.2}
+LINE_VARIANCES = (0.1, 3.0)  # of a shift and a slope on the first pass; a wholly free line is costly without bias
 GUIDE_VARIANCE = 1.0
 MANY_EXAMPLES = 500  # past this, a setting costs much and choosing among them gains little
 
@@ -26,8 +25,7 @@ class Kernels:
     def __init__(self, clean: Output, fix_slope: Flags, guide: Array | None = None) -> None:
         few = clean.values.shape[1] <= MANY_EXAMPLES
         self._shares = (LATER_VIEW_SHARES if few else LATER_VIEW_SHARES[-1:]) if len(clean.views) > 1 else (0.0,)
-        self._variances = list(LINE_VARIANCES) if few else [max(LINE_VARIANCES)]
-        self.priors = np.tile([LINE_VARIANCES[variance] for variance in self._variances], 2 * len(self._shares))
+        self._variances = LINE_VARIANCES if few else LINE_VARIANCES[-1:]
         self._guide = guide
         lines = self._lines(clean)
         self._centre, spread = lines.mean(-1, keepdims=True), lines.std(-1, keepdims=True)

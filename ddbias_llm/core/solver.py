@@ -34,12 +34,11 @@ def solve(kernels: Kernels, clean: Output, residuals: Array, groups: Indices, pr
 
     A `proxy` [batch, n, p] enters as a linear covariate that is zero for every query.
     """
-    matrices, priors = kernels.of(clean), kernels.priors
+    matrices = kernels.of(clean)
     if proxy is not None:
         centred = proxy - proxy.mean(1, keepdims=True)
         matrices = (matrix + variance * centred @ centred.mT for matrix in matrices for variance in PROXY_VARIANCES)
-        priors = np.repeat(priors, len(PROXY_VARIANCES))
-    ridge = AveragedRidge(matrices, groups, priors)
+    ridge = AveragedRidge(matrices, groups)
     winsorised, suspect = _winsorise(residuals, ridge.fit(residuals).held_out)
     dual, held_out = ridge.fit(winsorised)
     effect = np.zeros_like(residuals)

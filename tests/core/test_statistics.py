@@ -31,7 +31,6 @@ def error(model, queries, truth):
 
 def test_one_setting_is_kernel_ridge(monkeypatch):
     monkeypatch.setattr(gaussian, "PENALTIES", np.array([0.7]))
-    monkeypatch.setattr(gaussian, "PENALTY_PRIORS", np.ones(1))
     monkeypatch.setattr(gaussian, "NOISE_PRIOR", 1e-200)
     x, y, _, _ = draws(20, 1, batch=1)
     kernel = x @ x.mT
