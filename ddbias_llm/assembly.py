@@ -108,7 +108,7 @@ class Assembly:
             check_count("neighbours", given.neighbours, alternative=", or 'all'")
         if given.batch_size is not None:
             check_count("batch_size", given.batch_size)
-        if not (isinstance(given.seed, Integral) and 0 <= given.seed < 2**32):
+        if not (isinstance(given.seed, Integral) and 0 <= int(given.seed) < 2**32):
             raise InputError(f"seed={given.seed!r} must be a whole number from 0 to 2**32 - 1.")
         if given.second_pass == "solve" and given.neighbours != DEFAULT_NEIGHBOURS:
             warn(f"neighbours={given.neighbours!r} has no effect with second_pass='solve', which shows no examples.")
