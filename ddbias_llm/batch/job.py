@@ -22,7 +22,7 @@ from ddbias_llm.predictor import CHUNK_ROWS, Predictor, as_details
 from ddbias_llm.progress import progress
 from ddbias_llm.tables import Table, write_parts
 
-PART_ROWS = 512  # for each process; a kill loses at most this much
+PART_ROWS = 512  # for each process; a kill loses at most one part
 
 
 def check_destination(output: Path | None, inputs: Sequence[Path | None], resume: bool, team: Team) -> None:

@@ -7,8 +7,9 @@ cut short is not JSON, and is computed again.
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ddbias_llm.batch.identity import Identity
 from ddbias_llm.core.learner import Array
@@ -23,7 +24,8 @@ class Journal:
         self.path, self._identity, self.done = path, identity, 0
         self._file: BinaryIO | None = None
         if path.exists() and resume:
-            self._check_same_run()
+            if reason := self._obstacle():
+                raise InputError(f"Cannot resume: {reason} {path}. Undo that, or leave out --resume to start again.")
             self._file = path.open("a+b")
             self.done = sum(1 for _ in self.rows())
         elif path.exists():
@@ -60,13 +62,11 @@ class Journal:
         if self._file is not None:
             self._file.close()
 
-    def _check_same_run(self) -> None:
-        with self.path.open("rb") as file:
-            try:
-                header: dict[str, Any] = json.loads(file.readline())
-                changed = header.pop("format") != FORMAT or self._identity.difference(Identity(**header))
-            except (AttributeError, KeyError, TypeError, ValueError):
-                changed = True
-        if changed:
-            reason = f"{changed} has changed since" if isinstance(changed, str) else "this release did not write"
-            raise InputError(f"Cannot resume: {reason} {self.path}. Undo that, or leave out --resume to start again.")
+    def _obstacle(self) -> str | None:
+        """Why this run cannot go on from the file, in words that its name follows."""
+        with self.path.open("rb") as file, suppress(AttributeError, KeyError, TypeError, ValueError):
+            header = json.loads(file.readline())
+            if header.pop("format") == FORMAT:
+                changed = self._identity.difference(Identity(**header))
+                return changed and f"{changed} has changed since"
+        return "this release did not write"

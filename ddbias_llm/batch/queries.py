@@ -48,8 +48,8 @@ class Queries:
 
     def of(self, part: Table) -> tuple[pd.Series, pd.Series | None]:
         """The items and the scores."""
-        texts = pd.DataFrame({field: part.column(column) for field, column in self._columns.items()})
-        return as_items(texts, "texts"), part.numbers(self._scores, self._marks) if self._scores else None
+        items = as_items(part.texts(self._columns), "texts")
+        return items, part.numbers(self._scores, self._marks) if self._scores else None
 
     def _check_unchanged(self) -> None:
         if _stamp(self._file.path) != self._stamp:

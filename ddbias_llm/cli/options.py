@@ -93,13 +93,11 @@ class TextOptions:
 
     def read(self, path: Path, fields: tuple[str, ...], others: list[str]) -> tuple["Table", "pd.DataFrame"]:
         """A table with the `others` columns, and its rows under the names of the prompt's fields."""
-        import pandas as pd
-
         from ddbias_llm.tables import read_table
 
         columns = self.columns(fields)
         table = read_table(path, [*columns.values(), *others], self.encoding)
-        return table, pd.DataFrame({field: table.column(column) for field, column in columns.items()})
+        return table, table.texts(columns)
 
     def columns(self, fields: tuple[str, ...]) -> dict[str, str]:
         """The column that fills each field."""

@@ -44,12 +44,11 @@ class Kernels:
         """Each kernel between `output` and the clean examples, [batch, m, n]."""
         z = (self._lines(output) - self._centre) * self._per_unit
         slope, *guided = z[..., None] * self._clean_z[:, :, None, :]
+        lines = [variance * (1 + slope) + GUIDE_VARIANCE * sum(guided) for variance in self._variances]
         for similarity, mean, squaring in zip(self._similarities(output), self._means, self._squaring, strict=True):
             centred = similarity - mean
             for kernel in (centred, centred @ squaring):
-                yield from (
-                    kernel + variance * (1 + slope) + GUIDE_VARIANCE * sum(guided) for variance in self._variances
-                )
+                yield from (kernel + line for line in lines)
 
     def _similarities(self, output: Output) -> Iterator[Array]:
         """For each mixture of the views, less each row's mean."""

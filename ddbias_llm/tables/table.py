@@ -1,7 +1,7 @@
 """A user's table, whose cells stay what they were in the file."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -32,6 +32,10 @@ class Table:
     def column(self, name: str) -> pd.Series:
         """Found whatever its header's case and outer spaces, and given as text."""
         return self._cells_of(name).map(as_text).astype(str).rename(name)
+
+    def texts(self, columns: Mapping[str, str]) -> pd.DataFrame:
+        """The rows under the names of a prompt's fields. `columns` names the one that fills each."""
+        return pd.DataFrame({field: self.column(column) for field, column in columns.items()})
 
     def _cells_of(self, name: str) -> pd.Series:
         headers = list(self.cells.columns)
