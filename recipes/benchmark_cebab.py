@@ -22,7 +22,6 @@ from ddbias_llm.tasks.cebab_readers import readers
 from ddbias_llm.tasks.cebab_report import write_report
 
 LARGER_READERS = ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-1.7B")
-EPISODES = TrainingOptions(epochs=0.1, batch_size=1, episodes=320, learning_rate=6e-4)
 
 app = new_app()
 
@@ -42,7 +41,7 @@ def main(
     for name in TASKS:
         print(f"Task {name}", file=sys.stderr)
         task = load_task(name, data)
-        biased = zero_shot_model if task.train is None else trained(model, task, runs / name, TrainingOptions())
+        biased = zero_shot_model if task.train is None else trained(model, task, runs / name)
         confounded = load_task("diner", data).train if task.train is None else task.train
         benchmark = Benchmark(task, biased, embedder, runs / "cache", draws, confounded)
         studies["cheap"] += benchmark.cheap_methods()
@@ -55,17 +54,15 @@ def main(
             studies["false alarms"] += cebab_trust.false_alarms(benchmark)
             studies["real labels"] += cebab_trust.real_labels(benchmark)
             studies["selection"] += benchmark.selection()
-            models = {Path(one).name: one for one in (model, *(LARGER_READERS if reader is None else reader))}
-            models[f"{Path(model).name} after episodes"] = trained(model, task, runs / "episodes", EPISODES)
-            studies["readers"] += readers(benchmark, models)
+            studies["readers"] += readers(benchmark, [model, *(LARGER_READERS if reader is None else reader)])
     write_report({study: pd.DataFrame(records) for study, records in studies.items()}, draws, output)
     print(f"Wrote {output / 'results.md'} and {output / 'cebab.png'}.", file=sys.stderr)
 
 
-def trained(model: str, task: CebabTask, folder: Path, options: TrainingOptions) -> str:
+def trained(model: str, task: CebabTask, folder: Path) -> str:
     assert task.train is not None
-    rows = training_set(task.train[["text"]], task.train["label"], [task.dev, task.test], task.train["service"])
-    finetune(model, rows, task.settings, folder / "model", options)
+    rows = training_set(task.train[["text"]], task.train["label"], [task.dev, task.test])
+    finetune(model, rows, task.settings, folder / "model", TrainingOptions())
     return str(folder / "model")
 
 

@@ -48,11 +48,9 @@ def main(
     if task and not train:
         if group or label_column != "label":
             raise InputError("--group and --label-column describe a --train table, and do not apply to a --task.")
-        settings, table, held_out = built_task(task, data, settings)
+        settings, inputs, labels, held_out = built_task(task, data, settings)
         held_out += [text.read(path, settings.fields, [])[1] for path in exclude or []]
-        # CEBaB's bias goes with mentions of the service, so episodes must not teach that rule.
-        barred = table["service"] if task in cebab.TASKS else None
-        rows = training_set(table[list(settings.fields)], table["label"], held_out, barred)
+        rows = training_set(inputs, labels, held_out)
     elif train and not (task or data):
         if group and not exclude:
             raise InputError("--group says which rows go with those of --exclude, but nothing is excluded.")
@@ -68,7 +66,7 @@ def main(
 
 def built_task(
     name: str, data: Path | None, given: PromptSettings
-) -> tuple[PromptSettings, pd.DataFrame, list[pd.DataFrame]]:
+) -> tuple[PromptSettings, pd.DataFrame, pd.Series, list[pd.DataFrame]]:
     check_choice("--task", name, [*cebab.TASKS, *yelp.TASKS])
     task: cebab.CebabTask | yelp.YelpTask
     if name in cebab.TASKS:
@@ -84,7 +82,7 @@ def built_task(
     settings = given.over(task.settings)
     if unknown := set(settings.fields) - set(task.train.columns):
         raise InputError(f"The task {name} has the columns {list(task.train.columns)}, and not {sorted(unknown)}.")
-    return settings, task.train, held_out
+    return settings, task.train[list(settings.fields)], task.train["label"], held_out
 
 
 def own_table(

@@ -6,27 +6,23 @@ import pandas as pd
 from datasets import Dataset
 
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.inputs import as_items, as_numbers, as_rows, check_filled, text_key
+from ddbias_llm.inputs import as_items, as_numbers, as_rows, is_blank, name_rows, text_key
 
 
-def training_set(
-    inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.DataFrame] = (), barred: pd.Series | None = None
-) -> Dataset:
+def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.DataFrame] = ()) -> Dataset:
     """Columns `name`, `row` and `label`. `inputs` has a column for each of the prompt's fields, in their order.
 
-    A row whose text is also in one of the `held_out` tables is left out. `barred` marks a trait that no episode
-    may be about, and becomes a column too.
+    A row whose text is also in one of the `held_out` tables is left out.
     """
     fields = list(inputs.columns)
     rows = as_rows(as_items(inputs, "texts"), fields)
-    check_filled(rows, inputs.index, "training rows")
-    taken = {text_key(row) for table in held_out for row in as_rows(as_items(table, "texts"), fields)}
-    kept = [index for index, row in enumerate(rows) if text_key(row) not in taken]
+    if blank := [name for name, row in zip(inputs.index, rows, strict=True) if is_blank(row)]:
+        raise InputError(f"The training set has no text in {name_rows(blank)}; fill it in or remove the row.")
+    barred = {text_key(row) for table in held_out for row in as_rows(as_items(table, "texts"), fields)}
+    kept = [index for index, row in enumerate(rows) if text_key(row) not in barred]
     if not kept:
         raise InputError("There are no training rows" + (" once the held-out ones are left out." if rows else "."))
     if len(kept) < len(rows):
         warn(f"{len(rows) - len(kept)} training rows were left out, because their texts are among the held-out ones.")
     columns = {"name": list(map(str, inputs.index)), "row": rows, "label": as_numbers(labels, "label")}
-    if barred is not None:
-        columns["barred"] = barred.to_numpy(dtype=bool)
     return Dataset.from_dict(columns).select(kept)

@@ -1,7 +1,6 @@
 """The loss: on the very reading that the pipeline takes, through the same forward passes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,35 +13,21 @@ from ddbias_llm.lm.scale import Scale
 ERROR_UNITS_PER_SCALE = 6  # so that the squared error weighs alike on every scale
 
 
-class Lesson(NamedTuple):
-    """Prompts with the numbers, on the trie's scale, that should follow them."""
-
-    requests: Sequence[Request]
-    targets: Tensor
-    trie: NumberTrie
-    weight: float = 1.0
-    nested: bool = False  # each prompt extends the one before, so that all are best scored in one pack
-
-
 class Objective(torch.nn.Module):
     """A module, so that one call is one forward pass to the distributed wrapper, however many packs it takes."""
 
-    def __init__(self, local: LocalModel) -> None:
+    def __init__(self, local: LocalModel, trie: NumberTrie) -> None:
         super().__init__()
         self.model = local.model
-        self._local = local
+        self._local, self._trie = local, trie
 
-    def forward(self, lessons: Sequence[Lesson]) -> Tensor:
-        return torch.stack([lesson.weight * self._loss(lesson) for lesson in lessons]).sum().float()
-
-    def _loss(self, lesson: Lesson) -> Tensor:
-        requests, targets, trie = lesson[:3]
+    def forward(self, requests: Sequence[Request], targets: Tensor) -> Tensor:
         whole = [Request((), request.prefix + request.body) for request in requests]  # checkpointing drops caches
         losses = [
-            reading_loss(trie.read(scored.log_probabilities), targets.cpu()[scored.indices], trie.scale)
-            for scored in self._local.run(whole, trie, tokens=self._local.window if lesson.nested else None)
+            reading_loss(self._trie.read(scored.log_probabilities), targets.cpu()[scored.indices], self._trie.scale)
+            for scored in self._local.run(whole, self._trie)
         ]
-        return torch.cat(losses).mean()
+        return torch.cat(losses).mean().float()
 
 
 def reading_loss(reading: Reading, targets: Tensor, scale: Scale) -> Tensor:

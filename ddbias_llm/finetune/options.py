@@ -11,9 +11,6 @@ DEFAULT_MODEL = "meta-llama/Llama-3.2-3B"
 @dataclass(frozen=True)
 class TrainingOptions:
     epochs: Annotated[float, Option(min=0.001, max=1000, help="Passes over the training rows.")] = 1.0
-    episodes: Annotated[
-        int, Option(min=0, help="Residual prompts with invented biases to train on too, spread over the steps.")
-    ] = 0
     batch_size: Annotated[int, Option(min=1, help="Rows in one forward pass, on each process.")] = 8
     gradient_accumulation: Annotated[int, Option(min=1, help="Batches in one step.")] = 1
     learning_rate: Annotated[

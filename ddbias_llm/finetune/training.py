@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,10 +17,10 @@ from transformers import get_cosine_schedule_with_warmup
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.finetune.adapter import add_adapter
 from ddbias_llm.finetune.checkpoint import CHECKPOINT, RunFolder
-from ddbias_llm.finetune.curriculum import Curriculum
-from ddbias_llm.finetune.objective import Lesson, Objective
+from ddbias_llm.finetune.objective import Objective
 from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.inputs import check_within
+from ddbias_llm.lm.encoding import Encoder
 from ddbias_llm.lm.loading import load_model
 from ddbias_llm.lm.settings import PromptSettings, find_file
 from ddbias_llm.progress import progress
@@ -31,8 +32,8 @@ WARM_UP_SHARE = 0.1
 def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, options: TrainingOptions) -> None:
     """Train an adapter on a `training_set` and leave it in `output`, resuming the same run if it was begun there."""
     labels = np.array(rows["label"][:])
-    resolved = settings.resolve(labels)
-    check_within(labels, rows["name"][:], *resolved.label_range)
+    wording, scale, label_range = resolved = settings.resolve(labels)
+    check_within(labels, rows["name"][:], *label_range)
     if find_file(model, "adapter_config.json"):
         raise InputError(f"{model!r} is an adapter; fine-tune its base model, or merge the two first.")
     model = str(Path(model).resolve()) if Path(model).is_dir() else model  # the adapter must find it from anywhere
@@ -41,12 +42,13 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
         mixed_precision=options.mixed_precision,
         kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
     )
+    batches = _batches(len(rows), accelerator.num_processes, options)
     folder = RunFolder(output, _fingerprint(model, rows, settings, options, accelerator.num_processes))
     if folder.finished:
         return
 
-    local = load_model(model, device=accelerator.device, trainable=True)
-    curriculum = Curriculum(local, rows, resolved, options, accelerator.num_processes)
+    local = load_model(model, device=accelerator.device)
+    encoder = Encoder(local.tokenizer, wording, scale, local.window)
     local.packed_reach  # noqa: B018  decided while the model is still untouched
     torch.manual_seed(options.seed)
     adapted = add_adapter(local.model, options.rank, options.layers)
@@ -57,12 +59,14 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
     if accelerator.is_main_process:
         folder.claim()
 
+    targets = torch.tensor(np.interp(labels, label_range, (scale.low, scale.high)))
     rate = options.learning_rate or RATE_TIMES_WIDTH / max(local.config.hidden_size, 576)
-    _Run(accelerator, folder, options).train(Objective(local).train(), curriculum, rate)
+    run = _Run(accelerator, folder, options, encoder, rows, targets)
+    run.train(Objective(local, encoder.trie).train(), batches, rate)
 
     if accelerator.is_main_process:
-        if shortened := curriculum.encoder.shortened:
-            warn(f"{len(shortened)} rows were too long for the model's {local.window} tokens, and shortened.")
+        if encoder.shortened:
+            warn(f"{len(encoder.shortened)} rows were too long for the model's {local.window} tokens, and shortened.")
         adapted.save_pretrained(output)
         local.tokenizer.save_pretrained(output)
         resolved.as_settings(settings).save(output)  # last, since it marks the run as finished
@@ -76,9 +80,12 @@ class _Run:
     accelerator: Accelerator
     folder: RunFolder
     options: TrainingOptions
+    encoder: Encoder
+    rows: Dataset
+    targets: torch.Tensor
 
-    def train(self, objective: Any, curriculum: Curriculum, rate: float) -> None:
-        accelerator, steps = self.accelerator, curriculum.steps
+    def train(self, objective: Any, batches: np.ndarray, rate: float) -> None:
+        accelerator, steps = self.accelerator, len(batches)
         weights = [weight for weight in objective.parameters() if weight.requires_grad]
         optimiser = torch.optim.AdamW(weights, lr=rate, weight_decay=0)
         schedule = get_cosine_schedule_with_warmup(optimiser, int(WARM_UP_SHARE * steps), steps)
@@ -88,7 +95,7 @@ class _Run:
         with progress("Training", initial=done, total=steps, disable=not accelerator.is_main_process) as bar:
             for step in range(done, steps):
                 torch.manual_seed(self.options.seed + step)  # so that dropout is the same after resuming
-                loss = self._accumulate(objective, curriculum.lessons(step, accelerator.process_index))
+                loss = self._accumulate(objective, batches[step, accelerator.process_index])
                 accelerator.clip_grad_norm_(weights, 1.0)
                 optimiser.step()
                 optimiser.zero_grad()
@@ -98,20 +105,29 @@ class _Run:
                 bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
                 bar.update()
 
-    def _accumulate(self, objective: Any, batches: list[list[Lesson]]) -> float:
+    def _accumulate(self, objective: Any, batches: np.ndarray) -> float:
         total = 0.0
-        for count, lessons in enumerate(batches, start=1):
+        for count, batch in enumerate(batches, start=1):
+            requests = self.encoder.requests([], [tuple(row) for row in self.rows[batch]["row"]])
             with nullcontext() if count == len(batches) else self.accelerator.no_sync(objective):
-                loss = objective(lessons) / len(batches)
+                loss = objective(requests, self.targets[batch]) / len(batches)
                 self.accelerator.backward(loss)
             total += loss.item()
         return total
 
 
+def _batches(count: int, processes: int, options: TrainingOptions) -> np.ndarray:
+    """Row indices [steps, processes, accumulated batches, batch size]. The next epoch fills up the last step."""
+    shape = (processes, options.gradient_accumulation, options.batch_size)
+    needed = math.ceil(count * options.epochs / math.prod(shape)) * math.prod(shape)
+    rng = np.random.default_rng(options.seed)
+    order = np.concatenate([rng.permutation(count) for _ in range(math.ceil(needed / count))])
+    return order[:needed].reshape(-1, *shape)
+
+
 def _fingerprint(model: str, rows: Dataset, settings: PromptSettings, options: TrainingOptions, processes: int) -> str:
     """Of all that decides the result. How a step's rows are shared out does not, so that may change on resuming."""
     decisive = {name: getattr(options, name) for name in ("epochs", "learning_rate", "rank", "layers", "seed")}
-    decisive |= {"episodes": options.episodes} if options.episodes else {}
     step_rows = options.batch_size * options.gradient_accumulation * processes
     digest = hashlib.sha256(json.dumps([model, asdict(settings), decisive, step_rows]).encode())
     for batch in rows.iter(1000):

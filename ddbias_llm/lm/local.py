@@ -64,13 +64,7 @@ class LocalModel:
         return LocalQuestioner(self, Encoder(self.tokenizer, wording, scale, self.window))
 
     def run(
-        self,
-        requests: Sequence[Request],
-        trie: NumberTrie,
-        *,
-        batch_size: int | None = None,
-        tokens: int | None = None,
-        features: bool = False,
+        self, requests: Sequence[Request], trie: NumberTrie, *, batch_size: int | None = None, features: bool = False
     ) -> Iterator[Scored]:
         """Score each request once, in batches of any order. They are halved, for good, if memory runs out."""
         reach = self.packed_reach - max(map(len, trie.branches))
@@ -79,7 +73,7 @@ class LocalModel:
             waiting = {index for index, fits in enumerate(packable) if fits == packed}
             while waiting:
                 chosen = sorted(waiting)
-                budget = Budget(max(1, (tokens or self._pack_tokens) >> self._halvings), batch_size or len(requests))
+                budget = Budget(max(1, self._pack_tokens >> self._halvings), batch_size or len(requests))
                 try:
                     for scored in path(self.model, [requests[index] for index in chosen], trie, budget, features):
                         self._check_finite(scored)

@@ -1,6 +1,6 @@
 """The residual prompt on `planted`, read by other models than the one that made the first pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -15,13 +15,13 @@ from ddbias_llm.tasks.cebab_benchmark import DEAR_QUERIES, SIZES, Benchmark, Rec
 DTYPE = "int8"  # in float32 the largest reader would take half an hour on a core
 
 
-def readers(benchmark: Benchmark, models: Mapping[str, str]) -> Iterator[Record]:
-    """One draw, since a large reader takes many minutes. `models` gives each one's name in the table."""
+def readers(benchmark: Benchmark, models: Sequence[str]) -> Iterator[Record]:
+    """One draw, since a large reader takes many minutes."""
     clean, queries = benchmark.draw(SIZES[-1], 0), benchmark.test[:DEAR_QUERIES]
     first = benchmark.model.alone(rows_of(queries)).values[0]
     yield benchmark.score(queries, first, reader="none: the first pass", shown="all shown")
-    for name, model in models.items():
-        reader = _reader(model, benchmark.folder)
+    for model in models:
+        name, reader = Path(model).name, _reader(model, benchmark.folder)
         for shown, neighbours in {"all shown": "all", "8 nearest": 8}.items():
             core = fit_core(
                 benchmark.model,

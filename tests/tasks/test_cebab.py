@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from ddbias_llm.errors import InputError
-from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.tasks import cebab, cebab_benchmark
 from recipes import benchmark_cebab
 from tests import tiny
@@ -66,7 +65,6 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
     monkeypatch.setattr("ddbias_llm.tasks.cebab_trust.DRAWS_FACTOR", 3)
     monkeypatch.setattr(cebab_benchmark, "DEAR_QUERIES", 6)
     monkeypatch.setattr("ddbias_llm.tasks.cebab_readers.DEAR_QUERIES", 6)
-    monkeypatch.setattr(benchmark_cebab, "EPISODES", TrainingOptions(epochs=0.1, episodes=2))
     monkeypatch.setattr("ddbias_llm.core.ddbias.MAX_EXAMPLES_TO_TRY_PROMPT", 0)
     monkeypatch.setattr(cebab_benchmark, "SentenceEncoder", lambda _: lambda rows: np.eye(len(rows)))
 
