@@ -6,7 +6,8 @@ that such a mask cannot describe. Both keep gradients, so fine-tuning uses them 
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ddbias_llm.lm.attention import SparseMask
 from ddbias_llm.lm.encoding import Request
 from ddbias_llm.lm.numbers import NumberTrie, Tokens
 from ddbias_llm.lm.packing import Budget, Pack, packs
+from ddbias_llm.lm.products import only_at
 
 SHORT_PREFIX = 4  # tokens; repeating these in every pack costs less than a cache
 
@@ -29,22 +31,29 @@ class Scored(NamedTuple):
 
 
 def run_packed(
-    model: Any, requests: Sequence[Request], trie: NumberTrie, budget: Budget, features: bool
+    model: Any,
+    requests: Sequence[Request],
+    trie: NumberTrie,
+    budget: Budget,
+    features: bool,
+    map_packs: Callable[..., Iterator[Scored]] = map,
 ) -> Iterator[Scored]:
+    def score(batch: list[int], prompts: dict[int, Tokens], prefix: Tokens, cache: _PrefixCache | None) -> Scored:
+        pack = Pack([prompts[index] for index in batch], trie.branches)
+        offset = 0 if cache is None else len(prefix)
+        logits, states = _run_pack(model, cache, offset, pack, features)
+        summary = None
+        if features:
+            spans = [path[_pooled_from(len(prefix), offset + len(path)) - offset :] for path in pack.paths]
+            summary = _summarise(states, 0, spans, [answer[trie.anchor] for answer in pack.answers])
+        return Scored(batch, trie.select(logits), summary)
+
     by_prefix = sorted(range(len(requests)), key=lambda index: requests[index].prefix)
     for prefix, indices in groupby(by_prefix, key=lambda index: requests[index].prefix):
-        cached = prefix if len(prefix) > SHORT_PREFIX else ()
-        cache = _cache_prefix(model, cached) if cached else None
-        prompts = {index: prefix[len(cached) :] + requests[index].body for index in indices}
-        for batch in packs(prompts, len(trie.branches) - 1, budget):
-            pack = Pack([prompts[index] for index in batch], trie.branches)
-            logits, states = _run_pack(model, cache, len(cached), pack, features)
-            summary = None
-            if features:
-                starts = (_pooled_from(len(prefix), len(cached) + len(path)) - len(cached) for path in pack.paths)
-                spans = [path[start:] for path, start in zip(pack.paths, starts, strict=True)]
-                summary = _summarise(states, 0, spans, [answer[trie.anchor] for answer in pack.answers])
-            yield Scored(batch, trie.select(logits), summary)
+        cache = _PrefixCache(model, prefix) if len(prefix) > SHORT_PREFIX else None
+        prompts = {index: (prefix if cache is None else ()) + requests[index].body for index in indices}
+        batches = list(packs(prompts, len(trie.branches) - 1, budget))
+        yield from map_packs(partial(score, prompts=prompts, prefix=prefix, cache=cache), batches)
 
 
 def run_plain(
@@ -98,17 +107,28 @@ def _batches(indices: list[int], sizes: Sequence[int], budget: Budget) -> Iterat
         yield batch
 
 
-def _cache_prefix(model: Any, prefix: Tokens) -> DynamicCache:
-    cache = DynamicCache()  # without the config, so that no layer drops states outside a sliding window
-    tokens = torch.tensor([prefix], device=_device(model))
-    model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): cache})
-    return cache
+class _PrefixCache(DynamicCache):
+    """A prefix's keys and values. Later passes read them and add nothing, so that they may run side by side."""
+
+    def __init__(self, model: Any, prefix: Tokens) -> None:
+        super().__init__()  # without the config, so that no layer drops states outside a sliding window
+        self._filled = False
+        tokens = torch.tensor([prefix], device=_device(model))
+        with only_at(tokens[0, :0]):
+            model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): self})
+        self._filled = True
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if not self._filled:
+            return super().update(keys, values, layer_idx, *args, **kwargs)
+        layer = self.layers[layer_idx]
+        return torch.cat([layer.keys, keys], -2), torch.cat([layer.values, values], -2)
 
 
 def _run_pack(
-    model: Any, cache: DynamicCache | None, offset: int, pack: Pack, features: bool
+    model: Any, cache: _PrefixCache | None, offset: int, pack: Pack, features: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """Logits [queries, branches, vocabulary], and the states. The cache, of `offset` tokens, is left as it was."""
+    """Logits [queries, branches, vocabulary], and the states. The cache holds `offset` tokens."""
     size, answers, device = len(pack.tokens), torch.tensor(pack.answers), _device(model)
     mask = torch.zeros(size, offset + size, dtype=model.dtype)
     mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()), torch.finfo(model.dtype).min)
@@ -122,19 +142,18 @@ def _run_pack(
         use_cache=cache is not None,
         **{_cache_argument(model): cache},
     )
-    if cache is not None:
-        cache.crop(-size)
     return logits.view(*answers.shape, -1), states
 
 
 def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
-    """Logits at the positions `keep`, and every layer's states if `features`."""
+    """Logits at the positions `keep`, and every layer's states if `features`; the last layer's hold only there."""
     keep = keep.to(tokens.device)
     trims = "logits_to_keep" in inspect.signature(model.forward).parameters
     if trims:
         inputs["logits_to_keep"] = keep
     inputs.setdefault("attention_mask", torch.ones_like(tokens))
-    output = model(input_ids=tokens, output_hidden_states=features, **inputs)
+    with only_at(keep):
+        output = model(input_ids=tokens, output_hidden_states=features, **inputs)
     return output.logits if trims else output.logits[:, keep], output.hidden_states or ()
 
 

@@ -1,8 +1,8 @@
 """A causal LM in this process: how long a prompt it takes, and which path it can run on."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.lm.backend import MAX_PROMPT_TOKENS, ROUNDING, Answers, Job
 from ddbias_llm.lm.encoding import Encoder, Request
 from ddbias_llm.lm.forward import SHORT_PREFIX, Scored, feature_views, run_packed, run_plain
+from ddbias_llm.lm.lanes import MIN_ITEMS, side_by_side
 from ddbias_llm.lm.numbers import NumberTrie
 from ddbias_llm.lm.packing import Budget
 from ddbias_llm.lm.products import ARCHITECTURES, tunable, tune_products
@@ -31,6 +32,7 @@ class LocalModel:
         self.config = model.config.get_text_config()
         self._pack_tokens = CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS
         self._halvings = 0
+        self.map: Callable[..., Iterator[Any]] = map  # over forward passes
         self.rounding = ROUNDING["half" if model.dtype.itemsize < 4 else "float32"]
 
     @cached_property
@@ -56,6 +58,7 @@ class LocalModel:
         if tunable(self.model):
             self.packed_reach  # noqa: B018  decided before rounding can blur the comparison
             tune_products(self.model, int8)
+            self.map = side_by_side
             self.rounding = ROUNDING["int8" if int8 else "float32"]
         elif int8:
             raise InputError(f"dtype='int8' needs an x86 CPU and an architecture among {', '.join(ARCHITECTURES)}.")
@@ -69,7 +72,7 @@ class LocalModel:
         """Score each request once, in batches of any order. They are halved, for good, if memory runs out."""
         reach = self.packed_reach - max(map(len, trie.branches))
         packable = [len(request.prefix) + len(request.body) <= reach for request in requests]
-        for path, packed in ((run_packed, True), (run_plain, False)):
+        for path, packed in ((partial(run_packed, map_packs=self.map), True), (run_plain, False)):
             waiting = {index for index, fits in enumerate(packable) if fits == packed}
             while waiting:
                 chosen = sorted(waiting)
@@ -131,14 +134,18 @@ class LocalQuestioner:
         self._local, self.prompts = local, prompts
 
     def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
-        trie = self.prompts.trie
+        streams = [self._answer(number, job, features, batch_size) for number, job in enumerate(jobs)]
         with self._local.inference():
-            for number, job in enumerate(jobs):
-                requests = self.prompts.requests(job.context, job.queries)
-                for scored in self._local.run(requests, trie, batch_size=batch_size, features=features):
-                    reading = trie.read(scored.log_probabilities)
-                    answers = Answers(number, np.array(scored.indices), reading.values.numpy(), reading.mass.numpy())
-                    if scored.features is not None:
-                        views = feature_views(scored.features.shape[1], self._local.config.hidden_size)
-                        answers = answers._replace(features=scored.features.numpy(), views=views)
-                    yield answers
+            # Neighbourhoods make many jobs of a pack or two, which are mapped whole. Long ones report as they go.
+            for stream in self._local.map(list, streams) if len(jobs) >= MIN_ITEMS else streams:
+                yield from stream
+
+    def _answer(self, number: int, job: Job, features: bool, batch_size: int | None) -> Iterator[Answers]:
+        trie, requests = self.prompts.trie, self.prompts.requests(job.context, job.queries)
+        for scored in self._local.run(requests, trie, batch_size=batch_size, features=features):
+            reading = trie.read(scored.log_probabilities)
+            answers = Answers(number, np.array(scored.indices), reading.values.numpy(), reading.mass.numpy())
+            if scored.features is not None:
+                views = feature_views(scored.features.shape[1], self._local.config.hidden_size)
+                answers = answers._replace(features=scored.features.numpy(), views=views)
+            yield answers

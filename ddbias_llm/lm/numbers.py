@@ -18,6 +18,7 @@ from ddbias_llm.lm.scale import Scale
 
 Tokens = tuple[int, ...]
 
+_NORMALISED_ROWS = 16  # at once; more leave the processor's caches, and cost as much as forming the logits
 _DIGIT_TOKEN = re.compile(r"(\D*)([0-9]+)")
 
 
@@ -72,7 +73,8 @@ class NumberTrie:
         """Keep the log-probabilities that `read` needs: [queries, branches, vocabulary] -> [queries, options]."""
         logits = logits.float()
         branch, token = self._option_branch.to(logits.device), self._option_token.to(logits.device)
-        return logits[:, branch, token] - logits.logsumexp(-1)[:, branch]
+        totals = torch.cat([rows.logsumexp(-1) for rows in logits.flatten(0, 1).split(_NORMALISED_ROWS)])
+        return logits[:, branch, token] - totals.view(logits.shape[:2])[:, branch]
 
     def read(self, log_probabilities: Tensor) -> Reading:
         option = log_probabilities.cpu().double().clamp(min=-200).exp()

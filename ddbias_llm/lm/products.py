@@ -7,7 +7,9 @@ They use the operators that `torch.compile` emits.
 import math
 import platform
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -36,6 +38,8 @@ ROTATED_CHANNELS = 32
 # Without VNNI instructions, two products of 8 bits by 8 overflow the 16 that hold their sum.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
 
+_positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)
+
 
 def tunable(model: Any) -> bool:
     has_kernels = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
@@ -50,11 +54,43 @@ def tune_products(model: Any, int8: bool) -> None:
         weight = (module.weight.T if isinstance(module, Conv1D) else module.weight).detach().contiguous()
         bias = None if module.bias is None else module.bias.detach().clone()
         base.set_submodule(name, (Int8Linear if int8 else PackedLinear)(weight, bias))
+    feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
+    for name in feed_forwards:
+        base.set_submodule(name, FeedForward(base.get_submodule(name), last=name == feed_forwards[-1]))
     if int8:  # the head stays exact, and the memory saved pays for a packed copy of it
         head = model.get_output_embeddings()
         model.set_output_embeddings(
             PackedLinear(head.weight.detach(), None if head.bias is None else head.bias.detach())
         )
+
+
+@contextmanager
+def only_at(positions: Tensor) -> Iterator[None]:
+    """Tell a tuned model that its last layer's output is read at these positions alone."""
+    token = _positions.set(positions)
+    try:
+        yield
+    finally:
+        _positions.reset(token)
+
+
+class FeedForward(nn.Module):
+    """Runs block by block, which keeps its wide inner states in the processor's caches.
+
+    No later token depends on the `last` layer's, so that one skips the positions that are not read.
+    """
+
+    def __init__(self, whole: nn.Module, last: bool) -> None:
+        super().__init__()
+        self.whole, self._last = whole, last
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self._last or (positions := _positions.get()) is None:
+            return _in_blocks(self.whole, inputs)
+        outputs = torch.zeros_like(inputs)
+        if len(positions):
+            outputs[:, positions] = _in_blocks(self.whole, inputs[:, positions])
+        return outputs
 
 
 class PackedLinear(nn.Module):
@@ -106,11 +142,11 @@ class Int8Linear(nn.Module):
         return type(self), (_rotate(self._levels * self._scales[:, None]), self.bias)
 
 
-def _in_blocks(multiply: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+def _in_blocks(apply: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     parts = []
     for rows in inputs.reshape(-1, inputs.shape[-1]).split(ROW_COUNTS[-1]):
         padding = next(count for count in ROW_COUNTS if count >= len(rows)) - len(rows)
-        parts.append(multiply(nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows)[: len(rows)])
+        parts.append(apply(nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows)[: len(rows)])
     return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*inputs.shape[:-1], -1)
 
 

@@ -1,6 +1,8 @@
 """Where and in what precision a model runs."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
 from ddbias_llm.lm import products
+from ddbias_llm.lm.lanes import side_by_side
 from ddbias_llm.lm.loading import load_model
 from tests import tiny
 
@@ -111,3 +114,47 @@ def test_batches_are_halved_for_good_when_memory_runs_out(make_pipe, architectur
     assert sum(size > 100 for size in sizes) == 2
     with pytest.raises(InputError, match="out of memory on a single text"):
         pipe.predict(TEXTS[-1:])
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@on_x86
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("passes", [("context", "solve"), ("alone", "prompt")], ids=["one prefix", "many"])
+def test_passes_side_by_side_keep_the_numbers(make_pipe, tmp_path, architecture, passes, two_threads):
+    pipes = (
+        make_pipe(model, first_pass=passes[0], second_pass=passes[1], batch_size=2, **options)
+        for model, options in ((tiny.save(tmp_path, architecture), {"device": "cpu"}), (tiny.model(architecture), {}))
+    )
+    tuned, exact = (pipe.fit(tiny.TEXTS[30:46], tiny.LABELS[30:46]).predict(TEXTS) for pipe in pipes)
+    np.testing.assert_allclose(tuned, exact, atol=1e-3)
+
+
+def test_lanes_share_the_threads_and_give_them_back(two_threads):
+    together = threading.Barrier(2, timeout=10)
+
+    def look(item):
+        together.wait()
+        return item, torch.get_num_threads(), torch.is_grad_enabled()
+
+    assert list(side_by_side(look, range(8))) == [(item, 1, False) for item in range(8)]
+    with ThreadPoolExecutor(1) as new:
+        assert torch.get_num_threads() == new.submit(torch.get_num_threads).result() == 2
+
+
+def test_lanes_stop_soon_after_a_failure(two_threads):
+    begun = []
+
+    def fail(item):
+        begun.append(item)
+        raise InputError("broken")
+
+    with pytest.raises(InputError, match="broken"):
+        list(side_by_side(fail, range(100)))
+    assert len(begun) <= 3
