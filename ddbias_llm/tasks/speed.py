@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing import get_context
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import httpx
 import numpy as np
@@ -57,6 +57,28 @@ class InProcess:
 
     def __call__(self, work: Work) -> Any:
         return self.pool.submit(self._method, work).result()
+
+
+class LlamaSetting(NamedTuple):
+    slots: int
+    flash_attention: str
+    cache_type: str
+
+    def options(self) -> list[str]:
+        """Without one cache for all slots, texts of different lengths are hardly batched.
+
+        Each slot keeps its last prompt. The store of older ones is off, as no text repeats.
+        """
+        cache = ["--kv-unified", "-ctk", self.cache_type, "-ctv", self.cache_type, "--cache-ram", "0"]
+        return ["--parallel", str(self.slots), "-fa", self.flash_attention, "--ctx-size", "8192", *cache]
+
+
+LLAMA_SETTINGS = [
+    LlamaSetting(16, "on", "f32"),
+    LlamaSetting(16, "on", "f16"),
+    LlamaSetting(1, "on", "f16"),
+    LlamaSetting(1, "off", "f32"),
+]
 
 
 class LlamaServer:
