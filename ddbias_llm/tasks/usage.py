@@ -8,7 +8,7 @@ from threading import Event, Thread
 
 import psutil
 
-SAMPLE_SECONDS = 0.05
+SAMPLE_SECONDS = 0.25  # looking for children takes milliseconds, which the measured work would lose
 
 
 @dataclass
