@@ -10,14 +10,15 @@ from ddbias_llm.core.learner import Array, Flags, Indices
 NO_CORRECTION_PRIOR = 0.1
 MEDIAN_PRIOR = 0.5
 MIN_WEIGHT = 0.15  # a candidate with less is not run
+RIVAL_STANDARD_ERRORS = 2  # at one, most challengers were lucky, and lost on new texts
 
 
 def rivals(challenger: Array, holder: Array, residuals: Array) -> Flags:
-    """Whether held-out predictions beat both `holder`'s and zero by a standard error, [batch]."""
+    """Whether held-out predictions beat both `holder`'s and zero clearly, [batch]."""
     verdicts = []
     for other in (holder, 0):
         gain = np.abs(residuals - other) - np.abs(residuals - challenger)
-        verdicts.append(gain.mean(1) > gain.std(1) / np.sqrt(gain.shape[1]) + 1e-12)
+        verdicts.append(gain.mean(1) > RIVAL_STANDARD_ERRORS * gain.std(1) / np.sqrt(gain.shape[1]) + 1e-12)
     return verdicts[0] & verdicts[1]
 
 
