@@ -14,7 +14,8 @@ import torch
 LANES = 2
 MIN_ITEMS = 6  # with fewer, the lane that is idle at the end costs more than the two gain
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

@@ -12,7 +12,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.lm.backend import MAX_PROMPT_TOKENS, ROUNDING, Answers, Job
 from ddbias_llm.lm.encoding import Encoder, Request
 from ddbias_llm.lm.forward import SHORT_PREFIX, Scored, feature_views, run_packed, run_plain
-from ddbias_llm.lm.lanes import MIN_ITEMS, side_by_side
+from ddbias_llm.lm.lanes import side_by_side
 from ddbias_llm.lm.numbers import NumberTrie
 from ddbias_llm.lm.packing import Budget
 from ddbias_llm.lm.products import ARCHITECTURES, tunable, tune_products
@@ -22,6 +22,7 @@ from ddbias_llm.lm.wording import Wording
 # On a CPU, longer packs lose in the processor's caches what their larger products gain.
 CPU_PACK_TOKENS = 384
 GPU_PACK_TOKENS = 4096
+SMALL_JOB_QUERIES = 64  # such jobs, as neighbourhoods make, have too few packs to share out, and are mapped whole
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -134,11 +135,16 @@ class LocalQuestioner:
         self._local, self.prompts = local, prompts
 
     def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
-        streams = [self._answer(number, job, features, batch_size) for number, job in enumerate(jobs)]
+        small: list[Iterator[Answers]] = []
         with self._local.inference():
-            # Neighbourhoods make many jobs of a pack or two, which are mapped whole. Long ones report as they go.
-            for stream in self._local.map(list, streams) if len(jobs) >= MIN_ITEMS else streams:
-                yield from stream
+            for number, job in enumerate(jobs):
+                stream = self._answer(number, job, features, batch_size)
+                if len(job.queries) <= SMALL_JOB_QUERIES:
+                    small.append(stream)
+                else:
+                    yield from stream
+            for answers in self._local.map(list, small):
+                yield from answers
 
     def _answer(self, number: int, job: Job, features: bool, batch_size: int | None) -> Iterator[Answers]:
         trie, requests = self.prompts.trie, self.prompts.requests(job.context, job.queries)
