@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,21 +59,22 @@ class CachedModel:
         self.identity = [weights_of(model), repr(settings), str(self.local.model.dtype)]
         self._folder = folder
         self._index = {row: index for index, row in enumerate(dict.fromkeys(rows))}
-        distinct = list(self._index)
+        self._known = self.read_others(list(self._index))
+
+    def read_others(self, rows: Sequence[Row]) -> Output:
+        """Any rows, behind no examples. They are kept on disk but not in memory."""
         parts = [
-            cached(folder, [self.identity, part], lambda part=part: self._read(part))  # type: ignore[misc]
-            for part in (distinct[start : start + PART_ROWS] for start in range(0, len(distinct), PART_ROWS))
+            cached(self._folder, [self.identity, part], partial(self._read, part))
+            for part in (rows[start : start + PART_ROWS] for start in range(0, len(rows), PART_ROWS))
         ]
-        self._values, self._features = (
-            np.concatenate([part[name] for part in parts]) for name in ("values", "features")
-        )
-        self._views = tuple(parts[0]["views"])
+        values, features = (np.concatenate([part[name] for part in parts])[None] for name in ("values", "features"))
+        return Output(values, features, tuple(parts[0]["views"]))
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         if labels.shape[1]:
             return self.remembering(self.learner)(inputs, labels, queries)
         found = np.array([[self._index[row] for row in problem] for problem in queries])
-        return Output(self._values[found], self._features[found], self._views)
+        return Output(self._known.values[0, found], np.asarray(self._known.features)[0, found], self._known.views)
 
     def alone(self, rows: Sequence[Row]) -> Output:
         return read_alone(self, rows)
@@ -81,7 +83,7 @@ class CachedModel:
         """One of this model's learners, with its values kept on disk."""
         return remembering(learner, self._folder, [self.identity, type(learner).__name__])
 
-    def _read(self, rows: list[Row]) -> dict[str, Any]:
+    def _read(self, rows: Sequence[Row]) -> dict[str, Any]:
         output = read_alone(self.learner, rows)
         return {"values": output.values[0], "features": np.asarray(output.features)[0], "views": output.views}
 

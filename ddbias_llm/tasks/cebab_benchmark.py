@@ -49,8 +49,7 @@ class Benchmark:
         rows = rows_of(task.dev) + rows_of(self.test)
         self.model = CachedModel(model, task.settings, rows, folder)
         plenty = confounded.sample(min(CONFOUNDED_ROWS, len(confounded)), random_state=0)
-        seen = CachedModel(model, task.settings, rows_of(plenty), folder).alone(rows_of(plenty))
-        self._guide = learn_guide(seen, plenty["label"].to_numpy()[None])
+        self._guide = learn_guide(self.model.read_others(rows_of(plenty)), plenty["label"].to_numpy()[None])
         vectors = cached(folder, [embedder, rows], lambda: {"vectors": SentenceEncoder(embedder)(rows)})["vectors"]
         self._embedding = dict(zip(rows, vectors, strict=True))
 
