@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 from ddbias_llm.errors import InputError
@@ -51,7 +52,7 @@ class Scale:
         if step is None:
             unit = Decimal(10) ** -max(_places(low), _places(high))
             step = float(unit if span >= 2 * unit else unit / 10)
-        if not (isinstance(step, int | float) and 0 < step <= span + Decimal("1e-12")):
+        if not (isinstance(step, Real) and 0 < float(step) <= span + Decimal("1e-12")):
             raise InputError(f"step={step!r} must be above zero and no wider than scale=({low:g}, {high:g}).")
         if len(str(int(max(abs(low), abs(high))))) + max(_places(low), _places(step)) > MAX_DIGITS:
             raise InputError(
