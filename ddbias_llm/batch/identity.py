@@ -1,6 +1,7 @@
 """What two runs, or two processes of one run, must have in common for their rows to belong in one file."""
 
 import hashlib
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,10 @@ from ddbias_llm.predictor import Predictor
 
 
 class Identity(NamedTuple):
-    """The input and the settings are compared exactly. The model's numbers vary a little from machine to machine."""
+    """The input and the settings are compared exactly. The model's numbers vary a little from machine to machine.
+
+    Journals record this, so what goes into the digests is part of their format.
+    """
 
     input: str
     settings: str
@@ -20,7 +24,8 @@ class Identity(NamedTuple):
     @classmethod
     def of(cls, predictor: Predictor, input_digest: str, level: float) -> "Identity":
         core, reader = predictor.core, predictor.reader
-        settings: list[object] = [reader.prompt, reader.scored, reader.rounding, level]
+        wording, scale, label_range = reader.prompt
+        settings: list[object] = [astuple(wording), astuple(scale), label_range, reader.scored, reader.rounding, level]
         probe = predictor.probe(("A text by which to know the model.",) * len(predictor.fields))
         fit = probe.values[0]
         if core:
