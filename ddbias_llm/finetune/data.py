@@ -6,7 +6,7 @@ import pandas as pd
 from datasets import Dataset
 
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.inputs import as_items, as_numbers, as_rows, is_blank, name_rows, text_key
+from ddbias_llm.inputs import as_items, as_numbers, as_rows, check_filled, text_key
 
 
 def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.DataFrame] = ()) -> Dataset:
@@ -16,8 +16,7 @@ def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.
     """
     fields = list(inputs.columns)
     rows = as_rows(as_items(inputs, "texts"), fields)
-    if blank := [name for name, row in zip(inputs.index, rows, strict=True) if is_blank(row)]:
-        raise InputError(f"The training set has no text in {name_rows(blank)}; fill it in or remove the row.")
+    check_filled(rows, inputs.index, "training rows")
     barred = {text_key(row) for table in held_out for row in as_rows(as_items(table, "texts"), fields)}
     kept = [index for index, row in enumerate(rows) if text_key(row) not in barred]
     if not kept:

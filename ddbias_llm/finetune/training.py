@@ -47,7 +47,7 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
     if folder.finished:
         return
 
-    local = load_model(model, device=accelerator.device)
+    local = load_model(model, device=accelerator.device, trainable=True)
     encoder = Encoder(local.tokenizer, wording, scale, local.window)
     local.packed_reach  # noqa: B018  decided while the model is still untouched
     torch.manual_seed(options.seed)
