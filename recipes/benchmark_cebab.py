@@ -16,7 +16,7 @@ from ddbias_llm.finetune.data import training_set
 from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.finetune.training import finetune
 from ddbias_llm.tasks import cebab_trust
-from ddbias_llm.tasks.cebab import TASKS, CebabTask, load_task
+from ddbias_llm.tasks.cebab import TASKS, load_task
 from ddbias_llm.tasks.cebab_benchmark import Benchmark, Record
 from ddbias_llm.tasks.cebab_readers import readers
 from ddbias_llm.tasks.cebab_report import write_report
@@ -41,8 +41,12 @@ def main(
     for name in TASKS:
         print(f"Task {name}", file=sys.stderr)
         task = load_task(name, data)
-        biased = zero_shot_model if task.train is None else trained(model, task, runs / name)
-        confounded = load_task("diner", data).train if task.train is None else task.train
+        if task.train is None:
+            biased, confounded = zero_shot_model, load_task("diner", data).train
+        else:
+            rows = training_set(task.train[["text"]], task.train["label"], [task.dev, task.test])
+            finetune(model, rows, task.settings, runs / name / "model", TrainingOptions())
+            biased, confounded = str(runs / name / "model"), task.train
         benchmark = Benchmark(task, biased, embedder, runs / "cache", draws, confounded)
         studies["cheap"] += benchmark.cheap_methods()
         studies["dear"] += benchmark.dear_methods()
@@ -57,13 +61,6 @@ def main(
             studies["readers"] += readers(benchmark, [model, *(LARGER_READERS if reader is None else reader)])
     write_report({study: pd.DataFrame(records) for study, records in studies.items()}, draws, output)
     print(f"Wrote {output / 'results.md'} and {output / 'cebab.png'}.", file=sys.stderr)
-
-
-def trained(model: str, task: CebabTask, folder: Path) -> str:
-    assert task.train is not None
-    rows = training_set(task.train[["text"]], task.train["label"], [task.dev, task.test])
-    finetune(model, rows, task.settings, folder / "model", TrainingOptions())
-    return str(folder / "model")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.
     fields = list(inputs.columns)
     rows = as_rows(as_items(inputs, "texts"), fields)
     check_filled(rows, inputs.index, "training rows")
-    barred = {text_key(row) for table in held_out for row in as_rows(as_items(table, "texts"), fields)}
-    kept = [index for index, row in enumerate(rows) if text_key(row) not in barred]
+    taken = {text_key(row) for table in held_out for row in as_rows(as_items(table, "texts"), fields)}
+    kept = [index for index, row in enumerate(rows) if text_key(row) not in taken]
     if not kept:
         raise InputError("There are no training rows" + (" once the held-out ones are left out." if rows else "."))
     if len(kept) < len(rows):
