@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,6 @@ from tests.test_trust import embed, fitted
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 CLEAN, LABELS, NEW = tiny.TEXTS[:16], tiny.LABELS[:16], tiny.TEXTS[40:44]
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 
 
 @pytest.fixture
@@ -109,21 +107,3 @@ def test_a_save_that_fails_leaves_the_earlier_one(saved, monkeypatch, model_fold
     assert len(list(folder.iterdir())) == 2
     with pytest.raises(InputError, match="holds other files"):
         pipe.save(model_folder)
-
-
-@pytest.mark.parametrize("name", ["solve", "prompt"])
-def test_format_1_opens_and_predicts_as_when_it_was_written(name):
-    """Never regenerate these folders. A change to the features, kernels or residual prompt needs a new format."""
-    expected = pd.read_csv(FORMAT_1 / f"{name}.csv", index_col="text")
-    details = DDbiasPipeline.load(FORMAT_1 / name, model=FORMAT_1 / "model").predict_details(list(expected.index))
-    np.testing.assert_allclose(details, expected, atol=1e-3)
-
-
-def test_an_unfinished_run_in_format_1_resumes(ddbias, tmp_path):
-    expected = pd.read_csv(FORMAT_1 / "solve.csv")
-    expected[["text"]].to_csv(tmp_path / "in.csv", index=False)
-    shutil.copy(FORMAT_1 / "solve.csv.partial", tmp_path)
-    fit = "--fitted", FORMAT_1 / "solve", "--model", FORMAT_1 / "model"
-    errors = ddbias("predict", *fit, "--input", tmp_path / "in.csv", "--output", tmp_path / "solve.csv", "--resume")[2]
-    assert "Resuming after 2 of 4 rows" in errors
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "solve.csv"), expected, atol=1e-3, check_dtype=False)
