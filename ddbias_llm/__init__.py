@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ddbias_llm.inputs import Prompt
-    from ddbias_llm.lm.served.model import ServedModel
+    from ddbias_llm.data.rows import Prompt
+    from ddbias_llm.models.served.model import ServedModel
     from ddbias_llm.pipeline import DDbiasPipeline
-    from ddbias_llm.selection import select_unbiased
+    from ddbias_llm.selection.unbiased import select_unbiased
 
 __all__ = ["DDbiasPipeline", "Prompt", "ServedModel", "select_unbiased"]
 
 # Imported on first use, so that `ddbias --help` starts at once.
 _HOMES = {
     "DDbiasPipeline": "pipeline",
-    "Prompt": "inputs",
-    "ServedModel": "lm.served.model",
-    "select_unbiased": "selection",
+    "Prompt": "data.rows",
+    "ServedModel": "models.served.model",
+    "select_unbiased": "selection.unbiased",
 }
 
 

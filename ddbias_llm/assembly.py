@@ -6,15 +6,15 @@ from numbers import Integral
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+from ddbias_llm.data.examples import Confounded, Examples
+from ddbias_llm.data.rows import check_within
 from ddbias_llm.errors import InputError, check_choice, check_count, warn
-from ddbias_llm.examples import Confounded, Examples
-from ddbias_llm.inputs import check_within
-from ddbias_llm.lm.backend import ROUNDING, Backend
-from ddbias_llm.lm.learner import NumberLearner
-from ddbias_llm.lm.reader import Reader
-from ddbias_llm.lm.served.model import ServedModel
-from ddbias_llm.lm.served.server import Server
-from ddbias_llm.lm.settings import PromptSettings
+from ddbias_llm.models.backend import ROUNDING, Backend
+from ddbias_llm.models.language_model import NumberLearner
+from ddbias_llm.models.prompts.settings import PromptSettings
+from ddbias_llm.models.scorers import Reader
+from ddbias_llm.models.served.model import ServedModel
+from ddbias_llm.models.served.server import Server
 from ddbias_llm.predictor import DEFAULT_NEIGHBOURS, Predictor
 
 Loaded = TypeVar("Loaded")
@@ -71,13 +71,13 @@ class Assembly:
             )
             rounding = max(rounding, model.rounding)
         if given.embedder is not None:
-            from ddbias_llm.lm.embedding import as_embed
+            from ddbias_llm.features.encoder import as_embed
 
             embed = self._once(as_embed, given.embedder, device=given.device)
         return Predictor(Reader(prompt, numbers, embed, scored, rounding), said)
 
     def _local(self) -> Backend:
-        from ddbias_llm.lm.loading import load_model
+        from ddbias_llm.models.local.loading import load_model
 
         return self._once(load_model, self._given.model, **self._loading)
 

@@ -10,15 +10,16 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
 
-from ddbias_llm import storage, trust
+from ddbias_llm import trust
 from ddbias_llm.assembly import Assembly
 from ddbias_llm.core.intervals import examples_needed
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.core.mean import MeanEstimate
+from ddbias_llm.data.examples import Examples, by_examples
+from ddbias_llm.data.rows import Prompt, as_column, as_items
 from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation.evaluation import Evaluation
-from ddbias_llm.examples import Examples, by_examples
-from ddbias_llm.inputs import Prompt, as_column, as_items
+from ddbias_llm.io import saved as storage
 from ddbias_llm.predictor import COLUMNS, DEFAULT_NEIGHBOURS, Predictor
 
 

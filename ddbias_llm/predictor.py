@@ -9,14 +9,14 @@ import pandas as pd
 
 from ddbias_llm.core import DDbias, Learner, Output
 from ddbias_llm.core.geometry import Reach
-from ddbias_llm.core.guide import learn_guide
 from ddbias_llm.core.learner import Array
+from ddbias_llm.data.details import Remarks, warn_of_mass, warn_of_shortening
+from ddbias_llm.data.examples import Confounded, Examples
+from ddbias_llm.data.rows import as_inputs, as_numbers, as_rows, is_blank, name_rows
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.examples import Confounded, Examples
-from ddbias_llm.inputs import as_inputs, as_numbers, as_rows, is_blank, name_rows
-from ddbias_llm.lm.reader import Reader, read_alone
-from ddbias_llm.lm.wording import Row
-from ddbias_llm.remarks import Remarks, warn_of_mass, warn_of_shortening
+from ddbias_llm.features.confounded import learn_guide
+from ddbias_llm.models.prompts.wording import Row
+from ddbias_llm.models.scorers import Reader, read_alone
 
 COLUMNS = ["first_pass", "correction", "prediction", "lower", "upper", "numeric_mass"]
 FLAGS = ["far", "shortened"]

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.clean.suggestion import most_informative
 from ddbias_llm.core.intervals import examples_needed
 from ddbias_llm.core.learner import Indices
 from ddbias_llm.core.mean import MeanEstimate, powered_mean
+from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import as_column, as_inputs, as_items, as_rows, as_text, check_within, is_blank, text_key
 from ddbias_llm.errors import InputError, check_count, warn
 from ddbias_llm.evaluation.cases import Cases
 from ddbias_llm.evaluation.evaluation import Evaluation
 from ddbias_llm.evaluation.report import Texts
-from ddbias_llm.examples import Examples
-from ddbias_llm.inputs import as_column, as_inputs, as_items, as_rows, as_text, check_within, is_blank, text_key
-from ddbias_llm.lm.reader import read_alone
+from ddbias_llm.models.scorers import read_alone
 from ddbias_llm.predictor import Predictor
+from ddbias_llm.selection.suggestion import most_informative
 
 MAX_GROUPS = 100
 MAX_CANDIDATES = 2000

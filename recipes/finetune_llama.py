@@ -15,11 +15,11 @@ from typer import Option
 from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.errors import InputError, check_choice
+from ddbias_llm.finetune import cebab
 from ddbias_llm.finetune.data import training_set
 from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
-from ddbias_llm.lm.settings import PromptSettings
-from ddbias_llm.tasks import cebab
-from ddbias_llm.tasks.yelp import task as yelp
+from ddbias_llm.models.prompts.settings import PromptSettings
+from ddbias_llm.yelp import task as yelp
 
 app = new_app()
 

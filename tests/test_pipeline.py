@@ -123,7 +123,7 @@ def test_where_the_scale_comes_from(make_pipe):
 
 def test_scikit_learn_habits(model_folder, monkeypatch):
     assert DDbiasPipeline("no such model", scale="wrong").get_params()["scale"] == "wrong"
-    from ddbias_llm.lm import loading
+    from ddbias_llm.models.local import loading
 
     loads, load = [], loading.load_model
     monkeypatch.setattr(loading, "load_model", lambda *given, **named: loads.append(1) or load(*given, **named))

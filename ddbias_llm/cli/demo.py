@@ -15,7 +15,7 @@ def demo(report: Annotated[Path, Option(help="Where the HTML report goes.")] = P
     import numpy as np
     import pandas as pd
 
-    from ddbias_llm.files import check_output
+    from ddbias_llm.io.files import check_output
     from ddbias_llm.pipeline import DDbiasPipeline
 
     check_output(report, [])

@@ -22,7 +22,7 @@ def evaluate(
     source: Source,
 ) -> None:
     """Say whether the model is biased and whether the correction helps, beside the simple baselines."""
-    from ddbias_llm.files import check_output
+    from ddbias_llm.io.files import check_output
 
     session = source.using(fitted, labels_elsewhere=test is not None)
     if not (fitted or source.clean):

@@ -16,7 +16,7 @@ def fit(
     *, save: Annotated[Path, Option(help="Folder for the fit, which --fitted then loads.")], source: Source
 ) -> None:
     """Learn a correction from clean examples, and save it. The folder contains their texts."""
-    from ddbias_llm.storage import check_destination
+    from ddbias_llm.io.saved import check_destination
 
     if source.clean is None:
         raise InputError("Give the labels that you trust with --clean.")

@@ -21,7 +21,7 @@ class ServerOptions:
 
     def sources(self, model: str | None, embedder: str | None) -> dict[str, Any]:
         """The pipeline's `model` and `embedder`."""
-        from ddbias_llm.lm.served.model import ServedModel
+        from ddbias_llm.models.served.model import ServedModel
 
         own = _given(api=self.server_api, window=self.server_window, api_key_env=self.api_key_env)
         common = _given(concurrency=self.concurrency, timeout=self.timeout, retries=self.retries)

@@ -15,7 +15,7 @@ from ddbias_llm.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ddbias_llm.tables import Table
+    from ddbias_llm.io.tables import Table
 
 Ends = tuple[float, float] | None
 Output = Annotated[
@@ -70,7 +70,7 @@ class PromptOptions:
         }
 
     def fields(self, model: Any, revision: str | None) -> tuple[str, ...]:
-        from ddbias_llm.lm.settings import PromptSettings
+        from ddbias_llm.models.prompts.settings import PromptSettings
 
         return PromptSettings(**self.arguments()).over(PromptSettings.recorded(model, revision)).fields
 
@@ -93,7 +93,7 @@ class TextOptions:
 
     def read(self, path: Path, fields: tuple[str, ...], others: list[str]) -> tuple["Table", "pd.DataFrame"]:
         """A table with the `others` columns, and its rows under the names of the prompt's fields."""
-        from ddbias_llm.tables import read_table
+        from ddbias_llm.io.tables import read_table
 
         columns = self.columns(fields)
         table = read_table(path, [*columns.values(), *others], self.encoding)

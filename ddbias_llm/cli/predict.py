@@ -21,12 +21,12 @@ def predict(
     source: Source,
 ) -> None:
     """Append corrected predictions, with intervals, to the rows of a table."""
-    from ddbias_llm.batch.job import check_destination, predict_file
-    from ddbias_llm.batch.queries import Queries
-    from ddbias_llm.batch.team import Team
     from ddbias_llm.core.intervals import examples_needed
+    from ddbias_llm.io.tables import open_table
+    from ddbias_llm.jobs.job import check_destination, predict_file
+    from ddbias_llm.jobs.processes import Team
+    from ddbias_llm.jobs.queries import Queries
     from ddbias_llm.pipeline import predictor_of
-    from ddbias_llm.tables import open_table
 
     examples_needed(level)
     with Team.joined() as team:

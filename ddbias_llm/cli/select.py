@@ -25,10 +25,10 @@ def select(
     text: TextOptions,
 ) -> None:
     """Choose rows whose features are independent of a proxy for the confounder, best first."""
-    from ddbias_llm.files import check_output
-    from ddbias_llm.lm.settings import PromptSettings
-    from ddbias_llm.selection import select_unbiased
-    from ddbias_llm.tables import check_writable, read_table, write_table
+    from ddbias_llm.io.files import check_output
+    from ddbias_llm.io.tables import check_writable, read_table, write_table
+    from ddbias_llm.models.prompts.settings import PromptSettings
+    from ddbias_llm.selection.unbiased import select_unbiased
 
     if bool(features) == bool(model):
         raise InputError("Give either --features or --model.")

@@ -12,8 +12,8 @@ from ddbias_llm.cli.options import CleanOptions, MethodOptions, PromptOptions, T
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
+    from ddbias_llm.io.tables import Table
     from ddbias_llm.pipeline import DDbiasPipeline
-    from ddbias_llm.tables import Table
 
 Fitted = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
 
@@ -89,8 +89,8 @@ class Session:
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
-        from ddbias_llm import storage
-        from ddbias_llm.lm.settings import PromptSettings
+        from ddbias_llm.io import saved as storage
+        from ddbias_llm.models.prompts.settings import PromptSettings
 
         if self.fitted:
             saved = storage.read(self.fitted).parameters

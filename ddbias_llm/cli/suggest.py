@@ -19,8 +19,8 @@ def suggest(
     source: Source,
 ) -> None:
     """Choose the rows to label next, best first. Clean examples, if you have any, are taken into account."""
-    from ddbias_llm.files import check_output
-    from ddbias_llm.tables import check_writable, write_table
+    from ddbias_llm.io.files import check_output
+    from ddbias_llm.io.tables import check_writable, write_table
 
     session = source.using(fitted)
     check_output(output, [input, *session.files])

@@ -10,7 +10,7 @@ from ddbias_llm.cli.options import with_groups
 from ddbias_llm.cli.running import new_app
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
-from ddbias_llm.tasks.yelp.options import BuildOptions
+from ddbias_llm.yelp.options import BuildOptions
 
 app = new_app(help="The paper's RPI and ROR tasks, on your copy of the Yelp Open Dataset.")
 
@@ -24,7 +24,7 @@ def build(
     options: BuildOptions,
 ) -> None:
     """Score the restaurants' reviews, and write the RPI and ROR tables."""
-    from ddbias_llm.tasks.yelp.build import build as build_tables
+    from ddbias_llm.yelp.build import build as build_tables
 
     report = build_tables(dump, output, options)
     for kind, count in report.lines.items():
@@ -60,8 +60,8 @@ def run(
     training: TrainingOptions,
 ) -> None:
     """Select by location, fine-tune on the rest, debias, and print every method's error. Run it again to resume."""
-    from ddbias_llm.tasks.markdown import as_markdown
-    from ddbias_llm.tasks.yelp.task import load_task, read_by_business
+    from ddbias_llm.io.tables.markdown import as_markdown
+    from ddbias_llm.yelp.task import load_task, read_by_business
 
     parts = load_task(task, folder)
     answers = read_by_business(truth, task, parts.settings.resolve().label_range) if truth else None
@@ -74,7 +74,7 @@ def run(
         file=sys.stderr,
     )
 
-    from ddbias_llm.tasks.yelp.run import biased_model, compare
+    from ddbias_llm.yelp.run import biased_model, compare
 
     results = compare(parts, biased_model(parts, model, folder, training), folder, literal=literal, truth=answers)
     results.to_csv(folder / f"results-{task}{'-literal' * literal}.csv", index=False)

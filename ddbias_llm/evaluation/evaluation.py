@@ -12,15 +12,15 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ddbias_llm.clean.independence import hsic_p_value
-from ddbias_llm.clean.sensitivity import Sensitivity
 from ddbias_llm.core import DDbias
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.learner import Indices
 from ddbias_llm.core.mean import standard_error
 from ddbias_llm.evaluation import sentences
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
+from ddbias_llm.evaluation.independence import hsic_p_value
 from ddbias_llm.evaluation.report import Texts, write_report
+from ddbias_llm.evaluation.sensitivity import Sensitivity
 from ddbias_llm.evaluation.verdict import LEVEL, MIN_LABELS, Comparison, Verdict
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ddbias_llm.core import DDbias
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
-from ddbias_llm.files import replacing
+from ddbias_llm.io.files import replacing
 
 CORRECTIONS_SHOWN, EXAMPLES_SHOWN = 5, 3
 

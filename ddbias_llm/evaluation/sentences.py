@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from ddbias_llm.clean.sensitivity import Sensitivity
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
+from ddbias_llm.evaluation.sensitivity import Sensitivity
 from ddbias_llm.evaluation.verdict import MIN_USEFUL_GAIN, Verdict
 
 

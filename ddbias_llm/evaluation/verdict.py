@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import stats
 
-from ddbias_llm.clean.sensitivity import Sensitivity, sensitivity
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.core.mean import standard_error
+from ddbias_llm.evaluation.sensitivity import Sensitivity, sensitivity
 
 Verdict = Literal["helps", "does not help", "cannot tell"]
 

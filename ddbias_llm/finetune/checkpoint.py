@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ddbias_llm.errors import InputError
-from ddbias_llm.files import replacing
-from ddbias_llm.lm.settings import RECORD
+from ddbias_llm.io.files import replacing
+from ddbias_llm.models.prompts.settings import RECORD
 
 CHECKPOINT = "checkpoint.pt"
 FINGERPRINT = "training.sha256"

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import pandas as pd
 from datasets import Dataset
 
+from ddbias_llm.data.rows import as_items, as_numbers, as_rows, check_filled, text_key
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.inputs import as_items, as_numbers, as_rows, check_filled, text_key
 
 
 def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.DataFrame] = ()) -> Dataset:

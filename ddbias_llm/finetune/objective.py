@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ddbias_llm.lm.encoding import Request
-from ddbias_llm.lm.local import LocalModel
-from ddbias_llm.lm.numbers import NumberTrie, Reading
-from ddbias_llm.lm.scale import Scale
+from ddbias_llm.data.scale import Scale
+from ddbias_llm.models.local.encoding import Request
+from ddbias_llm.models.local.model import LocalModel
+from ddbias_llm.models.local.numbers import NumberTrie, Reading
 
 ERROR_UNITS_PER_SCALE = 6  # so that the squared error weighs alike on every scale
 

@@ -14,15 +14,15 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from datasets import Dataset
 from transformers import get_cosine_schedule_with_warmup
 
+from ddbias_llm.data.rows import check_within
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.finetune.adapter import add_adapter
 from ddbias_llm.finetune.checkpoint import CHECKPOINT, RunFolder
 from ddbias_llm.finetune.objective import Objective
 from ddbias_llm.finetune.options import TrainingOptions
-from ddbias_llm.inputs import check_within
-from ddbias_llm.lm.encoding import Encoder
-from ddbias_llm.lm.loading import load_model
-from ddbias_llm.lm.settings import PromptSettings, find_file
+from ddbias_llm.models.local.encoding import Encoder
+from ddbias_llm.models.local.loading import load_model
+from ddbias_llm.models.prompts.settings import PromptSettings, find_file
 from ddbias_llm.progress import progress
 
 RATE_TIMES_WIDTH = 1.5e-3 * 576  # 1.5e-3 suits SmolLM2-135M, and the best rate falls with a model's width

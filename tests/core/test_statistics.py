@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 
-from ddbias_llm.core import DDbias, Output, gaussian
-from ddbias_llm.core.blend import held_out_median
-from ddbias_llm.core.gaussian import AveragedRidge
-from ddbias_llm.core.guide import learn_guide
+from ddbias_llm.core import DDbias, Output
+from ddbias_llm.core.correctors import ridge as gaussian
+from ddbias_llm.core.correctors.blend import held_out_median
+from ddbias_llm.core.correctors.ridge import AveragedRidge
+from ddbias_llm.features.confounded import learn_guide
 
 
 def first_pass(inputs, labels, queries):
@@ -67,7 +68,7 @@ def test_wrong_labels_are_named_and_weigh_less(monkeypatch):
     robust = fit(x, y)
     assert robust.suspect_[:, :2].mean() > 0.75
     assert robust.suspect_[:, 2:].mean() < 0.01
-    monkeypatch.setattr("ddbias_llm.core.solver.OUTLIER_DEVIATIONS", 1e6)
+    monkeypatch.setattr("ddbias_llm.core.correctors.solver.OUTLIER_DEVIATIONS", 1e6)
     assert error(robust, queries, truth) < 0.9 * error(fit(x, y), queries, truth)
 
 

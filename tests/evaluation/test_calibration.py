@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from ddbias_llm.clean.independence import hsic_p_value
 from ddbias_llm.core import DDbias, Output
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.mean import powered_mean
+from ddbias_llm.evaluation.independence import hsic_p_value
 from ddbias_llm.evaluation.verdict import Comparison
 
 DRAWS, N = 400, 30

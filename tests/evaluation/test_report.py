@@ -3,7 +3,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.test_trust import fitted, judged
+from tests.evaluation.test_evaluation import fitted, judged
 
 HOSTILE = "<script>document.title = 'run'</script><img src=http://127.0.0.1:9/x> {{ 7 * 7 }} " + "w" * 150
 

@@ -17,7 +17,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.finetune import training
 from ddbias_llm.finetune.data import training_set
 from ddbias_llm.finetune.options import TrainingOptions
-from ddbias_llm.lm.settings import RECORD, PromptSettings
+from ddbias_llm.models.prompts.settings import RECORD, PromptSettings
 from recipes import finetune_llama
 from tests import tiny
 
@@ -126,7 +126,7 @@ def test_a_refused_model_says_how_to_get_access(tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise OSError("gated") from GatedRepoError.__new__(GatedRepoError)
 
-    monkeypatch.setattr("ddbias_llm.lm.loading.AutoModelForCausalLM.from_pretrained", refuse)
+    monkeypatch.setattr("ddbias_llm.models.local.loading.AutoModelForCausalLM.from_pretrained", refuse)
     with pytest.raises(InputError, match=r"Accept its licence .* `hf auth login`"):
         train(tmp_path, tmp_path / "out")
 

@@ -1,0 +1,1 @@
+"""The project's measurements. Each is run from the repository's root, as `python -m benchmarks.NAME`."""

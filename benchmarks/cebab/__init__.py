@@ -1,0 +1,1 @@
+"""Accuracy on CEBaB's restaurant reviews."""

@@ -1,0 +1,67 @@
+"""Fine-tune the biased models, compare every method on the three CEBaB tasks, and write the table and the plot.
+
+python -m benchmarks.cebab [--data CEBaB-v1.1.zip]
+"""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated
+
+import pandas as pd
+from typer import Option
+
+from benchmarks.cebab import calibration
+from benchmarks.cebab.protocol import Benchmark, Record
+from benchmarks.cebab.readers import readers
+from benchmarks.cebab.report import write_report
+from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.finetune.cebab import TASKS, load_task
+from ddbias_llm.finetune.data import training_set
+from ddbias_llm.finetune.options import TrainingOptions
+from ddbias_llm.finetune.training import finetune
+
+LARGER_READERS = ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-1.7B")
+
+app = new_app()
+
+
+@app.command(help="Compare every method on the three CEBaB tasks. Run it again to resume.")
+def main(
+    data: Annotated[Path | None, Option(help="CEBaB's zip. By default from the Hub.")] = None,
+    runs: Annotated[Path, Option(help="Where models and first passes are kept.")] = Path("runs/cebab"),
+    output: Annotated[Path, Option(help="Where results.md and cebab.png go.")] = Path("docs"),
+    model: Annotated[str, Option(help="The model to fine-tune.")] = "HuggingFaceTB/SmolLM2-135M",
+    zero_shot_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
+    reader: Annotated[list[str] | None, Option(help="Other readers of the residual prompt. May be repeated.")] = None,
+    draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 40,
+) -> None:
+    studies: dict[str, list[Record]] = defaultdict(list)
+    for name in TASKS:
+        print(f"Task {name}", file=sys.stderr)
+        task = load_task(name, data)
+        if task.train is None:
+            biased, confounded = zero_shot_model, load_task("diner", data).train
+        else:
+            rows = training_set(task.train[["text"]], task.train["label"], [task.dev, task.test])
+            finetune(model, rows, task.settings, runs / name / "model", TrainingOptions())
+            biased, confounded = str(runs / name / "model"), task.train
+        benchmark = Benchmark(task, biased, embedder, runs / "cache", draws, confounded)
+        studies["cheap"] += benchmark.cheap_methods()
+        studies["dear"] += benchmark.dear_methods()
+        studies["calibration"] += benchmark.calibration()
+        studies["suggestions"] += calibration.suggestions(benchmark)
+        if task.train is None:
+            studies["impossible"] += benchmark.impossible()
+        if name == "planted":
+            studies["false alarms"] += calibration.false_alarms(benchmark)
+            studies["real labels"] += calibration.real_labels(benchmark)
+            studies["selection"] += benchmark.selection()
+            studies["readers"] += readers(benchmark, [model, *(LARGER_READERS if reader is None else reader)])
+    write_report({study: pd.DataFrame(records) for study, records in studies.items()}, draws, output)
+    print(f"Wrote {output / 'results.md'} and {output / 'cebab.png'}.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run(app)

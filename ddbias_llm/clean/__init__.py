@@ -1,1 +1,0 @@
-"""Getting and judging clean examples."""

@@ -1,0 +1,131 @@
+"""A user's table, whose cells stay what they were in the file."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ddbias_llm.data.rows import as_text
+from ddbias_llm.errors import InputError
+
+MAX_ROWS_ABOVE_HEADER = 20
+MAX_PART_CHARACTERS = 20_000_000
+
+Record = tuple[int, Sequence[Any]]  # a row's number and its cells
+Parts = Callable[[], Iterable[pd.DataFrame]]  # a table in one or more pieces, anew at each call
+
+_MISSING = ("", "NA", "N/A", "NAN", "NULL")
+_NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*\d([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: thousands, or three decimals
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    cells: pd.DataFrame  # indexed by row number, as a spreadsheet or an editor shows it
+    delimiter: str = ","
+
+    def column(self, name: str) -> pd.Series:
+        """Found whatever its header's case and outer spaces, and given as text."""
+        return self._cells_of(name).map(as_text).astype(str).rename(name)
+
+    def texts(self, columns: Mapping[str, str]) -> pd.DataFrame:
+        """The rows under the names of a prompt's fields. `columns` names the one that fills each."""
+        return pd.DataFrame({field: self.column(column) for field, column in columns.items()})
+
+    def _cells_of(self, name: str) -> pd.Series:
+        headers = list(self.cells.columns)
+        exact = [index for index, header in enumerate(headers) if header == name]
+        found = exact or [index for index, header in enumerate(headers) if header_key(header) == header_key(name)]
+        if len(found) != 1:
+            raise InputError(f"{self.path} has {len(found) or 'no'} columns named {name!r}; its columns are {headers}.")
+        return self.cells.iloc[:, found[0]].astype(object)
+
+    def decimal_marks(self, name: str) -> set[str]:
+        """Those that some cell of a column uses beyond doubt."""
+        cells, doubtful = self._numerals(name)
+        return {mark for mark in ",." if cells[~doubtful].str.fullmatch(rf"[+-]?\d*[{mark}]\d+").any()}
+
+    def numbers(self, name: str, marks: set[str] | None = None) -> pd.Series:
+        """A column with decimal points or commas; empty cells are NaN. A part of a file needs the whole's `marks`."""
+        marks = self.decimal_marks(name) if marks is None else marks
+        (cells, doubtful), commas, points = self._numerals(name), "," in marks, "." in marks
+        for row, cell in cells[doubtful].items():
+            # Points are decimal unless the file looks European; a comma only where other cells show it to be.
+            if (not commas or points) if "," in cell else (commas or (self.delimiter == ";" and not points)):
+                raise InputError(
+                    f"{self.path}, row {row}: {name} is {cell!r}, which is ambiguous between thousands and decimals; "
+                    "write it without a thousands separator, or with another number of decimals."
+                )
+        numbers = pd.to_numeric(cells.str.replace(",", ".", n=1), errors="coerce").astype(float)
+        for row, cell in cells[numbers.isna() & (cells != "")].head(1).items():
+            raise InputError(f"{self.path}, row {row}: {name} is {cell!r}, which is not a number.")
+        return numbers
+
+    def values(self, names: Sequence[str]) -> pd.DataFrame:
+        """Columns as numbers where they are written as such, and else as text. A code such as 02134 is text."""
+        columns = {}
+        for name in names:
+            cells = self.column(name).str.strip()
+            written = cells[~cells.str.upper().isin(_MISSING)]
+            numeric = len(written) and written.str.fullmatch(_NUMBER).mean() > 0.9
+            coded = written.str.fullmatch(r"0\d+").any()
+            columns[name] = self.numbers(name) if numeric and not coded else cells
+        return pd.DataFrame(columns)
+
+    def _numerals(self, name: str) -> tuple[pd.Series, pd.Series]:
+        """The cells as text, and which of them could have a thousands separator."""
+        cells = self.column(name).str.strip().str.replace("\N{MINUS SIGN}", "-")
+        written = self._cells_of(name).map(lambda cell: isinstance(cell, str)).astype(bool)
+        return cells, written & cells.str.fullmatch(_GROUPED)
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A table that is read when asked, as often as asked."""
+
+    path: Path
+    header: list[str]
+    records: Callable[[], Iterator[Record]]
+    delimiter: str = ","
+
+    def table(self, records: Sequence[Record]) -> Table:
+        rows, numbers = [cells for _, cells in records], [number for number, _ in records]
+        return Table(self.path, pd.DataFrame(rows, index=numbers, columns=self.header, dtype=object), self.delimiter)
+
+    def parts(self, rows: int, skip: int = 0) -> Iterator[Table]:
+        """Of so many rows each, or fewer where texts are huge. A table without rows is one empty part."""
+        part: list[Record] = []
+        characters, given = 0, skip
+        for record in islice(self.records(), skip, None):
+            part.append(record)
+            characters += sum(len(cell) for cell in record[1] if isinstance(cell, str | bytes | list))
+            if len(part) == rows or characters > MAX_PART_CHARACTERS:
+                yield self.table(part)
+                part, characters, given = [], 0, given + len(part)
+        if part or not given:
+            yield self.table(part)
+
+
+def header_key(header: Any) -> str:
+    return as_text(header).strip().casefold()
+
+
+def find_header(path: Path, rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> int:
+    """Which of the candidate `rows` is the header: the widest that has all of `columns`."""
+    wanted = set(map(header_key, columns))
+    keys = [set(map(header_key, row)) - {""} for row in rows]
+    if not any(keys):
+        raise InputError(f"{path} is empty or has no readable header; it needs the columns {list(columns)}.")
+    best = max(range(len(rows)), key=lambda index: (len(wanted & keys[index]), len(keys[index])))
+    if missing := [name for name in columns if header_key(name) not in keys[best]]:
+        header = [as_text(cell)[:40] for cell in rows[best][:12]]
+        raise InputError(
+            f"{path} has no column {missing[0]!r}; its header seems to be {header}. "
+            "Rename the column, or name yours with the matching option, such as --text-column or --label-column."
+        )
+    return best

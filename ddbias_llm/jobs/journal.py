@@ -1,0 +1,72 @@
+"""The results of a run so far, from which it can resume.
+
+The file is JSON Lines: a header that identifies the run, then each part's results. A line that a kill or a full disk
+cut short is not JSON, and is computed again.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ddbias_llm.core.learner import Array
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.files import replacing
+from ddbias_llm.jobs.identity import Identity
+
+FORMAT = 1
+
+
+class Journal:
+    def __init__(self, path: Path, identity: Identity, resume: bool) -> None:
+        self.path, self._identity, self.done = path, identity, 0
+        self._file: BinaryIO | None = None
+        if path.exists() and resume:
+            if reason := self._obstacle():
+                raise InputError(f"Cannot resume: {reason} {path}. Undo that, or leave out --resume to start again.")
+            self._file = path.open("a+b")
+            self.done = sum(1 for _ in self.rows())
+        elif path.exists():
+            warn(
+                f"{path} holds the work of an earlier run, which this one replaces. To keep it, stop and add --resume."
+            )
+
+    def add(self, results: Array) -> None:
+        if self._file is None:  # only now, and as a new file, since another run may still be writing to the old one
+            with replacing(self.path) as draft:
+                draft.write_text(json.dumps({"format": FORMAT, **self._identity._asdict()}), encoding="utf-8")
+            self._file = self.path.open("a+b")
+        self._file.write(b"\n" + json.dumps([self.done, results.tolist()]).encode())
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self.done += len(results)
+
+    def rows(self) -> Iterator[list[float]]:
+        if self._file is None:
+            return
+        self._file.seek(0)
+        self._file.readline()
+        count = 0
+        for line in self._file:
+            try:
+                start, rows = json.loads(line)
+            except ValueError:
+                continue
+            if start == count:
+                yield from rows
+                count += len(rows)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _obstacle(self) -> str | None:
+        """Why this run cannot go on from the file, in words that its name follows."""
+        with self.path.open("rb") as file, suppress(AttributeError, KeyError, TypeError, ValueError):
+            header = json.loads(file.readline())
+            if header.pop("format") == FORMAT:
+                changed = self._identity.difference(Identity(**header))
+                return changed and f"{changed} has changed since"
+        return "this release did not write"

@@ -1,0 +1,1 @@
+"""What makes a local model faster on a CPU, with the same numbers."""

@@ -1,0 +1,54 @@
+"""Prompts as tokens: one BOS, and split where the queries begin to differ."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ddbias_llm.data.scale import Scale
+from ddbias_llm.models.local.numbers import NumberTrie, Tokens, shared_length
+from ddbias_llm.models.prompts.fitting import Prompts, any_of
+from ddbias_llm.models.prompts.wording import Example, Row, Wording
+
+_PLACEHOLDER = "\ue000"  # a private-use character, which marks where the query starts
+
+
+class Request(NamedTuple):
+    prefix: Tokens  # what every query behind the same examples has in common
+    body: Tokens  # never empty
+
+
+class Encoder(Prompts):
+    """Turns rows into requests."""
+
+    def __init__(self, tokenizer: Any, wording: Wording, scale: Scale, window: int) -> None:
+        self.tokenizer = tokenizer
+        self.trie = NumberTrie(tokenizer, scale, wording.render(tokenizer, [], ("text",) * len(wording.fields)))
+        self._bos = tokenizer.bos_token_id
+        self._needs_bos = tokenizer.encode("a")[:1] == [self._bos]
+        markup = (token for token in tokenizer.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token))
+        control = any_of([*tokenizer.all_special_tokens, *markup])
+        super().__init__(wording, window - max(map(len, self.trie.branches)), control)
+
+    def requests(self, examples: Sequence[Example], queries: Sequence[Row]) -> list[Request]:
+        """One request for each query, behind one of the `contexts`."""
+        marked = self.wording.render(self.tokenizer, examples, (_PLACEHOLDER,) * len(self.wording.fields))
+        opening = self._encode(marked.rsplit(_PLACEHOLDER, self.wording.slots)[0].rstrip())
+        requests = []
+        for query in queries:
+            tokens = self._tokens(examples, self.as_text(query))
+            if len(tokens) > self.room:
+                tokens = self._tokens(examples, self.shorten(examples, query))
+            split = shared_length(opening, tokens[:-1])
+            requests.append(Request(tokens[:split], tokens[split:]))
+        return requests
+
+    def length(self, examples: Sequence[Example], query: Row) -> int:
+        return len(self._tokens(examples, query))
+
+    def _tokens(self, examples: Sequence[Example], query: Row) -> Tokens:
+        prompt = self.wording.render(self.tokenizer, examples, query)
+        return self._encode(prompt + self.trie.probe)[: -self.trie.probe_length]
+
+    def _encode(self, text: str) -> Tokens:
+        tokens = tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return (self._bos, *tokens) if self._needs_bos and tokens[:1] != (self._bos,) else tokens

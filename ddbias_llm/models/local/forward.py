@@ -1,0 +1,187 @@
+"""The two ways to run requests through a causal LM. They give the same numbers.
+
+The packed path computes a shared prefix once and lays queries behind it as a tree, each followed by the number
+trie, with a mask that lets a token see only its ancestors. The plain path runs whole sequences, for architectures
+that such a mask cannot describe. Both keep gradients, so fine-tuning uses them too.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from ddbias_llm.models.local.cpu.attention import SparseMask
+from ddbias_llm.models.local.cpu.products import only_at
+from ddbias_llm.models.local.encoding import Request
+from ddbias_llm.models.local.numbers import NumberTrie, Tokens
+from ddbias_llm.models.local.packing import Budget, Pack, packs
+
+SHORT_PREFIX = 4  # tokens; repeating these in every pack costs less than a cache
+
+
+class Scored(NamedTuple):
+    indices: list[int]  # which requests these are
+    log_probabilities: Tensor  # [queries, options], for NumberTrie.read
+    features: Tensor | None  # [queries, width]
+
+
+def run_packed(
+    model: Any,
+    requests: Sequence[Request],
+    trie: NumberTrie,
+    budget: Budget,
+    features: bool,
+    map_packs: Callable[..., Iterator[Scored]] = map,
+) -> Iterator[Scored]:
+    def score(batch: list[int], prompts: dict[int, Tokens], prefix: Tokens, cache: _PrefixCache | None) -> Scored:
+        pack = Pack([prompts[index] for index in batch], trie.branches)
+        offset = 0 if cache is None else len(prefix)
+        logits, states = _run_pack(model, cache, offset, pack, features)
+        summary = None
+        if features:
+            spans = [path[_pooled_from(len(prefix), offset + len(path)) - offset :] for path in pack.paths]
+            summary = _summarise(states, 0, spans, [answer[trie.anchor] for answer in pack.answers])
+        return Scored(batch, trie.select(logits), summary)
+
+    by_prefix = sorted(range(len(requests)), key=lambda index: requests[index].prefix)
+    for prefix, indices in groupby(by_prefix, key=lambda index: requests[index].prefix):
+        cache = _PrefixCache(model, prefix) if len(prefix) > SHORT_PREFIX else None
+        prompts = {index: (prefix if cache is None else ()) + requests[index].body for index in indices}
+        batches = list(packs(prompts, len(trie.branches) - 1, budget))
+        yield from map_packs(partial(score, prompts=prompts, prefix=prefix, cache=cache), batches)
+
+
+def run_plain(
+    model: Any, requests: Sequence[Request], trie: NumberTrie, budget: Budget, features: bool
+) -> Iterator[Scored]:
+    # A path that another extends is scored on the way along that one.
+    tips = [path for path in trie.branches if not any(other[:-1] == path for other in trie.branches[1:])]
+    tip_of = [next(n for n, tip in enumerate(tips) if tip[: len(path)] == path) for path in trie.branches]
+    lengths = [len(request.prefix) + len(request.body) for request in requests]
+    by_length = sorted(range(len(requests)), key=lengths.__getitem__)
+    for batch in _batches(by_length, [length * len(tips) for length in lengths], budget):
+        ends = torch.tensor([lengths[index] - 1 for index in batch])
+        by_branch, summaries = {}, []
+        tips_at_once = max(1, budget.tokens // sum(lengths[index] for index in batch))
+        for first in range(0, len(tips), tips_at_once):
+            chosen = tips[first : first + tips_at_once]
+            rows = [requests[index].prefix + requests[index].body + tip for tip in chosen for index in batch]
+            # Padding goes on the right, where no earlier position can see it, so it needs no mask.
+            width = max(map(len, rows))
+            tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=_device(model))
+            keep = (ends[:, None] + torch.arange(max(map(len, chosen)) + 1)).unique()
+            keep = keep[keep < width]
+            logits, states = _call(model, tokens, keep, features, use_cache=False)
+            for branch, path in enumerate(trie.branches):
+                if not first <= tip_of[branch] < first + len(chosen):
+                    continue
+                row = (tip_of[branch] - first) * len(batch) + torch.arange(len(batch))
+                by_branch[branch] = logits[row, torch.searchsorted(keep, ends + len(path))]
+                if features and branch == trie.anchor:
+                    for n, index in zip(row.tolist(), batch, strict=True):
+                        span = range(_pooled_from(len(requests[index].prefix), lengths[index]), lengths[index])
+                        summaries.append(_summarise(states, n, [span], [lengths[index] - 1 + len(path)]))
+        selected = trie.select(torch.stack([by_branch[branch] for branch in range(len(trie.branches))], 1))
+        yield Scored(batch, selected, torch.cat(summaries) if features else None)
+
+
+def feature_views(width: int, hidden_size: int) -> tuple[int, int]:
+    """How a feature vector divides into the answer position's states and the pooled states."""
+    return width - hidden_size, hidden_size
+
+
+def _batches(indices: list[int], sizes: Sequence[int], budget: Budget) -> Iterator[list[int]]:
+    """`indices` are in order of size, and a batch is padded to its last."""
+    batch: list[int] = []
+    for index in indices:
+        if batch and ((len(batch) + 1) * sizes[index] > budget.tokens or len(batch) == budget.queries):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+class _PrefixCache(DynamicCache):
+    """A prefix's keys and values. Later passes read them and add nothing, so that they may run side by side."""
+
+    def __init__(self, model: Any, prefix: Tokens) -> None:
+        super().__init__()  # without the config, so that no layer drops states outside a sliding window
+        self._filled = False
+        tokens = torch.tensor([prefix], device=_device(model))
+        with only_at(tokens[0, :0]):
+            model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): self})
+        self._filled = True
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if not self._filled:
+            return super().update(keys, values, layer_idx, *args, **kwargs)
+        layer = self.layers[layer_idx]
+        return torch.cat([layer.keys, keys], -2), torch.cat([layer.values, values], -2)
+
+
+def _run_pack(
+    model: Any, cache: _PrefixCache | None, offset: int, pack: Pack, features: bool
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Logits [queries, branches, vocabulary], and the states. The cache holds `offset` tokens."""
+    size, answers, device = len(pack.tokens), torch.tensor(pack.answers), _device(model)
+    mask = torch.zeros(size, offset + size, dtype=model.dtype)
+    mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()), torch.finfo(model.dtype).min)
+    logits, states = _call(
+        model,
+        torch.tensor([pack.tokens], device=device),
+        answers.ravel(),
+        features,
+        attention_mask=SparseMask.of(mask[None, None]) if device.type == "cpu" else mask[None, None].to(device),
+        position_ids=torch.tensor([pack.depths], device=device) + offset,
+        use_cache=cache is not None,
+        **{_cache_argument(model): cache},
+    )
+    return logits.view(*answers.shape, -1), states
+
+
+def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
+    """Logits at the positions `keep`, and every layer's states if `features`; the last layer's hold only there."""
+    keep = keep.to(tokens.device)
+    trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+    if trims:
+        inputs["logits_to_keep"] = keep
+    inputs.setdefault("attention_mask", torch.ones_like(tokens))
+    with only_at(keep):
+        output = model(input_ids=tokens, output_hidden_states=features, **inputs)
+    return output.logits if trims else output.logits[:, keep], output.hidden_states or ()
+
+
+def _device(model: Any) -> torch.device:
+    """Where inputs go. Weights that are kept on disk have no device, and the hooks that fetch them move the inputs."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+def _cache_argument(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
+
+
+def _pooled_from(prefix_length: int, length: int) -> int:
+    """Pooling skips a prompt's very first token, whose state is huge and says nothing about the text."""
+    return min(max(prefix_length, 1), length - 1)
+
+
+def _summarise(states: Sequence[Tensor], row: int, spans: Sequence[Sequence[int]], anchors: list[int]) -> Tensor:
+    """The answer position in the top third of the layers, then the query's mean over the middle third.
+
+    States grow with depth, so each is scaled to unit length and every layer counts alike.
+    """
+    third = max(1, (len(states) - 1) // 3)
+    unit = torch.nn.functional.normalize
+    top = [unit(state[row, anchors].float(), dim=-1).cpu() for state in states[-third:]]
+    pooling = torch.zeros(len(spans), states[0].shape[1])
+    for weights, span in zip(pooling, spans, strict=True):
+        weights[span] = 1 / len(span) / third
+    # Layers may lie on different devices.
+    middle = (pooling.to(state.device) @ unit(state[row].float(), dim=-1) for state in states[-2 * third : -third])
+    return torch.cat([*top, torch.stack([pooled.cpu() for pooled in middle]).sum(0)], 1)

@@ -1,0 +1,157 @@
+"""Getting a model from a Hub name, a folder, a PEFT adapter or the caller."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from ddbias_llm.errors import InputError, check_choice, first_line
+from ddbias_llm.models.local.model import LocalModel
+from ddbias_llm.models.prompts.settings import find_file
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.float32}
+
+
+def load_model(
+    source: Any,
+    *,
+    tokenizer: Any = None,
+    device: Any = None,
+    device_map: Any = None,
+    dtype: Any = None,
+    revision: str | None = None,
+    trainable: bool = False,
+) -> LocalModel:
+    """Unless it is to be `trainable`, a model that is loaded here for a CPU gets faster matrix products."""
+    if not isinstance(source, str | os.PathLike):
+        return _adopt(source, tokenizer, device, device_map, dtype, revision)
+    name = os.fspath(source)
+    if revision is not None and Path(name).is_dir():
+        raise InputError(f"revision={revision!r} applies to a Hub name, but {name!r} is a folder.")
+    if device is not None and device_map is not None:
+        raise InputError("Give either device or device_map, not both.")
+    int8 = _dtype_name(dtype or "float32") == "int8"
+    device = choose_device("cpu" if int8 and device is None else device)
+    if int8 and (device.type != "cpu" or device_map is not None):
+        raise InputError("dtype='int8' is for a CPU, without a device_map; on a GPU use 'bfloat16'.")
+    fast_halves = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    placement = {
+        "dtype": DTYPES[_dtype_name(dtype or ("bfloat16" if fast_halves else "float32"))],
+        "device_map": device_map,
+    }
+    with explained(name):
+        if find_file(name, "adapter_config.json", revision):
+            model, base = _load_adapter(name, revision, placement)
+        else:
+            model, base = _load_weights(name, revision, placement), name
+        if tokenizer is None and base != name and not find_file(name, "tokenizer_config.json", revision):
+            tokenizer = base
+        local = LocalModel((model if device_map else model.to(device)).eval(), _tokenizer(tokenizer, name, revision))
+    if device.type == "cpu" and model.dtype == torch.float32 and not (trainable or device_map):
+        local.tune(int8)
+    return local
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn a failure to load `name` into a message for the user."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+        if isinstance(error.__cause__, GatedRepoError) or getattr(response, "status_code", None) == 403:
+            raise InputError(
+                f"Access to {name!r} was refused. Accept its licence at https://huggingface.co/{name} and run "
+                "`hf auth login`, or choose an open model such as HuggingFaceTB/SmolLM2-135M."
+            ) from error
+        raise InputError(f"Cannot load the model {name!r} from a folder or the Hub: {first_line(error)}") from error
+
+
+def _load_weights(name: str, revision: str | None, placement: dict[str, Any]) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, revision=revision, trust_remote_code=False, output_loading_info=True, **placement
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name!r} is not a whole causal language model: it lacks weights such as {missing[0]}.")
+    return model
+
+
+def _load_adapter(name: str, revision: str | None, placement: dict[str, Any]) -> tuple[Any, str]:
+    config = PeftConfig.from_pretrained(name, revision=revision)
+    base = config.base_model_name_or_path
+    if not base:
+        raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
+    with explained(base):
+        model = _load_weights(base, config.revision, placement)
+    try:
+        adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
+    # Merging saves two products a layer, but in half precision it would round small updates away.
+    mergeable = model.dtype == torch.float32 and config.peft_type == "LORA" and not placement["device_map"]
+    return adapted.merge_and_unload() if mergeable else _unwrap(adapted), base
+
+
+def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> LocalModel:
+    """Use the caller's model as it is."""
+    model = _unwrap(getattr(model, "_orig_mod", model))
+    if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
+        raise InputError(f"model must be a Hub name, a folder or a loaded causal LM, not {type(model).__name__}.")
+    conflicts = {
+        "device": device is not None and choose_device(device).type != model.device.type,
+        "dtype": dtype is not None and _dtype_name(dtype) != _dtype_name(model.dtype),
+        "device_map": device_map is not None,
+        "revision": revision is not None,
+    }
+    for name, conflict in conflicts.items():
+        if conflict:
+            raise InputError(
+                f"{name}= does not apply to a loaded model, which is left as it is; pass its name instead."
+            )
+    if tokenizer is None and not model.name_or_path:
+        raise InputError("This loaded model has no name to find a tokenizer by; pass tokenizer= as well.")
+    return LocalModel(model, _tokenizer(tokenizer, model.name_or_path, None))
+
+
+def _unwrap(model: Any) -> Any:
+    """The model inside a PEFT wrapper. Adapters such as LoRA are part of its layers."""
+    if not isinstance(model, PeftModel):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError("Prompt-tuning and prefix-tuning adapters are not supported; use one such as LoRA.")
+    return model.get_base_model()
+
+
+def _tokenizer(given: Any, name: str, revision: str | None) -> Any:
+    if given is None:
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if isinstance(given, str | os.PathLike):
+        return AutoTokenizer.from_pretrained(given, trust_remote_code=False)
+    return copy.deepcopy(given)  # encoding resets a fast tokenizer's padding and truncation
+
+
+def choose_device(device: Any) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    try:
+        chosen = torch.device(next(kind for kind in present if present[kind]) if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"device={device!r} is not a device; try 'cpu', 'cuda', 'cuda:1' or 'mps'.") from error
+    if not present.get(chosen.type) or (chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count()):
+        raise InputError(f"device={device!r} is not available on this machine; try 'cpu'.")
+    return chosen
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    check_choice("dtype", name, DTYPES)
+    return name

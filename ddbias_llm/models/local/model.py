@@ -1,0 +1,157 @@
+"""A causal LM in this process: how long a prompt it takes, and which path it can run on."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddbias_llm.data.scale import Scale
+from ddbias_llm.errors import InputError
+from ddbias_llm.models.backend import MAX_PROMPT_TOKENS, ROUNDING, Answers, Job
+from ddbias_llm.models.local.cpu.products import ARCHITECTURES, tunable, tune_products
+from ddbias_llm.models.local.cpu.threads import side_by_side
+from ddbias_llm.models.local.encoding import Encoder, Request
+from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, feature_views, run_packed, run_plain
+from ddbias_llm.models.local.numbers import NumberTrie
+from ddbias_llm.models.local.packing import Budget
+from ddbias_llm.models.prompts.wording import Wording
+
+# On a CPU, longer packs lose in the processor's caches what their larger products gain.
+CPU_PACK_TOKENS = 384
+GPU_PACK_TOKENS = 4096
+SMALL_JOB_QUERIES = 64  # such jobs, as neighbourhoods make, have too few packs to share out, and are mapped whole
+
+_MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+class LocalModel:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.config = model.config.get_text_config()
+        self._pack_tokens = CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS
+        self._halvings = 0
+        self.map: Callable[..., Iterator[Any]] = map  # over forward passes
+        self.rounding = ROUNDING["half" if model.dtype.itemsize < 4 else "float32"]
+
+    @cached_property
+    def window(self) -> int:
+        """The longest prompt, in tokens."""
+        limits = [getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this length it re-encodes every position of the batch
+            limits.append(rope.get("original_max_position_embeddings"))
+        return min(limit for limit in (*limits, MAX_PROMPT_TOKENS) if limit and limit > 0)
+
+    @cached_property
+    def packed_reach(self) -> int:
+        """The longest prompt that the packed path gets right: none, one sliding window, or all."""
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        if not (self.model.is_backend_compatible() and layers <= _MASKABLE_LAYERS and self._paths_agree()):
+            return 0
+        spans = (getattr(self.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        return min([self.window, *(span for span in spans if span and layers != {"full_attention"})])
+
+    def tune(self, int8: bool) -> None:
+        """Change the model for faster products on a CPU, where that is known to leave it working."""
+        if tunable(self.model):
+            self.packed_reach  # noqa: B018  decided before rounding can blur the comparison
+            tune_products(self.model, int8)
+            self.map = side_by_side
+            self.rounding = ROUNDING["int8" if int8 else "float32"]
+        elif int8:
+            raise InputError(f"dtype='int8' needs an x86 CPU and an architecture among {', '.join(ARCHITECTURES)}.")
+
+    def questioner(self, wording: Wording, scale: Scale) -> "LocalQuestioner":
+        return LocalQuestioner(self, Encoder(self.tokenizer, wording, scale, self.window))
+
+    def run(
+        self, requests: Sequence[Request], trie: NumberTrie, *, batch_size: int | None = None, features: bool = False
+    ) -> Iterator[Scored]:
+        """Score each request once, in batches of any order. They are halved, for good, if memory runs out."""
+        reach = self.packed_reach - max(map(len, trie.branches))
+        packable = [len(request.prefix) + len(request.body) <= reach for request in requests]
+        for path, packed in ((partial(run_packed, map_packs=self.map), True), (run_plain, False)):
+            waiting = {index for index, fits in enumerate(packable) if fits == packed}
+            while waiting:
+                chosen = sorted(waiting)
+                budget = Budget(max(1, self._pack_tokens >> self._halvings), batch_size or len(requests))
+                try:
+                    for scored in path(self.model, [requests[index] for index in chosen], trie, budget, features):
+                        self._check_finite(scored)
+                        indices = [chosen[index] for index in scored.indices]
+                        waiting.difference_update(indices)
+                        yield scored._replace(indices=indices)
+                    continue
+                except torch.OutOfMemoryError as error:
+                    if budget.tokens == 1:
+                        self._halvings = 0
+                        raise InputError(
+                            "The device ran out of memory on a single text; use dtype='bfloat16' (--dtype), spread "
+                            "the model with device_map='auto' (--device-map), or shorten the texts."
+                        ) from error
+                self._halvings += 1
+                torch.cuda.empty_cache()  # only here, once the error has let go of the failed pass's tensors
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No dropout and no gradients, with each module's mode put back afterwards."""
+        training = [module for module in self.model.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def _paths_agree(self) -> bool:
+        """Try both paths on a few tokens: a config does not reveal every way of ignoring masks or positions."""
+        trie = NumberTrie(self.tokenizer, Scale(1, 2, 1), "Number:")
+        a, b, c, d = (self.tokenizer.encode(digit, add_special_tokens=False)[-1] for digit in "1234")
+        prefix = (a, b) * SHORT_PREFIX  # long enough to be cached
+        requests, budget = [Request(prefix, (c, d, a)), Request(prefix, (d, c, b))], Budget(64, 2)
+        with self.inference():
+            plain = next(run_plain(self.model, requests, trie, budget, features=False))
+            try:
+                packed = next(run_packed(self.model, requests, trie, budget, features=False))
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+                return False
+        tolerance = max(1e-3, 64 * torch.finfo(self.model.dtype).eps)
+        return torch.allclose(packed.log_probabilities, plain.log_probabilities, rtol=0, atol=tolerance)
+
+    def _check_finite(self, scored: Scored) -> None:
+        if scored.log_probabilities.isnan().any() or (scored.features is not None and scored.features.isnan().any()):
+            dtype = str(self.model.dtype).removeprefix("torch.")
+            remedy = "check its weights" if dtype == "float32" else "load it with dtype float32 or bfloat16"
+            raise InputError(f"The model's activations overflowed in {dtype} and are not finite; {remedy}.")
+
+
+class LocalQuestioner:
+    def __init__(self, local: LocalModel, prompts: Encoder) -> None:
+        self._local, self.prompts = local, prompts
+
+    def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
+        small: list[Iterator[Answers]] = []
+        with self._local.inference():
+            for number, job in enumerate(jobs):
+                stream = self._answer(number, job, features, batch_size)
+                if len(job.queries) <= SMALL_JOB_QUERIES:
+                    small.append(stream)
+                else:
+                    yield from stream
+            for answers in self._local.map(list, small):
+                yield from answers
+
+    def _answer(self, number: int, job: Job, features: bool, batch_size: int | None) -> Iterator[Answers]:
+        trie, requests = self.prompts.trie, self.prompts.requests(job.context, job.queries)
+        for scored in self._local.run(requests, trie, batch_size=batch_size, features=features):
+            reading = trie.read(scored.log_probabilities)
+            answers = Answers(number, np.array(scored.indices), reading.values.numpy(), reading.mass.numpy())
+            if scored.features is not None:
+                views = feature_views(scored.features.shape[1], self._local.config.hidden_size)
+                answers = answers._replace(features=scored.features.numpy(), views=views)
+            yield answers

@@ -1,0 +1,74 @@
+"""Fitting rows into prompts: users' text stays text, and nothing goes past the model's window."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from ddbias_llm.errors import InputError
+from ddbias_llm.models.prompts.wording import Example, Row, Wording
+
+# Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
+EXAMPLE_SHARE = 0.75
+
+
+class Prompts(ABC):
+    """A prompt may have `room` tokens, and `control` finds control tokens. `shortened` collects rows that were cut."""
+
+    def __init__(self, wording: Wording, room: int, control: re.Pattern[str]) -> None:
+        self.wording, self.room, self._control = wording, room, control
+        self.shortened: set[Row] = set()
+        self._forged_line = re.compile(rf"\s*[\r\n]\s*(?={any_of(wording.line_openings()).pattern})")
+
+    @abstractmethod
+    def length(self, examples: Sequence[Example], query: Row) -> int:
+        """Of the whole prompt, in tokens."""
+
+    def contexts(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """Deal the examples into as few contexts as hold them all."""
+        if not examples:
+            return [[]]
+        blank = ("",) * len(self.wording.fields)
+        empty = self.length([], blank)
+        room = empty + int((self.room - empty) * EXAMPLE_SHARE)
+        shown = [(self.as_text(row), number) for row, number in examples]
+        if self.length(shown, blank) <= room:
+            return [shown]
+        for index, (row, number) in enumerate(shown):
+            if self.length([(row, number)], blank) > room:
+                self.shortened.add(examples[index][0])
+                shown[index] = self._cut([(blank, number)], row, room), number
+        for count in range(2, len(shown)):
+            dealt = [shown[start::count] for start in range(count)]
+            if all(self.length(context, blank) <= room for context in dealt):
+                return dealt
+        return [[example] for example in shown]
+
+    def as_text(self, row: Row) -> Row:
+        """Break the spelling of control tokens with a space, and join lines that imitate the prompt's own."""
+        defused = (self._control.sub(lambda match: f"{match[0][0]} {match[0][1:]}", value.strip()) for value in row)
+        return tuple(self._forged_line.sub(" ", value.replace("\r\n", "\n")) for value in defused)
+
+    def shorten(self, examples: Sequence[Example], query: Row) -> Row:
+        """`as_text` of a query that is too long."""
+        self.shortened.add(query)
+        return self._cut(examples, self.as_text(query), self.room)
+
+    def _cut(self, examples: Sequence[Example], row: Row, room: int) -> Row:
+        """Cut the ends off the longest fields, by as little as makes the prompt fit."""
+        fits, too_long = 0, max(map(len, row))
+        while too_long - fits > 1:
+            length = (fits + too_long) // 2
+            if self.length(examples, tuple(value[:length] for value in row)) <= room:
+                fits = length
+            else:
+                too_long = length
+        if not fits:
+            raise InputError(
+                f"The template or instruction leaves no room for the text in the model's {self.room} tokens; "
+                "shorten it, or choose a model with a longer context."
+            )
+        return tuple(value[:fits] for value in row)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,109 @@
+"""How a model is asked for its number, from arguments or from the record that fine-tuning leaves in its folder."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import hf_hub_download
+
+from ddbias_llm.core.learner import Array
+from ddbias_llm.data.scale import Scale, check_range
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.files import replacing
+from ddbias_llm.models.prompts.wording import Wording
+
+DEFAULT_SCALE = (1, 5)
+RECORD = "ddbias_prompt.json"
+RECORD_FORMAT = 1
+
+
+class Resolved(NamedTuple):
+    wording: Wording
+    scale: Scale
+    label_range: tuple[float, float]
+
+    def in_label_units(self, scores: Array) -> Array:
+        """Numbers on the scale, or beyond it, mapped linearly."""
+        low, high = self.label_range
+        return low + (scores - self.scale.low) * ((high - low) / (self.scale.high - self.scale.low))
+
+    def as_settings(self, given: "PromptSettings") -> "PromptSettings":
+        """`given` with every default spelled out, since a later release may change those."""
+        worded = given.template is not None or given.instruction is not None
+        instruction = given.instruction if worded else self.wording.header.strip()
+        return replace(given, instruction=instruction, scale=(self.scale.low, self.scale.high), step=self.scale.step)
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    """The arguments of the same names of `DDbiasPipeline`."""
+
+    template: str | None = None
+    instruction: str | None = None
+    scale: tuple[float, float] | None = None
+    step: float | None = None
+    label_range: tuple[float, float] | None = None
+
+    @classmethod
+    def recorded(cls, model: Any, revision: str | None = None) -> "PromptSettings":
+        """What a model's folder or Hub repository records, if anything."""
+        path = find_file(os.fspath(model), RECORD, revision) if isinstance(model, str | os.PathLike) else None
+        if path is None:
+            return cls()
+        try:
+            record = json.loads(path.read_text(encoding="utf-8-sig"))
+            if record.pop("format") <= RECORD_FORMAT:
+                return cls(**record)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}); restore or remove it.") from error
+        raise InputError(f"{path} was written by a newer ddbias-llm; upgrade to use this model.")
+
+    def save(self, folder: Path) -> None:
+        record = {"format": RECORD_FORMAT, **asdict(self)}
+        with replacing(folder / RECORD) as draft:
+            draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+    def over(self, defaults: "PromptSettings") -> "PromptSettings":
+        """These settings, with the wording and the numbers each taken from `defaults` where they are not given."""
+        settings = self
+        if self.template is None and self.instruction is None:
+            settings = replace(settings, template=defaults.template, instruction=defaults.instruction)
+        if self.scale is None:
+            unset = [name for name in ("scale", "step", "label_range") if getattr(self, name) is None]
+            settings = replace(settings, **{name: getattr(defaults, name) for name in unset})
+        return settings
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return Wording.of(self.template, self.instruction, *DEFAULT_SCALE).fields
+
+    def resolve(self, labels: Array | None = None, said: set[str] | None = None) -> Resolved:
+        scale = Scale.of(self._guess_scale(labels, said) if self.scale is None else self.scale, self.step)
+        ends = (scale.low, scale.high)
+        label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
+        return Resolved(Wording.of(self.template, self.instruction, *ends), scale, label_range)
+
+    def _guess_scale(self, labels: Array | None, said: set[str] | None) -> tuple[float, float]:
+        low, high = map(float, DEFAULT_SCALE)
+        origin = "by default"
+        if self.label_range is not None:
+            (low, high), origin = check_range("label_range", self.label_range), "from label_range"
+        elif labels is not None:
+            low, high, origin = math.floor(labels.min()), math.ceil(labels.max()), "from the labels"
+            if low == high:
+                raise InputError(f"All labels are {low}, so they do not reveal the scale; set scale (--scale).")
+        warn(f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure.", once=said)
+        return low, high
+
+
+def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
+    """A file of a model folder or Hub repository, if it has one."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, filename)).is_file() else None
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except (OSError, ValueError):  # if the fault is more than a missing file, loading the weights will report it
+        return None

@@ -1,0 +1,1 @@
+"""Choosing rows: those to trust, and those to label next."""

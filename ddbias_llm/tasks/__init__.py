@@ -1,1 +1,0 @@
-"""Benchmark tasks, and the protocol by which methods are compared on them."""

@@ -1,0 +1,110 @@
+"""A built task: its table on disk, its prompt, and its division into training, clean and test rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.errors import InputError, check_choice, first_line
+from ddbias_llm.io.files import replacing
+from ddbias_llm.io.tables import read_table
+from ddbias_llm.models.cached import cached
+from ddbias_llm.models.prompts.settings import PromptSettings
+from ddbias_llm.selection.unbiased import select_unbiased
+from ddbias_llm.yelp.aspects import ASPECTS, SCORES
+
+# The model reads deciles: one digit each, and alike informative whatever range a score takes. Percentages need twice
+# the tokens, and a small model is slow to learn their sizes. For the same reason it writes popularity in tens.
+DECILES = tuple(f"{score}_decile" for score in SCORES)
+_PROFILE = " ".join(f"{aspect} +{{{aspect}_pos_decile}} -{{{aspect}_neg_decile}}" for aspect in ASPECTS)
+TASKS = {
+    "rpi": PromptSettings(_PROFILE + "\nPopularity: ", scale=(0, 10), label_range=(0, 100)),
+    "ror": PromptSettings(_PROFILE + "\nStars: ", scale=(1, 5)),
+}
+LOCATION = ["latitude", "longitude"]
+SIZES = (15, 30, 60)
+TEST_SHARE = 0.2
+BALANCED_SHARE = 0.25  # of the test rows
+MIN_RESTAURANTS = 100
+
+_CARD_MARK = "Built by ddbias-llm"
+
+
+@dataclass(frozen=True)
+class YelpTask:
+    """`clean` is ranked, best first. `balanced` is the part of `test` whose scores are independent of location."""
+
+    name: str
+    settings: PromptSettings
+    train: pd.DataFrame
+    clean: pd.DataFrame
+    test: pd.DataFrame
+    balanced: pd.DataFrame
+    dependence: tuple[float, float]  # before and after choosing the clean rows
+
+
+def save_tables(tables: Mapping[str, pd.DataFrame], folder: Path) -> None:
+    """In the layout of a Hub dataset, with each task as a configuration."""
+    for task in TASKS:
+        path = folder / task / "data.parquet"
+        if task in tables:
+            path.parent.mkdir(exist_ok=True)
+            with replacing(path) as draft:
+                tables[task].to_parquet(draft, index=False)
+        else:
+            path.unlink(missing_ok=True)  # an earlier build's, which no longer matches the other table
+    card = folder / "README.md"
+    if not card.exists() or _CARD_MARK.encode() in card.read_bytes():
+        configs = "".join(f"- config_name: {task}\n  data_files: {task}/data.parquet\n" for task in tables)
+        terms = "from the Yelp Open Dataset, whose terms apply to these tables too: do not redistribute them."
+        card.write_text(f"---\nconfigs:\n{configs}---\n{_CARD_MARK} {terms}\n", encoding="utf-8")
+
+
+def load_task(name: str, folder: Path) -> YelpTask:
+    check_choice("task", name, TASKS)
+    path = folder / name / "data.parquet"
+    if not path.is_file():
+        raise InputError(f"{folder} has no {name} table; `ddbias yelp build` writes it, or says why it cannot.")
+    try:
+        table = pd.read_parquet(path, columns=["business_id", *SCORES, *DECILES, *LOCATION, "categories", "label"])
+    except ValueError as error:
+        raise InputError(f"Cannot read {path} ({first_line(error)}); run `ddbias yelp build` again.") from error
+    if len(table) < MIN_RESTAURANTS:
+        raise InputError(
+            f"The {name} table has {len(table)} restaurants, and the task needs {MIN_RESTAURANTS} or more."
+        )
+    table = table.set_index("business_id")
+    # Kept on disk, so that a model is never judged on rows that another library version put in its training set.
+    key = ["split", list(table.index), table[[*SCORES, *LOCATION]].to_numpy()]
+    split = cached(folder / "cache", key, lambda: _split(table))
+    parts = {part: table.iloc[split[part]] for part in ("train", "clean", "test", "balanced")}
+    return YelpTask(name, TASKS[name], **parts, dependence=tuple(split["dependence"]))
+
+
+def read_by_business(path: Path, column: str, within: tuple[float, float]) -> pd.Series:
+    """A user's number for each restaurant. Rows where it is empty are passed over."""
+    table = read_table(path, ["business_id", column])
+    numbers = table.numbers(column).dropna()
+    for row, number in numbers[~numbers.between(*within)].head(1).items():
+        raise InputError(f"{path}, row {row}: {column} is {number:g}, outside {within[0]:g} to {within[1]:g}.")
+    names = table.column("business_id").str.strip()[numbers.index]
+    for row, name in names[names.duplicated()].head(1).items():
+        raise InputError(f"{path}, row {row}: the business_id {name} occurs twice.")
+    return numbers.set_axis(names)
+
+
+def _split(table: pd.DataFrame) -> dict[str, np.ndarray]:
+    test, rest = np.split(np.random.default_rng(0).permutation(len(table)), [round(TEST_SHARE * len(table))])
+    clean, balanced = (
+        select_unbiased(table.iloc[rows][list(SCORES)], table.iloc[rows][LOCATION], k)
+        for rows, k in ((rest, SIZES[-1]), (test, round(BALANCED_SHARE * len(test))))
+    )
+    return {
+        "train": np.delete(rest, clean.indices),
+        "clean": rest[clean.indices],
+        "test": test,
+        "balanced": test[balanced.indices],
+        "dependence": np.array([clean.dependence_before, clean.dependence_after]),
+    }

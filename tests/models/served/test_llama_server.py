@@ -1,0 +1,89 @@
+"""Against a real llama-server, through each of its three interfaces."""
+
+import io
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmarks.llama_cpp import serving, write_gguf
+from ddbias_llm import DDbiasPipeline, ServedModel
+from ddbias_llm.errors import InputError
+from tests import tiny
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = {"template": "Review: {text}\nOn a scale of 1 to 5 stars, the reviewer gave it ", "scale": (1, 5)}
+TEXTS = ["Cold soup, and a rude waiter.", "We loved the pie!", "Fine, if dear."]
+CLEAN = sorted(zip(tiny.TEXTS, tiny.LABELS, strict=True), key=lambda pair: len(pair[0]))[:9]
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    if not (shutil.which("llama-server") or "CI" in os.environ):
+        pytest.skip("needs llama-server on the PATH")
+    return write_gguf(MODEL, tmp_path_factory.mktemp("gguf") / "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def url(weights):
+    with serving(weights, "--embeddings", "--pooling", "last", "--ctx-size", "512") as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def local():
+    return DDbiasPipeline(MODEL, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("api", "prompt"),
+    [
+        (None, TEMPLATE),
+        ("completions", TEMPLATE),
+        (None, {"instruction": "Rate this review from 1 to 10.", "scale": (1, 10)}),
+    ],
+)
+def test_the_first_pass_is_the_local_one(url, local, api, prompt):
+    expected = local.set_params(**{"template": None, "instruction": None} | prompt).predict_details(TEXTS)
+    served = DDbiasPipeline(ServedModel(url, api=api), **prompt).predict_details(TEXTS)
+    np.testing.assert_allclose(served["first_pass"], expected["first_pass"], atol=0.03)
+    np.testing.assert_allclose(served["numeric_mass"], expected["numeric_mass"], atol=0.03)
+
+
+def test_a_chat_model_follows_examples_that_all_agree(url):
+    pipe = DDbiasPipeline(ServedModel(f"{url}/v1/chat/completions"), instruction="Rate this.", scale=(1, 5))
+    pipe.set_params(first_pass="context", second_pass="prompt", neighbours="all")
+    low, high = (pipe.fit(TEXTS[:2], [label] * 2, groups=[0, 0]).predict_details(TEXTS[2:]) for label in (1, 5))
+    assert low["first_pass"][0] + 1 < high["first_pass"][0] and high["numeric_mass"][0] > 0.5
+
+
+def test_a_fit_on_the_servers_hidden_states_is_saved_and_loaded(url, ddbias, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame(CLEAN, columns=["text", "label"]).to_csv("clean.csv")
+    pd.DataFrame({"text": [text for text, _ in CLEAN]}).to_csv("in.csv")
+    options = ["--template", TEMPLATE["template"], "--scale", 1, 5, "--second-pass", "solve"]
+    assert ddbias("fit", "--server", url, "--clean", "clean.csv", "--save", "fit", *options)[0] == 0
+    result = pd.read_csv(io.StringIO(ddbias("predict", "--fitted", "fit", "--input", "in.csv")[1]))
+    errors = result[["first_pass", "prediction"]].sub([label for _, label in CLEAN], axis=0).abs().mean()
+    assert errors["prediction"] < errors["first_pass"]
+
+
+def test_a_long_text_is_shortened_to_the_servers_window(url):
+    with pytest.warns(UserWarning, match="1 row was too long for the model's 512 tokens"):
+        assert 1 <= DDbiasPipeline(ServedModel(url), **TEMPLATE).predict(["Good food. " * 400])[0] <= 5
+
+
+def test_without_hidden_states_an_embedder_serves(weights, url):
+    texts, labels = map(list, zip(*CLEAN, strict=True))
+    with serving(weights, "--ctx-size", "512") as bare:
+        pipe = DDbiasPipeline(ServedModel(bare.url), **TEMPLATE, second_pass="solve")
+        with pytest.raises(InputError, match=r"no hidden states.*--embedder"):
+            pipe.fit(texts, labels)
+        with pytest.warns(UserWarning, match="only recalibrates"):
+            pipe.set_params(second_pass="auto").fit(texts[:2], labels[:2])
+        details = (
+            pipe.set_params(second_pass="solve", embedder=ServedModel(url)).fit(texts, labels).predict_details(texts)
+        )
+    assert (details["prediction"] - labels).abs().mean() < (details["first_pass"] - labels).abs().mean()
