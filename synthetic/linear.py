@@ -9,8 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ddbias_llm.core import Output
-from ddbias_llm.core.learner import Array, Inputs
+from ddbias_llm.core.learner import Array, Inputs, Output
 
 
 class LinearTransformer(torch.nn.Module):
@@ -39,9 +38,9 @@ class LinearTransformer(torch.nn.Module):
 
     @torch.no_grad()
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        """The model as a learner for `DDbias`."""
+        """The model as a `Learner`."""
         x, y, query = (torch.as_tensor(part).to(self.value) for part in (inputs, labels, queries))
-        return Output((query @ self(gram_of(x, y))[..., None])[..., 0].cpu().numpy(), features=queries)
+        return Output((query @ self(gram_of(x, y))[..., None])[..., 0].cpu().numpy(), {"hidden": queries})
 
 
 def gram_of(x: Tensor, y: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
 """The predictors that the experiments compare, and how they are scored."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ddbias_llm.core import DDbias, Learner
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.correctors.prompt import ResidualPrompt
+from ddbias_llm.core.correctors.solver import Solver
+from ddbias_llm.core.learner import Array, Learner
+from ddbias_llm.core.two_passes import two_passes
 from synthetic.generators import NOISE_VARIANCE, Linear, Rows
 
 BIASED, ONE_PASS, TWO_PASSES = "biased", "clean examples, one pass", "DDbias"
@@ -19,8 +22,8 @@ def one_pass(learner: Learner, context: Rows, queries: Array) -> Array:
 
 def ddbias(learner: Learner, clean: Rows, queries: Array, *, balance_signs: bool = True, **options: Any) -> Array:
     """Two passes, sign-balanced as for language models. Residuals are in sample: these models do not copy labels."""
-    model = DDbias(learner, first_pass="in_sample", second_pass="prompt", balance_signs=balance_signs, **options)
-    return model.fit(clean.x, clean.y).predict(queries).values
+    prompt = ResidualPrompt(learner, balance_signs=balance_signs, in_sample=True, **options)
+    return two_passes(partial(learner, clean.x, clean.y), prompt, clean.x, clean.y, queries)
 
 
 def five_passes(learner: Learner, clean: Rows, queries: Array) -> Array:
@@ -29,8 +32,7 @@ def five_passes(learner: Learner, clean: Rows, queries: Array) -> Array:
 
 def solved(learner: Learner, confounded: Rows, clean: Rows, queries: Array) -> Array:
     """A first pass behind confounded examples, and the residual solver on the clean ones."""
-    model = DDbias(lambda _, __, rows: learner(confounded.x, confounded.y, rows), second_pass="solve")
-    return model.fit(clean.x, clean.y).predict(queries).values
+    return two_passes(partial(learner, confounded.x, confounded.y), Solver(), clean.x, clean.y, queries)
 
 
 def ridge(context: Rows, queries: Array, prior_precision: Array, noise: float = NOISE_VARIANCE) -> Array:

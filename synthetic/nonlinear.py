@@ -5,8 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ddbias_llm.core import Output
-from ddbias_llm.core.learner import Array, Inputs
+from ddbias_llm.core.learner import Array, Inputs, Output
 
 Activation = Literal["relu", "elu"]
 
@@ -58,8 +57,8 @@ class NonlinearTransformer(nn.Module):
 
     @torch.no_grad()
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        """The model as a learner for `DDbias`."""
+        """The model as a `Learner`."""
         parts = (
             torch.as_tensor(part).to(self.read.weight).split(PROMPTS_AT_ONCE) for part in (inputs, labels, queries)
         )
-        return Output(torch.cat([self(*part) for part in zip(*parts, strict=True)]).cpu().numpy(), features=queries)
+        return Output(torch.cat([self(*part) for part in zip(*parts, strict=True)]).cpu().numpy(), {"hidden": queries})

@@ -10,7 +10,6 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_predict
 
 from ddbias_llm import DDbiasPipeline, Prompt
-from ddbias_llm.assembly import Assembly
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -55,7 +54,7 @@ def test_a_shift_is_removed(make_pipe, second_pass):
 def test_long_inputs_go_through_in_chunks(make_pipe, monkeypatch):
     pipe = make_pipe().fit(CLEAN, LABELS)
     whole = pipe.predict(NEW)
-    monkeypatch.setattr("ddbias_llm.predictor.CHUNK_ROWS", 3)
+    monkeypatch.setattr("ddbias_llm.pipeline.CHUNK_ROWS", 3)
     np.testing.assert_allclose(pipe.predict(NEW), whole, atol=1e-4)
     assert pipe.predict([]).shape == (0,)
 
@@ -93,8 +92,8 @@ def test_prompts_bring_their_own_examples(make_pipe, monkeypatch):
     other = list(zip(tiny.TEXTS[15:30], [1, 5, 5] * 5, strict=True))
     expected = make_pipe().fit(*zip(*other, strict=True)).predict(NEW)
     fits = []
-    fit = Assembly.fitted
-    monkeypatch.setattr(Assembly, "fitted", lambda *given: fits.append(1) or fit(*given))
+    fit = DDbiasPipeline._fitted_on
+    monkeypatch.setattr(DDbiasPipeline, "_fitted_on", lambda *given: fits.append(1) or fit(*given))
     mixed = pipe.predict([Prompt(other, NEW[0]), NEW[1], Prompt(examples=list(other), query=NEW[2])])
     np.testing.assert_allclose(mixed, [expected[0], before[1], expected[2]], atol=1e-4)
     assert len(fits) == 1
@@ -146,6 +145,27 @@ def test_importing_and_help_leave_torch_alone():
     )
 
 
+def test_scores_and_a_function_as_embedder_leave_torch_alone(tmp_path):
+    code = """
+import sys
+from ddbias_llm import DDbiasPipeline
+
+def embed(texts):
+    return [[len(text), text.count("a")] for text in texts]
+
+texts, labels = ["a" * (n % 5) + "b" * n for n in range(1, 21)], [1 + n % 5 for n in range(1, 21)]
+pipe = DDbiasPipeline(None, embedder=embed, scale=(1, 5)).fit(texts, labels, scores=[3] * 20)
+(prediction,) = pipe.predict(["aaaabbbbb"], scores=[3])
+assert prediction > 4
+print(pipe.evaluate().verdict)
+pipe.save(sys.argv[1])
+assert DDbiasPipeline.load(sys.argv[1], embedder=embed).predict(["aaaabbbbb"], scores=[3]) == prediction
+assert "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "helps\n"), done.stderr
+
+
 def test_low_numeric_mass_warns_once(make_pipe):
     pipe = make_pipe()
     assert len(warned(lambda: pipe.fit(CLEAN, LABELS).predict(NEW), "numeric_mass")) == 1
@@ -158,6 +178,17 @@ def test_shortened_rows_are_counted(make_pipe):
     pipe = make_pipe(tiny.model(max_position_embeddings=64)).fit(CLEAN, LABELS)
     (message,) = warned(lambda: pipe.predict(["very " * 99, "Fine.", "so " * 99]), "too long")
     assert message.startswith("2 rows were")
+
+
+def test_flag_rows_gives_columns_in_place_of_the_warnings_about_rows(make_pipe):
+    pipe = make_pipe(tiny.model(max_position_embeddings=64)).fit(CLEAN, LABELS)
+    texts = ["very " * 99, "Fine.", "", "so " * 99]
+    details, plain = pipe.predict_details(texts, flag_rows=True), pipe.predict_details(texts, flag_far=True)
+    pd.testing.assert_frame_equal(details, plain.assign(shortened=[True, False, False, True]))
+    assert details["far"].any()
+    for about in ("too long", "is empty", "is far"):
+        assert warned(lambda: pipe.predict_details(texts), about)
+        assert not warned(lambda: pipe.predict_details(texts, flag_rows=True), about)
 
 
 def test_every_example_counts_when_they_need_several_contexts(make_pipe):
@@ -194,7 +225,7 @@ def test_duplicates_are_merged(make_pipe):
 
 def test_groups_that_share_a_text_become_one(make_pipe):
     pipe = make_pipe().fit([*CLEAN[:5], CLEAN[0]], LABELS[:6], groups=["a", "a", "b", None, None, "b"])
-    assert pipe._predictor.core.groups_.tolist() == [0, 0, 0, 1, 2]
+    assert pipe._steps.fit.clean.groups.tolist() == [0, 0, 0, 1, 2]
 
 
 def test_suspect_labels_and_one_ended_labels_are_reported(make_pipe):

@@ -1,7 +1,10 @@
 """The `ddbias` command. Each command imports what it needs when it runs, so that `--help` starts at once."""
 
+from typing import Annotated
+
 import typer
 
+from ddbias_llm import __version__
 from ddbias_llm.cli import yelp
 from ddbias_llm.cli.demo import demo
 from ddbias_llm.cli.evaluate import evaluate
@@ -19,6 +22,21 @@ app.command()(evaluate)
 app.command()(suggest)
 app.command()(select)
 app.add_typer(yelp.app, name="yelp")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ddbias-llm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

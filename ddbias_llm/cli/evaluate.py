@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from ddbias_llm.cli.options import with_groups
-from ddbias_llm.cli.source import Fitted, Source
+from ddbias_llm.cli.source import Fitted, PipelineOptions
 from ddbias_llm.errors import InputError
 
 
@@ -19,19 +19,19 @@ def evaluate(
     by: Annotated[str | None, Option(help="Column for whose groups the bias is given, before and after.")] = None,
     report: Annotated[Path | None, Option(help="Also write an HTML page here.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of text.")] = False,
-    source: Source,
+    source: PipelineOptions,
 ) -> None:
     """Say whether the model is biased and whether the correction helps, beside the simple baselines."""
     from ddbias_llm.io.files import check_output
 
-    session = source.using(fitted, labels_elsewhere=test is not None)
+    files = source.using(fitted, labels_elsewhere=test is not None)
     if not (fitted or source.clean):
         raise InputError("Give the labels that you trust with --clean, or a saved fit with --fitted.")
     if by and fitted and not test:
         raise InputError("A saved fit keeps no other columns, so --by needs --test, or --clean in place of --fitted.")
-    check_output(report, [test, *session.files])
-    table, rows = session.read_labelled(test, [by]) if test else (None, {})
-    pipe, clean = session.pipeline(needed=None if test else by)
+    check_output(report, [test, *files.paths])
+    table, rows = files.read_labelled(test, [by]) if test else (None, {})
+    pipe, clean = files.pipeline(needed=None if test else by)
     judged = table or clean
     evaluation = pipe.evaluate(**rows, by=judged.column(by) if by and judged else None)
     print(json.dumps(evaluation.to_dict(), indent=2) if as_json else evaluation)

@@ -7,13 +7,13 @@ from typing import Annotated
 from typer import Option
 
 from ddbias_llm.cli.options import with_groups
-from ddbias_llm.cli.source import Source
+from ddbias_llm.cli.source import PipelineOptions
 from ddbias_llm.errors import InputError
 
 
 @with_groups
 def fit(
-    *, save: Annotated[Path, Option(help="Folder for the fit, which --fitted then loads.")], source: Source
+    *, save: Annotated[Path, Option(help="Folder for the fit, which --fitted then loads.")], source: PipelineOptions
 ) -> None:
     """Learn a correction from clean examples, and save it. The folder contains their texts."""
     from ddbias_llm.io.saved import check_destination

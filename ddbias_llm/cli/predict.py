@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ddbias_llm.cli.options import Output, with_groups
-from ddbias_llm.cli.source import Fitted, Source
+from ddbias_llm.cli.source import Fitted, PipelineOptions
 
 
 @with_groups
@@ -18,23 +18,23 @@ def predict(
     level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
     resume: Annotated[bool, Option("--resume", help="Go on where a run with this --output stopped.")] = False,
-    source: Source,
+    source: PipelineOptions,
 ) -> None:
     """Append corrected predictions, with intervals, to the rows of a table."""
     from ddbias_llm.core.intervals import examples_needed
     from ddbias_llm.io.tables import open_table
-    from ddbias_llm.jobs.job import check_destination, predict_file
-    from ddbias_llm.jobs.processes import Team
+    from ddbias_llm.jobs.job import check_destination, pipeline_class, predict_file
+    from ddbias_llm.jobs.processes import Processes
     from ddbias_llm.jobs.queries import Queries
-    from ddbias_llm.pipeline import predictor_of
 
     examples_needed(level)
-    with Team.joined() as team:
-        session = source.using(fitted)
-        team.check([input, *session.files], source.loading.device_map)
-        check_destination(output, [input, *session.files], resume, team)
-        columns = source.text.columns(session.fields)
+    with Processes.joined() as processes:
+        files = source.using(fitted)
+        processes.check([input, *files.paths], source.loading.device_map)
+        check_destination(output, [input, *files.paths], resume, processes)
+        columns = source.text.columns(files.fields)
         needed = [*columns.values(), *filter(None, [source.score_column])]
         with open_table(input, needed, source.text.encoding) as file:
             queries = Queries(file, columns, source.score_column, output, flag_far)
-            predict_file(predictor_of(session.pipeline()[0]), queries, level, output, resume, team)
+            pipe, _ = files.pipeline(kind=pipeline_class(output, resume, processes))
+            predict_file(pipe, queries, level, output, resume, processes)

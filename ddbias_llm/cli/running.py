@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from functools import cache, partial
 from typing import Any
 
 import typer
@@ -18,7 +19,8 @@ def run(app: typer.Typer) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        show = cache(partial(print, file=sys.stderr))  # each line once, though a long run predicts many times
+        warnings.showwarning = lambda message, *_, **__: show(f"Warning: {message}")
         try:
             app()
         except (InputError, OSError) as error:

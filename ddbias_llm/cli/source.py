@@ -19,7 +19,7 @@ Fitted = Annotated[Path | None, Option(help="In place of --clean: a folder that 
 
 
 @dataclass(kw_only=True)
-class Source:
+class PipelineOptions:
     loading: ModelOptions
     clean: Annotated[Path | None, Option(help="Table of texts with labels that you trust.")] = None
     examples: CleanOptions
@@ -28,7 +28,7 @@ class Source:
     prompt: PromptOptions
     method: MethodOptions
 
-    def using(self, fitted: Path | None, *, labels_elsewhere: bool = False) -> "Session":
+    def using(self, fitted: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
         loading = self.loading.arguments()
         if fitted:
             decided = (self.clean, self.prompt, self.method, self.loading.revision)
@@ -39,18 +39,18 @@ class Source:
         unused = replace(self.examples, label_column="label", group=None) if labels_elsewhere else self.examples
         if not self.clean and unused != CleanOptions():
             raise InputError("--label-column, --group, --proxy and --confounded go with --clean, which was not given.")
-        return Session(self, fitted)
+        return PipelineFiles(self, fitted)
 
 
 @dataclass
-class Session:
+class PipelineFiles:
     """Reads tables under the pipeline's field names. Files are read and checked before any model is loaded."""
 
-    source: Source
+    source: PipelineOptions
     fitted: Path | None
 
     @property
-    def files(self) -> list[Path | None]:
+    def paths(self) -> list[Path | None]:
         source = self.source
         return [source.clean, source.examples.confounded, source.prompt.template_file, source.prompt.instruction_file]
 
@@ -68,7 +68,9 @@ class Session:
         table, rows = self.read(path, [label, group, *others])
         return table, rows | {"labels": table.numbers(label), "groups": table.column(group) if group else None}
 
-    def pipeline(self, needed: str | None = None) -> tuple["DDbiasPipeline", "Table | None"]:
+    def pipeline(
+        self, needed: str | None = None, kind: "type[DDbiasPipeline] | None" = None
+    ) -> tuple["DDbiasPipeline", "Table | None"]:
         """With the clean table, which must have the `needed` column."""
         from ddbias_llm.pipeline import DDbiasPipeline
 
@@ -76,7 +78,7 @@ class Session:
         if self.fitted:
             del loading["revision"]
             return DDbiasPipeline.load(self.fitted, **loading), None
-        pipe = DDbiasPipeline(**loading, **source.prompt.arguments(), **source.method.arguments())
+        pipe = (kind or DDbiasPipeline)(**loading, **source.prompt.arguments(), **source.method.arguments())
         if source.clean is None:
             return pipe, None
         proxies = column_names(source.examples.proxy)
@@ -89,10 +91,8 @@ class Session:
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
-        from ddbias_llm.io import saved as storage
-        from ddbias_llm.models.prompts.settings import PromptSettings
+        from ddbias_llm.io import saved
 
         if self.fitted:
-            saved = storage.read(self.fitted).parameters
-            return PromptSettings(saved["template"], saved["instruction"]).fields
+            return saved.fields(self.fitted)
         return self.source.prompt.fields(self.source.loading.arguments()["model"], self.source.loading.revision)

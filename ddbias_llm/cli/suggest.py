@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ddbias_llm.cli.options import Output, with_groups
-from ddbias_llm.cli.source import Fitted, Source
+from ddbias_llm.cli.source import Fitted, PipelineOptions
 
 
 @with_groups
@@ -16,15 +16,15 @@ def suggest(
     k: Annotated[int, Option("-k", min=1, help="How many rows to choose.")] = 10,
     output: Output = None,
     fitted: Fitted = None,
-    source: Source,
+    source: PipelineOptions,
 ) -> None:
     """Choose the rows to label next, best first. Clean examples, if you have any, are taken into account."""
     from ddbias_llm.io.files import check_output
     from ddbias_llm.io.tables import check_writable, write_table
 
-    session = source.using(fitted)
-    check_output(output, [input, *session.files])
-    table, rows = session.read(input, scored=False)
+    files = source.using(fitted)
+    check_output(output, [input, *files.paths])
+    table, rows = files.read(input, scored=False)
     check_writable(table.cells, output)
-    pipe, _ = session.pipeline()
+    pipe, _ = files.pipeline()
     write_table(table.cells.iloc[pipe.suggest(rows["texts"], k)], output)

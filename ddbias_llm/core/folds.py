@@ -5,6 +5,8 @@ from sklearn.model_selection import GroupKFold
 
 from ddbias_llm.core.learner import Array, Indices, Inputs, Learner, Output
 
+FOLDS = 5
+
 
 def group_codes(groups: Indices | None, n: int) -> Indices:
     """Groups numbered from zero. Without any, each row is its own."""
@@ -17,14 +19,11 @@ def members_by_size(groups: Indices) -> list[Indices]:
     return [order[sizes[groups[order]] == size].reshape(-1, size) for size in np.unique(sizes)]
 
 
-def cross_fit(learner: Learner, inputs: Inputs, labels: Array, groups: Indices, folds: int, seed: int) -> Output:
+def cross_fit(learner: Learner, inputs: Inputs, labels: Array, groups: Indices, seed: int) -> Output:
     """Predict each example from a context that lacks its fold."""
-    count = min(folds, int(groups.max()) + 1)
+    count = min(FOLDS, int(groups.max()) + 1)
     if count == 1:
         return learner(inputs[:, :0], labels[:, :0], inputs)
     splits = list(GroupKFold(count, shuffle=True, random_state=seed).split(groups, groups=groups))
     outputs = [learner(inputs[:, shown], labels[:, shown], inputs[:, held]) for shown, held in splits]
-    order = np.argsort(np.concatenate([held for _, held in splits]))
-    values = np.concatenate([output.values for output in outputs], axis=1)[:, order]
-    confidence = [output.confidence for output in outputs if output.confidence is not None]
-    return Output(values, confidence=np.concatenate(confidence, axis=1)[:, order] if confidence else None)
+    return Output.joined(outputs).take(np.argsort(np.concatenate([held for _, held in splits])))

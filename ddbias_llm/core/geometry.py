@@ -3,6 +3,7 @@
 import numpy as np
 
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
+from ddbias_llm.errors import InputError
 
 FAR = 1.25  # in squared distance
 
@@ -46,5 +47,6 @@ class Reach:
 
 
 def views_of(output: Output) -> list[Array]:
-    assert output.features is not None
-    return np.split(np.asarray(output.features, dtype=float), np.cumsum(output.views[:-1], dtype=int), axis=-1)
+    if not output.views:
+        raise InputError("This learner gives no features; use second_pass='prompt' with neighbours='all'.")
+    return [np.asarray(view, dtype=float) for view in output.views.values()]

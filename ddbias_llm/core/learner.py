@@ -1,6 +1,7 @@
 """What DDbias asks of a model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,12 +16,42 @@ Indices = NDArray[np.integer]
 Inputs = Any
 
 
+VIEW_KINDS = ("hidden", "embedding")  # the kinds of features by which two rows are near or far
+
+
 @dataclass(frozen=True)
 class Output:
+    """A pass over some rows. A block of features is named after its kind, as in "embedding" or "hidden: answer"."""
+
     values: Array  # [batch, m]
-    features: Array | None = None  # [batch, m, h]
-    views: tuple[int, ...] = ()  # widths of the blocks that make up h, the most telling first; () for one block
+    features: Mapping[str, Array] = field(default_factory=dict)  # each [batch, m, width]
     confidence: Array | None = None  # [batch, m], passed on to the caller untouched
+
+    @property
+    def views(self) -> dict[str, Array]:
+        """The blocks that place a row among the others, the most telling first."""
+        return {name: block for name, block in self.features.items() if kind_of(name) in VIEW_KINDS}
+
+    @property
+    def vectors(self) -> Array:
+        """The views side by side, [batch, m, h]."""
+        return np.concatenate(list(self.views.values()), axis=-1)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Output"]) -> "Output":
+        """The rows of one part after those of another."""
+        features = {name: np.concatenate([part.features[name] for part in parts], 1) for name in parts[0].features}
+        confidence = [part.confidence for part in parts if part.confidence is not None]
+        values = np.concatenate([part.values for part in parts], 1)
+        return cls(values, features, np.concatenate(confidence, 1) if len(confidence) == len(parts) else None)
+
+    def take(self, rows: Indices) -> "Output":
+        features = {name: block[:, rows] for name, block in self.features.items()}
+        return Output(self.values[:, rows], features, None if self.confidence is None else self.confidence[:, rows])
+
+
+def kind_of(block: str) -> str:
+    return block.partition(":")[0]
 
 
 class Learner(Protocol):

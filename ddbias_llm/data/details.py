@@ -1,21 +1,33 @@
-"""Warnings about predicted rows. They are gathered first, so that a long run gives each of them once."""
+"""The table of results, and the warnings about what is in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.intervals import examples_needed
+from ddbias_llm.core.learner import Array
+from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.rows import NAMED_ROWS, name_rows
 from ddbias_llm.errors import warn
-from ddbias_llm.models.scorers import Reader
 
+COLUMNS = ["first_pass", "correction", "prediction", "lower", "upper", "numeric_mass"]
+FLAGS = ["far", "shortened"]
 LOW_NUMERIC_MASS = 0.05
 MANY_FAR = 0.2  # a few texts in a hundred are far by chance alone
 
 
+def as_details(table: Array, index: pd.Index) -> pd.DataFrame:
+    """From the `COLUMNS` and `FLAGS` as numbers."""
+    names = [*COLUMNS, *FLAGS]
+    details = pd.DataFrame(table.reshape(-1, len(names)), index=index, columns=names)
+    return details.assign(**{flag: details[flag] == 1 for flag in FLAGS})
+
+
 @dataclass
-class _Rows:
+class _Marked:
     count: int = 0
     first: list[Any] = field(default_factory=list)
 
@@ -27,40 +39,24 @@ class _Rows:
         return name_rows(self.first, self.count)
 
 
-class Remarks:
-    """`clean` is the number of clean examples; `said` holds the warnings that a pipeline gives only once."""
+class RowWarnings:
+    """Gathered over any number of tables, so that a long run gives each of them once."""
 
-    def __init__(self, reader: Reader, clean: int, level: float | None, said: set[str]) -> None:
-        self._reader, self._clean, self._level, self._said = reader, clean, level, said
-        self._blank, self._far = _Rows(), _Rows()
-        self._rows = self._shortened = self._read = 0
-        self._mass = 0.0
+    def __init__(self) -> None:
+        self._blank, self._far = _Marked(), _Marked()
+        self._rows = self._shortened = 0
 
-    def note(self, details: pd.DataFrame) -> Self:
+    def add(self, details: pd.DataFrame) -> Self:
         self._rows += len(details)
         self._blank.add(details.index[details["prediction"].isna()])
         self._far.add(details.index[details["far"]])
         self._shortened += details["shortened"].sum()
-        self._read += details["numeric_mass"].count()
-        self._mass += details["numeric_mass"].sum()
         return self
 
-    def warn(self) -> None:
-        clean, level = self._clean, self._level
-        if not self._rows:
-            return
+    def warn(self, window: int | None) -> None:
         if self._blank.count:
             warn(f"The text is empty in {self._blank}, so the prediction there is empty.")
-        if not clean:
-            warn("No clean examples were given, so nothing was corrected: this is the first pass.", once=self._said)
-        elif level is not None and clean < examples_needed(level):
-            warn(
-                f"A {level * 100:g}% interval needs at least {examples_needed(level)} clean examples and there are "
-                f"{clean}, so the interval is the whole scale."
-            )
-        if self._read:
-            warn_of_mass(self._mass / self._read, self._said)
-        warn_of_shortening(self._reader, self._shortened)
+        warn_of_shortening(self._shortened, window)
         if self._far.count > MANY_FAR * self._rows:
             warn(
                 f"The text is far from every clean example in {self._far}, so the correction and the interval there "
@@ -68,19 +64,43 @@ class Remarks:
             )
 
 
-def warn_of_mass(mass: float, said: set[str]) -> None:
-    if mass < LOW_NUMERIC_MASS:
+def warn_of_shortening(count: int, window: int | None) -> None:
+    if count:
+        warn(
+            f"{count} {'row was' if count == 1 else 'rows were'} too long for the model's "
+            f"{f'{window} tokens' if window else 'context'}, so the longest field was shortened at its end."
+        )
+
+
+def warn_of_fit(examples: int, level: float | None, once: set[str]) -> None:
+    if not examples:
+        warn("No clean examples were given, so nothing was corrected: this is the first pass.", once=once)
+    elif level is not None and examples < examples_needed(level):
+        warn(
+            f"A {level * 100:g}% interval needs at least {examples_needed(level)} clean examples and there are "
+            f"{examples}, so the interval is the whole scale."
+        )
+
+
+def warn_of_mass(masses: Array | None, once: set[str]) -> None:
+    if masses is not None and (mass := pd.Series(masses.ravel()).mean()) < LOW_NUMERIC_MASS:
         warn(
             f"The model puts only {mass:.1%} of its probability on the scale's numbers (numeric_mass), so its "
             "first pass may mean little. End the template where a number is the natural next word.",
-            once=said,
+            once=once,
             topic="numeric mass",
         )
 
 
-def warn_of_shortening(reader: Reader, count: int) -> None:
-    if count and reader.numbers:
+def warn_of_labels(fit: Fit, names: Sequence[Any]) -> None:
+    labels, (low, high) = fit.clean.labels, fit.clean.label_range
+    if fit.clean.group_count == 1:
+        warn("The clean examples are all one text or one group, so the correction cannot be checked on any other.")
+    if fit.clean.narrow[0]:
         warn(
-            f"{count} {'row was' if count == 1 else 'rows were'} too long for the model's "
-            f"{reader.numbers.model.window} tokens, so the longest field was shortened at its end."
+            f"The clean labels span only {labels.min():g} to {labels.max():g} of the range {low:g} to {high:g}. "
+            "The first pass's slope is kept, and predictions and intervals for texts that belong elsewhere on the "
+            "scale cannot be trusted. Add examples from there, or narrow the range."
         )
+    if suspects := [names[int(index)] for index in np.flatnonzero(fit.corrector.suspect[0])]:
+        warn(f"The other examples contradict the label in {name_rows(suspects)}; check it.")

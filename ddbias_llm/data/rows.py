@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core.learner import Array, Inputs
+from ddbias_llm.core.learner import Array, Indices, Inputs
 from ddbias_llm.errors import InputError
-from ddbias_llm.models.prompts.wording import Row
+
+Row = tuple[str, ...]  # one value for each of a prompt's fields
 
 MAX_TEXT_CHARACTERS = 1_000_000
 NAMED_ROWS = 8  # in one message
@@ -22,6 +23,44 @@ class Prompt:
 
     examples: Sequence[tuple[Any, float]]
     query: Any
+
+
+@dataclass(frozen=True)
+class Rows:
+    """All that a prediction may use, for each of some rows."""
+
+    texts: list[Row]
+    names: list[Any]  # what messages call each row
+    scores: Array | None = None  # on the scale
+
+    @classmethod
+    def of(cls, items: pd.Series, fields: Sequence[str], scores: Any = None) -> "Rows":
+        """From `as_items`. A row without text needs no score."""
+        texts = as_rows(items, fields)
+        if scores is not None:
+            given = as_column(scores, "scores", len(texts)).set_axis(items.index)
+            scores = as_numbers(given.mask(np.array([is_blank(row) for row in texts], dtype=bool), 0), "score")
+        return cls(texts, [name if isinstance(name, int | str) else str(name) for name in items.index.tolist()], scores)
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[Row]) -> "Rows":
+        return cls(list(texts), list(range(len(texts))))
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @property
+    def inputs(self) -> Inputs:
+        return as_inputs(self.texts)
+
+    @property
+    def joined(self) -> list[str]:
+        """Each row as one text."""
+        return ["\n".join(row) for row in self.texts]
+
+    def take(self, indices: Indices) -> "Rows":
+        texts, names = ([values[index] for index in indices] for values in (self.texts, self.names))
+        return Rows(texts, names, None if self.scores is None else self.scores[indices])
 
 
 def as_items(values: Any, what: str) -> pd.Series:

@@ -1,17 +1,21 @@
 """The numbers that a model may write, and how they are spelled."""
 
 import math
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
 from typing import Any
 
+from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.errors import InputError
 
 MAX_EXACT_NUMBERS = 201
 MAX_ROUND_STEPS = 25
 MAX_DIGITS = 12
+
+NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
 
 
 def check_range(name: str, pair: Any) -> tuple[float, float]:
@@ -33,7 +37,7 @@ def _places(value: float) -> int:
 
 
 @dataclass(frozen=True)
-class Scale:
+class Scale(AnswerSpace):
     """Evenly spaced numbers from `low` to `high`.
 
     >>> Scale.of((1, 5), step=0.5).write(3.4)
@@ -68,7 +72,6 @@ class Scale:
 
     @property
     def coarse(self) -> bool:
-        """Whether the scale has too many numbers to score each, so that round ones stand in for the rest."""
         return self.steps >= MAX_EXACT_NUMBERS
 
     @cached_property
@@ -77,7 +80,7 @@ class Scale:
 
     @cached_property
     def numbers(self) -> tuple[float, ...]:
-        """The numbers that are scored, in rising order."""
+        """On a coarse scale, round ones."""
         if not self.coarse:
             return tuple(self._nth(index) for index in range(self.steps + 1))
         unit = 10.0 ** math.ceil(math.log10((self.high - self.low) / MAX_ROUND_STEPS))
@@ -92,9 +95,18 @@ class Scale:
         return list(dict.fromkeys(f"{number:{comma}.{n}f}" for n in places for comma in ("", ",")))
 
     def write(self, value: float) -> str:
-        """The legal number nearest to `value`, as a prompt shows it."""
         index = min(max(round((value - self.low) / self.step), 0), self.steps)
         return self.spellings(self._nth(index))[0]
+
+    def read(self, text: str) -> float | None:
+        if not (self.coarse and NUMBER.fullmatch(text)):
+            return self._spelled.get(text)
+        number = float(text.replace(",", ""))
+        return number if self.low <= number <= self.high else None
+
+    @cached_property
+    def _spelled(self) -> dict[str, float]:
+        return {text: number for number in self.numbers for text in self.spellings(number)}
 
     def _nth(self, index: int) -> float:
         return round(self.low + index * self.step, self.places) + 0.0  # adding zero turns -0.0 into 0.0

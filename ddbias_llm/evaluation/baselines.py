@@ -22,7 +22,7 @@ class Seen(NamedTuple):
     @classmethod
     def of(cls, output: Output) -> "Seen":
         """From a batch of one."""
-        return cls(output.values[0], np.asarray(output.features)[0])
+        return cls(output.values[0], output.vectors[0])
 
     def take(self, rows: Indices) -> "Seen":
         return Seen(self.values[rows], self.features[rows])

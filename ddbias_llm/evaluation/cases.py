@@ -1,14 +1,16 @@
 """The labelled rows on which a correction is judged, with every method's out-of-sample predictions for them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from sklearn.model_selection import GroupKFold
 
-from ddbias_llm.core import DDbias, Output
-from ddbias_llm.core.folds import group_codes
-from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.clean_set import CleanSet
+from ddbias_llm.core.correctors.solver import Solver
+from ddbias_llm.core.learner import Array, Indices, Output
+from ddbias_llm.core.two_passes import Fit
+from ddbias_llm.data.examples import Examples
 from ddbias_llm.evaluation.baselines import BASELINES, Seen
 
 OURS = "DDbias"
@@ -26,43 +28,38 @@ class Cases:
     cross_fitted: bool
 
     @classmethod
-    def of_clean_set(cls, core: DDbias) -> "Cases":
-        labels, clean, groups = _clean_labels(core), Seen.of(core.first_), core.groups_
-        count = int(groups.max()) + 1
+    def of_clean_set(cls, fit: Fit) -> "Cases":
+        labels, clean, groups = _clean_labels(fit), Seen.of(fit.clean.first), fit.clean.groups
         predictions = {name: clean.values.copy() for name in BASELINES}
-        if count > 1:
+        if (count := fit.clean.group_count) > 1:
             folds = GroupKFold(count if count <= MAX_GROUPS_LEFT_OUT_SINGLY else 10)
             for rest, held in folds.split(groups, groups=groups):
-                for name, values in _baselines(core, clean.take(rest), labels[rest], clean.take(held)):
+                for name, values in _baselines(fit, clean.take(rest), labels[rest], clean.take(held)):
                     predictions[name][held] = values
-        return cls(labels, groups, core.first_, {OURS: labels - core.errors_[0], **predictions}, cross_fitted=True)
+        return cls(labels, groups, fit.clean.first, {OURS: labels - fit.errors[0], **predictions}, cross_fitted=True)
 
     @classmethod
-    def of_test_set(cls, core: DDbias, first: Output, predictions: Array, labels: Array, groups: Indices) -> "Cases":
-        rivals = dict(_baselines(core, Seen.of(core.first_), _clean_labels(core), Seen.of(first)))
-        return cls(labels, groups, first, {OURS: predictions, **rivals}, cross_fitted=False)
+    def of_test_set(cls, fit: Fit, test: Examples, first: Output) -> "Cases":
+        rivals = dict(_baselines(fit, Seen.of(fit.clean.first), _clean_labels(fit), Seen.of(first)))
+        ours = fit.predict(test.rows.inputs, first)[0]
+        return cls(test.labels, test.groups, first, {OURS: ours, **rivals}, cross_fitted=False)
 
 
-def refits(core: DDbias, groups: int) -> Iterator[tuple[DDbias, Array, Array]]:
+def refits(fit: Fit, groups: int) -> Iterator[tuple[Fit, Array, Array]]:
     """`solve` on random subsets of so many groups of the clean set, with its predictions and labels for the rest."""
-    labels, rng = _clean_labels(core), np.random.default_rng(groups)
-
-    def recall(inputs: Indices, _: Array, rows: Indices, /) -> Output:
-        features = np.asarray(core.first_.features)[0][rows]
-        return replace(core.first_, values=core.first_.values[0][rows], features=features)
-
+    clean, labels, rng = fit.clean, _clean_labels(fit)[None], np.random.default_rng(groups)
     for _ in range(SUBSETS):
-        inside = np.isin(core.groups_, rng.permutation(core.groups_.max() + 1)[:groups])
+        inside = np.isin(clean.groups, rng.permutation(clean.group_count)[:groups])
         shown, rest = np.flatnonzero(inside), np.flatnonzero(~inside)
-        fit = DDbias(recall, second_pass="solve", label_range=core.label_range)
-        fit.fit(shown[None], labels[None, shown], group_codes(core.groups_[shown], len(shown)), guide=core.guide_)
-        yield fit, fit.predict(rest[None]).values, labels[None, rest]
+        subset = CleanSet.of(None, clean.first.take(shown), labels[:, shown], clean.groups[shown], clean.label_range)
+        refit = Fit(Solver().fit(subset))
+        yield refit, refit.predict(None, clean.first.take(rest)), labels[:, rest]
 
 
-def _clean_labels(core: DDbias) -> Array:
-    return (core.labels_ - core.proxy_effect_)[0]
+def _clean_labels(fit: Fit) -> Array:
+    return (fit.clean.labels - fit.corrector.proxy_effect)[0]
 
 
-def _baselines(core: DDbias, clean: Seen, labels: Array, queries: Seen) -> Iterator[tuple[str, Array]]:
+def _baselines(fit: Fit, clean: Seen, labels: Array, queries: Seen) -> Iterator[tuple[str, Array]]:
     for name, baseline in BASELINES.items():
-        yield name, np.clip(baseline(clean, labels, queries), *core.label_range)
+        yield name, np.clip(baseline(clean, labels, queries), *fit.clean.label_range)

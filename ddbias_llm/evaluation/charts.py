@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ddbias_llm.core import DDbias
 from ddbias_llm.core.intervals import examples_needed
 from ddbias_llm.core.learner import Array
+from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases, refits
 
 BEFORE, AFTER = "#D55E00", "#0072B2"
@@ -27,33 +27,33 @@ def against_truth(cases: Cases, method: str, label_range: tuple[float, float]) -
     return _image(axes)
 
 
-def error_by_labels(core: DDbias) -> str | None:
-    largest = _largest_subset(core)
+def error_by_labels(fit: Fit) -> str | None:
+    largest = _largest_subset(fit)
     if largest is None:
         return None
     sizes = np.unique(np.linspace(3, largest, 5).round().astype(int))
-    errors = [np.mean([np.abs(values - labels).mean() for _, values, labels in refits(core, size)]) for size in sizes]
-    first = np.abs(core.labels_ - core.proxy_effect_ - core.first_.values).mean()
+    errors = [np.mean([np.abs(values - labels).mean() for _, values, labels in refits(fit, size)]) for size in sizes]
+    first = np.abs(fit.clean.labels - fit.corrector.proxy_effect - fit.clean.first.values).mean()
     axes = _axes(xlabel="labels used", ylabel="mean absolute error", ylim=(0, 1.15 * max(first, *errors, 1e-9)))
     axes.axhline(first, color=BEFORE, linestyle="--", label=FIRST_PASS)
-    rows_each = len(core.groups_) / (core.groups_.max() + 1)
+    rows_each = len(fit.clean.groups) / fit.clean.group_count
     axes.plot(sizes * rows_each, errors, "o-", color=AFTER, label="corrected")
     axes.legend(frameon=False, loc="lower left")
     return _image(axes)
 
 
-def coverage(core: DDbias, cases: Cases) -> str | None:
+def coverage(fit: Fit, cases: Cases) -> str | None:
     """On the test set, or else on rows left out of refits: on the clean set itself it is exact by construction."""
-    trials: list[tuple[DDbias, Array, Array]] = [(core, cases.predictions[OURS][None], cases.labels[None])]
+    trials: list[tuple[Fit, Array, Array]] = [(fit, cases.predictions[OURS][None], cases.labels[None])]
     if cases.cross_fitted:
-        size = _largest_subset(core)
-        trials = list(refits(core, size)) if size else []
-    levels = [level for level in LEVELS if trials and examples_needed(level) <= trials[0][0].labels_.size]
+        size = _largest_subset(fit)
+        trials = list(refits(fit, size)) if size else []
+    levels = [level for level in LEVELS if trials and examples_needed(level) <= trials[0][0].clean.labels.size]
     if not levels:
         return None
 
     def covered(level: float) -> Any:
-        bounds = ((*fit.interval(values, level), labels) for fit, values, labels in trials)
+        bounds = ((*one.interval(values, level), labels) for one, values, labels in trials)
         return np.mean([np.mean((lower <= labels) & (labels <= upper)) for lower, upper, labels in bounds])
 
     axes = _axes(xlabel="the interval's level (%)", ylabel="labels inside it (%)")
@@ -62,11 +62,11 @@ def coverage(core: DDbias, cases: Cases) -> str | None:
     return _image(axes)
 
 
-def _largest_subset(core: DDbias) -> int | None:
-    groups = int(core.groups_.max()) + 1
+def _largest_subset(fit: Fit) -> int | None:
+    groups = fit.clean.group_count
     if groups < MIN_GROUPS_TO_SUBSET:
         return None
-    return min(round(0.8 * groups), MAX_SUBSET * groups // len(core.groups_)) or None
+    return min(round(0.8 * groups), MAX_SUBSET * groups // len(fit.clean.groups)) or None
 
 
 def _axes(**settings: Any) -> Axes:

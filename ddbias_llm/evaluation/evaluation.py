@@ -12,16 +12,21 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ddbias_llm.core import DDbias
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.learner import Indices
 from ddbias_llm.core.mean import standard_error
+from ddbias_llm.core.two_passes import Fit
+from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import as_column, as_text
+from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation import sentences
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
 from ddbias_llm.evaluation.independence import hsic_p_value
-from ddbias_llm.evaluation.report import Texts, write_report
+from ddbias_llm.evaluation.report import write_report
 from ddbias_llm.evaluation.sensitivity import Sensitivity
 from ddbias_llm.evaluation.verdict import LEVEL, MIN_LABELS, Comparison, Verdict
+
+MAX_GROUPS = 100
 
 
 class Evaluation:
@@ -43,8 +48,8 @@ class Evaluation:
         With `by`: each group's `rows`, and its mean signed error `before` and `after`, with their margins.
     """
 
-    def __init__(self, core: DDbias, cases: Cases, clean: Texts, judged: Texts, by: pd.Series | None) -> None:
-        self._core, self._cases, self._clean, self._judged = core, cases, clean, judged
+    def __init__(self, fit: Fit, cases: Cases, clean: Examples, judged: Examples, by: Any, seed: int) -> None:
+        self._fit, self._cases, self._clean, self._judged = fit, cases, clean.rows, judged.rows
         labels, predictions = cases.labels, cases.predictions
         against = {
             name: Comparison(predictions[OURS], values, cases.groups, cases.cross_fitted)
@@ -60,24 +65,24 @@ class Evaluation:
         self.errors.insert(0, "error", [np.abs(labels - values).mean() for values in predictions.values()])
 
         # Labels picked from one end of the scale differ from any model's, in a way that the correction then fits.
-        one_sided = cases.cross_fitted and bool(core.narrow_[0])
+        one_sided = cases.cross_fitted and bool(fit.clean.narrow[0])
         self.verdict: Verdict = "cannot tell" if one_sided else against[FIRST_PASS].verdict(labels)
         self._one_sided, self._comparison = one_sided, against[FIRST_PASS]
         self.bias_p_value = None
         if not one_sided and len(np.unique(cases.groups)) >= MIN_LABELS:
             distances = Geometry(cases.first).distances(cases.first).mean(0)[0]
-            self.bias_p_value = hsic_p_value(distances, labels - cases.first.values[0], cases.groups, core.seed)
-        self.suspects = [clean.names[index] for index in np.flatnonzero(core.suspect_[0])]
+            self.bias_p_value = hsic_p_value(distances, labels - cases.first.values[0], cases.groups, seed)
+        self.suspects = [clean.rows.names[index] for index in np.flatnonzero(fit.corrector.suspect[0])]
         self.groups = None
         if by is not None:
-            members = pd.Series(range(len(labels))).groupby(by.to_numpy()).indices
+            members = _members(by, judged)
             biases = [self._bias(rows) for rows in members.values()]
             self.groups = pd.DataFrame(biases, pd.Index(list(members), name="group"))
 
     @property
     def sentence(self) -> str:
         verdict = sentences.verdict(self.verdict, self.errors, len(self._cases.labels), self._one_sided)
-        return verdict + sentences.fallback(self._core.weights_["median"][0])
+        return verdict + sentences.fallback(self._fit.corrector.weights.get("median", [0])[0])
 
     @cached_property
     def sensitivity(self) -> Sensitivity | None:
@@ -115,7 +120,7 @@ class Evaluation:
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page. It quotes some of the texts."""
         summary = {**self.to_dict(), "findings": self._findings()}
-        write_report(Path(path), summary, self._core, self._cases, self._clean, self._judged)
+        write_report(Path(path), summary, self._fit, self._cases, self._clean, self._judged)
 
     def _findings(self) -> list[str]:
         overall = self._bias(np.arange(len(self._cases.labels)))
@@ -133,3 +138,12 @@ class Evaluation:
             spread, freedom = standard_error(errors, self._cases.groups[rows])
             result |= {when: errors.mean(), f"{when}_margin": stats.t.ppf((1 + LEVEL) / 2, freedom) * spread}
         return result
+
+
+def _members(by: Any, judged: Examples) -> dict[str, Indices]:
+    """The judged rows that have each value of `by`."""
+    values = as_column(by, "values of by", judged.given).iloc[judged.positions]
+    names = values.map(lambda value: as_text(value).strip() or "(empty)")
+    if names.nunique() > MAX_GROUPS:
+        raise InputError(f"by (--by) has {names.nunique():,} different values; the limit is {MAX_GROUPS}.")
+    return names.groupby(names.to_numpy()).indices

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ddbias_llm.data.scale import Scale
+from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.models.local.encoding import Request
 from ddbias_llm.models.local.model import LocalModel
 from ddbias_llm.models.local.numbers import NumberTrie, Reading
@@ -30,7 +30,7 @@ class Objective(torch.nn.Module):
         return torch.cat(losses).mean().float()
 
 
-def reading_loss(reading: Reading, targets: Tensor, scale: Scale) -> Tensor:
+def reading_loss(reading: Reading, targets: Tensor, scale: AnswerSpace) -> Tensor:
     """Cross-entropy on the two numbers around each target, plus the squared error of the expected value."""
     numbers = torch.tensor(scale.numbers, dtype=torch.float64)
     above = torch.searchsorted(numbers, targets).clamp(1, len(numbers) - 1)

@@ -20,9 +20,10 @@ from ddbias_llm.finetune.adapter import add_adapter
 from ddbias_llm.finetune.checkpoint import CHECKPOINT, RunFolder
 from ddbias_llm.finetune.objective import Objective
 from ddbias_llm.finetune.options import TrainingOptions
+from ddbias_llm.io.files import replacing
 from ddbias_llm.models.local.encoding import Encoder
 from ddbias_llm.models.local.loading import load_model
-from ddbias_llm.models.prompts.settings import PromptSettings, find_file
+from ddbias_llm.models.prompts.settings import RECORD, PromptSettings, find_file
 from ddbias_llm.progress import progress
 
 RATE_TIMES_WIDTH = 1.5e-3 * 576  # 1.5e-3 suits SmolLM2-135M, and the best rate falls with a model's width
@@ -69,7 +70,8 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
             warn(f"{len(encoder.shortened)} rows were too long for the model's {local.window} tokens, and shortened.")
         adapted.save_pretrained(output)
         local.tokenizer.save_pretrained(output)
-        resolved.as_settings(settings).save(output)  # last, since it marks the run as finished
+        with replacing(output / RECORD) as draft:  # last, since it marks the run as finished
+            draft.write_text(resolved.as_settings(settings).as_record(), encoding="utf-8")
         (output / CHECKPOINT).unlink(missing_ok=True)
     accelerator.wait_for_everyone()
     accelerator.end_training()

@@ -4,46 +4,60 @@ import hashlib
 import json
 import os
 import re
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from huggingface_hub import try_to_load_from_cache
 from safetensors.numpy import load, save
 
+from ddbias_llm.core.learner import Array, Flags, Output
 from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import Rows
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import replacing
+from ddbias_llm.models.prompts.settings import PromptSettings
 from ddbias_llm.models.served.model import ServedModel, describe, from_description
-from ddbias_llm.predictor import Predictor
 
-FORMAT = 1
+FORMAT = 2
+METHOD = 2  # how features and corrections are made. A fit keeps its own for good, through any number of saves
 MANIFEST = "pipeline.json"
 OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
 
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.safetensors")
 
 
-@dataclass(frozen=True)
-class Saved:
-    parameters: dict[str, Any]  # of the constructor; a model or embedder without a name is None
-    unnamed: list[str]  # which of those must therefore be supplied
-    scored: bool
-    rounding: float
-    examples: Examples
-    arrays: dict[str, Any]
+class Probe(NamedTuple):
+    """How a model reads one text. A name says little about weights, so this is what tells two models apart."""
 
-    def parameters_with(self, given: dict[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in given.items() if value is not None}
-        for name in self.unnamed:
-            if name not in given and not (name == "tokenizer" and "model" in given):
-                raise InputError(
-                    f"This pipeline was fitted with a loaded {name} that has no name; supply it as {name}=."
-                )
-        moved = "model" in given and given["model"] != self.parameters["model"]
-        return self.parameters | given | ({"revision": None} if moved else {})
+    value: Array
+    features: Array
+    rounding: float  # how far either may move between runs, relative to its size
+
+    def matches(self, other: "Probe", label_range: tuple[float, float]) -> bool:
+        tolerance = max(self.rounding, other.rounding)
+        return bool(
+            self.features.shape == other.features.shape
+            and np.linalg.norm(self.value - other.value) <= tolerance * np.ptp(label_range)
+            and np.linalg.norm(self.features - other.features) <= tolerance * np.linalg.norm(self.features)
+        )
+
+
+@dataclass(frozen=True)
+class SavedFit:
+    parameters: dict[str, Any]  # of the pipeline's constructor
+    method: int
+    scored: bool
+    probe: Probe  # of the first clean example
+    examples: Examples
+    first: Output  # their first pass
+    narrow: Flags
+    direction: Array | None  # that confounded rows gave
+    corrector: Mapping[str, Any]  # its state
+    source: Any = None  # the model or embedder that the folder names
 
 
 def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -80,29 +94,34 @@ def check_destination(folder: Path) -> None:
         raise InputError(f"{folder} holds other files, such as {others[0].name}; choose a new or empty folder.")
 
 
-def write(folder: Path, predictor: Predictor, arguments: dict[str, Any]) -> None:
+def write(folder: Path, fit: SavedFit) -> None:
     """The arrays go under a new name and the manifest is replaced last, so the folder is whole at every moment."""
     check_destination(folder)
-    assert predictor.core is not None
-    examples, (parameters, unnamed) = predictor.examples, _describe(arguments)
+    examples, (parameters, unnamed) = fit.examples, _describe(fit.parameters)
     arrays = {
-        **predictor.core.state(),
+        **fit.corrector,
+        **{f"features.{name}": block for name, block in fit.first.features.items()},
+        **({} if fit.direction is None else {"direction": fit.direction}),
+        "first_pass": fit.first.values,
+        "narrow": fit.narrow,
         "labels": examples.labels,
         "groups": examples.groups,
         "positions": examples.positions,
+        "probe.value": fit.probe.value,
+        "probe.features": fit.probe.features,
     }
-    data = save(
-        {name: np.ascontiguousarray(array) for name, array in {**arrays, **_probe(predictor, examples)}.items()}
-    )
+    data = save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     name = f"arrays-{_digest(data)}.safetensors"
     manifest = {
         "format": FORMAT,
+        "method": fit.method,
         "parameters": parameters,
         "unnamed": unnamed,
-        "scored": predictor.reader.scored,
-        "rounding": predictor.reader.rounding,
+        "scored": fit.scored,
+        "rounding": fit.probe.rounding,
+        "features": list(fit.first.features),
         "arrays": name,
-        "examples": {"given": examples.given, "names": examples.names, "rows": examples.rows},
+        "examples": {"given": examples.given, "names": examples.rows.names, "rows": examples.rows.texts},
     }
     folder.mkdir(parents=True, exist_ok=True)
     for file, content in ((name, data), (MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False).encode())):
@@ -113,50 +132,78 @@ def write(folder: Path, predictor: Predictor, arguments: dict[str, Any]) -> None
             path.unlink()
 
 
-def read(folder: Path) -> Saved:
+def read(folder: Path, given: Mapping[str, Any]) -> SavedFit:
+    """`given` may have a model, a tokenizer and an embedder, in place of those that the folder names."""
+    given = {name: value for name, value in given.items() if value is not None}
+    with _manifest(folder) as manifest:
+        fit, unnamed = _parse(folder, manifest), manifest["unnamed"]
+    for name in unnamed:
+        if name not in given and not (name == "tokenizer" and "model" in given):
+            raise InputError(f"This pipeline was fitted with a loaded {name} that has no name; supply it as {name}=.")
+    moved = "model" in given and given["model"] != fit.parameters["model"]
+    return replace(fit, parameters=fit.parameters | given | ({"revision": None} if moved else {}))
+
+
+def fields(folder: Path) -> tuple[str, ...]:
+    """Those of the saved prompt, which a table must have."""
+    with _manifest(folder) as manifest:
+        return PromptSettings(manifest["parameters"]["template"], manifest["parameters"]["instruction"]).fields
+
+
+@contextmanager
+def _manifest(folder: Path) -> Iterator[dict[str, Any]]:
+    """What goes wrong while it is in use is put down to damage."""
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a saved pipeline: it has no {MANIFEST}.")
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
         if manifest["format"] <= FORMAT:
-            return _parse(folder, manifest)
+            yield manifest
+            return
     except (KeyError, TypeError, ValueError, FileNotFoundError) as error:
         raise InputError(f"The saved pipeline {folder} is damaged ({error}); copy the whole folder again.") from error
     raise InputError(f"{folder} is in the newer format {manifest['format']}; upgrade ddbias-llm to load it.")
 
 
-def check_same_model(saved: Saved, predictor: Predictor, folder: Path) -> None:
-    """A name says little about weights, so the model has to read the first clean example as it did."""
-    tolerance = max(saved.rounding, predictor.reader.rounding)
-    for name, value in _probe(predictor, saved.examples).items():
-        before = saved.arrays[name]
-        size = np.ptp(predictor.label_range) if name == "probe.value" else np.linalg.norm(before)
-        if value.shape != before.shape or np.linalg.norm(value - before) > tolerance * size:
-            named = saved.parameters["model"] or saved.parameters["embedder"] or "one without a name"
-            raise InputError(
-                f"{folder} was fitted with another model, tokenizer or embedder than this one (it was {named}); "
-                "load it with that, or fit again."
-            )
-
-
-def _parse(folder: Path, manifest: dict[str, Any]) -> Saved:
+def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     name = Path(manifest["arrays"]).name
     data = (folder / name).read_bytes()
     if name != f"arrays-{_digest(data)}.safetensors":
         raise ValueError(f"{name} has changed")
-    arrays, about = load(data), manifest["examples"]
-    rows = [tuple(row) for row in about["rows"]]
-    if not len(rows) == len(about["names"]) == len(arrays["labels"]):
+    arrays, about, parameters = load(data), manifest["examples"], manifest["parameters"]
+    if manifest["format"] == 1:
+        _migrate_format_1(manifest, arrays)
+    rows = Rows([tuple(row) for row in about["rows"]], about["names"])
+    if not len(rows) == len(rows.names) == len(arrays["labels"]):
         raise ValueError("the examples do not match the arrays")
-    examples = Examples(rows, arrays["labels"], arrays["groups"], about["names"], arrays["positions"], about["given"])
-    parameters = manifest["parameters"]
     parameters |= {name: from_description(value) for name, value in parameters.items() if isinstance(value, dict)}
-    return Saved(parameters, manifest["unnamed"], manifest["scored"], manifest["rounding"], examples, arrays)
+    return SavedFit(
+        parameters,
+        manifest["method"],
+        manifest["scored"],
+        Probe(arrays["probe.value"], arrays["probe.features"], manifest["rounding"]),
+        Examples(rows, arrays["labels"], arrays["groups"], arrays["positions"], about["given"]),
+        Output(arrays["first_pass"], {name: arrays[f"features.{name}"] for name in manifest["features"]}),
+        arrays["narrow"],
+        arrays.get("direction"),
+        arrays,
+        parameters["model"] or parameters["embedder"] or "one without a name",
+    )
 
 
-def _probe(predictor: Predictor, examples: Examples) -> dict[str, Any]:
-    output = predictor.probe(examples.rows[0])
-    return {"probe.value": output.values, "probe.features": output.features}
+def _migrate_format_1(manifest: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """Its features were one array, with the widths of their views."""
+    features, widths = arrays["features"], arrays["views"]
+    if len(widths):
+        blocks = {"hidden: answer": features[..., : widths[0]], "hidden: text": features[..., widths[0] :]}
+    else:
+        embedded = manifest["parameters"]["embedder"] or "embedder" in manifest["unnamed"]
+        blocks = {"embedding" if embedded else "hidden": features}
+    if "guide" in arrays:
+        arrays["direction"] = arrays["guide"]
+        blocks["confounded"] = features @ arrays["guide"][..., None]
+    manifest |= {"method": 1, "features": list(blocks)}
+    arrays |= {f"features.{name}": block for name, block in blocks.items()}
 
 
 def _commit(name: str, revision: str | None) -> str | None:

@@ -1,12 +1,11 @@
 """What two runs, or two processes of one run, must have in common for their rows to belong in one file."""
 
 import hashlib
-from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 
-from ddbias_llm.predictor import Predictor
+from ddbias_llm.pipeline import DDbiasPipeline, fingerprint
 
 
 class Identity(NamedTuple):
@@ -22,21 +21,10 @@ class Identity(NamedTuple):
     rounding: float
 
     @classmethod
-    def of(cls, predictor: Predictor, input_digest: str, level: float) -> "Identity":
-        core, reader = predictor.core, predictor.reader
-        wording, scale, label_range = reader.prompt
-        settings: list[object] = [astuple(wording), astuple(scale), label_range, reader.scored, reader.rounding, level]
-        probe = predictor.probe(("A text by which to know the model.",) * len(predictor.fields))
-        fit = probe.values[0]
-        if core:
-            settings += [core.first_pass, core.second_pass, core.neighbours, core.seed, predictor.examples.rows]
-            settings += [core.labels_.tolist(), core.groups_.tolist(), core.guide_ is None]
-            fit = np.r_[fit, core.first_.values[0], core.errors_[0], core.proxy_effect_[0]]
+    def of(cls, pipe: DDbiasPipeline, input_digest: str, level: float) -> "Identity":
+        settings, numbers, probe = fingerprint(pipe, level)
         digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
-        shares = fit / np.ptp(predictor.label_range)
-        return cls(
-            input_digest, digest, shares.tolist(), np.ravel(np.asarray(probe.features)).tolist(), reader.rounding
-        )
+        return cls(input_digest, digest, numbers.tolist(), probe.features.ravel().tolist(), probe.rounding)
 
     def difference(self, other: "Identity") -> str | None:
         if self.input != other.input:

@@ -12,71 +12,76 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array
+from ddbias_llm.data.details import RowWarnings, as_details
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import check_output, is_stream, remove_drafts
 from ddbias_llm.io.tables import Table, write_parts
 from ddbias_llm.jobs.identity import Identity
-from ddbias_llm.jobs.journal import Journal
-from ddbias_llm.jobs.processes import Team
+from ddbias_llm.jobs.journal import Journal, is_format_1, journal_of
+from ddbias_llm.jobs.processes import Processes
 from ddbias_llm.jobs.queries import Queries
-from ddbias_llm.predictor import CHUNK_ROWS, Predictor, as_details
+from ddbias_llm.pipeline import CHUNK_ROWS, DDbiasPipeline, Format1Pipeline, window_of
 from ddbias_llm.progress import progress
 
 PART_ROWS = 512  # for each process; a kill loses at most one part
 
 
-def check_destination(output: Path | None, inputs: Sequence[Path | None], resume: bool, team: Team) -> None:
+def check_destination(output: Path | None, inputs: Sequence[Path | None], resume: bool, processes: Processes) -> None:
     if resume and (output is None or str(output) == "-" or is_stream(output)):
         raise InputError("--resume needs the file that the earlier run had as its --output.")
-    if team.leader:
+    if processes.leader:
         check_output(output, inputs)
-        check_output(output and _journal_of(output), inputs)
+        check_output(output and journal_of(output), inputs)
+
+
+def pipeline_class(output: Path | None, resume: bool, processes: Processes) -> type[DDbiasPipeline]:
+    """A run is finished by the method that began it."""
+    began_in_format_1 = resume and output is not None and is_format_1(journal_of(output))
+    return Format1Pipeline if processes.gather(began_in_format_1)[0] else DDbiasPipeline
 
 
 def predict_file(
-    predictor: Predictor, queries: Queries, level: float, output: Path | None, resume: bool, team: Team
+    pipe: DDbiasPipeline, queries: Queries, level: float, output: Path | None, resume: bool, processes: Processes
 ) -> None:
-    identity = Identity.of(predictor, queries.digest, level)
-    for rank, other in enumerate(team.gather(identity)):
+    identity = Identity.of(pipe, queries.digest, level)
+    for rank, other in enumerate(processes.gather(identity)):
         if changed := identity.difference(other):
-            raise InputError(f"Processes {team.rank} and {rank} differ in {changed}; give each machine the same files.")
-    if not team.leader:
-        for _ in _results(predictor, queries, level, team, skip=team.gather(0)[0]):
+            raise InputError(
+                f"Processes {processes.rank} and {rank} differ in {changed}; give each machine the same files."
+            )
+    if not processes.leader:
+        for _ in _results(pipe, queries, level, processes, skip=processes.gather(0)[0]):
             pass
     elif output is None or str(output) == "-":
-        results = _results(predictor, queries, level, team, skip=team.gather(0)[0])
-        write_parts(lambda: _joined(predictor, queries, level, results), None)
+        results = _results(pipe, queries, level, processes, skip=processes.gather(0)[0])
+        write_parts(lambda: _joined(pipe, queries, results), None)
     else:
         with ExitStack() as stack:
             place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out") if is_stream(output) else output
-            journal = stack.enter_context(closing(Journal(_journal_of(place), identity, resume)))
+            journal = stack.enter_context(closing(Journal(journal_of(place), identity, resume)))
             if journal.done:
                 print(f"Resuming after {journal.done:,} of {queries.count:,} rows.", file=sys.stderr)
-            for _, table in _results(predictor, queries, level, team, skip=team.gather(journal.done)[0]):
+            for _, table in _results(pipe, queries, level, processes, skip=processes.gather(journal.done)[0]):
                 journal.add(table)
-            write_parts(lambda: _joined(predictor, queries, level, _recorded(queries, journal)), output)
+            write_parts(lambda: _joined(pipe, queries, _recorded(queries, journal)), output)
         journal.path.unlink(missing_ok=True)
         if resume:
             remove_drafts(output)
             remove_drafts(journal.path)
 
 
-def _journal_of(output: Path) -> Path:
-    return output.with_name(f"{output.name}.partial")
-
-
 def _results(
-    predictor: Predictor, queries: Queries, level: float, team: Team, skip: int
+    pipe: DDbiasPipeline, queries: Queries, level: float, processes: Processes, skip: int
 ) -> Iterator[tuple[Table, Array]]:
     """Each part with all its results, of which this process computes its share."""
     # Examples in a prompt are read anew for each part, which larger parts make up for.
-    core = predictor.core
-    rows = CHUNK_ROWS if core and (core.first_pass == "context" or core.weights_["prompt"].any()) else PART_ROWS
-    with progress("Predicting", initial=skip, total=queries.count, unit="row", disable=not team.leader) as bar:
-        for part in queries.parts(rows * team.size, skip):
-            own = replace(part, cells=part.cells.iloc[team.share(len(part.cells))])
-            details = predictor.details(*queries.of(own), level)
-            yield part, np.concatenate(team.gather(details.to_numpy(dtype=float)))
+    shows_examples = hasattr(pipe, "weights_") and (pipe.first_pass == "context" or pipe.weights_["prompt"])
+    rows = CHUNK_ROWS if shows_examples else PART_ROWS
+    with progress("Predicting", initial=skip, total=queries.count, unit="row", disable=not processes.leader) as bar:
+        for part in queries.parts(rows * processes.size, skip):
+            own = replace(part, cells=part.cells.iloc[processes.share(len(part.cells))])
+            details = pipe.predict_details(**queries.of(own), level=level, flag_rows=True)
+            yield part, np.concatenate(processes.gather(details.to_numpy(dtype=float)))
             bar.update(len(part.cells))
 
 
@@ -86,12 +91,10 @@ def _recorded(queries: Queries, journal: Journal) -> Iterator[tuple[Table, Array
         yield part, np.array(list(islice(rows, len(part.cells))))
 
 
-def _joined(
-    predictor: Predictor, queries: Queries, level: float, results: Iterator[tuple[Table, Array]]
-) -> Iterator[pd.DataFrame]:
-    remarks = predictor.remarks(level)
+def _joined(pipe: DDbiasPipeline, queries: Queries, results: Iterator[tuple[Table, Array]]) -> Iterator[pd.DataFrame]:
+    warnings = RowWarnings()
     for part, table in results:
         details = as_details(table, part.cells.index)
-        remarks.note(details)
+        warnings.add(details)
         yield pd.concat([part.cells, details[queries.added]], axis=1)
-    remarks.warn()
+    warnings.warn(window_of(pipe))

@@ -16,7 +16,17 @@ from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import replacing
 from ddbias_llm.jobs.identity import Identity
 
-FORMAT = 1
+FORMAT = 2  # it differs from the first in how a run that has clean examples fits them
+
+
+def journal_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.partial")
+
+
+def is_format_1(path: Path) -> bool:
+    with suppress(OSError, KeyError, TypeError, ValueError), path.open("rb") as file:
+        return json.loads(file.readline())["format"] == 1
+    return False
 
 
 class Journal:
@@ -66,7 +76,7 @@ class Journal:
         """Why this run cannot go on from the file, in words that its name follows."""
         with self.path.open("rb") as file, suppress(AttributeError, KeyError, TypeError, ValueError):
             header = json.loads(file.readline())
-            if header.pop("format") == FORMAT:
+            if header.pop("format") <= FORMAT:
                 changed = self._identity.difference(Identity(**header))
                 return changed and f"{changed} has changed since"
         return "this release did not write"

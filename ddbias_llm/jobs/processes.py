@@ -16,29 +16,28 @@ Value = TypeVar("Value")
 PATIENCE = timedelta(days=1)  # for the slowest process's share of a part; one that dies is noticed at once
 
 
-class Team:
+class Processes:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size, self.leader = rank, size, rank == 0
 
     @classmethod
     @contextmanager
-    def joined(cls) -> Iterator["Team"]:
+    def joined(cls) -> Iterator["Processes"]:
         # A job of another kind may have set WORLD_SIZE for everything that it runs; LOCAL_RANK is the launcher's.
         if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
             yield cls()
             return
-        from torch import cuda, distributed
+        from accelerate import PartialState
+        from accelerate.utils import is_cuda_available
 
-        if cuda.is_available():  # "cuda" then means this process's own GPU
-            cuda.set_device(int(os.environ["LOCAL_RANK"]) % cuda.device_count())
-        distributed.init_process_group("gloo", timeout=PATIENCE)  # only results travel, so GPUs need not take part
-        team = cls(distributed.get_rank(), distributed.get_world_size())
-        if not team.leader:
+        # It gives each process its own GPU as "cuda". Only results travel, so the GPUs need not take part in that.
+        state = PartialState(cpu=not is_cuda_available(), backend="gloo", timeout=PATIENCE)
+        if not state.is_main_process:
             warnings.simplefilter("ignore")
         try:
-            yield team
+            yield cls(state.process_index, state.num_processes)
         finally:
-            distributed.destroy_process_group()
+            state.destroy_process_group()
 
     def check(self, paths: Sequence[Path | None], device_map: str | None) -> None:
         if self.size > 1 and device_map:
@@ -50,14 +49,12 @@ class Team:
         """Every process's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
-        from torch import distributed
+        from accelerate.utils import gather_object
 
-        values = [value] * self.size
         try:
-            distributed.all_gather_object(values, value)
+            return gather_object([value])
         except RuntimeError as error:
             raise ConnectionError("Another process of this run has stopped; its message says why.") from error
-        return values
 
     def share(self, count: int) -> slice:
         """This process's part of so many rows."""

@@ -3,13 +3,12 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
-
-from ddbias_llm.data.rows import as_items, as_numbers, as_rows, is_blank
+from ddbias_llm.data.details import COLUMNS
+from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table, TableFile, check_writable
-from ddbias_llm.predictor import COLUMNS
 
 CHECKED_AT_ONCE = 4096
 
@@ -32,12 +31,10 @@ class Queries:
         self.count, digest = 0, hashlib.sha256(ascii([file.header, columns, scores]).encode())
         for part in self.parts(CHECKED_AT_ONCE):
             check_writable(part.cells, output, self.count)
-            items, given = self.of(part)
-            present = [not is_blank(row) for row in as_rows(items, list(columns))]
-            if given is not None:
-                as_numbers(given[present], "score")
+            given = self.of(part)
+            Rows.of(as_items(given.pop("texts"), "texts"), list(columns), **given)
             digest.update(ascii(part.cells.to_numpy().tolist()).encode())
-            self.count += len(items)
+            self.count += len(part.cells)
         self.digest = digest.hexdigest()
 
     def parts(self, rows: int, skip: int = 0) -> Iterator[Table]:
@@ -46,10 +43,10 @@ class Queries:
             yield part
         self._check_unchanged()
 
-    def of(self, part: Table) -> tuple[pd.Series, pd.Series | None]:
-        """The items and the scores."""
-        items = as_items(part.texts(self._columns), "texts")
-        return items, part.numbers(self._scores, self._marks) if self._scores else None
+    def of(self, part: Table) -> dict[str, Any]:
+        """The arguments of `predict`."""
+        scores = part.numbers(self._scores, self._marks) if self._scores else None
+        return {"texts": part.texts(self._columns), "scores": scores}
 
     def _check_unchanged(self) -> None:
         if _stamp(self._file.path) != self._stamp:

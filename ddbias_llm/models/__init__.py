@@ -1,1 +1,1 @@
-"""A language model as an in-context learner: prompts, number reading and the forward passes."""
+"""The first pass: prompts, a model in this process or behind a server, or scores that the user already has."""

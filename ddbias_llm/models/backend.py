@@ -1,12 +1,13 @@
 """What a learner asks of a language model, whether that runs in this process or behind a server."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.data.scale import Scale
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.rows import Row
 from ddbias_llm.models.prompts.fitting import Prompts
-from ddbias_llm.models.prompts.wording import Example, Row, Wording
+from ddbias_llm.models.prompts.wording import Example, Wording
 
 MAX_PROMPT_TOKENS = 8192
 # How far features may move between runs, relative to their length. Other weights move them further.
@@ -23,8 +24,7 @@ class Answers(NamedTuple):
     queries: Indices  # which of the job's
     values: Array  # on the scale
     mass: Array
-    features: Array | None = None
-    views: tuple[int, ...] = ()
+    states: Mapping[str, Array]  # named blocks, each [queries, width]; none unless they were asked for
 
 
 class Questioner(Protocol):
@@ -46,4 +46,7 @@ class Backend(Protocol):
     def rounding(self) -> float:
         """One of `ROUNDING`."""
 
-    def questioner(self, wording: Wording, scale: Scale) -> Questioner: ...
+    @property
+    def has_states(self) -> bool: ...
+
+    def questioner(self, wording: Wording, scale: AnswerSpace) -> Questioner: ...

@@ -1,45 +1,55 @@
-"""Benchmarks keep their dear results on disk, under a digest of all that decides them, and so resume."""
+"""A local model whose answers are kept on disk, so that a long comparison can resume."""
 
 import hashlib
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from joblib import Memory
 
-from ddbias_llm.core import Learner, Output
-from ddbias_llm.core.learner import Array, Inputs
-from ddbias_llm.io.files import replacing
-from ddbias_llm.models.language_model import NumberLearner
+from ddbias_llm.core.learner import Array, Inputs, Learner, Output
+from ddbias_llm.data.rows import Row, Rows
+from ddbias_llm.models.language_model import LanguageModel, PromptedModel
 from ddbias_llm.models.local.loading import load_model
 from ddbias_llm.models.prompts.settings import PromptSettings
-from ddbias_llm.models.prompts.wording import Row
-from ddbias_llm.models.scorers import read_alone
 
 PART_ROWS = 512
 
 
-def cached(folder: Path, key: Any, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Named arrays, computed unless `key` has been seen."""
-    digest = hashlib.sha256(json.dumps(key, default=lambda array: array.tolist()).encode()).hexdigest()
-    path = folder / f"{digest[:24]}.npz"
-    if not path.exists():
-        arrays = compute()
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            np.savez(draft, **arrays)
-    with np.load(path) as saved:
-        return dict(saved)
+class CachedModel(LanguageModel):
+    """To pass to a pipeline as its model, with the same `settings`. Only the `known` rows can be read alone."""
+
+    gives_states = True
+
+    def __init__(self, name: str, settings: PromptSettings, known: Sequence[Row], folder: Path) -> None:
+        local = load_model(name)
+        model, identity = PromptedModel(local, settings.resolve()), [weights_of(name), settings, str(local.model.dtype)]
+        assert model.residual_learner
+        self.window, self.rounding = model.window, model.rounding
+        self.residual_learner = remembering(model.residual_learner, folder, [*identity, "residuals"])
+        self._learn = remembering(model.learn, folder, identity)
+
+        rows = list(dict.fromkeys(known))
+        self._position = {row: position for position, row in enumerate(rows)}
+        parts = [Rows.of_texts(rows[start : start + PART_ROWS]).inputs for start in range(0, len(rows), PART_ROWS)]
+        self._known = Output.joined([self._learn(part[:, :0], np.zeros((1, 0)), part) for part in parts])
+
+    def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        if labels.shape[1]:
+            return self._learn(inputs, labels, queries)
+        return self._known.take(np.array([self._position[row] for row in queries[0]]))
 
 
 def remembering(learner: Learner, folder: Path, identity: list[Any]) -> Learner:
-    """With its values kept on disk."""
+    """`identity` names the learner's weights and prompt."""
+    ask = Memory(folder, verbose=0).cache(_ask, ignore=["call"])
 
     def read(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        key = [*identity, inputs, labels.round(6), queries]
-        return Output(**cached(folder, key, lambda: {"values": learner(inputs, labels, queries).values}))
+        # As text, since joblib's hash of objects depends on which of them are one and the same.
+        key = ascii([identity, inputs.tolist(), labels.round(6).tolist(), queries.tolist()])
+        return ask(hashlib.sha256(key.encode()).hexdigest(), partial(learner, inputs, labels, queries))
 
     return read
 
@@ -49,43 +59,8 @@ def weights_of(model: str) -> list[str] | str:
     return [_digest(path) for path in sorted(Path(model).glob("*.safetensors"))] or model
 
 
-class CachedModel:
-    """A learner whose first pass on `rows` is computed once. `identity` names the model's weights and prompt."""
-
-    def __init__(self, model: str, settings: PromptSettings, rows: Sequence[Row], folder: Path) -> None:
-        wording, scale, self.label_range = settings.resolve()
-        self.local = load_model(model)
-        self.learner = NumberLearner(self.local, wording, scale, label_range=self.label_range)
-        self.identity = [weights_of(model), repr(settings), str(self.local.model.dtype)]
-        self._folder = folder
-        self._index = {row: index for index, row in enumerate(dict.fromkeys(rows))}
-        self._known = self.read_others(list(self._index))
-
-    def read_others(self, rows: Sequence[Row]) -> Output:
-        """Any rows, behind no examples. They are kept on disk but not in memory."""
-        parts = [
-            cached(self._folder, [self.identity, part], partial(self._read, part))
-            for part in (rows[start : start + PART_ROWS] for start in range(0, len(rows), PART_ROWS))
-        ]
-        values, features = (np.concatenate([part[name] for part in parts])[None] for name in ("values", "features"))
-        return Output(values, features, tuple(parts[0]["views"]))
-
-    def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        if labels.shape[1]:
-            return self.remembering(self.learner)(inputs, labels, queries)
-        found = np.array([[self._index[row] for row in problem] for problem in queries])
-        return Output(self._known.values[0, found], np.asarray(self._known.features)[0, found], self._known.views)
-
-    def alone(self, rows: Sequence[Row]) -> Output:
-        return read_alone(self, rows)
-
-    def remembering(self, learner: Learner) -> Learner:
-        """One of this model's learners, with its values kept on disk."""
-        return remembering(learner, self._folder, [self.identity, type(learner).__name__])
-
-    def _read(self, rows: Sequence[Row]) -> dict[str, Any]:
-        output = read_alone(self.learner, rows)
-        return {"values": output.values[0], "features": np.asarray(output.features)[0], "views": output.views}
+def _ask(key: str, call: Any) -> Output:
+    return call()
 
 
 def _digest(path: Path) -> str:

@@ -1,37 +1,83 @@
-"""The learners that DDbias prompts: one reads labels, the other residuals."""
+"""A language model as two learners: one reads labels, the other residuals."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
-from ddbias_llm.core.learner import Array, Inputs, Output
+from ddbias_llm.core.learner import Array, Inputs, Learner, Output
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.rows import Row, Rows, as_inputs
 from ddbias_llm.data.scale import Scale
-from ddbias_llm.models.backend import Backend, Job
-from ddbias_llm.models.prompts.wording import Example, Row, Wording, escape
+from ddbias_llm.models.backend import ROUNDING, Backend, Job
+from ddbias_llm.models.prompts.settings import Resolved
+from ddbias_llm.models.prompts.wording import Example, Wording, escape
 from ddbias_llm.progress import progress
 
 RESIDUAL_CODES = Scale(0, 6, 1)
 
 
+class LanguageModel:
+    """What the other steps need of a model. This one stands for no model at all; a `PromptedModel` is a real one."""
+
+    window: int | None = None  # the longest prompt, in tokens
+    rounding = ROUNDING["float32"]
+    gives_states = False
+    residual_learner: Learner | None = None
+
+    def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        """As a learner of the labels."""
+        return Output(np.zeros(queries.shape))
+
+    def read(self, rows: Rows) -> Output:
+        """Behind no examples, as a batch of one."""
+        return self.learn(as_inputs([]), np.zeros((1, 0)), rows.inputs)
+
+    def take_shortened(self) -> set[Row]:
+        """The rows that were cut to fit a prompt since the last call."""
+        return set()
+
+
+class PromptedModel(LanguageModel):
+    def __init__(
+        self, backend: Backend, prompt: Resolved, *, states: bool = True, batch_size: int | None = None
+    ) -> None:
+        self.window, self.rounding, self.gives_states = backend.window, backend.rounding, states
+        options: dict[str, Any] = {"label_range": prompt.label_range, "batch_size": batch_size, "features": states}
+        self._labels = NumberLearner(backend, prompt.wording, prompt.scale, **options)
+        self.residual_learner = residuals = ResidualLearner(backend, prompt.wording.fields, batch_size=batch_size)
+        self._prompts = self._labels.prompts, residuals.reader.prompts
+
+    def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        return self._labels(inputs, labels, queries)
+
+    def take_shortened(self) -> set[Row]:
+        rows = {row for prompts in self._prompts for row in prompts.shortened}
+        for prompts in self._prompts:
+            prompts.shortened.clear()
+        return rows
+
+
 class NumberLearner:
     """Shows examples in a prompt and reads the number that follows each query.
 
-    Labels and values are in the units of `label_range`, which is mapped linearly onto the scale.
+    Labels and values are in the units of `label_range`, which is mapped linearly onto the scale. With `features`, it
+    gives hidden states too, but only behind no examples: those behind different examples are not comparable.
     """
 
     def __init__(
         self,
         model: Backend,
         wording: Wording,
-        scale: Scale,
+        scale: AnswerSpace,
         *,
         label_range: tuple[float, float] | None = None,
         batch_size: int | None = None,
         features: bool = True,
     ) -> None:
-        self.model, self.scale, self.batch_size, self.features = model, scale, batch_size, features
+        self.scale, self.batch_size, self.features = scale, batch_size, features
         self.label_range = label_range or (scale.low, scale.high)
         self._questioner = model.questioner(wording, scale)
         self.prompts = self._questioner.prompts
@@ -47,15 +93,12 @@ class NumberLearner:
                 order[problem, position] = slot_of.setdefault(query, total)
                 total += int(order[problem, position] == total)
 
-        read = self._read(slots, total)
-        values, features = np.interp(read.values, ends, self.label_range), read.features
+        read = self._read(slots, total, self.features and not labels.shape[1])
         assert read.confidence is not None
-        return Output(values[order], None if features is None else features[order], read.views, read.confidence[order])
+        states = {name: block[order] for name, block in read.features.items()}
+        return Output(np.interp(read.values, ends, self.label_range)[order], states, read.confidence[order])
 
-    def for_residuals(self) -> "ResidualLearner":
-        return ResidualLearner(self.model, self.prompts.wording.fields, batch_size=self.batch_size)
-
-    def _read(self, slots: dict[tuple[Example, ...], dict[Row, int]], total: int) -> Output:
+    def _read(self, slots: dict[tuple[Example, ...], dict[Row, int]], total: int, features: bool) -> Output:
         """One entry for each slot. Where the examples need several contexts, their answers are averaged."""
         jobs, places = [], []
         for examples, slot_of in slots.items():
@@ -63,21 +106,20 @@ class NumberLearner:
                 jobs.append(Job(context, list(slot_of)))
                 places.append((np.array(list(slot_of.values())), len(context) / len(examples) if examples else 1.0))
         values, mass = np.zeros(total), np.zeros(total)
-        features: Array | None = None
-        views: tuple[int, ...] = ()
-        asking = self._questioner.ask(jobs, features=self.features, batch_size=self.batch_size)
+        states: dict[str, Array] = {}
+        asking = self._questioner.ask(jobs, features=features, batch_size=self.batch_size)
         with closing(asking), progress("Reading", total=total, unit="text", unit_scale=True) as bar:
             for answers in asking:
                 where, share = places[answers.job]
                 chosen = where[answers.queries]
                 values[chosen] += share * answers.values
                 mass[chosen] += share * answers.mass
-                if answers.features is not None:
-                    if features is None:
-                        features, views = np.zeros((total, answers.features.shape[1]), np.float32), answers.views
-                    features[chosen] += share * answers.features
+                for name, block in answers.states.items():
+                    if name not in states:
+                        states[name] = np.zeros((total, block.shape[1]), np.float32)
+                    states[name][chosen] = block
                 bar.update(min(share * len(chosen), total - bar.n))
-        return Output(values, features, views, mass)
+        return Output(values, states, mass)
 
 
 class ResidualLearner:

@@ -1,47 +1,85 @@
-"""A pipeline's source of first passes and features: a language model, an embedder, or both."""
+"""The first passes. Each kind is a `Scorer`, and `make_scorer` chooses among them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
-import numpy as np
-
-from ddbias_llm.core.learner import Array, Inputs, Learner, Output
-from ddbias_llm.data.rows import as_inputs
-from ddbias_llm.models.language_model import NumberLearner
+from ddbias_llm.core.folds import cross_fit
+from ddbias_llm.core.learner import Output
+from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import Rows
+from ddbias_llm.errors import InputError
+from ddbias_llm.models.language_model import LanguageModel
 from ddbias_llm.models.prompts.settings import Resolved
-from ddbias_llm.models.prompts.wording import Row
 
-Embed = Callable[[Sequence[Row]], Array]
-
-
-class Reader:
-    """A learner. `embed` replaces the model's features; with it, a `scored` task needs no first pass at all."""
-
-    def __init__(
-        self, prompt: Resolved, numbers: NumberLearner | None, embed: Embed | None, scored: bool, rounding: float
-    ) -> None:
-        self.prompt, self.numbers, self.scored, self._embed = prompt, numbers, scored, embed
-        self.residuals = numbers.for_residuals() if numbers else None
-        self.rounding = rounding  # how far its features may move between runs
-
-    def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        output = Output(np.zeros(queries.shape))
-        if self.numbers and not (self.scored and self._embed):
-            output = self.numbers(inputs, labels, queries)
-        if self._embed and not labels.shape[1]:
-            return replace(output, features=self._embed(list(queries.ravel())).reshape(*queries.shape, -1), views=())
-        return output
-
-    def take_shortened(self) -> set[Row]:
-        """The rows that were cut to fit since the last call."""
-        rows: set[Row] = set()
-        for learner in (self.numbers, self.residuals and self.residuals.reader):
-            if learner:
-                rows |= learner.prompts.shortened
-                learner.prompts.shortened.clear()
-        return rows
+FIRST_PASSES = ("alone", "context")
 
 
-def read_alone(learner: Learner, rows: Sequence[Row]) -> Output:
-    """Behind no examples, as a batch of one."""
-    return learner(as_inputs([]), np.zeros((1, 0)), as_inputs(rows))
+@dataclass
+class Scorer(ABC):
+    """Rows to values in the labels' units, with a confidence and hidden states where they come at no cost."""
+
+    model: LanguageModel
+
+    @abstractmethod
+    def score(self, rows: Rows) -> Output: ...
+
+    def score_clean(self, examples: Examples) -> Output:
+        """Without the sight of a row's own label."""
+        return self.score(examples.rows)
+
+    def read(self, rows: Rows) -> Output:
+        """From the texts alone, for rows of which only the features are wanted."""
+        return self.model.read(rows)
+
+
+class Alone(Scorer):
+    """The model's answer, behind no examples."""
+
+    def score(self, rows: Rows) -> Output:
+        _refuse_scores(rows)
+        return self.model.read(rows)
+
+
+@dataclass
+class InContext(Scorer):
+    """The model's answer behind the clean examples, whose own answers are cross-fitted."""
+
+    shown: Examples
+    seed: int
+
+    def score(self, rows: Rows) -> Output:
+        _refuse_scores(rows)
+        return self.model.learn(self.shown.rows.inputs, self.shown.labels[None], rows.inputs)
+
+    def score_clean(self, examples: Examples) -> Output:
+        return cross_fit(self.model.learn, examples.rows.inputs, examples.labels[None], examples.groups, self.seed)
+
+
+@dataclass
+class GivenScores(Scorer):
+    """Scores that the user already has. A model, if there is one, serves the second pass alone."""
+
+    prompt: Resolved
+
+    def score(self, rows: Rows) -> Output:
+        if rows.scores is None:
+            raise InputError(
+                "This pipeline was fitted with scores, so it needs them here too: scores (--score-column)."
+            )
+        return Output(self.prompt.in_label_units(rows.scores)[None])
+
+    def read(self, rows: Rows) -> Output:
+        return (self.model if self.model.gives_states else LanguageModel()).read(rows)
+
+
+def make_scorer(
+    model: LanguageModel, prompt: Resolved, examples: Examples | None, *, scored: bool, first_pass: str, seed: int
+) -> Scorer:
+    if scored:
+        return GivenScores(model, prompt)
+    return InContext(model, examples, seed) if examples and first_pass == "context" else Alone(model)
+
+
+def _refuse_scores(rows: Rows) -> None:
+    if rows.scores is not None:
+        raise InputError("scores (--score-column) need a pipeline that was fitted with the clean examples' scores.")

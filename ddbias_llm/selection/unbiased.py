@@ -1,5 +1,6 @@
 """`select_unbiased`: the selector, on whatever the caller has for features."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,16 @@ from sklearn.preprocessing import StandardScaler
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.data.examples import MAX_CLEAN_EXAMPLES
 from ddbias_llm.data.proxy import Proxy, finite_numbers
-from ddbias_llm.data.rows import as_items, as_rows, check_filled
+from ddbias_llm.data.rows import Rows, as_items, as_rows, check_filled
 from ddbias_llm.errors import InputError, check_count
+from ddbias_llm.models.language_model import PromptedModel
+from ddbias_llm.models.prompts.settings import DEFAULT_SCALE, PromptSettings
 from ddbias_llm.selection.selector import SAMPLE_ROWS, Selection, select
 
 MIN_POOL_ROWS = 10
 MAX_POOL_ROWS = 1_000_000
 MAX_DIMENSIONS = 128
+ANY_TEXT = PromptSettings("Text: {text}\nScore: ", scale=DEFAULT_SCALE)
 
 
 def select_unbiased(features: Any, proxy: Any, k: int = 60, *, model: Any = None, seed: int = 0) -> Selection:
@@ -58,11 +62,9 @@ def _as_table(features: Any) -> pd.DataFrame:
 def _represent(table: pd.DataFrame, model: Any, seed: int) -> Array:
     single_text = table.shape[1] == 1 and not pd.api.types.is_numeric_dtype(table.iloc[:, 0])
     if model is not None:
-        from ddbias_llm.features.encoder import load_embedder
-
-        fields, embed = load_embedder(model)
-        rows = _rows(table.iloc[:, 0] if single_text else table, fields)
-        return _reduce(lambda part: embed([rows[index] for index in part]), len(rows), seed)
+        fields, embed = _embedding(model)
+        rows = Rows.of_texts(_rows(table.iloc[:, 0] if single_text else table, fields))
+        return _reduce(lambda part: embed(rows.take(part)), len(rows), seed)
     if single_text:
         return _words([text for (text,) in _rows(table.iloc[:, 0], ("text",))], seed)
 
@@ -75,6 +77,19 @@ def _represent(table: pd.DataFrame, model: Any, seed: int) -> Array:
     if not scaler.var_.any():
         raise InputError("The features are the same in every row, so there is nothing to balance.")
     return _reduce(lambda part: scaler.transform(numbers(part)), len(table), seed)
+
+
+def _embedding(model: Any) -> tuple[tuple[str, ...], Callable[[Rows], Array]]:
+    """The fields that a row must have, and the function from rows to vectors."""
+    from ddbias_llm.features.encoder import SentenceEncoder
+    from ddbias_llm.models.local.loading import is_causal, load_model
+
+    if isinstance(model, str | os.PathLike) and not is_causal(os.fspath(model)):
+        encode = SentenceEncoder(os.fspath(model))
+        return ("text",), lambda rows: encode(rows.joined)
+    prompt = PromptSettings.recorded(model).over(ANY_TEXT).resolve()
+    prompted = PromptedModel(load_model(model), prompt)
+    return prompt.wording.fields, lambda rows: prompted.read(rows).vectors[0]
 
 
 def _rows(values: pd.Series | pd.DataFrame, fields: tuple[str, ...]) -> list[tuple[str, ...]]:

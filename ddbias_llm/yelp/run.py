@@ -1,7 +1,9 @@
 """The paper's comparison on a built task: select, fine-tune on the rest, debias. Each stage is kept and resumes."""
 
 import re
+import warnings
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.proxy import Proxy
-from ddbias_llm.data.rows import as_inputs, as_items, as_rows
+from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation import causal
 from ddbias_llm.evaluation.baselines import BASELINES, Seen, ridge
@@ -20,7 +21,7 @@ from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.finetune.training import finetune
 from ddbias_llm.models.cached import CachedModel
 from ddbias_llm.models.prompts.settings import PromptSettings
-from ddbias_llm.predictor import fit_core
+from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.yelp.aspects import SCORES
 from ddbias_llm.yelp.task import DECILES, LOCATION, SIZES, YelpTask
 
@@ -65,9 +66,9 @@ def compare(task: YelpTask, model: str, folder: Path, *, literal: bool, truth: p
 
 def _predictions(task: YelpTask, model: str, folder: Path, literal: bool) -> Iterator[tuple[str, Array]]:
     settings = PromptSettings.recorded(model)
-    clean_rows, test_rows = (as_rows(as_items(part, "rows"), settings.fields) for part in (task.clean, task.test))
-    reader = CachedModel(model, settings, clean_rows + test_rows, folder / "cache")
-    clean, test = Seen.of(reader.alone(clean_rows)), Seen.of(reader.alone(test_rows))
+    clean_rows, test_rows = (Rows.of(as_items(part, "rows"), settings.fields) for part in (task.clean, task.test))
+    cached = CachedModel(model, settings, clean_rows.texts + test_rows.texts, folder / "cache")
+    clean, test = Seen.of(cached.read(clean_rows)), Seen.of(cached.read(test_rows))
     yield "fine-tuned model", test.values
 
     scores, clean_scores, queries = (part[list(SCORES)].to_numpy(float) for part in (task.train, task.clean, task.test))
@@ -76,15 +77,14 @@ def _predictions(task: YelpTask, model: str, folder: Path, literal: bool) -> Ite
     yield "DMCEE-style", causal.dmcee_style(scores, labels, _proxies(task.train), queries)
     yield "SC-style", causal.sc_style(scores, labels, queries)
 
-    residuals = reader.remembering(reader.learner.for_residuals())
     options: dict[str, Any] = LITERAL if literal else {}
+    pipe = DDbiasPipeline(cached, **asdict(settings), **options)
     for adjusted in (False, True):
         for size in SIZES:
             rows = task.clean[:size]
-            examples = Examples.of(rows, rows["label"], settings.fields, proxy=rows[LOCATION] if adjusted else None)
-            core = fit_core(reader, residuals, examples.merged(), reader.label_range, **options)
-            name = f"DDbias {size}" + ", literal" * literal + ", adjusted for location" * adjusted
-            yield name, core.predict(as_inputs(test_rows)).values[0]
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # the table is the judge here
+                values = pipe.fit(rows, rows["label"], proxy=rows[LOCATION] if adjusted else None).predict(task.test)
+            yield f"DDbias {size}" + ", literal" * literal + ", adjusted for location" * adjusted, values
         if literal:  # the paper only selects
             break
 

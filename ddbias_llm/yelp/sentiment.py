@@ -14,11 +14,9 @@ from sklearn.linear_model import Ridge
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.progress import progress
 
 TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TAUGHT_CLAUSES = 20_000
-BATCH_CLAUSES = 32
 
 _PHRASES = HashingVectorizer(
     ngram_range=(1, 2), token_pattern=r"[\w']+", n_features=2**18, alternate_sign=False, binary=True
@@ -31,24 +29,10 @@ def lexicon(clauses: Sequence[str]) -> Array:
 
 
 def teacher(clauses: Sequence[str]) -> Array:
-    import torch  # here, because the processes that score reviews import this module and must stay small
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+    # Imported here, because the processes that score reviews import this module and must stay small.
+    from ddbias_llm.models.local.classifier import probability_of
 
-    from ddbias_llm.models.local.loading import choose_device, explained
-
-    with explained(TEACHER):
-        tokenizer = AutoTokenizer.from_pretrained(TEACHER)
-        model = AutoModelForSequenceClassification.from_pretrained(TEACHER).to(choose_device(None)).eval()
-    polarities, by_length = np.zeros(len(clauses)), np.argsort([len(clause) for clause in clauses])
-    for start in progress("Labelling a sample", iterable=range(0, len(clauses), BATCH_CLAUSES), unit="batch"):
-        batch = by_length[start : start + BATCH_CLAUSES]
-        tokens = tokenizer(
-            [clauses[n] for n in batch], padding=True, truncation=True, max_length=64, return_tensors="pt"
-        )
-        with torch.no_grad():
-            shares = model(**tokens.to(model.device)).logits.softmax(-1).cpu().numpy()
-        polarities[batch] = 2 * shares[:, model.config.label2id["POSITIVE"]] - 1
-    return polarities
+    return 2 * probability_of("POSITIVE", TEACHER, clauses) - 1
 
 
 class Distilled:

@@ -1,8 +1,11 @@
 """A built task: its table on disk, its prompt, and its division into training, clean and test rows."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +13,6 @@ import pandas as pd
 from ddbias_llm.errors import InputError, check_choice, first_line
 from ddbias_llm.io.files import replacing
 from ddbias_llm.io.tables import read_table
-from ddbias_llm.models.cached import cached
 from ddbias_llm.models.prompts.settings import PromptSettings
 from ddbias_llm.selection.unbiased import select_unbiased
 from ddbias_llm.yelp.aspects import ASPECTS, SCORES
@@ -76,9 +78,7 @@ def load_task(name: str, folder: Path) -> YelpTask:
             f"The {name} table has {len(table)} restaurants, and the task needs {MIN_RESTAURANTS} or more."
         )
     table = table.set_index("business_id")
-    # Kept on disk, so that a model is never judged on rows that another library version put in its training set.
-    key = ["split", list(table.index), table[[*SCORES, *LOCATION]].to_numpy()]
-    split = cached(folder / "cache", key, lambda: _split(table))
+    split = _kept_split(table, folder / "cache")
     parts = {part: table.iloc[split[part]] for part in ("train", "clean", "test", "balanced")}
     return YelpTask(name, TASKS[name], **parts, dependence=tuple(split["dependence"]))
 
@@ -95,7 +95,19 @@ def read_by_business(path: Path, column: str, within: tuple[float, float]) -> pd
     return numbers.set_axis(names)
 
 
-def _split(table: pd.DataFrame) -> dict[str, np.ndarray]:
+def _kept_split(table: pd.DataFrame, folder: Path) -> dict[str, np.ndarray]:
+    """Kept for good, so that a model is never judged on rows that another library version put in its training set."""
+    key = json.dumps(["split", list(table.index), table[[*SCORES, *LOCATION]].to_numpy().tolist()])
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npz"
+    if not path.exists():
+        folder.mkdir(exist_ok=True)
+        with replacing(path) as draft:
+            np.savez(draft, **_split(table))
+    with np.load(path) as kept:
+        return dict(kept)
+
+
+def _split(table: pd.DataFrame) -> dict[str, Any]:
     test, rest = np.split(np.random.default_rng(0).permutation(len(table)), [round(TEST_SHARE * len(table))])
     clean, balanced = (
         select_unbiased(table.iloc[rows][list(SCORES)], table.iloc[rows][LOCATION], k)

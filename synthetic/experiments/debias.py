@@ -13,7 +13,7 @@ from synthetic.generators import CONTEXT, Distribution, World
 from synthetic.lab import Lab, Record, Trial
 
 MANY_CONFOUNDED = 200
-SOLVED_SIZES = (20, 60)  # the solver is dear on thousands of prompts
+SOLVED_SIZES = (20, 60)  # the solver is slow on thousands of prompts
 
 
 def study(lab: Lab, seed: int, layers: int, case: tuple[Distribution, float]) -> Iterator[Record]:

@@ -2,32 +2,36 @@ import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 
-from ddbias_llm.core import DDbias, Output
+from ddbias_llm.core.clean_set import CleanSet
+from ddbias_llm.core.correctors import Blend, Median, ResidualPrompt, Solver
 from ddbias_llm.core.correctors import ridge as gaussian
-from ddbias_llm.core.correctors.blend import held_out_median
+from ddbias_llm.core.correctors.median import held_out_median
 from ddbias_llm.core.correctors.ridge import AveragedRidge
-from ddbias_llm.features.confounded import learn_guide
+from ddbias_llm.core.learner import Output
+from ddbias_llm.core.two_passes import Fit, two_passes
+from ddbias_llm.features.base import with_features
+from ddbias_llm.features.confounded import ConfoundedDirection
 
 
-def first_pass(inputs, labels, queries):
-    return Output(3 + np.tanh(queries[..., 0]), features=queries)
+def first_pass(queries):
+    return Output(3 + np.tanh(queries[..., 0]), {"hidden": queries})
 
 
 def draws(n, bias, batch=400, noise=0.4):
     rng = np.random.default_rng(n)
     x = rng.normal(size=(batch, n + 50, 8))
-    y = first_pass(None, None, x).values + bias * np.tanh(x[..., 1]) + noise * rng.normal(size=x.shape[:2])
+    y = first_pass(x).values + bias * np.tanh(x[..., 1]) + noise * rng.normal(size=x.shape[:2])
     return x[:, :n], y[:, :n], x[:, n:], y[:, n:]
 
 
-def fit(x, y, **options):
-    return DDbias(
-        first_pass, lambda _, r, q: Output(r.mean(1, keepdims=True) + 0 * q[..., 0]), neighbours=8, **options
-    ).fit(x, y)
+def fit(x, y, corrector=None, **options):
+    prompt = ResidualPrompt(lambda _, r, q: Output(r.mean(1, keepdims=True) + 0 * q[..., 0]), neighbours=8)
+    corrector = corrector or Blend(Solver(), prompt, Median())
+    return Fit(corrector.fit(CleanSet.of(x, first_pass(x), y, **options)))
 
 
 def error(model, queries, truth):
-    return np.abs(model.predict(queries).values - truth).mean()
+    return np.abs(model.predict(queries, first_pass(queries)) - truth).mean()
 
 
 def test_one_setting_is_kernel_ridge(monkeypatch):
@@ -56,18 +60,19 @@ def test_held_out_predictions_equal_refitting_without_the_group(groups):
 def test_intervals_cover_and_the_correction_is_cheap_without_bias(n, bias):
     x, y, queries, truth = draws(n, bias)
     model = fit(x, y)
-    result = model.predict(queries)
-    lower, upper = model.interval(result.values, 0.9)
+    first = first_pass(queries)
+    values = model.predict(queries, first)
+    lower, upper = model.interval(values, 0.9)
     assert 0.87 <= ((lower <= truth) & (truth <= upper)).mean() <= 0.95
-    assert np.abs(result.values - truth).mean() <= (0.95 if bias else 1.03) * np.abs(result.first.values - truth).mean()
+    assert np.abs(values - truth).mean() <= (0.95 if bias else 1.03) * np.abs(first.values - truth).mean()
 
 
 def test_wrong_labels_are_named_and_weigh_less(monkeypatch):
     x, y, queries, truth = draws(30, 1, noise=0.2)
     y[:, :2] += [3.5, -3.5]
     robust = fit(x, y)
-    assert robust.suspect_[:, :2].mean() > 0.75
-    assert robust.suspect_[:, 2:].mean() < 0.01
+    assert robust.corrector.suspect[:, :2].mean() > 0.75
+    assert robust.corrector.suspect[:, 2:].mean() < 0.01
     monkeypatch.setattr("ddbias_llm.core.correctors.solver.OUTLIER_DEVIATIONS", 1e6)
     assert error(robust, queries, truth) < 0.9 * error(fit(x, y), queries, truth)
 
@@ -75,12 +80,12 @@ def test_wrong_labels_are_named_and_weigh_less(monkeypatch):
 def test_labels_from_one_end_keep_the_first_pass_slope():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 400, 40))
-    y = (first_pass(None, None, x).values + 0.6 * rng.normal(size=(100, 400))).clip(1, 5)
+    y = (first_pass(x).values + 0.6 * rng.normal(size=(100, 400))).clip(1, 5)
     high = np.argsort(y[:, :300] < 3.5, axis=1, kind="stable")[:, :30]
     clean = np.take_along_axis(x, high[..., None], 1), np.take_along_axis(y, high, 1)
     guarded, free = fit(*clean, label_range=(1, 5)), fit(*clean)
-    assert guarded.narrow_.all()
-    assert not fit(x[:, :60], y[:, :60], label_range=(1, 5)).narrow_.any()
+    assert guarded.clean.narrow.all()
+    assert not fit(x[:, :60], y[:, :60], label_range=(1, 5)).clean.narrow.any()
     assert error(guarded, x[:, 300:], y[:, 300:]) < 0.95 * error(free, x[:, 300:], y[:, 300:])
 
 
@@ -91,7 +96,7 @@ def test_where_the_model_knows_nothing_auto_falls_back_on_the_median():
     )
     median = np.abs(np.median(y, axis=1, keepdims=True) - truth).mean()
     assert error(fit(x, y), queries, truth) < 1.025 * median
-    assert error(fit(x, y, second_pass="solve"), queries, truth) > 1.04 * median
+    assert error(fit(x, y, Solver()), queries, truth) > 1.04 * median
 
 
 def test_the_held_out_median_has_not_seen_its_group():
@@ -103,11 +108,11 @@ def test_the_held_out_median_has_not_seen_its_group():
 def test_confounded_labels_help_if_they_tell_and_cost_little_if_not(telling, most):
     rng = np.random.default_rng(0)
     x, direction = rng.normal(size=(40, 365, 40)), rng.normal(size=40) / 6
-    y = first_pass(None, None, x).values + x @ direction + 0.2 * rng.normal(size=x.shape[:2])
+    y = first_pass(x).values + x @ direction + 0.2 * rng.normal(size=x.shape[:2])
     biased = 20 * (y + 0.3 * np.sign(x[..., 2])) if telling else rng.normal(size=y.shape)
-    guide = learn_guide(first_pass(None, None, x[:, 65:]), biased[:, 65:])
+    guide = ConfoundedDirection.learn(first_pass(x[:, 65:]), biased[:, 65:])
     guided, plain = (
-        error(DDbias(first_pass, second_pass="solve").fit(x[:, :15], y[:, :15], guide=one), x[:, 15:65], y[:, 15:65])
-        for one in (guide, None)
+        np.abs(two_passes(one, Solver(), x[:, :15], y[:, :15], x[:, 15:65]) - y[:, 15:65]).mean()
+        for one in (lambda rows: with_features([guide], rows, first_pass(rows)), first_pass)
     )
     assert guided < most * plain

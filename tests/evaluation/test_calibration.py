@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
-from ddbias_llm.core import DDbias, Output
+from ddbias_llm.core.clean_set import CleanSet
+from ddbias_llm.core.correctors import make_corrector
 from ddbias_llm.core.geometry import Geometry
+from ddbias_llm.core.learner import Output
 from ddbias_llm.core.mean import powered_mean
+from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.evaluation.independence import hsic_p_value
 from ddbias_llm.evaluation.verdict import Comparison
 
@@ -18,17 +21,21 @@ def simulate(shift_of, spread_of=lambda x: 0.5):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(DRAWS, N + 200, 4))
     y = x[..., 0] + shift_of(x) + spread_of(x) * rng.normal(size=x.shape[:2])
-    core = DDbias(lambda _, __, q: Output(q[..., 0], q), may_prompt=False).fit(x[:, :N], y[:, :N])
-    held_out = zip(core.labels_ - core.errors_, core.first_.values, strict=True)
-    result = core.predict(x[:, N:])
-    gains = (np.abs(result.first.values - y[:, N:]) - np.abs(result.values - y[:, N:])).mean(1)
-    return core, [Comparison(ours, first, ROWS, cross_fitted=True) for ours, first in held_out], gains, result.values
+    clean, new = (Output(rows[..., 0], {"hidden": rows}) for rows in (x[:, :N], x[:, N:]))
+    fit = Fit(make_corrector("auto").fit(CleanSet.of(x[:, :N], clean, y[:, :N])))
+    held_out = zip(fit.clean.labels - fit.errors, fit.clean.first.values, strict=True)
+    values = fit.predict(x[:, N:], new)
+    gains = (np.abs(new.values - y[:, N:]) - np.abs(values - y[:, N:])).mean(1)
+    return fit, [Comparison(ours, first, ROWS, cross_fitted=True) for ours, first in held_out], gains, values
 
 
-def rates(core, comparisons):
-    distances, residuals = Geometry(core.first_).distances(core.first_)[0], core.labels_ - core.first_.values
+def rates(fit, comparisons):
+    distances, residuals = (
+        Geometry(fit.clean.first).distances(fit.clean.first)[0],
+        fit.clean.labels - fit.clean.first.values,
+    )
     biased = [hsic_p_value(own, errors, ROWS) <= 0.05 for own, errors in zip(distances, residuals, strict=True)]
-    helps = [one.verdict(labels) == "helps" for one, labels in zip(comparisons, core.labels_, strict=True)]
+    helps = [one.verdict(labels) == "helps" for one, labels in zip(comparisons, fit.clean.labels, strict=True)]
     return np.mean(biased), np.mean(helps)
 
 
@@ -40,12 +47,12 @@ def test_false_alarms_are_rare(spread_of):
 
 
 def test_a_real_bias_is_found_and_the_intervals_cover():
-    core, comparisons, gains, predictions = simulate(lambda x: x[..., 1])
-    assert min(rates(core, comparisons)) >= 0.9
-    intervals = np.array([one.gain(labels) for one, labels in zip(comparisons, core.labels_, strict=True)])
+    fit, comparisons, gains, predictions = simulate(lambda x: x[..., 1])
+    assert min(rates(fit, comparisons)) >= 0.9
+    intervals = np.array([one.gain(labels) for one, labels in zip(comparisons, fit.clean.labels, strict=True)])
     assert np.mean((intervals[:, 1] <= gains) & (gains <= intervals[:, 2])) >= 0.87
     means = np.array(
-        [powered_mean(own, errors, ROWS, 0.9) for own, errors in zip(predictions, core.errors_, strict=True)]
+        [powered_mean(own, errors, ROWS, 0.9) for own, errors in zip(predictions, fit.errors, strict=True)]
     )
     assert 0.87 <= np.mean((means[:, 1] <= 0) & (means[:, 2] >= 0)) <= 0.97
 
@@ -57,10 +64,10 @@ def test_sensitivity_owns_up_to_the_contamination_that_made_a_verdict(kind):
         "strength": (0.7, lambda x: 0.7 * np.sign(x[..., 1])),
         "share": (0.5, lambda x: 3.0 * (np.argsort(np.argsort(x[:, :N, 1])) >= N / 2)[:, np.arange(N + 200) % N]),
     }[kind]
-    core, comparisons, _, _ = simulate(moved, lambda x: 0.2)
+    fit, comparisons, _, _ = simulate(moved, lambda x: 0.2)
     misled = [
         (one, labels)
-        for one, labels in zip(comparisons[:60], core.labels_, strict=False)
+        for one, labels in zip(comparisons[:60], fit.clean.labels, strict=False)
         if one.verdict(labels) == "helps"
     ]
     reported = np.array([getattr(one.sensitivity(labels), kind) for one, labels in misled])
@@ -69,9 +76,9 @@ def test_sensitivity_owns_up_to_the_contamination_that_made_a_verdict(kind):
 
 
 def test_less_contamination_than_reported_leaves_the_verdict():
-    core, comparisons, _, _ = simulate(lambda x: x[..., 1])
+    fit, comparisons, _, _ = simulate(lambda x: x[..., 1])
     rng, kept, shares = np.random.default_rng(1), [], []
-    for one, labels in zip(comparisons[:40], core.labels_, strict=False):
+    for one, labels in zip(comparisons[:40], fit.clean.labels, strict=False):
         if one.verdict(labels) == "helps":
             limit = one.sensitivity(labels)
             shares.append(limit.share)

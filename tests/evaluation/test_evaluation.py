@@ -1,7 +1,6 @@
 """evaluate, suggest, estimate_mean and scores=, mostly with a toy embedder in place of a model."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +8,9 @@ from ppi_py import ppi_mean_ci
 from sklearn.exceptions import NotFittedError
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core import Output, mean
+from ddbias_llm.core import mean
 from ddbias_llm.core.geometry import Reach
+from ddbias_llm.core.learner import Output
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -78,13 +78,11 @@ def test_verdicts(n, bias, verdict):
 def test_the_estimated_error_is_the_held_out_one():
     texts, scores, labels = judged(300, 1.5, seed=99)
     pipes = [fitted(15, 1.5, seed) for seed in range(60)]
-    estimated = np.mean([np.abs(pipe._predictor.core.errors_).mean() for pipe in pipes])
+    estimated = np.mean([np.abs(pipe._steps.fit.errors).mean() for pipe in pipes])
     assert estimated == pytest.approx(
         np.mean([np.abs(p.predict(texts, scores=scores) - labels).mean() for p in pipes]), rel=0.1
     )
-    assert pipes[0].evaluate().errors.loc["DDbias", "error"] == pytest.approx(
-        np.abs(pipes[0]._predictor.core.errors_).mean()
-    )
+    assert pipes[0].evaluate().errors.loc["DDbias", "error"] == pytest.approx(np.abs(pipes[0]._steps.fit.errors).mean())
 
 
 def test_a_test_set_and_bias_by_group():
@@ -132,10 +130,14 @@ def test_far_queries_are_flagged():
 
 def test_far_goes_by_what_a_text_is_about_and_is_rare_by_chance():
     rng = np.random.default_rng(0)
-    clean, like = (Output(np.zeros((50, 40)), rng.normal(size=(50, 40, 60)), (30, 30)) for _ in range(2))
-    reach = Reach(clean, np.arange(40))
-    assert reach.far(like).mean() < 0.05
-    assert reach.far(replace(like, features=like.features + np.repeat([0, 2], 30))).mean() > 0.9
+    clean, like = (rng.normal(size=(50, 40, 60)) for _ in range(2))
+
+    def output(states):
+        return Output(np.zeros((50, 40)), {"hidden: answer": states[..., :30], "hidden: text": states[..., 30:]})
+
+    reach = Reach(output(clean), np.arange(40))
+    assert reach.far(output(like)).mean() < 0.05
+    assert reach.far(output(like + np.repeat([0, 2], 30))).mean() > 0.9
 
 
 def test_suggestions_go_where_there_are_no_labels():
@@ -158,8 +160,8 @@ def test_suggesting_needs_no_fit_but_the_rest_does(make_pipe):
 def test_the_mean_agrees_with_ppi_python(monkeypatch):
     monkeypatch.setattr(mean, "OVERLAP_FACTOR", 1)
     pipe, (texts, scores, _) = fitted(400, 1), judged(1000, 1, seed=1)
-    core = pipe._predictor.core
+    fit = pipe._steps.fit
     oracle = ppi_mean_ci(
-        core.labels_[0], (core.labels_ - core.errors_)[0], pipe.predict(texts, scores=scores), 0.1, lam=1
+        fit.clean.labels[0], (fit.clean.labels - fit.errors)[0], pipe.predict(texts, scores=scores), 0.1, lam=1
     )
     np.testing.assert_allclose(pipe.estimate_mean(texts, scores=scores)[1:], np.ravel(oracle), atol=3e-4)

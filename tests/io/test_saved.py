@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline
+from ddbias_llm.core.correctors import Blend, Screened, Solver
 from ddbias_llm.errors import InputError
 from tests import tiny
 from tests.evaluation.test_evaluation import embed, fitted
@@ -38,7 +39,8 @@ def test_a_loaded_pipeline_is_the_saved_one_without_fitting(make_pipe, tmp_path,
         CLEAN, LABELS, proxy=[0, 1] * 8, proxy_reference=0, groups=[*range(8)] * 2
     )
     pipe.set_params(template="changed after fitting {text}").save(tmp_path)
-    monkeypatch.setattr("ddbias_llm.core.DDbias.fit", lambda *_, **__: pytest.fail("it was fitted again"))
+    for corrector in (Blend, Screened, Solver):
+        monkeypatch.setattr(corrector, "fit", lambda *_, **__: pytest.fail("it was fitted again"))
     with pytest.raises(InputError, match="supply it as model="):
         DDbiasPipeline.load(tmp_path)
     loaded = DDbiasPipeline.load(tmp_path, model=pipe.model, tokenizer=pipe.tokenizer)
@@ -83,7 +85,7 @@ def test_newer_and_damaged_folders_say_so(saved):
     manifest = json.loads((folder / "pipeline.json").read_text())
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
     (folder / manifest["arrays"]).write_bytes((folder / manifest["arrays"]).read_bytes()[:-1])
-    for change, cause in [({}, "damaged"), ({"format": 2}, "newer format 2")]:
+    for change, cause in [({}, "damaged"), ({"format": 3}, "newer format 3")]:
         (folder / "pipeline.json").write_text(json.dumps(manifest | change))
         with pytest.raises(InputError, match=cause):
             DDbiasPipeline.load(folder)

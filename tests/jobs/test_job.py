@@ -63,6 +63,13 @@ def test_parts_give_the_pipelines_numbers_and_each_warning_once(ddbias, command,
     assert sorted(path.name for path in Path().iterdir()) == ["clean.csv", "in.csv", "out.csv"]
 
 
+def test_a_run_without_examples_names_the_window_that_shortened_its_rows(ddbias, command):
+    pd.DataFrame({"text": ["very " * 99, "Fine."] * 9}).to_csv("in.csv")
+    model = tiny.save(Path("short"), max_position_embeddings=64)
+    errors = ddbias("predict", "--model", model, "--input", "in.csv", "--scale", 1, 5)[2]
+    assert errors.count("9 rows were too long for the model's 64 tokens") == errors.count("nothing was corrected") == 1
+
+
 def test_a_journal_cut_anywhere_resumes_to_the_same_bytes(ddbias, killed, command):
     ddbias(*command, "--output", "whole.csv")
     Path("out.csv").write_text("earlier output")
@@ -102,7 +109,7 @@ def edit(name, old, new):
         (lambda: ["--level", "0.8"], "the fit"),
         (lambda: ["--template", "Text: {text}\nStars: "], "the fit"),
         (lambda: ["--model", tiny.save(Path("other"), seed=1)], "the fit"),
-        (lambda: edit("out.csv.partial", '"format": 1', '"format": 2'), "this release did not write"),
+        (lambda: edit("out.csv.partial", '"format": 2', '"format": 3'), "this release did not write"),
     ],
 )
 def test_resume_refuses_a_change(ddbias, killed, command, change, named):

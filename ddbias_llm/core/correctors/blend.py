@@ -1,33 +1,91 @@
-"""The `auto` second pass: candidates, and no correction, weighed by their out-of-sample error."""
+"""The `auto` second pass: a solver, other correctors and no correction, weighed by their out-of-sample error."""
 
 from collections.abc import Mapping
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.special import softmax
 
-from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.core.clean_set import CleanSet
+from ddbias_llm.core.correctors.base import Corrector, State
+from ddbias_llm.core.correctors.solver import Solver
+from ddbias_llm.core.learner import Array, Flags, Indices, Inputs, Output
 
 NO_CORRECTION_PRIOR = 0.1
-MEDIAN_PRIOR = 0.5
 MIN_WEIGHT = 0.15  # a candidate with less is not run
-RIVAL_STANDARD_ERRORS = 2  # at one, most challengers were lucky, and lost on new texts
 
 
-def rivals(challenger: Array, holder: Array, residuals: Array) -> Flags:
-    """Whether held-out predictions beat both `holder`'s and zero clearly, [batch]."""
-    verdicts = []
-    for other in (holder, 0):
-        gain = np.abs(residuals - other) - np.abs(residuals - challenger)
-        verdicts.append(gain.mean(1) > RIVAL_STANDARD_ERRORS * gain.std(1) / np.sqrt(gain.shape[1]) + 1e-12)
-    return verdicts[0] & verdicts[1]
+class Blend(Corrector):
+    """The `others` learn from labels that the solver has screened for outliers and a proxy's effect."""
+
+    _weights: Mapping[str, Array]
+
+    def __init__(self, solver: Solver, *others: Corrector) -> None:
+        self._solver, self._others = solver, {other.name: other for other in others}
+
+    def fit(self, clean: CleanSet) -> Self:
+        self.clean, solved, screened = clean, self._solver.fit(clean).held_out, self._solver.screened
+        candidates: dict[str, tuple[Array, Array]] = {self._solver.name: (solved, np.ones(len(solved)))}
+        for name, other in self._others.items():
+            if (prior := other.prior(screened, solved)).any():
+                candidates[name] = other.fit(screened).held_out, prior
+        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups)
+        return self
+
+    def predict(self, queries: Inputs, first: Output) -> Array:
+        total = np.zeros(first.values.shape)
+        for candidate in self._used([self._solver, *self._others.values()]):
+            total += self._weights[candidate.name][:, None] * candidate.predict(queries, first)
+        return total
+
+    def state(self) -> State:
+        weights = {f"weights.{name}": weight for name, weight in self._weights.items()}
+        return {**self._solver.state(), **weights, "held_out": self._held_out}
+
+    def restore(self, clean: CleanSet, state: State) -> Self:
+        self.clean, self._held_out = clean, state["held_out"]
+        self._weights = {name.removeprefix("weights."): state[name] for name in state if name.startswith("weights.")}
+        self._solver.restore(clean, state)
+        for other in self._used([*self._others.values()]):
+            other.restore(self._solver.screened, state)
+        return self
+
+    @property
+    def held_out(self) -> Array:
+        return self._held_out
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        return self._weights
+
+    @property
+    def suspect(self) -> Flags:
+        return self._solver.suspect
+
+    @property
+    def proxy_effect(self) -> Array:
+        return self._solver.proxy_effect
+
+    def _used(self, candidates: list[Corrector]) -> list[Corrector]:
+        return [candidate for candidate in candidates if np.any(self._weights.get(candidate.name, 0))]
 
 
-def held_out_median(labels: Array, groups: Indices) -> Array:
-    """Of the labels outside each example's group, [batch, n]. There must be two groups or more."""
-    return np.stack([np.median(labels[:, groups != group], axis=1) for group in range(groups.max() + 1)], 1)[:, groups]
+class Screened(Blend):
+    """All the weight is on one other corrector, and the solver only screens its labels."""
+
+    def fit(self, clean: CleanSet) -> Self:
+        (self._only,) = self._others.values()
+        self.clean, self._weights = clean, self._only.fit(self._solver.fit(clean).screened).weights
+        return self
+
+    @cached_property
+    def _held_out(self) -> Array:  # type: ignore[override]
+        """Put off until it is needed, since a residual prompt has to run the model for it."""
+        return self._only.held_out
 
 
-def blend(
+def _blend(
     candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices
 ) -> tuple[dict[str, Array], Array]:
     """Each candidate's weight [batch], and the blend's held-out predictions [batch, n].

@@ -1,70 +1,100 @@
 """The residual prompt: the learner is shown residuals in place of labels."""
 
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, Self
 
 import numpy as np
 
+from ddbias_llm.core.clean_set import CleanSet
+from ddbias_llm.core.correctors.base import Corrector
 from ddbias_llm.core.correctors.neighbours import Neighbours
 from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Array, Indices, Inputs, Learner, Output
 
+MAX_EXAMPLES_TO_TRY = 200
+TRIAL_NEIGHBOURS = 8  # stand in for a prompt with all the examples
+RIVAL_STANDARD_ERRORS = 2  # at one, most prompts that were tried had been lucky, and lost on new texts
 
-class ResidualPrompt:
-    """One or more passes, each fitted to what the earlier ones left. `DDbias` describes the options."""
 
-    def __init__(
-        self,
-        learner: Learner,
-        inputs: Inputs,
-        residuals: Array,
-        groups: Indices,
-        *,
-        neighbours: Neighbours | None,
-        passes: int,
-        balance_signs: bool,
-        choose_step: bool,
-        in_sample: bool,
-        folds: int,
-        seed: int,
-    ) -> None:
-        self._learner, self._balance_signs = learner, balance_signs
-        self._inputs, self._groups, self._neighbours = inputs, groups, neighbours
-        self._folds, self._seed = folds, seed
+@dataclass(eq=False)
+class ResidualPrompt(Corrector):
+    """The paper's second pass.
+
+    neighbours: how many of the nearest clean examples a prompt shows. With "all", the paper's form, outliers among the
+        residuals stay as they are.
+    passes: prompts in a row, each on what the earlier ones left. The paper's method is one.
+    balance_signs: also prompt with the negated residuals, and halve the difference.
+    choose_step: scale each prompt's answer to fit the clean residuals, in place of adding it whole.
+    in_sample: between passes, predict the clean examples from a prompt that shows them. That suits only a learner
+        that cannot copy labels.
+    """
+
+    name = "prompt"
+
+    learner: Learner
+    _: KW_ONLY
+    neighbours: int | Literal["all"] = "all"
+    passes: int = 1
+    balance_signs: bool = False
+    choose_step: bool = False
+    in_sample: bool = False
+    seed: int = 0
+
+    def fit(self, clean: CleanSet) -> Self:
+        self.clean, inputs, residuals = clean, clean.inputs, clean.residuals
+        self._neighbours = None
+        if self.neighbours != "all":
+            self._neighbours, residuals = Neighbours(clean.first, clean.groups, self.neighbours), _bounded(clean)
         self._targets: list[Array] = []
-        self.steps: list[Array] = []
+        self._steps: list[Array] = []
         self._held_out: dict[int, Array] = {}
-        for index in range(passes):
+        for index in range(self.passes):
             self._targets.append(residuals)
             step: Array = np.ones((len(residuals), 1))
-            if choose_step or index + 1 < passes:
-                fitted = self._ask(inputs, residuals, inputs).values if in_sample else self._held_out_of(index)
-                step = _best_step(fitted, residuals) if choose_step else step
+            if self.choose_step or index + 1 < self.passes:
+                fitted = self._ask(inputs, residuals, inputs).values if self.in_sample else self._held_out_of(index)
+                step = _best_step(fitted, residuals) if self.choose_step else step
                 residuals = residuals - step * fitted
-            self.steps.append(step)
+            self._steps.append(step)
+        return self
 
-    @cached_property
+    def prior(self, clean: CleanSet, rival: Array) -> Array:
+        """A prompt is costly, and does about as well as the mean of the neighbours that it shows.
+
+        So it is tried only where that mean clearly beats both the rival and no correction. A proxy's effect is removed
+        in sample, which would flatter it.
+        """
+        if clean.proxy is not None or len(clean.groups) > MAX_EXAMPLES_TO_TRY:
+            return np.zeros(len(rival))
+        count = TRIAL_NEIGHBOURS if self.neighbours == "all" else self.neighbours
+        errors = np.abs(clean.residuals - Neighbours(clean.first, clean.groups, count).mean(_bounded(clean)))
+        gains = np.abs([clean.residuals - rival, clean.residuals]) - errors
+        margins = RIVAL_STANDARD_ERRORS * gains.std(-1) / np.sqrt(len(clean.groups)) + 1e-12
+        return (gains.mean(-1) > margins).all(0).astype(float)
+
+    @property
     def held_out(self) -> Array:
-        return np.sum([step * self._held_out_of(index) for index, step in enumerate(self.steps)], axis=0)
+        return np.sum([step * self._held_out_of(index) for index, step in enumerate(self._steps)], axis=0)
 
-    def predict(self, queries: Inputs, first: Output, /) -> Array:
+    def predict(self, queries: Inputs, first: Output) -> Array:
         shown = self._neighbours.of(first) if self._neighbours else None
         total = np.zeros(first.values.shape)
-        for residuals, step in zip(self._targets, self.steps, strict=True):
+        for residuals, step in zip(self._targets, self._steps, strict=True):
             if not step.any():
                 continue
             if shown is None:
-                total += step * self._ask(self._inputs, residuals, queries).values
+                total += step * self._ask(self.clean.inputs, residuals, queries).values
             else:
                 total += step * self._ask_each(shown, residuals, queries)
         return total
 
     def _held_out_of(self, index: int) -> Array:
         if index not in self._held_out:
-            inputs, residuals = self._inputs, self._targets[index]
+            inputs, residuals = self.clean.inputs, self._targets[index]
             if self._neighbours:
                 values = self._ask_each(self._neighbours.held_out, residuals, inputs)
             else:
-                values = cross_fit(self._ask, inputs, residuals, self._groups, self._folds, self._seed).values
+                values = cross_fit(self._ask, inputs, residuals, self.clean.groups, self.seed).values
             self._held_out[index] = values
         return self._held_out[index]
 
@@ -73,16 +103,20 @@ class ResidualPrompt:
         batch, m, count = shown.shape
         problem, query = np.divmod(np.arange(batch * m)[:, None], m)
         rows = shown.reshape(batch * m, count).copy()  # torch cannot index with a reversed view
-        output = self._ask(self._inputs[problem, rows], residuals[problem, rows], queries[problem, query])
+        output = self._ask(self.clean.inputs[problem, rows], residuals[problem, rows], queries[problem, query])
         return output.values.reshape(batch, m)
 
     def _ask(self, inputs: Inputs, residuals: Array, queries: Inputs) -> Output:
         if not residuals.shape[1]:
             return Output(np.zeros(queries.shape[:2]))
-        values = self._learner(inputs, residuals, queries).values
-        if self._balance_signs:
-            values = (values - self._learner(inputs, -residuals, queries).values) / 2
+        values = self.learner(inputs, residuals, queries).values
+        if self.balance_signs:
+            values = (values - self.learner(inputs, -residuals, queries).values) / 2
         return Output(values)
+
+
+def _bounded(clean: CleanSet) -> Array:
+    return clean.residuals if clean.bounded is None else clean.bounded
 
 
 def _best_step(fitted: Array, residuals: Array) -> Array:

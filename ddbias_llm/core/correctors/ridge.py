@@ -18,7 +18,7 @@ PENALTIES = np.array([0.003, 0.03, 0.1, 0.3, 1, 3])
 NOISE_PRIOR = 0.3
 
 
-class Fit(NamedTuple):
+class Averaged(NamedTuple):
     dual: Array  # [kernels, batch, n]; a prediction is the sum over kernels of k(query, clean) @ dual
     held_out: Array  # [batch, n]
 
@@ -35,7 +35,7 @@ class AveragedRidge:
         self._spectra = np.stack(spectra)  # [kernels, batch, penalties, n], the eigenvalues of K + λI
         self._blocks = [self._precision_blocks(rows) for rows in self._members]
 
-    def fit(self, targets: Array) -> Fit:
+    def fit(self, targets: Array) -> Averaged:
         n = targets.shape[1]
         pairs = zip(self._vectors, self._spectra, strict=True)
         alpha = np.stack([(targets[:, None] @ vectors / spectrum) @ vectors.mT for vectors, spectrum in pairs])
@@ -53,7 +53,7 @@ class AveragedRidge:
                 n - rows.shape[1],
             )
             held_out[:, rows] = (weights[..., None] * (targets[:, None, rows] - errors)).sum((0, 2))
-        return Fit((_posterior(misfit, log_det, power, n) * alpha).sum(2), held_out)
+        return Averaged((_posterior(misfit, log_det, power, n) * alpha).sum(2), held_out)
 
     def _precision_blocks(self, rows: Indices) -> Array:
         """The groups' diagonal blocks of (K + λI)⁻¹, [kernels, batch, penalties, groups, size, size]."""

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ddbias_llm.data.scale import Scale
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.rows import Row
 from ddbias_llm.models.local.numbers import NumberTrie, Tokens, shared_length
 from ddbias_llm.models.prompts.fitting import Prompts, any_of
-from ddbias_llm.models.prompts.wording import Example, Row, Wording
+from ddbias_llm.models.prompts.wording import Example, Wording
 
 _PLACEHOLDER = "\ue000"  # a private-use character, which marks where the query starts
 
@@ -20,7 +21,7 @@ class Request(NamedTuple):
 class Encoder(Prompts):
     """Turns rows into requests."""
 
-    def __init__(self, tokenizer: Any, wording: Wording, scale: Scale, window: int) -> None:
+    def __init__(self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int) -> None:
         self.tokenizer = tokenizer
         self.trie = NumberTrie(tokenizer, scale, wording.render(tokenizer, [], ("text",) * len(wording.fields)))
         self._bos = tokenizer.bos_token_id

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ddbias_llm.core.learner import Array
 from ddbias_llm.models.local.cpu.attention import SparseMask
 from ddbias_llm.models.local.cpu.products import only_at
 from ddbias_llm.models.local.encoding import Request
@@ -90,9 +91,9 @@ def run_plain(
         yield Scored(batch, selected, torch.cat(summaries) if features else None)
 
 
-def feature_views(width: int, hidden_size: int) -> tuple[int, int]:
-    """How a feature vector divides into the answer position's states and the pooled states."""
-    return width - hidden_size, hidden_size
+def named_views(features: Tensor, hidden_size: int) -> dict[str, Array]:
+    """The answer position's states, and the states pooled over the text."""
+    return {"hidden: answer": features[:, :-hidden_size].numpy(), "hidden: text": features[:, -hidden_size:].numpy()}
 
 
 def _batches(indices: list[int], sizes: Sequence[int], budget: Budget) -> Iterator[list[int]]:

@@ -11,7 +11,7 @@ import torch
 from huggingface_hub.errors import GatedRepoError
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from ddbias_llm.errors import InputError, check_choice, first_line
 from ddbias_llm.models.local.model import LocalModel
@@ -58,6 +58,14 @@ def load_model(
     if device.type == "cpu" and model.dtype == torch.float32 and not (trainable or device_map):
         local.tune(int8)
     return local
+
+
+def is_causal(name: str) -> bool:
+    if find_file(name, "adapter_config.json"):
+        return True
+    with explained(name):
+        architectures = AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or []
+    return any(kind.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for kind in architectures)
 
 
 @contextmanager

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.backend import MAX_PROMPT_TOKENS, ROUNDING, Answers, Job
 from ddbias_llm.models.local.cpu.products import ARCHITECTURES, tunable, tune_products
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.encoding import Encoder, Request
-from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, feature_views, run_packed, run_plain
+from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, named_views, run_packed, run_plain
 from ddbias_llm.models.local.numbers import NumberTrie
 from ddbias_llm.models.local.packing import Budget
 from ddbias_llm.models.prompts.wording import Wording
@@ -28,6 +29,8 @@ _MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class LocalModel:
+    has_states = True
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.config = model.config.get_text_config()
@@ -64,7 +67,7 @@ class LocalModel:
         elif int8:
             raise InputError(f"dtype='int8' needs an x86 CPU and an architecture among {', '.join(ARCHITECTURES)}.")
 
-    def questioner(self, wording: Wording, scale: Scale) -> "LocalQuestioner":
+    def questioner(self, wording: Wording, scale: AnswerSpace) -> "LocalQuestioner":
         return LocalQuestioner(self, Encoder(self.tokenizer, wording, scale, self.window))
 
     def run(
@@ -150,8 +153,5 @@ class LocalQuestioner:
         trie, requests = self.prompts.trie, self.prompts.requests(job.context, job.queries)
         for scored in self._local.run(requests, trie, batch_size=batch_size, features=features):
             reading = trie.read(scored.log_probabilities)
-            answers = Answers(number, np.array(scored.indices), reading.values.numpy(), reading.mass.numpy())
-            if scored.features is not None:
-                views = feature_views(scored.features.shape[1], self._local.config.hidden_size)
-                answers = answers._replace(features=scored.features.numpy(), views=views)
-            yield answers
+            states = {} if scored.features is None else named_views(scored.features, self._local.config.hidden_size)
+            yield Answers(number, np.array(scored.indices), reading.values.numpy(), reading.mass.numpy(), states)

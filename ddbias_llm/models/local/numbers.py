@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ddbias_llm.data.scale import Scale
+from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.errors import InputError
 
 Tokens = tuple[int, ...]
@@ -24,7 +24,7 @@ _DIGIT_TOKEN = re.compile(r"(\D*)([0-9]+)")
 
 class Spelling(NamedTuple):
     tokens: Tokens
-    number: int  # index into Scale.numbers
+    number: int  # index into AnswerSpace.numbers
     text: str
 
 
@@ -32,7 +32,7 @@ class Spelling(NamedTuple):
 class Reading:
     values: Tensor  # [queries] expected value, given that a legal number is written
     mass: Tensor  # [queries] probability of writing a legal number
-    shares: Tensor  # [queries, numbers] the distribution over Scale.numbers
+    shares: Tensor  # [queries, numbers] the distribution over AnswerSpace.numbers
 
 
 class NumberTrie:
@@ -42,7 +42,7 @@ class NumberTrie:
     one at which the model is about to write its first digit.
     """
 
-    def __init__(self, tokenizer: Any, scale: Scale, stem: str) -> None:
+    def __init__(self, tokenizer: Any, scale: AnswerSpace, stem: str) -> None:
         self.scale = scale
         lead = "" if stem[-1:].isspace() else " "
         base = _before_number(tokenizer, stem + lead, stem)
@@ -106,7 +106,7 @@ def _before_number(tokenizer: Any, opened: str, stem: str) -> Tokens:
     return zero[: shared_length(zero, other)]
 
 
-def _spell(tokenizer: Any, scale: Scale, stem: str, base: Tokens) -> list[Spelling]:
+def _spell(tokenizer: Any, scale: AnswerSpace, stem: str, base: Tokens) -> list[Spelling]:
     """Every number's spellings, with and without a leading space, that leave the prompt's own tokens as they are."""
     spellings: dict[Tokens, Spelling] = {}
     for index, number in enumerate(scale.numbers):
@@ -135,7 +135,7 @@ def _other_splits(tokenizer: Any, stem: str, base: Tokens, text: str) -> Iterato
             yield (*head[len(base) :], tail)
 
 
-def _options(tokenizer: Any, scale: Scale, edges: list[Tokens]) -> list[tuple[Tokens, int, int]]:
+def _options(tokenizer: Any, scale: AnswerSpace, edges: list[Tokens]) -> list[tuple[Tokens, int, int]]:
     """The tokens that take each edge, as (edge, token, by how much its digits exceed the edge's own).
 
     On a coarse scale the trie holds round numbers only. Any other digit token takes the edge of the next lower one of

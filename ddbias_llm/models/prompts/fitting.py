@@ -4,8 +4,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
+from ddbias_llm.data.rows import Row
 from ddbias_llm.errors import InputError
-from ddbias_llm.models.prompts.wording import Example, Row, Wording
+from ddbias_llm.models.prompts.wording import Example, Wording
 
 # Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
 EXAMPLE_SHARE = 0.75

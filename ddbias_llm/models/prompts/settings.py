@@ -12,7 +12,6 @@ from huggingface_hub import hf_hub_download
 from ddbias_llm.core.learner import Array
 from ddbias_llm.data.scale import Scale, check_range
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.io.files import replacing
 from ddbias_llm.models.prompts.wording import Wording
 
 DEFAULT_SCALE = (1, 5)
@@ -61,10 +60,9 @@ class PromptSettings:
             raise InputError(f"{path} is damaged ({error}); restore or remove it.") from error
         raise InputError(f"{path} was written by a newer ddbias-llm; upgrade to use this model.")
 
-    def save(self, folder: Path) -> None:
-        record = {"format": RECORD_FORMAT, **asdict(self)}
-        with replacing(folder / RECORD) as draft:
-            draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    def as_record(self) -> str:
+        """The text of a `RECORD`."""
+        return json.dumps({"format": RECORD_FORMAT, **asdict(self)}, indent=2) + "\n"
 
     def over(self, defaults: "PromptSettings") -> "PromptSettings":
         """These settings, with the wording and the numbers each taken from `defaults` where they are not given."""
@@ -80,13 +78,13 @@ class PromptSettings:
     def fields(self) -> tuple[str, ...]:
         return Wording.of(self.template, self.instruction, *DEFAULT_SCALE).fields
 
-    def resolve(self, labels: Array | None = None, said: set[str] | None = None) -> Resolved:
-        scale = Scale.of(self._guess_scale(labels, said) if self.scale is None else self.scale, self.step)
+    def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> Resolved:
+        scale = Scale.of(self._guess_scale(labels, warned) if self.scale is None else self.scale, self.step)
         ends = (scale.low, scale.high)
         label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
         return Resolved(Wording.of(self.template, self.instruction, *ends), scale, label_range)
 
-    def _guess_scale(self, labels: Array | None, said: set[str] | None) -> tuple[float, float]:
+    def _guess_scale(self, labels: Array | None, warned: set[str] | None) -> tuple[float, float]:
         low, high = map(float, DEFAULT_SCALE)
         origin = "by default"
         if self.label_range is not None:
@@ -95,7 +93,7 @@ class PromptSettings:
             low, high, origin = math.floor(labels.min()), math.ceil(labels.max()), "from the labels"
             if low == high:
                 raise InputError(f"All labels are {low}, so they do not reveal the scale; set scale (--scale).")
-        warn(f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure.", once=said)
+        warn(f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure.", once=warned)
         return low, high
 
 

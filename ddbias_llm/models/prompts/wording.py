@@ -7,9 +7,9 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
+from ddbias_llm.data.rows import Row
 from ddbias_llm.errors import InputError
 
-Row = tuple[str, ...]  # one value for each of a wording's fields
 Example = tuple[Row, str]  # a row and the number that follows it
 Messages = list[dict[str, str]]
 

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ddbias_llm.data.scale import Scale
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.scale import NUMBER
 
 MAX_FOLLOW_UPS = 16  # further requests for one number
 MIN_SHARE_TO_FOLLOW = 0.005
 
-_NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
 _OPENING = re.compile(r"-?([1-9][\d,]*|0)?(\.\d*)?", re.ASCII)
 
 
@@ -24,27 +24,24 @@ class Step(NamedTuple):
 class Numerals:
     """The texts, with or without one leading space, that are a scale's numbers or lead to one.
 
+    >>> from ddbias_llm.data.scale import Scale
     >>> tens = Numerals(Scale.of((1, 10)))
     >>> tens.value(" 10"), tens.value("11"), tens.may_grow("1"), tens.may_grow("2")
     (10.0, None, True, False)
     """
 
-    def __init__(self, scale: Scale) -> None:
-        self.scale = scale
-        self._spelled = {text: number for number in scale.numbers for text in scale.spellings(number)}
-        self._openings = {text[:end] for text in self._spelled for end in range(len(text))}
-        self.longest = 1 + max(map(len, self._spelled))
+    def __init__(self, answers: AnswerSpace) -> None:
+        self.answers = answers
+        spellings = [text for number in answers.numbers for text in answers.spellings(number)]
+        self._openings = {text[:end] for text in spellings for end in range(len(text))}
+        self.longest = 1 + max(map(len, spellings))
 
     def value(self, text: str) -> float | None:
-        text = text.removeprefix(" ")
-        if not (self.scale.coarse and _NUMBER.fullmatch(text)):
-            return self._spelled.get(text)
-        number = float(text.replace(",", ""))
-        return number if self.scale.low <= number <= self.scale.high else None
+        return self.answers.read(text.removeprefix(" "))
 
     def may_grow(self, text: str) -> bool:
         text = text.removeprefix(" ")
-        if self.scale.coarse:
+        if self.answers.coarse:
             return len(text) < self.longest - 1 and bool(_OPENING.fullmatch(text))
         return text in self._openings
 
@@ -73,11 +70,11 @@ class Numerals:
                     stopped -= reached * share
             if value is not None and stopped > 0:
                 total, mass = total + stopped * value, mass + stopped
-        return (total / mass, min(mass, 1.0)) if mass else ((self.scale.low + self.scale.high) / 2, 0.0)
+        return (total / mass, min(mass, 1.0)) if mass else ((self.answers.low + self.answers.high) / 2, 0.0)
 
     def _completed(self, text: str, written: Sequence[Step]) -> float | None:
         """An opening that is not followed goes on as the written number did: beside "85", a "7" stands for 75."""
-        number, text = _NUMBER.match("".join(step.token for step in written).removeprefix(" ")), text.removeprefix(" ")
+        number, text = NUMBER.match("".join(step.token for step in written).removeprefix(" ")), text.removeprefix(" ")
         whole = text + (number[0][len(text) :] if number and text else "")
         values = (self.value(whole[:end]) for end in range(len(whole), len(text) - 1, -1))
         return next((value for value in values if value is not None), None)

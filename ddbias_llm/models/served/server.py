@@ -7,10 +7,11 @@ from functools import cached_property, partial
 import numpy as np
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.data.scale import Scale
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.rows import Row
 from ddbias_llm.models.backend import MAX_PROMPT_TOKENS, ROUNDING, Answers, Job
 from ddbias_llm.models.prompts.fitting import Prompts
-from ddbias_llm.models.prompts.wording import Example, Messages, Row, Wording, awaiting_number
+from ddbias_llm.models.prompts.wording import Example, Messages, Wording, awaiting_number
 from ddbias_llm.models.served.apis import BYTES_PER_TOKEN, LlamaCpp, OpenAiStyle, connect
 from ddbias_llm.models.served.client import Client, Refused
 from ddbias_llm.models.served.model import ServedModel
@@ -28,24 +29,24 @@ _CONTROL = re.compile(r"<[^\s<>\d][^\s<>]{0,40}>|\[/?[A-Z_]{3,24}\]")
 class Server:
     rounding = ROUNDING["half"]
 
-    def __init__(self, served: ServedModel, features: bool = True) -> None:
-        """Hidden states cost a request of their own, so they are not asked for unless `features` are wanted."""
-        self.api, self._features = connect(served), features
+    def __init__(self, served: ServedModel) -> None:
+        self.api = connect(served)
         self.window = min(self.api.window, MAX_PROMPT_TOKENS)
 
     @cached_property
     def has_states(self) -> bool:
+        """Finding out costs a request, as does each state."""
         try:
-            return self._features and isinstance(self.api, LlamaCpp) and bool(self.api.hidden_state("1").size)
+            return isinstance(self.api, LlamaCpp) and bool(self.api.hidden_state("1").size)
         except Refused:  # it was started without --embeddings
             return False
 
-    def questioner(self, wording: Wording, scale: Scale) -> "ServedQuestioner":
+    def questioner(self, wording: Wording, scale: AnswerSpace) -> "ServedQuestioner":
         return ServedQuestioner(self, wording, scale)
 
 
 class ServedQuestioner(Prompts):
-    def __init__(self, server: Server, wording: Wording, scale: Scale) -> None:
+    def __init__(self, server: Server, wording: Wording, scale: AnswerSpace) -> None:
         self._server, self._api, self._numerals = server, server.api, Numerals(scale)
         self._tokens = self._numerals.longest + PREAMBLE_TOKENS * self._api.chat
         super().__init__(wording, server.window - self._tokens - 1, _CONTROL)
@@ -70,7 +71,7 @@ class ServedQuestioner(Prompts):
             if states:
                 assert isinstance(self._api, LlamaCpp) and isinstance(prompt, str)
                 vector = self._api.hidden_state(prompt)
-            return Answers(number, np.array([index]), values, mass, vector[None] if features else None)
+            return Answers(number, np.array([index]), values, mass, {"hidden": vector[None]} if features else {})
 
         return self._api.client.each(answer, places)
 
@@ -79,7 +80,7 @@ class ServedQuestioner(Prompts):
         if self.length(examples, row) > self.room:
             row = self.shorten(examples, query)
         if self._api.chat:
-            scale = self._numerals.scale
+            scale = self._numerals.answers
             rule = f"Answer with one number from {scale.write(scale.low)} to {scale.write(scale.high)}, and no words."
             return [{"role": "system", "content": rule}, *self.wording.messages(examples, row, cue="")[:-1]]
         if self.wording.cue and isinstance(self._api, LlamaCpp):

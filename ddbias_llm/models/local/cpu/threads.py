@@ -11,27 +11,27 @@ from typing import TypeVar
 
 import torch
 
-LANES = 2
-MIN_ITEMS = 6  # with fewer, the lane that is idle at the end costs more than the two gain
+WORKERS = 2
+MIN_ITEMS = 6  # with fewer, the worker that is idle at the end costs more than the two gain
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """Like `map`, for work that needs no gradients. Within a lane it is `map`."""
+    """Like `map`, for work that needs no gradients. Within a worker it is `map`."""
     threads = torch.get_num_threads()
-    if threads % LANES or len(items) < MIN_ITEMS or current_thread().name.startswith(__name__):
+    if threads % WORKERS or len(items) < MIN_ITEMS or current_thread().name.startswith(__name__):
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(LANES, thread_name_prefix=__name__) as pool:
-        ready = Barrier(LANES)  # so that each thread takes one of these tasks
-        list(pool.map(_set_up, [threads // LANES] * LANES, [ready] * LANES))
+    with ThreadPoolExecutor(WORKERS, thread_name_prefix=__name__) as pool:
+        ready = Barrier(WORKERS)  # so that each thread takes one of these tasks
+        list(pool.map(_set_up, [threads // WORKERS] * WORKERS, [ready] * WORKERS))
         torch.set_num_threads(threads)  # a thread's count is its own, but the last one set is also the default
         running: deque[Future[Result]] = deque()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) > LANES:
+            if len(running) > WORKERS:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
 

@@ -1,0 +1,55 @@
+"""What a second pass learns from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddbias_llm.core.folds import group_codes
+from ddbias_llm.core.learner import Array, Flags, Indices, Inputs, Output
+
+# Honest samples often miss the last sixth of a range at either end. Labels that cover less than this much of the rest
+# come from one part of the scale, and say nothing about how the first pass should be stretched.
+MIN_LABEL_SPAN = 0.7
+
+
+@dataclass(frozen=True)
+class CleanSet:
+    """A batch of independent problems, each with n clean examples and their first pass."""
+
+    inputs: Inputs
+    first: Output
+    labels: Array  # [batch, n]
+    groups: Indices  # [n], numbered from zero; the rows of a group are held out together
+    label_range: tuple[float, float]
+    narrow: Flags  # [batch], whether the labels come from only one part of the range
+    proxy: Array | None = None  # [batch, n, p], for the confounder; predictions are for a proxy of zero
+    bounded: Array | None = None  # the residuals with outliers pulled in, once a solver has looked for those
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Inputs,
+        first: Output,
+        labels: Array,
+        groups: Indices | None = None,
+        label_range: tuple[float, float] = (-np.inf, np.inf),
+        proxy: Array | None = None,
+    ) -> "CleanSet":
+        labels = np.asarray(labels, dtype=float)
+        codes = group_codes(groups, labels.shape[1])
+        return cls(inputs, first, labels, codes, label_range, _spans_too_little(labels, *label_range), proxy)
+
+    @property
+    def residuals(self) -> Array:
+        return self.labels - self.first.values
+
+    @property
+    def group_count(self) -> int:
+        return int(self.groups.max()) + 1
+
+
+def _spans_too_little(labels: Array, low: float, high: float) -> Flags:
+    if not np.isfinite(high - low):
+        return np.zeros(len(labels), dtype=bool)
+    low, high = low + (high - low) / 6, high - (high - low) / 6
+    return np.ptp(np.clip(labels, low, high), axis=1) < MIN_LABEL_SPAN * (high - low)
