@@ -4,6 +4,7 @@ python -m benchmarks.cebab [--data CEBaB-v1.1.zip]
 """
 
 import sys
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
@@ -38,6 +39,7 @@ def main(
     draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 40,
 ) -> None:
     studies: dict[str, list[Record]] = defaultdict(list)
+    warnings.simplefilter("ignore", UserWarning)  # of single draws
     for name in TASKS:
         print(f"Task {name}", file=sys.stderr)
         task = load_task(name, data)
@@ -49,7 +51,7 @@ def main(
             biased, confounded = str(runs / name / "model"), task.train
         benchmark = Benchmark(task, biased, embedder, runs / "cache", draws, confounded)
         studies["cheap"] += benchmark.cheap_methods()
-        studies["dear"] += benchmark.dear_methods()
+        studies["prompts"] += benchmark.prompt_methods()
         studies["calibration"] += benchmark.calibration()
         studies["suggestions"] += calibration.suggestions(benchmark)
         if task.train is None:

@@ -4,34 +4,25 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from benchmarks.cebab.protocol import DEAR_QUERIES, SIZES, Benchmark, Record, examples_of, inputs_of, rows_of
-from ddbias_llm.core import Learner, Output
-from ddbias_llm.core.learner import Array, Inputs
+from benchmarks.cebab.protocol import PROMPT_QUERIES, SIZES, Benchmark, Record
+from ddbias_llm.core.learner import Array, Inputs, Learner, Output
 from ddbias_llm.models.cached import remembering, weights_of
 from ddbias_llm.models.language_model import ResidualLearner
 from ddbias_llm.models.local.loading import load_model
-from ddbias_llm.predictor import fit_core
 
 DTYPE = "int8"  # in float32 the largest reader would take half an hour on a core
 
 
 def readers(benchmark: Benchmark, models: Sequence[str]) -> Iterator[Record]:
     """One draw, since a large reader takes many minutes."""
-    clean, queries = benchmark.draw(SIZES[-1], 0), benchmark.test[:DEAR_QUERIES]
-    first = benchmark.model.alone(rows_of(queries)).values[0]
+    clean, queries = benchmark.draw(SIZES[-1], 0), benchmark.test[:PROMPT_QUERIES]
+    first = benchmark.first_pass(queries).values[0]
     yield benchmark.score(queries, first, reader="none: the first pass", shown="all shown")
     for model in models:
         name, reader = Path(model).name, _reader(model, benchmark.folder)
         for shown, neighbours in {"all shown": "all", "8 nearest": 8}.items():
-            core = fit_core(
-                benchmark.model,
-                reader,
-                examples_of(clean),
-                benchmark.model.label_range,
-                second_pass="prompt",
-                neighbours=neighbours,
-            )
-            yield benchmark.score(queries, core.predict(inputs_of(queries)).values[0], reader=name, shown=shown)
+            values = benchmark.ddbias(clean, queries, reader, second_pass="prompt", neighbours=neighbours)
+            yield benchmark.score(queries, values, reader=name, shown=shown)
 
 
 def _reader(model: str, folder: Path) -> Learner:

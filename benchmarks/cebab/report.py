@@ -31,7 +31,7 @@ clean set.
 ## Error by number of clean examples
 
 $draws draws, scored on $test_rows test reviews. The gap is the mean error where the service is not mentioned, less that
-where it is: the bias that `planted` put in. `auto` seldom tries the residual prompt, but that is dear, so it is barred
+where it is: the bias that `planted` put in. `auto` seldom tries the residual prompt, but that is slow, so it is barred
 here. The last row also has $confounded_rows training rows with biased labels, as `confounded=`; for
 `zero-shot` they are the diners'.
 
@@ -39,14 +39,14 @@ $cheap
 
 ## Methods that run the model again
 
-60 clean examples, $dear_draws draws, $dear_queries test reviews.
+60 clean examples, $prompt_draws draws, $prompt_queries test reviews.
 
-$dear
+$prompts
 
 ## Other readers of the residual prompt
 
 On `planted`, whose own model still makes the first pass and finds the neighbours: 60 clean examples, one draw,
-$dear_queries test reviews, readers in `int8`. With so few, small differences mean nothing.
+$prompt_queries test reviews, readers in `int8`. With so few, small differences mean nothing.
 
 $readers
 
@@ -107,12 +107,12 @@ def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> 
         suggestions=as_markdown(_suggestions(studies["suggestions"])),
         many_draws=5 * draws,
         test_rows=protocol.TEST_ROWS,
-        dear_draws=protocol.DEAR_DRAWS,
-        dear_queries=protocol.DEAR_QUERIES,
+        prompt_draws=protocol.PROMPT_DRAWS,
+        prompt_queries=protocol.PROMPT_QUERIES,
         pool_rows=protocol.POOL_ROWS,
         noise=protocol.NOISE,
         cheap="\n\n".join(_task_table(str(task), records) for task, records in cheap.groupby("task", sort=False)),
-        dear=as_markdown(summary(studies["dear"], ["method"], "task", digits=2)),
+        prompts=as_markdown(summary(studies["prompts"], ["method"], "task", digits=2)),
         confounded_rows=f"{protocol.CONFOUNDED_ROWS:,}",
         readers=as_markdown(_readers(studies["readers"])),
         impossible=as_markdown(summary(studies["impossible"], ["labels", "method"], "size")),

@@ -62,11 +62,11 @@ def test_a_file_that_is_no_zip(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(protocol, "DEAR_DRAWS", 1)
+    monkeypatch.setattr(protocol, "PROMPT_DRAWS", 1)
     monkeypatch.setattr("benchmarks.cebab.calibration.DRAWS_FACTOR", 3)
-    monkeypatch.setattr(protocol, "DEAR_QUERIES", 6)
-    monkeypatch.setattr("benchmarks.cebab.readers.DEAR_QUERIES", 6)
-    monkeypatch.setattr("ddbias_llm.core.two_passes.MAX_EXAMPLES_TO_TRY_PROMPT", 0)
+    monkeypatch.setattr(protocol, "PROMPT_QUERIES", 6)
+    monkeypatch.setattr("benchmarks.cebab.readers.PROMPT_QUERIES", 6)
+    monkeypatch.setattr("ddbias_llm.core.correctors.prompt.MAX_EXAMPLES_TO_TRY", 0)
     monkeypatch.setattr(protocol, "SentenceEncoder", lambda _: lambda rows: np.eye(len(rows)))
 
     def page(name):
