@@ -6,6 +6,7 @@ import torch
 
 from ddbias_llm.data.rows import as_inputs
 from ddbias_llm.data.scale import Scale
+from ddbias_llm.models.backend import Job
 from ddbias_llm.models.language_model import NumberLearner
 from ddbias_llm.models.local.loading import load_model
 from ddbias_llm.models.prompts.wording import Wording
@@ -39,8 +40,17 @@ def predict(local, examples, queries, ends=(1, 10), template=tiny.TEMPLATE, **op
     return learner(as_inputs((text,) for text, _ in examples), labels, as_inputs((text,) for text in queries))
 
 
+def features(local, examples, queries, ends):
+    """Each query's blocks side by side. From the backend, since a learner gives none behind examples."""
+    questioner = local.questioner(Wording.of(tiny.TEMPLATE, None, *ends), Scale.of(ends))
+    job = Job([((text,), str(label)) for text, label in examples], [(text,) for text in queries])
+    batches = list(questioner.ask([job], features=True, batch_size=None))
+    rows = np.vstack([np.hstack(list(batch.states.values())) for batch in batches])
+    return rows[np.concatenate([batch.queries for batch in batches]).argsort()]
+
+
 def check(local, examples, queries, ends=(1, 10)):
-    output = predict(local, examples, queries, ends)
+    output, packed_features = predict(local, examples, queries, ends), features(local, examples, queries, ends)
     shown = "".join(f"Review: {text}\nStars: {label}\n\n" for text, label in examples)
     numbers = range(ends[0], ends[1] + 1)
     expected = [reference(local.model, local.tokenizer, f"{shown}Review: {q}\nStars:", numbers) for q in queries]
@@ -49,7 +59,7 @@ def check(local, examples, queries, ends=(1, 10)):
     local.packed_reach = 0
     plain = predict(local, examples, queries, ends)
     np.testing.assert_allclose(output.values, plain.values, atol=1e-4)
-    np.testing.assert_allclose(output.features, plain.features, atol=1e-4)
+    np.testing.assert_allclose(packed_features, features(local, examples, queries, ends), atol=1e-4)
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
