@@ -19,14 +19,13 @@ from typer import Option
 
 from benchmarks.llama_cpp import serving, write_gguf
 from benchmarks.speed import sides as speed
+from benchmarks.speed.reviews import CLEAN, clean_examples, load_reviews, long_texts
 from benchmarks.speed.sides import LLAMA_SETTINGS, InProcess, LlamaServer, LlamaSetting, Side, Work
 from benchmarks.usage import Usage, measured
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.finetune.cebab import load_split
 from ddbias_llm.io.tables.markdown import as_markdown
 
-CLEAN, SHORT, LONG, BEHIND, MANY, SCORED = 60, 384, 48, 256, 2000, 1000
-JOINED = 10  # reviews make a long text
+SHORT, LONG, BEHIND, MANY, SCORED = 384, 48, 256, 2000, 1000
 TURNS = 3  # the sides take turns on parts of the work, so that a noisy spell hits them all
 SAMPLED = 8  # queries of a slow side are timed, and the rest extrapolated
 
@@ -39,12 +38,10 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M",
     neighbours: Annotated[bool, Option(help="Also time second_pass='prompt', for 10 more minutes.")] = True,
 ) -> None:
-    # One review of each original, since its edits open alike and would flatter the sharing of openings.
-    splits = [load_split(split, data).sample(frac=1, random_state=0) for split in ("train_inclusive", "dev", "test")]
-    reviews = pd.concat(splits).drop_duplicates("original_id").drop_duplicates("text")
+    reviews = load_reviews(data)
     texts, truth = tuple(reviews["text"][CLEAN:]), reviews["label"].to_numpy()[CLEAN : CLEAN + SCORED]
-    short = Work(model, tuple(zip(reviews["text"][:CLEAN], reviews["label"][:CLEAN], strict=True)), texts[:SHORT])
-    joined = tuple(" ".join(texts[start : start + JOINED]) for start in range(0, len(texts), JOINED))
+    short = Work(model, clean_examples(reviews), texts[:SHORT])
+    joined = long_texts(texts)
     # llama.cpp's settings are tried on further texts, since it would remember the timed ones.
     lengths = {"short": (texts[:SHORT], texts[-32:]), "long": (joined[:LONG], joined[-6:])}
 

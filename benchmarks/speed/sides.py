@@ -13,9 +13,9 @@ import httpx
 import numpy as np
 
 from benchmarks.llama_cpp import Running
+from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.rows import as_inputs
 from ddbias_llm.models.prompts.wording import Wording
-from ddbias_llm.pipeline import DDbiasPipeline, predictor_of
 
 TEMPLATE = "Review: {text}\nScore: "
 PIPELINE_BATCH = 16
@@ -100,7 +100,8 @@ def ddbias(work: Work, dtype: str = "float32", second_pass: str = "solve") -> An
     if not work.shown:
         return pipe.predict(work.queries)
     texts, labels = zip(*work.clean, strict=True)
-    return predictor_of(pipe).reader(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
+    # No public call makes this pass alone: first_pass="context" makes a second one, for the hidden states.
+    return pipe._steps.scorer.model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
 
 
 def first_pass(work: Work) -> Any:
@@ -108,11 +109,11 @@ def first_pass(work: Work) -> Any:
 
 
 def pipeline(work: Work) -> None:
-    _generator(work.model)(work.prompts(), batch_size=PIPELINE_BATCH, max_new_tokens=work.digits, do_sample=False)
+    generate(_generator(work.model), work, PIPELINE_BATCH)
 
 
 def full_prompts(work: Work) -> None:
-    _generator(work.model)(work.prompts(), max_new_tokens=work.digits, do_sample=False)
+    generate(_generator(work.model), work, 1)
 
 
 def products(work: Work) -> None:
@@ -129,6 +130,20 @@ def products(work: Work) -> None:
                 layer(inputs[layer.in_features])
 
 
+def new_generator(model: Any, name: str, **placement: Any) -> Any:
+    """The transformers pipeline around a model or its name, ready for batches."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    transformers.logging.set_verbosity_error()
+    return transformers.pipeline("text-generation", model, tokenizer=tokenizer, **placement)
+
+
+def generate(generator: Any, work: Work, batch_size: int) -> None:
+    generator(work.prompts(), batch_size=batch_size, max_new_tokens=work.digits, do_sample=False)
+
+
 @cache
 def _unfitted(model: str, dtype: str) -> DDbiasPipeline:
     return DDbiasPipeline(model, template=TEMPLATE, scale=(1, 5), label_range=(1, 5), dtype=dtype, device="cpu")
@@ -142,12 +157,7 @@ def _fitted(model: str, clean: Any, scale: tuple[int, int], dtype: str, second_p
 
 @cache
 def _generator(model: str) -> Any:
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    transformers.logging.set_verbosity_error()
-    return transformers.pipeline("text-generation", model, tokenizer=tokenizer, dtype="float32", device="cpu")
+    return new_generator(model, model, dtype="float32", device="cpu")
 
 
 def _inputs(texts: Sequence[str]) -> Any:
