@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ddbias_llm.core.correctors.format_1.solver import KernelSolver
 from ddbias_llm.core.correctors.prompt import ResidualPrompt
-from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.core.learner import Array, Learner
 from ddbias_llm.core.two_passes import two_passes
 from synthetic.generators import NOISE_VARIANCE, Linear, Rows
@@ -31,8 +31,11 @@ def five_passes(learner: Learner, clean: Rows, queries: Array) -> Array:
 
 
 def solved(learner: Learner, confounded: Rows, clean: Rows, queries: Array) -> Array:
-    """A first pass behind confounded examples, and the residual solver on the clean ones."""
-    return two_passes(partial(learner, confounded.x, confounded.y), Solver(), clean.x, clean.y, queries)
+    """A first pass behind confounded examples, and a kernel regression of the clean residuals.
+
+    That solver fits thousands of prompts at once, and these inputs have no terms to tell apart.
+    """
+    return two_passes(partial(learner, confounded.x, confounded.y), KernelSolver(), clean.x, clean.y, queries)
 
 
 def ridge(context: Rows, queries: Array, prior_precision: Array, noise: float = NOISE_VARIANCE) -> Array:

@@ -5,6 +5,10 @@ import pytest
 from hypothesis import settings
 
 from ddbias_llm import DDbiasPipeline
+from ddbias_llm.core.additive.priors import Tuning
+from ddbias_llm.features.light import LightSettings
+from ddbias_llm.jobs.journal import Journal
+from ddbias_llm.methods import Method
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -45,3 +49,42 @@ def ddbias(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def retune(monkeypatch):
+    """Call it to change every default of the method, as a later release might."""
+    priors = {kind: prior._replace(median=prior.median / 5) for kind, prior in Tuning().priors.items()}
+    tuning = Tuning(priors, draws=16, line_limit=1, curve_width=3, width=1, moderation=0, doubt=0.2)
+    light = LightSettings(style=["finished"], grams=[2], bits=6, phrases=[3])
+
+    def change():
+        for kind, values in [(Tuning, vars(tuning)), (LightSettings, vars(light))]:
+            monkeypatch.setattr(kind.__init__, "__defaults__", tuple(values.values()))
+        monkeypatch.setattr(Method.__init__, "__defaults__", (tuning, light, 0.01))
+        monkeypatch.setattr(DDbiasPipeline, "_method", Method())
+
+    return change
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def killed(ddbias, monkeypatch):
+    """Run until so many parts are recorded."""
+
+    def run(*arguments, parts=3):
+        add, count = Journal.add, iter(range(parts - 1))
+
+        def add_then_die(self, results):
+            add(self, results)
+            if next(count, None) is None:
+                raise Killed
+
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr(Journal, "add", add_then_die)
+            ddbias(*arguments)
+
+    return run

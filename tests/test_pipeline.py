@@ -54,7 +54,7 @@ def test_a_shift_is_removed(make_pipe, second_pass):
 def test_long_inputs_go_through_in_chunks(make_pipe, monkeypatch):
     pipe = make_pipe().fit(CLEAN, LABELS)
     whole = pipe.predict(NEW)
-    monkeypatch.setattr("ddbias_llm.pipeline.CHUNK_ROWS", 3)
+    monkeypatch.setattr("ddbias_llm.steps.CHUNK_ROWS", 3)
     np.testing.assert_allclose(pipe.predict(NEW), whole, atol=1e-4)
     assert pipe.predict([]).shape == (0,)
 
@@ -213,19 +213,18 @@ def test_degenerate_clean_sets_give_finite_answers(make_pipe, mode, labels):
     assert np.isfinite(make_pipe(**mode).fit(CLEAN[: len(labels)], labels).predict_details(NEW[:2])).all(axis=None)
 
 
-def test_duplicates_are_merged(make_pipe):
+def test_duplicates_are_held_out_together_and_counted(make_pipe):
     twice = make_pipe()
     labels = [*LABELS, *LABELS[:5]]
     labels[0], labels[15] = 2, 4
     assert warned(lambda: twice.fit([*CLEAN, *(f" {t.upper()}" for t in CLEAN[:5])], labels), "rows 15, 16, 17, 18, 19")
-    pd.testing.assert_frame_equal(
-        twice.predict_details(NEW), make_pipe().fit(CLEAN, [3, *LABELS[1:]]).predict_details(NEW)
-    )
+    assert twice._steps.fit.clean.groups.tolist() == [*range(15), *range(5)]
+    assert twice.evaluate().to_dict()["labels"] == 20
 
 
 def test_groups_that_share_a_text_become_one(make_pipe):
     pipe = make_pipe().fit([*CLEAN[:5], CLEAN[0]], LABELS[:6], groups=["a", "a", "b", None, None, "b"])
-    assert pipe._steps.fit.clean.groups.tolist() == [0, 0, 0, 1, 2]
+    assert pipe._steps.fit.clean.groups.tolist() == [0, 0, 0, 1, 2, 0]
 
 
 def test_suspect_labels_and_one_ended_labels_are_reported(make_pipe):

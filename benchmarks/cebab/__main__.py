@@ -15,7 +15,7 @@ from typer import Option
 from benchmarks.cebab import calibration
 from benchmarks.cebab.protocol import Benchmark, Record
 from benchmarks.cebab.readers import readers
-from benchmarks.cebab.report import write_report
+from benchmarks.cebab.report import write_prompts_report, write_report
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.finetune.cebab import TASKS, load_task
 from ddbias_llm.finetune.data import training_set
@@ -37,6 +37,7 @@ def main(
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
     reader: Annotated[list[str] | None, Option(help="Other readers of the residual prompt. May be repeated.")] = None,
     draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 40,
+    prompts: Annotated[bool, Option("--prompts", help="Also the methods that run the model again.")] = False,
 ) -> None:
     studies: dict[str, list[Record]] = defaultdict(list)
     warnings.simplefilter("ignore", UserWarning)  # of single draws
@@ -51,7 +52,6 @@ def main(
             biased, confounded = str(runs / name / "model"), task.train
         benchmark = Benchmark(task, biased, embedder, runs / "cache", draws, confounded)
         studies["cheap"] += benchmark.cheap_methods()
-        studies["prompts"] += benchmark.prompt_methods()
         studies["calibration"] += benchmark.calibration()
         studies["suggestions"] += calibration.suggestions(benchmark)
         if task.train is None:
@@ -60,8 +60,14 @@ def main(
             studies["false alarms"] += calibration.false_alarms(benchmark)
             studies["real labels"] += calibration.real_labels(benchmark)
             studies["selection"] += benchmark.selection()
+        if prompts:
+            studies["prompts"] += benchmark.prompt_methods()
+        if prompts and name == "planted":
             studies["readers"] += readers(benchmark, [model, *(LARGER_READERS if reader is None else reader)])
-    write_report({study: pd.DataFrame(records) for study, records in studies.items()}, draws, output)
+    tables = {study: pd.DataFrame(records) for study, records in studies.items()}
+    write_report(tables, draws, output)
+    if prompts:
+        write_prompts_report(tables, output)
     print(f"Wrote {output / 'results.md'} and {output / 'cebab.png'}.", file=sys.stderr)
 
 

@@ -7,13 +7,13 @@ import pandas as pd
 from numpy.random import Generator
 
 from benchmarks.cebab.protocol import NOISE, SIZES, Benchmark, Record
-from ddbias_llm import DDbiasPipeline
-from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
+from benchmarks.verdicts import evaluate_without_baselines
+from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
 from ddbias_llm.evaluation.evaluation import Evaluation
 from ddbias_llm.progress import progress
 from ddbias_llm.selection.suggestion import most_informative
 
-DRAWS_FACTOR = 50  # times the benchmark's draws
+DRAWS_FACTOR = 10  # times the benchmark's draws
 NULLS = ("plain", "unequal variances", "duplicates", "labels from one end")
 QUERIES = 150
 SUGGESTION_POOL = 400
@@ -33,7 +33,7 @@ def false_alarms(benchmark: Benchmark) -> Iterator[Record]:
             clean = rows.sample(min(size, len(rows)), random_state=rng)
             if null == "duplicates":  # and with nothing to say that the copies are related
                 clean = pd.concat([clean[: 2 * size // 3], clean[: size // 3]]).assign(original_id=None)
-            yield {"null": null, **_alarms(_evaluate(benchmark.fit(clean)))}
+            yield {"null": null, **_alarms(evaluate_without_baselines(benchmark.fit(clean)))}
 
 
 def real_labels(benchmark: Benchmark) -> Iterator[Record]:
@@ -42,7 +42,7 @@ def real_labels(benchmark: Benchmark) -> Iterator[Record]:
         for draw in progress(f"{size} labels", iterable=range(DRAWS_FACTOR * benchmark.draws)):
             clean, queries = _split(benchmark.test, size, np.random.default_rng([draw, 4]))
             pipe = benchmark.fit(clean)
-            evaluation, result = _evaluate(pipe), pipe.predict_details(queries["text"], flag_rows=True)
+            evaluation, result = evaluate_without_baselines(pipe), pipe.predict_details(queries["text"], flag_rows=True)
             before, error = (
                 (result[column] - queries["label"]).abs().mean() for column in ("first_pass", "prediction")
             )
@@ -76,15 +76,6 @@ def suggestions(benchmark: Benchmark) -> Iterator[Record]:
 def _split(rows: pd.DataFrame, size: int, rng: Generator) -> tuple[pd.DataFrame, pd.DataFrame]:
     rows = rows.sample(frac=1, random_state=rng)
     return rows[:size], rows[~rows["original_id"].isin(rows["original_id"][:size])][:QUERIES]
-
-
-def _evaluate(pipe: DDbiasPipeline) -> Evaluation:
-    """As `pipe.evaluate()`, without the baselines, which would take hours over so many draws."""
-    _, examples, fit = pipe._fitted("evaluate")
-    clean = fit.clean
-    predictions = {OURS: (clean.labels - fit.errors)[0], FIRST_PASS: clean.first.values[0]}
-    cases = Cases(clean.labels[0], clean.groups, clean.first, predictions, cross_fitted=True)
-    return Evaluation(fit, cases, examples, examples, by=None, seed=0)
 
 
 def _alarms(evaluation: Evaluation) -> Record:

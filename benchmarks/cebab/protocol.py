@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import Memory
 
+from benchmarks.encoders import embed
 from ddbias_llm import DDbiasPipeline, select_unbiased
 from ddbias_llm.core.learner import Array, Inputs, Learner, Output
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.evaluation.baselines import BASELINES, Seen, ridge
-from ddbias_llm.features.encoder import SentenceEncoder
 from ddbias_llm.finetune.cebab import CebabTask, draw_confounder
 from ddbias_llm.models.cached import CachedModel
 
@@ -26,8 +25,8 @@ CONFOUNDED_ROWS = 1000
 POOL_ROWS = 640
 PROXY_FLIPS = (0.0, 0.05, 0.15)
 NOISE = 0.5  # stars, where there is no bias
-# Over many draws even the few in which `auto` tries the residual prompt would take hours.
-AUTO = "DDbias auto, prompt barred"
+OURS = "DDbias solve"  # which `auto` is too, where it does not try the residual prompt
+CALIBRATION_FACTOR = 2  # times the draws
 CONFOUNDED = "the same, with confounded rows"
 
 Record = dict[str, Any]
@@ -48,8 +47,7 @@ class Benchmark:
         plenty = confounded.sample(min(CONFOUNDED_ROWS, len(confounded)), random_state=0)
         self._confounded = plenty["text"], plenty["label"]
         self.model = CachedModel(model, task.settings, rows_of(pd.concat([task.dev, self.test, plenty])).texts, folder)
-        texts = [*task.dev["text"], *self.test["text"]]
-        self._embedding = dict(zip(texts, Memory(folder, verbose=0).cache(_embed)(embedder, texts), strict=True))
+        self._embedding = embed(embedder, [*task.dev["text"], *self.test["text"]], folder)
 
     def cheap_methods(self) -> Iterator[Record]:
         """Methods that need only the first pass."""
@@ -74,7 +72,7 @@ class Benchmark:
                 "DDbias prompt, 8 nearest": self.ddbias(clean, queries, reader, second_pass="prompt"),
                 "DDbias auto": self.ddbias(clean, queries, reader),
             }
-            del predictions[AUTO], predictions[CONFOUNDED]
+            del predictions[CONFOUNDED]
             for method, values in predictions.items():
                 yield self.score(queries, values, method=method, draw=draw)
 
@@ -90,8 +88,11 @@ class Benchmark:
                     "skewed": [np.minimum(low + rng.exponential(1, len(table)), high) for table in tables],
                 }.items():
                     clean, queries = (table.assign(label=own) for table, own in zip(tables, labels, strict=True))
-                    median = np.full(len(queries), clean["label"].median())
-                    for method, values in {"clean median": median, AUTO: self.ddbias(clean, queries)}.items():
+                    for method, values in {
+                        "clean median": np.full(len(queries), clean["label"].median()),
+                        "clean mean": np.full(len(queries), clean["label"].mean()),
+                        OURS: self.ddbias(clean, queries),
+                    }.items():
                         yield self.score(queries, values, labels=kind, method=method, size=size)
 
     def calibration(self) -> Iterator[Record]:
@@ -101,7 +102,7 @@ class Benchmark:
         that it would show stands in.
         """
         for size in SIZES:
-            for draw in range(5 * self.draws):
+            for draw in range(CALIBRATION_FACTOR * self.draws):
                 rng = np.random.default_rng([size, draw, 1])
                 real = self.draw(size, draw), self.test.sample(min(100, len(self.test)), random_state=rng)
                 noisy = [table.assign(label=self._first_pass_plus_noise(table, rng)) for table in real]
@@ -174,8 +175,7 @@ class Benchmark:
             predictions[name] = ridge(
                 seen[0]._replace(features=of_clean), labels, seen[1]._replace(features=of_queries)
             )
-        predictions["DDbias solve"] = self.ddbias(clean, queries, second_pass="solve")
-        predictions[AUTO] = self.ddbias(clean, queries)
+        predictions[OURS] = self.ddbias(clean, queries)
         predictions[CONFOUNDED] = self.ddbias(clean, queries, given={"confounded": self._confounded})
         return predictions
 
@@ -184,7 +184,7 @@ class Benchmark:
         return self.model.learn(rows_of(clean).inputs, labels, rows_of(queries).inputs).values[0]
 
     def _seen(self, table: pd.DataFrame) -> Seen:
-        return Seen.of(self.first_pass(table))
+        return Seen.of(self.first_pass(table), rows_of(table))
 
     def _first_pass_plus_noise(self, table: pd.DataFrame, rng: np.random.Generator) -> Array:
         return np.clip(self._seen(table).values + rng.normal(0, NOISE, len(table)), *self.label_range)
@@ -197,10 +197,6 @@ class Benchmark:
 
 def rows_of(table: pd.DataFrame) -> Rows:
     return Rows.of_texts([(text,) for text in table["text"]])
-
-
-def _embed(encoder: str, texts: list[str]) -> Array:
-    return SentenceEncoder(encoder)(texts)
 
 
 def _context_mean(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cebab import calibration, protocol
 from benchmarks.summaries import summary
+from ddbias_llm import __version__
 from ddbias_llm.io.tables.markdown import as_markdown
 
 PLOTTED: dict[str, dict[str, Any]] = {
@@ -31,29 +32,16 @@ clean set.
 ## Error by number of clean examples
 
 $draws draws, scored on $test_rows test reviews. The gap is the mean error where the service is not mentioned, less that
-where it is: the bias that `planted` put in. `auto` seldom tries the residual prompt, but that is slow, so it is barred
-here. The last row also has $confounded_rows training rows with biased labels, as `confounded=`; for
+where it is: the bias that `planted` put in. `auto` is the same as `solve` unless it tries the residual prompt, which
+is seldom. The last row also has $confounded_rows training rows with biased labels, as `confounded=`; for
 `zero-shot` they are the diners'.
 
 $cheap
 
-## Methods that run the model again
-
-60 clean examples, $prompt_draws draws, $prompt_queries test reviews.
-
-$prompts
-
-## Other readers of the residual prompt
-
-On `planted`, whose own model still makes the first pass and finds the neighbours: 60 clean examples, one draw,
-$prompt_queries test reviews, readers in `int8`. With so few, small differences mean nothing.
-
-$readers
-
 ## Where the model knows nothing
 
 `zero-shot`'s first passes, with labels that have nothing to do with the text: drawn from the real ones, or from an
-exponential distribution.
+exponential distribution. On skewed labels the absolute error favours the median, where DDbias aims at the mean.
 
 $impossible
 
@@ -91,6 +79,25 @@ The whole clean set is chosen from a pool of $suggestion_pool, over $draws draws
 $suggestions
 """)
 
+PROMPTS_PAGE = Template("""\
+# Results of the residual prompt
+
+Written by `python -m benchmarks.cebab --prompts`, with release $release. Errors are as in [results.md](results.md).
+
+## Methods that run the model again
+
+60 clean examples, $prompt_draws draws, $prompt_queries test reviews.
+
+$prompts
+
+## Other readers of the residual prompt
+
+On `planted`, whose own model still makes the first pass and finds the neighbours: 60 clean examples, one draw,
+$prompt_queries test reviews, readers in `int8`. With so few, small differences mean nothing.
+
+$readers
+""")
+
 
 def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> None:
     cheap, selection = studies["cheap"], studies["selection"]
@@ -105,16 +112,12 @@ def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> 
         false_alarms=as_markdown(_rates(studies["false alarms"], "null")),
         real_labels=as_markdown(_rates(studies["real labels"], "labels")),
         suggestions=as_markdown(_suggestions(studies["suggestions"])),
-        many_draws=5 * draws,
+        many_draws=protocol.CALIBRATION_FACTOR * draws,
         test_rows=protocol.TEST_ROWS,
-        prompt_draws=protocol.PROMPT_DRAWS,
-        prompt_queries=protocol.PROMPT_QUERIES,
         pool_rows=protocol.POOL_ROWS,
         noise=protocol.NOISE,
         cheap="\n\n".join(_task_table(str(task), records) for task, records in cheap.groupby("task", sort=False)),
-        prompts=as_markdown(summary(studies["prompts"], ["method"], "task", digits=2)),
         confounded_rows=f"{protocol.CONFOUNDED_ROWS:,}",
-        readers=as_markdown(_readers(studies["readers"])),
         impossible=as_markdown(summary(studies["impossible"], ["labels", "method"], "size")),
         calibration=as_markdown(_calibration(studies["calibration"])),
         selection=as_markdown(summary(selection, ["rows", "adjustment"], "proxy", digits=2)),
@@ -122,6 +125,17 @@ def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.md").write_text(page, encoding="utf-8")
     _plot(cheap).savefig(folder / "cebab.png", dpi=110)
+
+
+def write_prompts_report(studies: dict[str, pd.DataFrame], folder: Path) -> None:
+    page = PROMPTS_PAGE.substitute(
+        release=__version__,
+        prompt_draws=protocol.PROMPT_DRAWS,
+        prompt_queries=protocol.PROMPT_QUERIES,
+        prompts=as_markdown(summary(studies["prompts"], ["method"], "task", digits=2)),
+        readers=as_markdown(_readers(studies["readers"])),
+    )
+    (folder / "results-prompts.md").write_text(page, encoding="utf-8")
 
 
 def _task_table(task: str, records: pd.DataFrame) -> str:

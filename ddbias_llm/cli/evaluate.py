@@ -30,7 +30,7 @@ def evaluate(
     if by and fitted and not test:
         raise InputError("A saved fit keeps no other columns, so --by needs --test, or --clean in place of --fitted.")
     check_output(report, [test, *files.paths])
-    table, rows = files.read_labelled(test, [by]) if test else (None, {})
+    table, rows = files.read_labelled(test, [by], files.fitted_columns()) if test else (None, {})
     pipe, clean = files.pipeline(needed=None if test else by)
     judged = table or clean
     evaluation = pipe.evaluate(**rows, by=judged.column(by) if by and judged else None)

@@ -17,13 +17,14 @@ def predict(
     fitted: Fitted = None,
     level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Add a column for each term of the correction.")] = False,
     resume: Annotated[bool, Option("--resume", help="Go on where a run with this --output stopped.")] = False,
     source: PipelineOptions,
 ) -> None:
     """Append corrected predictions, with intervals, to the rows of a table."""
     from ddbias_llm.core.intervals import examples_needed
     from ddbias_llm.io.tables import open_table
-    from ddbias_llm.jobs.job import check_destination, pipeline_class, predict_file
+    from ddbias_llm.jobs.job import check_destination, method_for, predict_file
     from ddbias_llm.jobs.processes import Processes
     from ddbias_llm.jobs.queries import Queries
 
@@ -32,9 +33,7 @@ def predict(
         files = source.using(fitted)
         processes.check([input, *files.paths], source.loading.device_map)
         check_destination(output, [input, *files.paths], resume, processes)
-        columns = source.text.columns(files.fields)
-        needed = [*columns.values(), *filter(None, [source.score_column])]
-        with open_table(input, needed, source.text.encoding) as file:
-            queries = Queries(file, columns, source.score_column, output, flag_far)
-            pipe, _ = files.pipeline(kind=pipeline_class(output, resume, processes))
+        with open_table(input, files.columns.names, source.text.encoding) as file:
+            queries = Queries(file, files.fitted_columns(), output, flag_far=flag_far, explain=explain)
+            pipe, _ = files.pipeline(method=method_for(output, resume, processes))
             predict_file(pipe, queries, level, output, resume, processes)

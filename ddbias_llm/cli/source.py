@@ -13,6 +13,8 @@ from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
     from ddbias_llm.io.tables import Table
+    from ddbias_llm.io.tables.columns import InputColumns
+    from ddbias_llm.methods import Method
     from ddbias_llm.pipeline import DDbiasPipeline
 
 Fitted = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
@@ -23,7 +25,13 @@ class PipelineOptions:
     loading: ModelOptions
     clean: Annotated[Path | None, Option(help="Table of texts with labels that you trust.")] = None
     examples: CleanOptions
-    score_column: Annotated[str | None, Option(help="Scores that you already have, to be corrected.")] = None
+    score_column: Annotated[
+        list[str] | None, Option(help="Scores that you already have, to be corrected. Repeat it for further judges.")
+    ] = None
+    context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None
+    covariate: Annotated[
+        list[str] | None, Option(help="A column of numbers or categories that every row has. May be repeated.")
+    ] = None
     text: TextOptions
     prompt: PromptOptions
     method: MethodOptions
@@ -34,8 +42,10 @@ class PipelineOptions:
             decided = (self.clean, self.prompt, self.method, self.loading.revision)
             if decided != (None, PromptOptions(), MethodOptions(), None):
                 raise InputError("With --fitted, the clean examples, prompt, method and revision are the saved ones.")
-        elif not (loading["model"] or loading["embedder"]):
-            raise InputError("Give --model or --server, or --fitted with a folder that `ddbias fit` saved.")
+        elif not (loading["model"] or loading["embedder"] or self.score_column):
+            raise InputError(
+                "Give --model, --server or --score-column, or --fitted with a folder that `ddbias fit` saved."
+            )
         unused = replace(self.examples, label_column="label", group=None) if labels_elsewhere else self.examples
         if not self.clean and unused != CleanOptions():
             raise InputError("--label-column, --group, --proxy and --confounded go with --clean, which was not given.")
@@ -54,35 +64,55 @@ class PipelineFiles:
         source = self.source
         return [source.clean, source.examples.confounded, source.prompt.template_file, source.prompt.instruction_file]
 
-    def read(
-        self, path: Path, others: list[str | None] | None = None, *, scored: bool = True
-    ) -> tuple["Table", dict[str, Any]]:
-        """A table, and its `texts` and `scores`."""
-        scores = self.source.score_column if scored else None
-        table, texts = self.source.text.read(path, self.fields, list(filter(None, [*(others or []), scores])))
-        return table, {"texts": texts, "scores": table.numbers(scores) if scores else None}
+    @cached_property
+    def columns(self) -> "InputColumns":
+        from ddbias_llm.io.tables.columns import InputColumns
 
-    def read_labelled(self, path: Path, others: list[str | None]) -> tuple["Table", dict[str, Any]]:
-        """Also its `labels` and `groups`."""
+        source = self.source
+        scores, covariates = (list(dict.fromkeys(names or [])) for names in (source.score_column, source.covariate))
+        return InputColumns(source.text.columns(self.fields), scores, source.context_column, covariates)
+
+    def fitted_columns(self) -> "InputColumns":
+        """With each covariate read as the fit reads it, whatever the cells of another table look like."""
+        from ddbias_llm.io import saved
+
+        names, kinds = self.columns.covariates, {}
+        if names and self.fitted:
+            kinds = dict(saved.schema(self.fitted).covariates)
+            kinds = dict(zip(names, kinds.values(), strict=True)) if len(names) == len(kinds) == 1 else kinds
+        elif names and self.source.clean:
+            cells = self._table(self.source.clean, list(names)).values(names)
+            kinds = {name: "number" if cells[name].dtype == float else "category" for name in names}
+        return replace(self.columns, kinds=kinds)
+
+    def read_labelled(
+        self, path: Path, others: list[str | None], columns: "InputColumns"
+    ) -> tuple["Table", dict[str, Any]]:
+        """A table, and the arguments of `fit` or `evaluate`."""
         label, group = self.source.examples.label_column, self.source.examples.group
-        table, rows = self.read(path, [label, group, *others])
-        return table, rows | {"labels": table.numbers(label), "groups": table.column(group) if group else None}
+        table = self._table(path, [*columns.names, label, *filter(None, [group, *others])])
+        return table, columns.arguments(table) | {
+            "labels": table.numbers(label),
+            "groups": table.column(group) if group else None,
+        }
 
     def pipeline(
-        self, needed: str | None = None, kind: "type[DDbiasPipeline] | None" = None
+        self, needed: str | None = None, method: "Method | None" = None
     ) -> tuple["DDbiasPipeline", "Table | None"]:
         """With the clean table, which must have the `needed` column."""
-        from ddbias_llm.pipeline import DDbiasPipeline
+        from ddbias_llm.pipeline import DDbiasPipeline, use_method
 
         source, loading = self.source, self.source.loading.arguments()
         if self.fitted:
             del loading["revision"]
             return DDbiasPipeline.load(self.fitted, **loading), None
-        pipe = (kind or DDbiasPipeline)(**loading, **source.prompt.arguments(), **source.method.arguments())
+        pipe = DDbiasPipeline(**loading, **source.prompt.arguments(), **source.method.arguments())
+        if method:
+            use_method(pipe, method)
         if source.clean is None:
             return pipe, None
         proxies = column_names(source.examples.proxy)
-        table, rows = self.read_labelled(source.clean, [*proxies, needed])
+        table, rows = self.read_labelled(source.clean, [*proxies, needed], self.columns)
         proxy = table.values(proxies) if proxies else None
         if source.examples.confounded:
             plenty, texts = source.text.read(source.examples.confounded, self.fields, [source.examples.label_column])
@@ -96,3 +126,8 @@ class PipelineFiles:
         if self.fitted:
             return saved.fields(self.fitted)
         return self.source.prompt.fields(self.source.loading.arguments()["model"], self.source.loading.revision)
+
+    def _table(self, path: Path, columns: list[str]) -> "Table":
+        from ddbias_llm.io.tables import read_table
+
+        return read_table(path, columns, self.source.text.encoding)

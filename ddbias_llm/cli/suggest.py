@@ -24,7 +24,7 @@ def suggest(
 
     files = source.using(fitted)
     check_output(output, [input, *files.paths])
-    table, rows = files.read(input, scored=False)
+    table, texts = source.text.read(input, files.fields, [])
     check_writable(table.cells, output)
     pipe, _ = files.pipeline()
-    write_table(table.cells.iloc[pipe.suggest(rows["texts"], k)], output)
+    write_table(table.cells.iloc[pipe.suggest(texts, k)], output)

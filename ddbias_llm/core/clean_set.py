@@ -20,6 +20,7 @@ class CleanSet:
     first: Output
     labels: Array  # [batch, n]
     groups: Indices  # [n], numbered from zero; the rows of a group are held out together
+    copies: Indices  # [n], equal for rows that differ in their labels at most
     label_range: tuple[float, float]
     narrow: Flags  # [batch], whether the labels come from only one part of the range
     proxy: Array | None = None  # [batch, n, p], for the confounder; predictions are for a proxy of zero
@@ -34,14 +35,20 @@ class CleanSet:
         groups: Indices | None = None,
         label_range: tuple[float, float] = (-np.inf, np.inf),
         proxy: Array | None = None,
+        copies: Indices | None = None,
     ) -> "CleanSet":
         labels = np.asarray(labels, dtype=float)
-        codes = group_codes(groups, labels.shape[1])
-        return cls(inputs, first, labels, codes, label_range, _spans_too_little(labels, *label_range), proxy)
+        groups, copies = group_codes(groups, labels.shape[1]), group_codes(copies, labels.shape[1])
+        return cls(inputs, first, labels, groups, copies, label_range, _spans_too_little(labels, *label_range), proxy)
 
     @property
     def residuals(self) -> Array:
         return self.labels - self.first.values
+
+    @property
+    def two_valued(self) -> Flags:
+        """[batch], whether every label is at one end of the range or the other."""
+        return np.asarray(np.isin(self.labels, self.label_range).all(1))
 
     @property
     def group_count(self) -> int:

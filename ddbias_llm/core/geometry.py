@@ -1,11 +1,14 @@
 """Distances to the clean examples, on a learner's features."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
 from ddbias_llm.errors import InputError
 
 FAR = 1.25  # in squared distance
+ROWS_AT_ONCE = 256
 
 
 class Geometry:
@@ -37,13 +40,25 @@ class Reach:
     """
 
     def __init__(self, clean: Output, groups: Indices) -> None:
-        self._geometry = Geometry(clean)
-        apart = np.where(groups[:, None] == groups, np.inf, self._geometry.distances(clean)[-1]).min(-1)
+        self._geometry = Geometry(_last_view(clean))
+        apart = np.hstack(
+            [np.where(groups[rows, None] == groups, np.inf, part).min(-1) for rows, part in self._parts(clean)]
+        )
         self._limit = FAR * np.quantile(apart, 0.9, axis=-1, keepdims=True) if groups.any() else np.inf
 
     def far(self, queries: Output) -> Flags:
         """[batch, m]"""
-        return self._geometry.distances(queries)[-1].min(-1) > self._limit
+        return np.hstack([part.min(-1) for _, part in self._parts(queries)]) > self._limit
+
+    def _parts(self, output: Output) -> Iterator[tuple[Indices, Array]]:
+        """Some of the rows, and their distances."""
+        count, output = output.values.shape[1], _last_view(output)
+        for rows in np.array_split(np.arange(count), 1 + count // ROWS_AT_ONCE):
+            yield rows, self._geometry.distances(output.take(rows))[0]
+
+
+def _last_view(output: Output) -> Output:
+    return Output(output.values, dict(list(output.views.items())[-1:]))
 
 
 def views_of(output: Output) -> list[Array]:

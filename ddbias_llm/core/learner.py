@@ -29,8 +29,9 @@ class Output:
 
     @property
     def views(self) -> dict[str, Array]:
-        """The blocks that place a row among the others, the most telling first."""
-        return {name: block for name, block in self.features.items() if kind_of(name) in VIEW_KINDS}
+        """The blocks that place a row among the others, the most telling first; failing all else, its content."""
+        views = {name: block for name, block in self.features.items() if kind_of(name) in VIEW_KINDS}
+        return views or {name: block for name, block in self.features.items() if name == "content"}
 
     @property
     def vectors(self) -> Array:
@@ -48,6 +49,11 @@ class Output:
     def take(self, rows: Indices) -> "Output":
         features = {name: block[:, rows] for name, block in self.features.items()}
         return Output(self.values[:, rows], features, None if self.confidence is None else self.confidence[:, rows])
+
+    def of_problem(self, number: int) -> tuple[Array, dict[str, Array]]:
+        """The values and features of one problem of the batch."""
+        features = {name: np.asarray(block[number]) for name, block in self.features.items()}
+        return self.values[number].astype(float), features
 
 
 def kind_of(block: str) -> str:

@@ -1,6 +1,6 @@
 """DDbias: predict, learn the residuals of the clean examples, and add the two."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,8 +9,11 @@ import numpy as np
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.correctors.base import Corrector
 from ddbias_llm.core.geometry import Reach
-from ddbias_llm.core.intervals import half_width
-from ddbias_llm.core.learner import Array, Inputs, Output
+from ddbias_llm.core.intervals import Intervals
+from ddbias_llm.core.learner import Array, Flags, Inputs, Output
+from ddbias_llm.core.mean import MeanEstimate, powered_mean
+
+EVEN_NOISE = 0.5  # the prior probability that one width of interval suits all rows
 
 
 def two_passes(
@@ -32,13 +35,17 @@ class Fit:
     """A fitted corrector, in terms of labels where that speaks of residuals."""
 
     corrector: Corrector
+    even_noise: float = EVEN_NOISE
 
     @property
     def clean(self) -> CleanSet:
         return self.corrector.clean
 
     def predict(self, queries: Inputs, first: Output) -> Array:
-        return np.clip(first.values + self.corrector.predict(queries, first), *self.clean.label_range)
+        return self.corrected(first, self.corrector.explain(queries, first))
+
+    def corrected(self, first: Output, terms: Mapping[str, Array]) -> Array:
+        return np.clip(first.values + sum(terms.values()), *self.clean.label_range)
 
     @cached_property
     def errors(self) -> Array:
@@ -46,11 +53,32 @@ class Fit:
         held_out = self.clean.first.values + self.corrector.held_out + self.corrector.proxy_effect
         return self.clean.labels - np.clip(held_out, *self.clean.label_range)
 
-    def interval(self, values: Array, level: float) -> tuple[Array, Array]:
+    def interval(self, first: Output, values: Array, level: float) -> tuple[Array, Array]:
         """Bounds around predictions [batch, m] that hold a new clean label with probability `level`."""
-        width = half_width(self.errors, level)[:, None]
+        problems = zip(self._intervals, np.stack([first.values, values], axis=1), strict=True)
+        width = np.stack([intervals.half_widths(axes, level) for intervals, axes in problems])
         return np.clip(values - width, *self.clean.label_range), np.clip(values + width, *self.clean.label_range)
+
+    def mean(self, predictions: Array, level: float, common: Flags) -> MeanEstimate:
+        """The mean label of the population that has these predictions, for a batch of one.
+
+        Clean rows with `common` [n] have copies both here and in the population. Those are predicted by a fit that has
+        seen them, so their errors must be too, and they count singly.
+        """
+        clean, errors, groups = self.clean, self.errors[0].copy(), self.clean.groups.copy()
+        if len(rows := np.flatnonzero(common)):
+            fitted = self.predict(clean.inputs[:, rows], clean.first.take(rows))
+            errors[rows] = ((clean.labels - self.corrector.proxy_effect)[:, rows] - fitted)[0]
+            groups[rows] = clean.group_count + np.arange(len(rows))
+        gaps = np.diff(np.unique(clean.label_range if clean.two_valued[0] else clean.labels))
+        estimate = powered_mean(predictions, errors, groups, level, min(gaps, default=0))
+        return MeanEstimate(*(float(value) for value in np.clip(estimate, *clean.label_range)))
 
     @cached_property
     def reach(self) -> Reach:
         return Reach(self.clean.first, self.clean.groups)
+
+    @cached_property
+    def _intervals(self) -> list[Intervals]:
+        axes = np.stack([self.clean.first.values, self.clean.labels - self.errors], axis=1)
+        return [Intervals(errors, own, self.even_noise) for errors, own in zip(self.errors, axes, strict=True)]

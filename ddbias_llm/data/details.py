@@ -15,15 +15,14 @@ from ddbias_llm.errors import warn
 
 COLUMNS = ["first_pass", "correction", "prediction", "lower", "upper", "numeric_mass"]
 FLAGS = ["far", "shortened"]
+TERM_PREFIX = "correction_"  # of the column of each term
 LOW_NUMERIC_MASS = 0.05
 MANY_FAR = 0.2  # a few texts in a hundred are far by chance alone
 
 
-def as_details(table: Array, index: pd.Index) -> pd.DataFrame:
-    """From the `COLUMNS` and `FLAGS` as numbers."""
-    names = [*COLUMNS, *FLAGS]
-    details = pd.DataFrame(table.reshape(-1, len(names)), index=index, columns=names)
-    return details.assign(**{flag: details[flag] == 1 for flag in FLAGS})
+def as_details(table: pd.DataFrame) -> pd.DataFrame:
+    """From one that has the `FLAGS` as numbers."""
+    return table.assign(**{flag: table[flag] == 1 for flag in FLAGS})
 
 
 @dataclass

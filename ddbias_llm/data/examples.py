@@ -1,4 +1,4 @@
-"""The caller's clean examples, checked and with duplicates merged."""
+"""The caller's clean examples, checked, and with their copies found."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,9 +11,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.learner import Array, Indices, Output
+from ddbias_llm.core.learner import Array, Flags, Indices, Output
 from ddbias_llm.data.proxy import Proxy
 from ddbias_llm.data.rows import (
+    STOCK_COPIES,
     Prompt,
     Rows,
     as_column,
@@ -38,6 +39,7 @@ class Examples:
     positions: Indices  # of each row among those that the caller gave
     given: int  # how many those were
     proxy: Array | None = None  # [rows, p], zero at the reference level
+    digests: Indices | None = None  # of the rows, once copies have been looked for
 
     @classmethod
     def of(
@@ -48,15 +50,16 @@ class Examples:
         groups: Any = None,
         proxy: Any = None,
         reference: Any = None,
-        scores: Any = None,
+        **columns: Any,
     ) -> "Examples":
+        """`columns` are the further arguments of `Rows.of`."""
         items = as_items(texts, "texts")
         if not 0 < len(items) <= MAX_CLEAN_EXAMPLES:
             raise InputError(
                 f"There are {len(items):,} labelled rows; give between 1 and {MAX_CLEAN_EXAMPLES:,}. "
                 "15 to 60 are usually enough."
             )
-        rows = Rows.of(items, fields, scores)
+        rows = Rows.of(items, fields, **columns)
         numbers = as_numbers(as_column(labels, "labels", len(rows)).set_axis(items.index), "label")
         check_filled(rows.texts, items.index, "labelled rows")
         codes = np.arange(len(rows))
@@ -81,33 +84,35 @@ class Examples:
 
     def as_clean_set(self, first: Output, label_range: tuple[float, float]) -> CleanSet:
         proxy = None if self.proxy is None else self.proxy[None]
-        return CleanSet.of(self.rows.inputs, first, self.labels[None], self.groups, label_range, proxy)
+        return CleanSet.of(self.rows.inputs, first, self.labels[None], self.groups, label_range, proxy, self.digests)
+
+    def with_copies_together(self) -> "Examples":
+        """In one group, since a copy would vouch for its twin when that is held out."""
+        copy, first = self._copies(
+            digests := self.rows.digests, "are held out with their first copy, and still counted"
+        )
+        # A stock answer says nothing of its group, and would chain most groups into one.
+        stock = np.bincount(copy)[copy] >= STOCK_COPIES
+        groups = _linked(np.where(stock, self.groups.max() + 1 + copy, self.groups), first[copy])
+        return replace(self, groups=groups, digests=digests)
 
     def merged(self) -> "Examples":
-        """One row per text, with its mean label. Left apart, a copy would vouch for its twin when that is held out."""
-        text = pd.factorize(pd.Series(map(text_key, self.rows.texts)))[0]
-        first = np.unique(text, return_index=True)[1]
-        if len(first) == len(text):
-            return self
-        repeats = [
-            name for name, own, kept in zip(self.rows.names, range(len(text)), first[text], strict=True) if own != kept
-        ]
-        warn(f"Duplicate texts ({name_rows(repeats)}) were merged with their first copy and the labels averaged.")
-        # Groups that share a text become one.
-        size = int(self.groups.max()) + 1
-        links = coo_array((np.ones(len(text)), (self.groups, self.groups[first[text]])), shape=(size, size))
-        groups = connected_components(links, directed=False)[1][self.groups[first]]
+        """As format 1 did: one row for each text, with its mean label and score."""
+        digests = self.rows.text_digests
+        text, first = self._copies(digests, "were merged with their first copy and the labels averaged")
+        groups = self.groups if len(first) == len(text) else _linked(self.groups, first[text])[first]
         labels, proxy, scores = (
-            None if part is None else pd.DataFrame(part).groupby(text).mean().to_numpy().reshape(-1, *part.shape[1:])
+            None if part is None else pd.DataFrame(part).groupby(text).mean()
             for part in (self.labels, self.proxy, self.rows.scores)
         )
-        rows = replace(self.rows.take(first), scores=scores)
-        return Examples(rows, np.asarray(labels), groups, self.positions[first], self.given, proxy)
+        assert labels is not None
+        rows, offsets = replace(self.rows.take(first), scores=scores), None if proxy is None else proxy.to_numpy()
+        return Examples(rows, labels[0].to_numpy(), groups, self.positions[first], self.given, offsets, digests[first])
 
     def without(self, clean: "Examples") -> "Examples":
-        """As a test set: less the texts that are clean examples too."""
-        seen = set(map(text_key, clean.rows.texts))
-        fresh = np.flatnonzero([text_key(row) not in seen for row in self.rows.texts])
+        """As a test set: less the rows that are clean examples too. Both have been searched for copies."""
+        assert self.digests is not None and clean.digests is not None
+        fresh = np.flatnonzero(~np.isin(self.digests, clean.digests))
         if not len(fresh):
             raise InputError("Every test text is a clean example too; evaluate without a test set to hold each out.")
         if len(fresh) < len(self.rows):
@@ -115,6 +120,29 @@ class Examples:
         return Examples(
             self.rows.take(fresh), self.labels[fresh], self.groups[fresh], self.positions[fresh], self.given
         )
+
+    def common_in(self, population: Rows) -> Flags:
+        """Which of these rows are repeated both here and there."""
+        own = pd.Series(self.digests)
+        if not own.duplicated().any():
+            return np.zeros(len(own), dtype=bool)
+        theirs = pd.Series(population.digests)
+        return (own.duplicated(keep=False) & own.isin(theirs[theirs.duplicated()])).to_numpy()
+
+    def _copies(self, digests: Indices, fate: str) -> tuple[Indices, Indices]:
+        """A number for each row that its copies share, and the first row with each number."""
+        copy = pd.factorize(digests)[0]
+        first = np.unique(copy, return_index=True)[1]
+        if repeats := [self.rows.names[row] for row in np.setdiff1d(np.arange(len(copy)), first)]:
+            warn(f"Duplicate texts ({name_rows(repeats)}) {fate}.")
+        return copy, first
+
+
+def _linked(groups: Indices, partners: Indices) -> Indices:
+    """Each row's group and its partner's become one."""
+    size = int(groups.max()) + 1
+    links = coo_array((np.ones(len(groups)), (groups, groups[partners])), shape=(size, size))
+    return connected_components(links, directed=False)[1][groups]
 
 
 class Confounded(NamedTuple):

@@ -1,6 +1,8 @@
 """Turning what callers pass (lists, arrays, frames, dataset columns) into rows and numbers."""
 
+import hashlib
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,11 @@ from ddbias_llm.errors import InputError
 Row = tuple[str, ...]  # one value for each of a prompt's fields
 
 MAX_TEXT_CHARACTERS = 1_000_000
+MAX_COLUMNS = 50  # of scores, and of covariates
+STOCK_COPIES = 3  # from so many on, a text is a stock answer, such as a refusal
 NAMED_ROWS = 8  # in one message
+
+_MEND = "correct it or remove the row."
 
 
 @dataclass(frozen=True)
@@ -31,16 +37,26 @@ class Rows:
 
     texts: list[Row]
     names: list[Any]  # what messages call each row
-    scores: Array | None = None  # on the scale
+    scores: pd.DataFrame | None = None  # a column of numbers for each judge; the first is on the scale
+    context: list[str] | None = None
+    covariates: pd.DataFrame | None = None
 
     @classmethod
-    def of(cls, items: pd.Series, fields: Sequence[str], scores: Any = None) -> "Rows":
-        """From `as_items`. A row without text needs no score."""
+    def of(
+        cls, items: pd.Series, fields: Sequence[str], scores: Any = None, context: Any = None, covariates: Any = None
+    ) -> "Rows":
+        """From `as_items`."""
         texts = as_rows(items, fields)
         if scores is not None:
-            given = as_column(scores, "scores", len(texts)).set_axis(items.index)
-            scores = as_numbers(given.mask(np.array([is_blank(row) for row in texts], dtype=bool), 0), "score")
-        return cls(texts, [name if isinstance(name, int | str) else str(name) for name in items.index.tolist()], scores)
+            scores = _as_scores(as_table(scores, "scores", len(texts)).set_axis(items.index), texts)
+        if context is not None:
+            given = as_column(context, "values of context", len(texts)).set_axis(items.index)
+            context = [text.strip() for (text,) in as_rows(given.map(lambda item: [item]), ["context"])]
+            context = [unicodedata.normalize("NFC", text).replace("\r\n", "\n") for text in context]  # it is a category
+        if covariates is not None:
+            covariates = as_table(covariates, "covariates", len(texts)).set_axis(items.index)
+        names = [name if isinstance(name, int | str) else str(name) for name in items.index.tolist()]
+        return cls(texts, names, scores, context, covariates)
 
     @classmethod
     def of_texts(cls, texts: Sequence[Row]) -> "Rows":
@@ -58,14 +74,28 @@ class Rows:
         """Each row as one text."""
         return ["\n".join(row) for row in self.texts]
 
+    @property
+    def digests(self) -> Indices:
+        """Equal for copies: rows with the same text, up to case and spacing, and the same in every other column."""
+        tables = [table for table in (self.scores, self.covariates) if table is not None]
+        columns = [table[name].tolist() for table in tables for name in table] + [self.context] * bool(self.context)
+        return np.array([digest(ascii(row)) for row in zip(map(text_key, self.texts), *columns, strict=True)])
+
+    @property
+    def text_digests(self) -> Indices:
+        return Rows(self.texts, self.names).digests
+
     def take(self, indices: Indices) -> "Rows":
         texts, names = ([values[index] for index in indices] for values in (self.texts, self.names))
-        return Rows(texts, names, None if self.scores is None else self.scores[indices])
+        scores, covariates = (None if one is None else one.iloc[indices] for one in (self.scores, self.covariates))
+        return Rows(texts, names, scores, self.context and [self.context[index] for index in indices], covariates)
 
 
 def as_items(values: Any, what: str) -> pd.Series:
     """One item per row, indexed by the name that messages use for the row: a pandas index, else its position."""
     if isinstance(values, Mapping) and all(map(pd.api.types.is_list_like, values.values())):
+        if len({len(column) for column in values.values() if isinstance(column, list | tuple | np.ndarray)}) > 1:
+            raise InputError(f"The columns of {what} differ in length; give each a value for every row.")
         values = pd.DataFrame(values)
     if isinstance(values, pd.DataFrame):
         return pd.Series(values.to_dict("records"), index=values.index, dtype=object)
@@ -106,17 +136,48 @@ def as_column(values: Any, what: str, count: int) -> pd.Series:
     return items.map(lambda item: item.item() if getattr(item, "shape", None) in ((), (1,)) else item)
 
 
-def as_numbers(items: pd.Series, what: str) -> Array:
-    numbers = np.empty(len(items))
-    for position, (name, item) in enumerate(items.items()):
+def as_table(values: Any, what: str, count: int) -> pd.DataFrame:
+    """One column or several for `count` rows. Columns without a name get their position."""
+    if not isinstance(values, pd.DataFrame):
+        items, name = as_items(values, what).tolist(), getattr(values, "name", None)
+        if items and all(isinstance(item, Mapping | list | tuple) or getattr(item, "ndim", 0) for item in items):
+            values = pd.DataFrame([item.tolist() if hasattr(item, "tolist") else item for item in items])
+        else:
+            values = as_column(items, what, count).to_frame(0 if name is None else name)
+    if len(values) != count:
+        raise InputError(f"There are {count} texts but {len(values)} rows of {what}; give one for each.")
+    names = [str(name) for name in values]
+    if not 0 < len(set(names)) == len(names) <= MAX_COLUMNS:
+        raise InputError(f"{what} has {len(names)} columns; give 1 to {MAX_COLUMNS}, each with a name of its own.")
+    return values.set_axis(names, axis=1)
+
+
+def numbers_in(items: Iterable[Any]) -> Array:
+    """NaN for what is no finite number."""
+
+    def number(item: Any) -> float:
         try:
-            numbers[position] = float(item)
+            return float(item) if math.isfinite(float(item)) else math.nan
         except (TypeError, ValueError):
-            numbers[position] = math.nan
-        if not math.isfinite(numbers[position]):
-            problem = "is missing" if not as_text(item).strip() else f"is {item!r}, which is not a finite number"
-            raise InputError(f"The {what} in row {name} {problem}; correct it or remove the row.")
+            return math.nan
+
+    return np.array([number(item) for item in items])
+
+
+def as_numbers(items: pd.Series, what: str, *, optional: bool = False) -> Array:
+    """If they are `optional`, an empty one is NaN."""
+    numbers = numbers_in(items)
+    for name, item in items[np.isnan(numbers)].items():
+        if as_text(item).strip():
+            raise InputError(f"The {what} in row {name} is {item!r}, which is not a finite number; {_MEND}")
+        if not optional:
+            raise InputError(f"The {what} in row {name} is missing; {_MEND}")
     return numbers
+
+
+def digest(text: str) -> int:
+    """Small enough for a float to hold exactly, and the same in every release."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest())
 
 
 def check_within(labels: Array, names: Sequence[Any], low: float, high: float) -> None:
@@ -141,6 +202,18 @@ def name_rows(names: Sequence[Any], count: int | None = None) -> str:
 def check_filled(rows: Sequence[Row], names: Sequence[Any], what: str) -> None:
     if blank := [name for name, row in zip(names, rows, strict=True) if is_blank(row)]:
         raise InputError(f"The {what} have no text in {name_rows(blank)}; fill it in or remove the row.")
+
+
+def _as_scores(given: pd.DataFrame, texts: Sequence[Row]) -> pd.DataFrame:
+    """A row needs one judge's score, unless it has no text."""
+    filled = np.array([not is_blank(row) for row in texts], dtype=bool)
+    numbers = np.full(given.shape, np.nan)
+    for position, name in enumerate(given):
+        what = "score" if given.shape[1] == 1 else f"score of {name!r}"
+        numbers[filled, position] = as_numbers(given[name][filled], what, optional=True)
+    for name in given.index[filled & np.isnan(numbers).all(1)][:1]:
+        raise InputError(f"The score in row {name} is missing; {_MEND}")
+    return pd.DataFrame(numbers, given.index, given.columns)
 
 
 def _as_row(item: Any, fields: Sequence[str], name: Any) -> Row:

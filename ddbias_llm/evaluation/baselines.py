@@ -9,23 +9,25 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
 
 from ddbias_llm.core.learner import Array, Indices, Output
+from ddbias_llm.data.rows import Rows
 
 NEIGHBOURS = 8
 
 
 class Seen(NamedTuple):
-    """What a model made of some rows."""
+    """What is known of some rows without their labels."""
 
-    values: Array  # [rows]
+    values: Array  # [rows], the first pass
     features: Array  # [rows, h]
+    lengths: Array  # [rows], in characters
 
     @classmethod
-    def of(cls, output: Output) -> "Seen":
+    def of(cls, output: Output, rows: Rows) -> "Seen":
         """From a batch of one."""
-        return cls(output.values[0], output.vectors[0])
+        return cls(output.values[0], output.vectors[0], np.array([len(text) for text in rows.joined]))
 
     def take(self, rows: Indices) -> "Seen":
-        return Seen(self.values[rows], self.features[rows])
+        return Seen(*(part[rows] for part in self))
 
 
 Baseline = Callable[[Seen, Array, Seen], Array]
@@ -33,6 +35,10 @@ Baseline = Callable[[Seen, Array, Seen], Array]
 
 def median(clean: Seen, labels: Array, queries: Seen) -> Array:
     return np.full(len(queries.values), np.median(labels))
+
+
+def mean(clean: Seen, labels: Array, queries: Seen) -> Array:
+    return np.full(len(queries.values), labels.mean())
 
 
 def first_pass(clean: Seen, labels: Array, queries: Seen) -> Array:
@@ -45,6 +51,11 @@ def shift(clean: Seen, labels: Array, queries: Seen) -> Array:
 
 def affine(clean: Seen, labels: Array, queries: Seen) -> Array:
     return LinearRegression().fit(clean.values[:, None], labels).predict(queries.values[:, None])
+
+
+def affine_with_length(clean: Seen, labels: Array, queries: Seen) -> Array:
+    known, new = (np.column_stack([rows.values, np.log1p(rows.lengths)]) for rows in (clean, queries))
+    return LinearRegression().fit(known, labels).predict(new)
 
 
 def isotonic(clean: Seen, labels: Array, queries: Seen) -> Array:
@@ -67,9 +78,11 @@ def ridge(clean: Seen, labels: Array, queries: Seen) -> Array:
 
 BASELINES: dict[str, Baseline] = {
     "clean median": median,
+    "clean mean": mean,
     "first pass": first_pass,
     "mean shift": shift,
     "affine": affine,
+    "affine with length": affine_with_length,
     "isotonic": isotonic,
     "neighbours' mean residual": neighbour_mean,
     "ridge on the labels": ridge,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.model_selection import GroupKFold
@@ -28,8 +29,8 @@ class Cases:
     cross_fitted: bool
 
     @classmethod
-    def of_clean_set(cls, fit: Fit) -> "Cases":
-        labels, clean, groups = _clean_labels(fit), Seen.of(fit.clean.first), fit.clean.groups
+    def of_clean_set(cls, fit: Fit, examples: Examples) -> "Cases":
+        labels, clean, groups = _clean_labels(fit), Seen.of(fit.clean.first, examples.rows), fit.clean.groups
         predictions = {name: clean.values.copy() for name in BASELINES}
         if (count := fit.clean.group_count) > 1:
             folds = GroupKFold(count if count <= MAX_GROUPS_LEFT_OUT_SINGLY else 10)
@@ -39,21 +40,39 @@ class Cases:
         return cls(labels, groups, fit.clean.first, {OURS: labels - fit.errors[0], **predictions}, cross_fitted=True)
 
     @classmethod
-    def of_test_set(cls, fit: Fit, test: Examples, first: Output) -> "Cases":
-        rivals = dict(_baselines(fit, Seen.of(fit.clean.first), _clean_labels(fit), Seen.of(first)))
+    def of_test_set(cls, fit: Fit, clean: Examples, test: Examples, first: Output) -> "Cases":
+        rivals = dict(
+            _baselines(fit, Seen.of(fit.clean.first, clean.rows), _clean_labels(fit), Seen.of(first, test.rows))
+        )
         ours = fit.predict(test.rows.inputs, first)[0]
         return cls(test.labels, test.groups, first, {OURS: ours, **rivals}, cross_fitted=False)
 
 
-def refits(fit: Fit, groups: int) -> Iterator[tuple[Fit, Array, Array]]:
-    """`solve` on random subsets of so many groups of the clean set, with its predictions and labels for the rest."""
+class Trial(NamedTuple):
+    """A fit, and its predictions for labelled rows that it has not seen."""
+
+    fit: Fit
+    first: Output
+    values: Array
+    labels: Array
+
+
+def refits(fit: Fit, groups: int) -> Iterator[Trial]:
+    """`solve` on random subsets of so many groups of the clean set, each tried on the rest."""
     clean, labels, rng = fit.clean, _clean_labels(fit)[None], np.random.default_rng(groups)
     for _ in range(SUBSETS):
         inside = np.isin(clean.groups, rng.permutation(clean.group_count)[:groups])
         shown, rest = np.flatnonzero(inside), np.flatnonzero(~inside)
-        subset = CleanSet.of(None, clean.first.take(shown), labels[:, shown], clean.groups[shown], clean.label_range)
-        refit = Fit(Solver().fit(subset))
-        yield refit, refit.predict(None, clean.first.take(rest)), labels[:, rest]
+        subset = CleanSet.of(
+            None,
+            clean.first.take(shown),
+            labels[:, shown],
+            clean.groups[shown],
+            clean.label_range,
+            copies=clean.copies[shown],
+        )
+        refit, first = Fit(Solver().fit(subset)), clean.first.take(rest)
+        yield Trial(refit, first, refit.predict(None, first), labels[:, rest])
 
 
 def _clean_labels(fit: Fit) -> Array:

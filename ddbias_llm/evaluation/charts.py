@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ddbias_llm.core.intervals import examples_needed
-from ddbias_llm.core.learner import Array
 from ddbias_llm.core.two_passes import Fit
-from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases, refits
+from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases, Trial, refits
 
 BEFORE, AFTER = "#D55E00", "#0072B2"
 LEVELS = (0.5, 0.7, 0.8, 0.9, 0.95)
@@ -32,7 +31,7 @@ def error_by_labels(fit: Fit) -> str | None:
     if largest is None:
         return None
     sizes = np.unique(np.linspace(3, largest, 5).round().astype(int))
-    errors = [np.mean([np.abs(values - labels).mean() for _, values, labels in refits(fit, size)]) for size in sizes]
+    errors = [np.mean([np.abs(one.values - one.labels).mean() for one in refits(fit, size)]) for size in sizes]
     first = np.abs(fit.clean.labels - fit.corrector.proxy_effect - fit.clean.first.values).mean()
     axes = _axes(xlabel="labels used", ylabel="mean absolute error", ylim=(0, 1.15 * max(first, *errors, 1e-9)))
     axes.axhline(first, color=BEFORE, linestyle="--", label=FIRST_PASS)
@@ -44,16 +43,16 @@ def error_by_labels(fit: Fit) -> str | None:
 
 def coverage(fit: Fit, cases: Cases) -> str | None:
     """On the test set, or else on rows left out of refits: on the clean set itself it is exact by construction."""
-    trials: list[tuple[Fit, Array, Array]] = [(fit, cases.predictions[OURS][None], cases.labels[None])]
+    trials: list[Trial] = [Trial(fit, cases.first, cases.predictions[OURS][None], cases.labels[None])]
     if cases.cross_fitted:
         size = _largest_subset(fit)
         trials = list(refits(fit, size)) if size else []
-    levels = [level for level in LEVELS if trials and examples_needed(level) <= trials[0][0].clean.labels.size]
+    levels = [level for level in LEVELS if trials and examples_needed(level) <= trials[0].fit.clean.labels.size]
     if not levels:
         return None
 
     def covered(level: float) -> Any:
-        bounds = ((*one.interval(values, level), labels) for one, values, labels in trials)
+        bounds = ((*one.fit.interval(one.first, one.values, level), one.labels) for one in trials)
         return np.mean([np.mean((lower <= labels) & (labels <= upper)) for lower, upper, labels in bounds])
 
     axes = _axes(xlabel="the interval's level (%)", ylabel="labels inside it (%)")

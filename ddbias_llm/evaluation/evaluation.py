@@ -27,6 +27,7 @@ from ddbias_llm.evaluation.sensitivity import Sensitivity
 from ddbias_llm.evaluation.verdict import LEVEL, MIN_LABELS, Comparison, Verdict
 
 MAX_GROUPS = 100
+MAX_TESTED_ROWS = 1000  # the test of bias takes a sample of more
 
 
 class Evaluation:
@@ -37,7 +38,8 @@ class Evaluation:
     verdict, sentence
         "helps", "does not help" or "cannot tell"; and the same in words, with the figures.
     errors
-        For each method: its `error`, and DDbias's `gain` over it, between `lower` and `upper`.
+        For each method: its `error`, and DDbias's `gain` over it, between `lower` and `upper`. For two-valued
+        labels also its `brier` score, by which the verdict then goes, and its `accuracy`.
     bias_p_value
         Of the HSIC test that the first pass's errors depend on the text. None where it would mislead.
     sensitivity
@@ -50,28 +52,25 @@ class Evaluation:
 
     def __init__(self, fit: Fit, cases: Cases, clean: Examples, judged: Examples, by: Any, seed: int) -> None:
         self._fit, self._cases, self._clean, self._judged = fit, cases, clean.rows, judged.rows
-        labels, predictions = cases.labels, cases.predictions
-        against = {
-            name: Comparison(predictions[OURS], values, cases.groups, cases.cross_fitted)
-            for name, values in predictions.items()
-        }
-        self.errors = (
-            pd.DataFrame(
-                {name: against[name].gain(labels) for name in predictions if name != OURS}, ["gain", "lower", "upper"]
-            )
-            .T.reindex(list(predictions))
-            .rename_axis("method")
-        )
-        self.errors.insert(0, "error", [np.abs(labels - values).mean() for values in predictions.values()])
+        labels, (low, high) = cases.labels, fit.clean.label_range
+        self._two_valued = bool(fit.clean.two_valued[0] and np.isin(labels, (low, high)).all())
+        self.errors = self._deciding = _errors(cases, power=1)
+        if self._two_valued:
+            self._deciding = _errors(cases, power=2) / (high - low) ** 2
+            right = [np.mean((values > (low + high) / 2) == (labels == high)) for values in cases.predictions.values()]
+            self.errors = self.errors.assign(brier=self._deciding["error"], accuracy=right)
+        self._comparison = _against(FIRST_PASS, cases, power=1 + self._two_valued)
 
         # Labels picked from one end of the scale differ from any model's, in a way that the correction then fits.
         one_sided = cases.cross_fitted and bool(fit.clean.narrow[0])
-        self.verdict: Verdict = "cannot tell" if one_sided else against[FIRST_PASS].verdict(labels)
-        self._one_sided, self._comparison = one_sided, against[FIRST_PASS]
+        self.verdict: Verdict = "cannot tell" if one_sided else self._comparison.verdict(labels)
+        self._one_sided = one_sided
         self.bias_p_value = None
         if not one_sided and len(np.unique(cases.groups)) >= MIN_LABELS:
-            distances = Geometry(cases.first).distances(cases.first).mean(0)[0]
-            self.bias_p_value = hsic_p_value(distances, labels - cases.first.values[0], cases.groups, seed)
+            rows = np.sort(np.random.default_rng(seed).permutation(len(labels))[:MAX_TESTED_ROWS])
+            first = cases.first.take(rows)
+            distances = Geometry(first).distances(first).mean(0)[0]
+            self.bias_p_value = hsic_p_value(distances, labels[rows] - first.values[0], cases.groups[rows], seed)
         self.suspects = [clean.rows.names[index] for index in np.flatnonzero(fit.corrector.suspect[0])]
         self.groups = None
         if by is not None:
@@ -81,7 +80,8 @@ class Evaluation:
 
     @property
     def sentence(self) -> str:
-        verdict = sentences.verdict(self.verdict, self.errors, len(self._cases.labels), self._one_sided)
+        measure = "Brier score" if self._two_valued else "mean error"
+        verdict = sentences.verdict(self.verdict, self._deciding, measure, len(self._cases.labels), self._one_sided)
         return verdict + sentences.fallback(self._fit.corrector.weights.get("median", [0])[0])
 
     @cached_property
@@ -119,7 +119,7 @@ class Evaluation:
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page. It quotes some of the texts."""
-        summary = {**self.to_dict(), "findings": self._findings()}
+        summary = {**self.to_dict(), "findings": self._findings(), "two_valued": self._two_valued}
         write_report(Path(path), summary, self._fit, self._cases, self._clean, self._judged)
 
     def _findings(self) -> list[str]:
@@ -138,6 +138,21 @@ class Evaluation:
             spread, freedom = standard_error(errors, self._cases.groups[rows])
             result |= {when: errors.mean(), f"{when}_margin": stats.t.ppf((1 + LEVEL) / 2, freedom) * spread}
         return result
+
+
+def _against(rival: str, cases: Cases, power: int) -> Comparison:
+    return Comparison(cases.predictions[OURS], cases.predictions[rival], cases.groups, cases.cross_fitted, power)
+
+
+def _errors(cases: Cases, power: int) -> pd.DataFrame:
+    table = {
+        name: [
+            np.mean(np.abs(cases.labels - values) ** power),
+            *([np.nan] * 3 if name == OURS else _against(name, cases, power).gain(cases.labels)),
+        ]
+        for name, values in cases.predictions.items()
+    }
+    return pd.DataFrame(table, ["error", "gain", "lower", "upper"]).T.rename_axis("method")
 
 
 def _members(by: Any, judged: Examples) -> dict[str, Indices]:

@@ -40,9 +40,10 @@ def write_report(path: Path, summary: dict[str, Any], fit: Fit, cases: Cases, cl
 
 def _largest_corrections(fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> list[dict[str, Any]]:
     first, ours = cases.predictions[FIRST_PASS], cases.predictions[OURS]
-    distances = Geometry(fit.clean.first).distances(cases.first).mean(0)[0]
+    largest = np.argsort(-np.abs(ours - first))[:CORRECTIONS_SHOWN]
+    apart = Geometry(fit.clean.first).distances(cases.first.take(largest)).mean(0)[0]
     if cases.cross_fitted:
-        distances[cases.groups[:, None] == cases.groups] = np.inf
+        apart[cases.groups[largest, None] == cases.groups] = np.inf
     return [
         {
             "name": judged.names[row],
@@ -56,10 +57,10 @@ def _largest_corrections(fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> l
                     "before": fit.clean.first.values[0, near],
                     "label": fit.clean.labels[0, near],
                 }
-                for near in np.argsort(distances[row])[:EXAMPLES_SHOWN]
-                if np.isfinite(distances[row, near])
+                for near in np.argsort(distances)[:EXAMPLES_SHOWN]
+                if np.isfinite(distances[near])
             ],
         }
-        for row in np.argsort(-np.abs(ours - first))[:CORRECTIONS_SHOWN]
+        for row, distances in zip(largest, apart, strict=True)
         if ours[row] != first[row]
     ]

@@ -18,15 +18,21 @@ class Sensitivity:
     strength: float | None  # in the labels' units, if every label could be off by that much
 
 
-def sensitivity(labels: Array, favoured: Array, other: Array, holds: Callable[[Array], bool]) -> Sensitivity:
+def sensitivity(
+    labels: Array,
+    favoured: Array,
+    other: Array,
+    holds: Callable[[Array], bool],
+    ends: tuple[float, float] | None = None,
+) -> Sensitivity:
     """Move labels toward the `other` predictions, and so away from the `favoured`, until a verdict no longer `holds`.
 
-    Past the other prediction a label can do no more harm, which bounds both searches.
+    Past the other prediction a label can do no more harm to an absolute error, which bounds both searches. For a
+    squared error it can, and may go as far as the `ends` of the range.
     """
-    gap = np.abs(other - favoured)
-    room = np.maximum(np.sign(other - favoured) * (other - labels), 0)
-    direction = np.sign(other - favoured)
-    rank = np.argsort(np.argsort(-np.minimum(room, gap), kind="stable"))
+    gap, direction = np.abs(other - favoured), np.sign(other - favoured)
+    room = np.maximum(direction * ((other if ends is None else np.where(direction < 0, *ends)) - labels), 0)
+    rank = np.argsort(np.argsort(-(np.minimum(room, gap) if ends is None else room * gap), kind="stable"))
     counts = (count for count in range(1, len(labels) + 1) if not holds(labels + direction * room * (rank < count)))
     amounts = np.linspace(0, room.max(), STRENGTH_STEPS + 1)[1:]
     strengths = (float(amount) for amount in amounts if not holds(labels + direction * np.minimum(room, amount)))

@@ -10,7 +10,7 @@ from ddbias_llm.evaluation.sensitivity import Sensitivity
 from ddbias_llm.evaluation.verdict import MIN_USEFUL_GAIN, Verdict
 
 
-def verdict(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bool) -> str:
+def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, one_sided: bool) -> str:
     if one_sided:
         return (
             "The labels come from only one part of the scale, so they cannot tell whether the correction helps. "
@@ -18,7 +18,7 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bool
         )
     first, ours = errors.loc[FIRST_PASS], errors.loc[OURS, "error"]
     figures = (
-        f"the mean error goes from {first['error']:.3g} to {ours:.3g}, a gain of {first['gain']:.2g} "
+        f"the {measure} goes from {first['error']:.3g} to {ours:.3g}, a gain of {first['gain']:.2g} "
         f"(90% interval {first['lower']:.2g} to {first['upper']:.2g}), on {labels} labels."
     )
     opening = {
@@ -30,8 +30,11 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bool
     best = rivals.loc[rivals["error"].idxmin()]
     if best["error"] >= ours:
         return f"{opening}: {figures}"
+    baseline = f"A simple baseline, {best.name}, is"
     how = "clearly better" if best["upper"] < 0 else "better here, though within the noise"
-    return f"{opening}: {figures} A simple baseline, {best.name}, is {how}, at {best['error']:.3g}."
+    if best["upper"] < 0 or best["error"] < (1 - MIN_USEFUL_GAIN) * ours:
+        return f"{baseline} {how}, at {best['error']:.3g} against the correction's {ours:.3g}. {opening}: {figures}"
+    return f"{opening}: {figures} {baseline} {how}, at {best['error']:.3g}."
 
 
 def fallback(median_weight: float) -> str:

@@ -22,7 +22,7 @@ FIT_ALLOWANCE = 1.0  # times the rival's error, over the number of labels
 
 
 class Gain(NamedTuple):
-    """By how much the mean absolute error is below a rival's."""
+    """By how much the mean error is below a rival's."""
 
     mean: float
     lower: float
@@ -31,16 +31,20 @@ class Gain(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """`cross_fitted` predictions are of the clean examples themselves, each held out in turn."""
+    """`cross_fitted` predictions are of the clean examples themselves, each held out in turn.
+
+    Errors count at the `power` of 1, or of 2 for probabilities: their absolute error rewards false certainty.
+    """
 
     ours: Array
     rival: Array
     groups: Indices
     cross_fitted: bool
+    power: int = 1
 
     def gain(self, labels: Array) -> Gain:
-        rival_errors = np.abs(labels - self.rival)
-        gains = rival_errors - np.abs(labels - self.ours)
+        rival_errors = np.abs(labels - self.rival) ** self.power
+        gains = rival_errors - np.abs(labels - self.ours) ** self.power
         spread, freedom = standard_error(gains, self.groups)
         if self.cross_fitted:
             spread = np.hypot(OVERLAP_FACTOR * spread, FIT_ALLOWANCE * rival_errors.mean() / (freedom + 1))
@@ -53,11 +57,13 @@ class Comparison:
         gain = self.gain(labels)
         if gain.lower > 0:
             return "helps"
-        return "does not help" if gain.upper <= MIN_USEFUL_GAIN * np.abs(labels - self.rival).mean() else "cannot tell"
+        useful = MIN_USEFUL_GAIN * (np.abs(labels - self.rival) ** self.power).mean()
+        return "does not help" if gain.upper <= useful else "cannot tell"
 
     def sensitivity(self, labels: Array) -> Sensitivity | None:
         verdict = self.verdict(labels)
         if verdict == "cannot tell":
             return None
         favoured, other = (self.ours, self.rival) if verdict == "helps" else (self.rival, self.ours)
-        return sensitivity(labels, favoured, other, lambda moved: self.verdict(moved) == verdict)
+        ends = None if self.power == 1 else (labels.min(), labels.max())
+        return sensitivity(labels, favoured, other, lambda moved: self.verdict(moved) == verdict, ends)

@@ -16,4 +16,4 @@ class HiddenStates(Featurizer):
     model: LanguageModel
 
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
-        return first.views or self.model.read(rows).views
+        return first.views or (self.model.read(rows).views if self.model.gives_states else {})

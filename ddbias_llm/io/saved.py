@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +17,14 @@ from safetensors.numpy import load, save
 from ddbias_llm.core.learner import Array, Flags, Output
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.schema import Schema
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import replacing
+from ddbias_llm.methods import Format1, Method, recorded_method
 from ddbias_llm.models.prompts.settings import PromptSettings
 from ddbias_llm.models.served.model import ServedModel, describe, from_description
 
 FORMAT = 2
-METHOD = 2  # how features and corrections are made. A fit keeps its own for good, through any number of saves
 MANIFEST = "pipeline.json"
 OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
 
@@ -49,8 +50,8 @@ class Probe(NamedTuple):
 @dataclass(frozen=True)
 class SavedFit:
     parameters: dict[str, Any]  # of the pipeline's constructor
-    method: int
-    scored: bool
+    method: Method
+    schema: Schema
     probe: Probe  # of the first clean example
     examples: Examples
     first: Output  # their first pass
@@ -98,8 +99,9 @@ def write(folder: Path, fit: SavedFit) -> None:
     """The arrays go under a new name and the manifest is replaced last, so the folder is whole at every moment."""
     check_destination(folder)
     examples, (parameters, unnamed) = fit.examples, _describe(fit.parameters)
+    plain = {name: part for name, part in fit.corrector.items() if not isinstance(part, np.ndarray)}
     arrays = {
-        **fit.corrector,
+        **{name: part for name, part in fit.corrector.items() if name not in plain},
         **{f"features.{name}": block for name, block in fit.first.features.items()},
         **({} if fit.direction is None else {"direction": fit.direction}),
         "first_pass": fit.first.values,
@@ -107,19 +109,21 @@ def write(folder: Path, fit: SavedFit) -> None:
         "labels": examples.labels,
         "groups": examples.groups,
         "positions": examples.positions,
+        "digests": examples.digests,
         "probe.value": fit.probe.value,
         "probe.features": fit.probe.features,
     }
-    data = save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+    data = save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     name = f"arrays-{_digest(data)}.safetensors"
     manifest = {
         "format": FORMAT,
-        "method": fit.method,
+        "method": fit.method.record(),
         "parameters": parameters,
         "unnamed": unnamed,
-        "scored": fit.scored,
+        "schema": asdict(fit.schema),
         "rounding": fit.probe.rounding,
         "features": list(fit.first.features),
+        "corrector": plain,
         "arrays": name,
         "examples": {"given": examples.given, "names": examples.rows.names, "rows": examples.rows.texts},
     }
@@ -148,6 +152,11 @@ def fields(folder: Path) -> tuple[str, ...]:
     """Those of the saved prompt, which a table must have."""
     with _manifest(folder) as manifest:
         return PromptSettings(manifest["parameters"]["template"], manifest["parameters"]["instruction"]).fields
+
+
+def schema(folder: Path) -> Schema:
+    with _manifest(folder) as manifest:
+        return _schema(manifest)
 
 
 @contextmanager
@@ -179,16 +188,22 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     parameters |= {name: from_description(value) for name, value in parameters.items() if isinstance(value, dict)}
     return SavedFit(
         parameters,
-        manifest["method"],
-        manifest["scored"],
+        recorded_method(manifest["method"]),
+        _schema(manifest),
         Probe(arrays["probe.value"], arrays["probe.features"], manifest["rounding"]),
-        Examples(rows, arrays["labels"], arrays["groups"], arrays["positions"], about["given"]),
+        Examples(
+            rows, arrays["labels"], arrays["groups"], arrays["positions"], about["given"], None, arrays["digests"]
+        ),
         Output(arrays["first_pass"], {name: arrays[f"features.{name}"] for name in manifest["features"]}),
         arrays["narrow"],
         arrays.get("direction"),
-        arrays,
+        arrays | manifest["corrector"],
         parameters["model"] or parameters["embedder"] or "one without a name",
     )
+
+
+def _schema(manifest: dict[str, Any]) -> Schema:
+    return Schema(["0"] * manifest["scored"]) if manifest["format"] == 1 else Schema(**manifest["schema"])
 
 
 def _migrate_format_1(manifest: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -202,7 +217,8 @@ def _migrate_format_1(manifest: dict[str, Any], arrays: dict[str, Any]) -> None:
     if "guide" in arrays:
         arrays["direction"] = arrays["guide"]
         blocks["confounded"] = features @ arrays["guide"][..., None]
-    manifest |= {"method": 1, "features": list(blocks)}
+    manifest |= {"method": Format1().record(), "features": list(blocks), "corrector": {}}
+    arrays["digests"] = Rows.of_texts(manifest["examples"]["rows"]).text_digests
     arrays |= {f"features.{name}": block for name, block in blocks.items()}
 
 

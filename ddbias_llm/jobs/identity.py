@@ -1,11 +1,12 @@
 """What two runs, or two processes of one run, must have in common for their rows to belong in one file."""
 
 import hashlib
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 
-from ddbias_llm.pipeline import DDbiasPipeline, fingerprint
+from ddbias_llm.steps import Steps
 
 
 class Identity(NamedTuple):
@@ -21,8 +22,17 @@ class Identity(NamedTuple):
     rounding: float
 
     @classmethod
-    def of(cls, pipe: DDbiasPipeline, input_digest: str, level: float) -> "Identity":
-        settings, numbers, probe = fingerprint(pipe, level)
+    def of(cls, steps: Steps, input_digest: str, level: float) -> "Identity":
+        wording, scale, label_range = steps.prompt
+        probe = steps.probe(("A text by which to know the model.",) * len(wording.fields))
+        scored, numbers = bool(steps.schema.judges), probe.value[0]
+        settings: list[object] = [astuple(wording), astuple(scale), label_range, scored, probe.rounding, level]
+        if steps.examples and (fit := steps.fit):
+            settings += [steps.parameters[name] for name in ("first_pass", "second_pass", "neighbours", "seed")]
+            settings += [steps.examples.rows.texts, fit.clean.labels.tolist(), fit.clean.groups.tolist()]
+            settings += ["confounded" not in fit.clean.first.features]
+            numbers = np.r_[numbers, fit.clean.first.values[0], fit.errors[0], fit.corrector.proxy_effect[0]]
+        numbers = numbers / np.ptp(label_range)
         digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
         return cls(input_digest, digest, numbers.tolist(), probe.features.ravel().tolist(), probe.rounding)
 

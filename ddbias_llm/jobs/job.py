@@ -12,16 +12,18 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.data.details import RowWarnings, as_details
+from ddbias_llm.data.details import COLUMNS, FLAGS, TERM_PREFIX, RowWarnings, as_details
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import check_output, is_stream, remove_drafts
 from ddbias_llm.io.tables import Table, write_parts
 from ddbias_llm.jobs.identity import Identity
-from ddbias_llm.jobs.journal import Journal, is_format_1, journal_of
+from ddbias_llm.jobs.journal import Journal, journal_of, method_of
 from ddbias_llm.jobs.processes import Processes
 from ddbias_llm.jobs.queries import Queries
-from ddbias_llm.pipeline import CHUNK_ROWS, DDbiasPipeline, Format1Pipeline, window_of
+from ddbias_llm.methods import Method
+from ddbias_llm.pipeline import DDbiasPipeline, steps_of
 from ddbias_llm.progress import progress
+from ddbias_llm.steps import CHUNK_ROWS, Steps
 
 PART_ROWS = 512  # for each process; a kill loses at most one part
 
@@ -34,16 +36,16 @@ def check_destination(output: Path | None, inputs: Sequence[Path | None], resume
         check_output(output and journal_of(output), inputs)
 
 
-def pipeline_class(output: Path | None, resume: bool, processes: Processes) -> type[DDbiasPipeline]:
+def method_for(output: Path | None, resume: bool, processes: Processes) -> Method:
     """A run is finished by the method that began it."""
-    began_in_format_1 = resume and output is not None and is_format_1(journal_of(output))
-    return Format1Pipeline if processes.gather(began_in_format_1)[0] else DDbiasPipeline
+    return processes.gather(method_of(journal_of(output)) if resume and output else Method())[0]
 
 
 def predict_file(
     pipe: DDbiasPipeline, queries: Queries, level: float, output: Path | None, resume: bool, processes: Processes
 ) -> None:
-    identity = Identity.of(pipe, queries.digest, level)
+    steps = steps_of(pipe)
+    identity = Identity.of(steps, queries.digest, level)
     for rank, other in enumerate(processes.gather(identity)):
         if changed := identity.difference(other):
             raise InputError(
@@ -54,16 +56,16 @@ def predict_file(
             pass
     elif output is None or str(output) == "-":
         results = _results(pipe, queries, level, processes, skip=processes.gather(0)[0])
-        write_parts(lambda: _joined(pipe, queries, results), None)
+        write_parts(lambda: _joined(steps, queries, results), None)
     else:
         with ExitStack() as stack:
             place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out") if is_stream(output) else output
-            journal = stack.enter_context(closing(Journal(journal_of(place), identity, resume)))
+            journal = stack.enter_context(closing(Journal(journal_of(place), identity, steps.method, resume)))
             if journal.done:
                 print(f"Resuming after {journal.done:,} of {queries.count:,} rows.", file=sys.stderr)
             for _, table in _results(pipe, queries, level, processes, skip=processes.gather(journal.done)[0]):
                 journal.add(table)
-            write_parts(lambda: _joined(pipe, queries, _recorded(queries, journal)), output)
+            write_parts(lambda: _joined(steps, queries, _recorded(queries, journal)), output)
         journal.path.unlink(missing_ok=True)
         if resume:
             remove_drafts(output)
@@ -80,7 +82,7 @@ def _results(
     with progress("Predicting", initial=skip, total=queries.count, unit="row", disable=not processes.leader) as bar:
         for part in queries.parts(rows * processes.size, skip):
             own = replace(part, cells=part.cells.iloc[processes.share(len(part.cells))])
-            details = pipe.predict_details(**queries.of(own), level=level, flag_rows=True)
+            details = pipe.predict_details(**queries.of(own), level=level, flag_rows=True, explain=queries.explain)
             yield part, np.concatenate(processes.gather(details.to_numpy(dtype=float)))
             bar.update(len(part.cells))
 
@@ -91,10 +93,11 @@ def _recorded(queries: Queries, journal: Journal) -> Iterator[tuple[Table, Array
         yield part, np.array(list(islice(rows, len(part.cells))))
 
 
-def _joined(pipe: DDbiasPipeline, queries: Queries, results: Iterator[tuple[Table, Array]]) -> Iterator[pd.DataFrame]:
-    warnings = RowWarnings()
+def _joined(steps: Steps, queries: Queries, results: Iterator[tuple[Table, Array]]) -> Iterator[pd.DataFrame]:
+    warnings, terms = RowWarnings(), [TERM_PREFIX + term for term in steps.terms if queries.explain]
     for part, table in results:
-        details = as_details(table, part.cells.index)
+        names = [*COLUMNS, *FLAGS, *terms]
+        details = as_details(pd.DataFrame(table.reshape(-1, len(names)), part.cells.index, names))
         warnings.add(details)
-        yield pd.concat([part.cells, details[queries.added]], axis=1)
-    warnings.warn(window_of(pipe))
+        yield pd.concat([part.cells, details[[*queries.added, *terms]]], axis=1)
+    warnings.warn(steps.scorer.model.window)

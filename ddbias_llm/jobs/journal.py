@@ -15,23 +15,26 @@ from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import replacing
 from ddbias_llm.jobs.identity import Identity
+from ddbias_llm.methods import Format1, Method, recorded_method
 
-FORMAT = 2  # it differs from the first in how a run that has clean examples fits them
+FORMAT = 2  # the first had no `method`
 
 
 def journal_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.partial")
 
 
-def is_format_1(path: Path) -> bool:
+def method_of(path: Path) -> Method:
+    """By which the run in this journal began, or else today's."""
     with suppress(OSError, KeyError, TypeError, ValueError), path.open("rb") as file:
-        return json.loads(file.readline())["format"] == 1
-    return False
+        header = json.loads(file.readline())
+        return Format1() if header["format"] == 1 else recorded_method(header["method"])
+    return Method()
 
 
 class Journal:
-    def __init__(self, path: Path, identity: Identity, resume: bool) -> None:
-        self.path, self._identity, self.done = path, identity, 0
+    def __init__(self, path: Path, identity: Identity, method: Method, resume: bool) -> None:
+        self.path, self._identity, self._method, self.done = path, identity, method, 0
         self._file: BinaryIO | None = None
         if path.exists() and resume:
             if reason := self._obstacle():
@@ -46,7 +49,8 @@ class Journal:
     def add(self, results: Array) -> None:
         if self._file is None:  # only now, and as a new file, since another run may still be writing to the old one
             with replacing(self.path) as draft:
-                draft.write_text(json.dumps({"format": FORMAT, **self._identity._asdict()}), encoding="utf-8")
+                header = {"format": FORMAT, "method": self._method.record(), **self._identity._asdict()}
+                draft.write_text(json.dumps(header), encoding="utf-8")
             self._file = self.path.open("a+b")
         self._file.write(b"\n" + json.dumps([self.done, results.tolist()]).encode())
         self._file.flush()
@@ -76,7 +80,7 @@ class Journal:
         """Why this run cannot go on from the file, in words that its name follows."""
         with self.path.open("rb") as file, suppress(AttributeError, KeyError, TypeError, ValueError):
             header = json.loads(file.readline())
-            if header.pop("format") <= FORMAT:
-                changed = self._identity.difference(Identity(**header))
+            if header["format"] <= FORMAT:
+                changed = self._identity.difference(Identity(*(header[name] for name in Identity._fields)))
                 return changed and f"{changed} has changed since"
         return "this release did not write"

@@ -5,34 +5,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ddbias_llm.data.details import COLUMNS
+from ddbias_llm.data.details import COLUMNS, TERM_PREFIX
 from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table, TableFile, check_writable
+from ddbias_llm.io.tables.columns import InputColumns
 
 CHECKED_AT_ONCE = 4096
 
 
 class Queries:
-    """`columns` names the one that fills each field of the prompt. `added` are those that the output gains."""
+    """`added` are the columns that the output gains, besides the terms if it is to `explain`."""
 
     def __init__(
-        self, file: TableFile, columns: dict[str, str], scores: str | None, output: Path | None, flag_far: bool
+        self, file: TableFile, columns: InputColumns, output: Path | None, *, flag_far: bool, explain: bool
     ) -> None:
-        self._file, self._columns, self._scores, self._stamp = file, columns, scores, _stamp(file.path)
-        self.added = [*COLUMNS, "far"] if flag_far else COLUMNS
-        if taken := [name for name in self.added if name in file.header]:
+        self._file, self._columns, self._stamp = file, columns, _stamp(file.path)
+        self.added, self.explain = [*COLUMNS, "far"] if flag_far else COLUMNS, explain
+        if taken := [name for name in file.header if name in self.added or (explain and name.startswith(TERM_PREFIX))]:
             raise InputError(
                 f"{file.path} already has a column {taken[0]!r}, which the output adds; rename or remove it."
             )
-        self._marks = (
-            set().union(*(part.decimal_marks(scores) for part in self.parts(CHECKED_AT_ONCE))) if scores else None
-        )
-        self.count, digest = 0, hashlib.sha256(ascii([file.header, columns, scores]).encode())
+        self._marks: dict[str, set[str]] = {name: set() for name in columns.numeric}
+        for part in self.parts(CHECKED_AT_ONCE) if self._marks else ():
+            self._marks = {name: marks | part.decimal_marks(name) for name, marks in self._marks.items()}
+        # Without the later options this is what format 1 recorded, as it must stay.
+        read: list[object] = [file.header, columns.texts, next(iter(columns.scores), None), *columns.scores[1:]]
+        read += filter(None, [columns.context, columns.covariates, explain])
+        self.count, digest = 0, hashlib.sha256(ascii(read).encode())
         for part in self.parts(CHECKED_AT_ONCE):
             check_writable(part.cells, output, self.count)
             given = self.of(part)
-            Rows.of(as_items(given.pop("texts"), "texts"), list(columns), **given)
+            Rows.of(as_items(given.pop("texts"), "texts"), list(columns.texts), **given)
             digest.update(ascii(part.cells.to_numpy().tolist()).encode())
             self.count += len(part.cells)
         self.digest = digest.hexdigest()
@@ -45,8 +49,7 @@ class Queries:
 
     def of(self, part: Table) -> dict[str, Any]:
         """The arguments of `predict`."""
-        scores = part.numbers(self._scores, self._marks) if self._scores else None
-        return {"texts": part.texts(self._columns), "scores": scores}
+        return self._columns.arguments(part, self._marks)
 
     def _check_unchanged(self) -> None:
         if _stamp(self._file.path) != self._stamp:

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
+
 from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Output
 from ddbias_llm.data.examples import Examples
-from ddbias_llm.data.rows import Rows
-from ddbias_llm.errors import InputError
+from ddbias_llm.data.rows import Rows, name_rows
+from ddbias_llm.errors import warn
 from ddbias_llm.models.language_model import LanguageModel
 from ddbias_llm.models.prompts.settings import Resolved
 
@@ -36,7 +38,6 @@ class Alone(Scorer):
     """The model's answer, behind no examples."""
 
     def score(self, rows: Rows) -> Output:
-        _refuse_scores(rows)
         return self.model.read(rows)
 
 
@@ -48,7 +49,6 @@ class InContext(Scorer):
     seed: int
 
     def score(self, rows: Rows) -> Output:
-        _refuse_scores(rows)
         return self.model.learn(self.shown.rows.inputs, self.shown.labels[None], rows.inputs)
 
     def score_clean(self, examples: Examples) -> Output:
@@ -62,11 +62,18 @@ class GivenScores(Scorer):
     prompt: Resolved
 
     def score(self, rows: Rows) -> Output:
-        if rows.scores is None:
-            raise InputError(
-                "This pipeline was fitted with scores, so it needs them here too: scores (--score-column)."
+        """The first judge's, and where that is missing the mean of the others."""
+        assert rows.scores is not None
+        first = rows.scores.iloc[:, 0].to_numpy()
+        if len(missing := np.flatnonzero(np.isnan(first))):
+            first = np.where(
+                np.isnan(first), rows.scores.mean(axis=1).clip(self.prompt.scale.low, self.prompt.scale.high), first
             )
-        return Output(self.prompt.in_label_units(rows.scores)[None])
+            warn(
+                f"The first judge has no score in {name_rows([rows.names[row] for row in missing])}, "
+                "so the first pass there is the mean of the other judges."
+            )
+        return Output(self.prompt.in_label_units(first)[None])
 
     def read(self, rows: Rows) -> Output:
         return (self.model if self.model.gives_states else LanguageModel()).read(rows)
@@ -78,8 +85,3 @@ def make_scorer(
     if scored:
         return GivenScores(model, prompt)
     return InContext(model, examples, seed) if examples and first_pass == "context" else Alone(model)
-
-
-def _refuse_scores(rows: Rows) -> None:
-    if rows.scores is not None:
-        raise InputError("scores (--score-column) need a pipeline that was fitted with the clean examples' scores.")

@@ -68,7 +68,7 @@ def _predictions(task: YelpTask, model: str, folder: Path, literal: bool) -> Ite
     settings = PromptSettings.recorded(model)
     clean_rows, test_rows = (Rows.of(as_items(part, "rows"), settings.fields) for part in (task.clean, task.test))
     cached = CachedModel(model, settings, clean_rows.texts + test_rows.texts, folder / "cache")
-    clean, test = Seen.of(cached.read(clean_rows)), Seen.of(cached.read(test_rows))
+    clean, test = (Seen.of(cached.read(rows), rows) for rows in (clean_rows, test_rows))
     yield "fine-tuned model", test.values
 
     scores, clean_scores, queries = (part[list(SCORES)].to_numpy(float) for part in (task.train, task.clean, task.test))

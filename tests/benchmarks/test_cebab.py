@@ -67,13 +67,13 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
     monkeypatch.setattr(protocol, "PROMPT_QUERIES", 6)
     monkeypatch.setattr("benchmarks.cebab.readers.PROMPT_QUERIES", 6)
     monkeypatch.setattr("ddbias_llm.core.correctors.prompt.MAX_EXAMPLES_TO_TRY", 0)
-    monkeypatch.setattr(protocol, "SentenceEncoder", lambda _: lambda rows: np.eye(len(rows)))
+    monkeypatch.setattr(protocol, "embed", lambda _, texts, __: dict(zip(texts, np.eye(len(texts)), strict=True)))
 
     def page(name):
         models = str(model_folder), str(model_folder), ""
-        benchmark_cebab.main(small_zip, tmp_path / "runs", tmp_path / name, *models, reader=[], draws=1)
+        benchmark_cebab.main(small_zip, tmp_path / "runs", tmp_path / name, *models, reader=[], draws=1, prompts=True)
         assert (tmp_path / name / "cebab.png").read_bytes().startswith(b"\x89PNG")
-        return (tmp_path / name / "results.md").read_text()
+        return "".join((tmp_path / name / file).read_text() for file in ("results.md", "results-prompts.md"))
 
     first = page("first")
     assert "nan" not in first

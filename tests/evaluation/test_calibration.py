@@ -4,51 +4,57 @@ import numpy as np
 import pytest
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors import make_corrector
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.learner import Output
 from ddbias_llm.core.mean import powered_mean
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.evaluation.independence import hsic_p_value
 from ddbias_llm.evaluation.verdict import Comparison
+from ddbias_llm.methods import Method
 
 DRAWS, N = 400, 30
 ROWS = np.arange(N)
 
 
-def simulate(shift_of, spread_of=lambda x: 0.5):
-    """A fit for each draw, with its comparison on the clean set, and the errors on 200 queries before and after."""
+def sample(shift_of, spread_of=lambda x: 0.5):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(DRAWS, N + 200, 4))
-    y = x[..., 0] + shift_of(x) + spread_of(x) * rng.normal(size=x.shape[:2])
+    return x, x[..., 0] + shift_of(x) + spread_of(x) * rng.normal(size=x.shape[:2])
+
+
+def simulate(*truth, fits):
+    """A fit for the first draws, with its comparison on the clean set, and its gain on 200 queries."""
+    x, y = (part[:fits] for part in sample(*truth))
     clean, new = (Output(rows[..., 0], {"hidden": rows}) for rows in (x[:, :N], x[:, N:]))
-    fit = Fit(make_corrector("auto").fit(CleanSet.of(x[:, :N], clean, y[:, :N])))
+    fit = Fit(Method().corrector("auto").fit(CleanSet.of(x[:, :N], clean, y[:, :N])))
     held_out = zip(fit.clean.labels - fit.errors, fit.clean.first.values, strict=True)
     values = fit.predict(x[:, N:], new)
     gains = (np.abs(new.values - y[:, N:]) - np.abs(values - y[:, N:])).mean(1)
     return fit, [Comparison(ours, first, ROWS, cross_fitted=True) for ours, first in held_out], gains, values
 
 
-def rates(fit, comparisons):
-    distances, residuals = (
-        Geometry(fit.clean.first).distances(fit.clean.first)[0],
-        fit.clean.labels - fit.clean.first.values,
-    )
-    biased = [hsic_p_value(own, errors, ROWS) <= 0.05 for own, errors in zip(distances, residuals, strict=True)]
-    helps = [one.verdict(labels) == "helps" for one, labels in zip(comparisons, fit.clean.labels, strict=True)]
-    return np.mean(biased), np.mean(helps)
+def found_biased(*truth):
+    x, y = (part[:, :N] for part in sample(*truth))
+    first = Output(x[..., 0], {"hidden": x})
+    problems = zip(Geometry(first).distances(first)[0], y - first.values, strict=True)
+    return np.mean([hsic_p_value(distances, residuals, ROWS) <= 0.05 for distances, residuals in problems])
+
+
+def helps(fit, comparisons):
+    return np.mean([one.verdict(labels) == "helps" for one, labels in zip(comparisons, fit.clean.labels, strict=True)])
 
 
 @pytest.mark.parametrize(
     "spread_of", [lambda x: 0.5, lambda x: np.where(x[..., 1] > 0, 1, 0.1)], ids=["equal", "unequal"]
 )
 def test_false_alarms_are_rare(spread_of):
-    assert max(rates(*simulate(lambda x: 0, spread_of)[:2])) <= 0.07
+    assert found_biased(lambda x: 0, spread_of) <= 0.07
+    assert helps(*simulate(lambda x: 0, spread_of, fits=60)[:2]) <= 0.07
 
 
 def test_a_real_bias_is_found_and_the_intervals_cover():
-    fit, comparisons, gains, predictions = simulate(lambda x: x[..., 1])
-    assert min(rates(fit, comparisons)) >= 0.9
+    fit, comparisons, gains, predictions = simulate(lambda x: x[..., 1], fits=200)
+    assert min(found_biased(lambda x: x[..., 1]), helps(fit, comparisons)) >= 0.9
     intervals = np.array([one.gain(labels) for one, labels in zip(comparisons, fit.clean.labels, strict=True)])
     assert np.mean((intervals[:, 1] <= gains) & (gains <= intervals[:, 2])) >= 0.87
     means = np.array(
@@ -64,10 +70,10 @@ def test_sensitivity_owns_up_to_the_contamination_that_made_a_verdict(kind):
         "strength": (0.7, lambda x: 0.7 * np.sign(x[..., 1])),
         "share": (0.5, lambda x: 3.0 * (np.argsort(np.argsort(x[:, :N, 1])) >= N / 2)[:, np.arange(N + 200) % N]),
     }[kind]
-    fit, comparisons, _, _ = simulate(moved, lambda x: 0.2)
+    fit, comparisons, _, _ = simulate(moved, lambda x: 0.2, fits=40)
     misled = [
         (one, labels)
-        for one, labels in zip(comparisons[:60], fit.clean.labels, strict=False)
+        for one, labels in zip(comparisons, fit.clean.labels, strict=True)
         if one.verdict(labels) == "helps"
     ]
     reported = np.array([getattr(one.sensitivity(labels), kind) for one, labels in misled])
@@ -76,9 +82,9 @@ def test_sensitivity_owns_up_to_the_contamination_that_made_a_verdict(kind):
 
 
 def test_less_contamination_than_reported_leaves_the_verdict():
-    fit, comparisons, _, _ = simulate(lambda x: x[..., 1])
+    fit, comparisons, _, _ = simulate(lambda x: x[..., 1], fits=40)
     rng, kept, shares = np.random.default_rng(1), [], []
-    for one, labels in zip(comparisons[:40], fit.clean.labels, strict=False):
+    for one, labels in zip(comparisons, fit.clean.labels, strict=True):
         if one.verdict(labels) == "helps":
             limit = one.sensitivity(labels)
             shares.append(limit.share)

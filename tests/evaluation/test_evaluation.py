@@ -105,10 +105,10 @@ def test_a_test_set_and_bias_by_group():
 def test_it_says_when_a_baseline_wins_a_label_is_suspect_or_labels_are_one_sided():
     texts, scores, labels = judged(60, 0)
     pipe = DDbiasPipeline(None, embedder=embed, scale=(1, 5))
-    mostly_five = np.where(np.arange(60) % 3, 5, 1)
-    assert "is mostly the clean median" in pipe.fit(texts, mostly_five, scores=scores).evaluate().sentence
-    solved = pipe.set_params(second_pass="solve").fit(texts, mostly_five, scores=scores).evaluate()
-    assert "A simple baseline, clean median, is" in solved.sentence and "mostly" not in solved.sentence
+    mostly_five = np.where(np.arange(60) % 3, 5, 1.5)  # not two-valued, so judged by the absolute error
+    for second_pass in ("auto", "solve"):
+        sentence = pipe.set_params(second_pass=second_pass).fit(texts, mostly_five, scores=scores).evaluate().sentence
+        assert "A simple baseline, clean median, is" in sentence and "mostly" not in sentence
     high = np.flatnonzero(labels > 3.5)
     one_sided = pipe.fit(np.array(texts)[high], labels[high], scores=scores[high]).evaluate()
     assert (one_sided.verdict, one_sided.bias_p_value) == ("cannot tell", None)
@@ -116,10 +116,10 @@ def test_it_says_when_a_baseline_wins_a_label_is_suspect_or_labels_are_one_sided
     assert pipe.fit(texts, labels, scores=scores).evaluate().suspects == [wrong]
 
 
-def test_by_follows_its_rows_when_duplicates_merge():
+def test_by_follows_its_rows_among_duplicates():
     texts, scores, labels = (np.concatenate([part[:2], part]) for part in judged(20, 1))
     pipe = DDbiasPipeline(None, embedder=embed, scale=(1, 5)).fit(texts, labels, scores=scores)
-    assert pipe.evaluate(by=["a"] * 5 + ["b"] * 17).groups["rows"].to_dict() == {"a": 3, "b": 17}
+    assert pipe.evaluate(by=["a"] * 5 + ["b"] * 17).groups["rows"].to_dict() == {"a": 5, "b": 17}
 
 
 def test_far_queries_are_flagged():

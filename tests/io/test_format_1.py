@@ -36,6 +36,13 @@ def test_a_fit_predicts_as_it_did_also_when_saved_again(name, monkeypatch, tmp_p
     assert again.evaluate().to_dict() == pipe.evaluate().to_dict()
 
 
+def test_a_fit_that_fell_back_on_the_median_still_says_so():
+    assert (
+        "is mostly the clean median"
+        in DDbiasPipeline.load(FOLDER / "median", embedder=count_letters).evaluate().sentence
+    )
+
+
 def test_a_served_fit():
     with host() as url:
         check("served", 1e-6, model=ServedModel(url))

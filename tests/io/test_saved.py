@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core.correctors import Blend, Screened, Solver
+from ddbias_llm.core.correctors.blend import Blend, Screened
+from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.errors import InputError
-from tests import tiny
+from tests import judged, tiny
 from tests.evaluation.test_evaluation import embed, fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -109,3 +110,43 @@ def test_a_save_that_fails_leaves_the_earlier_one(saved, monkeypatch, model_fold
     assert len(list(folder.iterdir())) == 2
     with pytest.raises(InputError, match="holds other files"):
         pipe.save(model_folder)
+
+
+def with_gaps(rows):
+    gap = rows.index % 6 == 0
+    return rows.assign(**{name: rows[name].mask(gap) for name in ("judge", "third", "question", "system", "price")})
+
+
+@pytest.mark.parametrize(
+    ("count", "change"),
+    [
+        (30, with_gaps),
+        (30, lambda rows: rows.assign(label=np.where(rows["label"] > 3, 5, 1))),
+        (30, lambda rows: rows.assign(label=rows["label"].round(), system=rows.index % 3)),
+        (30, lambda rows: rows.iloc[np.arange(len(rows)).clip(min=7)]),
+        (210, lambda rows: rows),
+    ],
+    ids=["gaps", "two-valued", "censored, with codes", "copies", "many"],
+)
+def test_a_fit_with_every_column_is_the_same_when_loaded_under_other_defaults(tmp_path, retune, count, change):
+    clean, new = change(judged.table(count)), change(judged.table(20, seed=1))
+    new = pd.concat([new, clean[:2]], ignore_index=True)
+
+    def fit():
+        return judged.pipeline().fit(clean["text"], clean["label"], **judged.every_column(clean))
+
+    def details(pipe):
+        return pipe.predict_details(new["text"], **judged.every_column(new), explain=True, flag_far=True)
+
+    def mean(pipe):
+        return pipe.estimate_mean(clean["text"], **judged.every_column(clean))
+
+    (pipe := fit()).save(tmp_path / "fit")
+    expected, estimate = details(pipe), mean(pipe)
+    retune()
+    DDbiasPipeline.load(tmp_path / "fit").save(tmp_path / "again")
+    for folder in ("fit", "again"):
+        loaded = DDbiasPipeline.load(tmp_path / folder)
+        pd.testing.assert_frame_equal(details(loaded), expected, atol=1e-12, rtol=0)
+        assert (loaded.weights_, mean(loaded)) == (pipe.weights_, pytest.approx(estimate))
+    assert np.abs(details(fit())["prediction"] - expected["prediction"]).max() > 1e-3

@@ -18,10 +18,6 @@ from tests import tiny
 ROWS = 51
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.fixture
 def command(tmp_path, monkeypatch, model_folder):
     monkeypatch.chdir(tmp_path)
@@ -32,25 +28,6 @@ def command(tmp_path, monkeypatch, model_folder):
     pd.DataFrame({"id": [f"{index:03}" for index in range(ROWS)], "text": texts}).to_csv("in.csv", index=False)
     prompt = ["--template", tiny.TEMPLATE, "--scale", "1", "5", "--second-pass", "solve"]
     return ["predict", "--model", str(model_folder), "--clean", "clean.csv", "--input", "in.csv", *prompt]
-
-
-@pytest.fixture
-def killed(ddbias, monkeypatch):
-    """Run until so many parts are recorded."""
-
-    def run(*arguments, parts=3):
-        add, count = Journal.add, iter(range(parts - 1))
-
-        def add_then_die(self, results):
-            add(self, results)
-            if next(count, None) is None:
-                raise Killed
-
-        with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(Journal, "add", add_then_die)
-            ddbias(*arguments)
-
-    return run
 
 
 def test_parts_give_the_pipelines_numbers_and_each_warning_once(ddbias, command, make_pipe):
@@ -92,6 +69,14 @@ def test_resuming_twice_repeats_no_work_and_clears_up(ddbias, killed, command):
     assert "Resuming after 40 of 51 rows" in ddbias(*command, "--output", "out.parquet", "--resume")[2]
     assert list(pd.read_parquet("out.parquet")["id"]) == [f"{index:03}" for index in range(ROWS)]
     assert sorted(path.name for path in Path().iterdir()) == ["clean.csv", "in.csv", "out.parquet"]
+
+
+def test_a_run_resumes_by_its_own_tuning_when_the_defaults_have_changed(ddbias, killed, command, retune):
+    ddbias(*command, "--output", "whole.csv")
+    killed(*command, "--output", "out.csv")
+    retune()
+    assert "Resuming after 24 of 51 rows" in ddbias(*command, "--output", "out.csv", "--resume")[2]
+    assert Path("out.csv").read_text() == Path("whole.csv").read_text() != ddbias(*command)[1]
 
 
 def edit(name, old, new):

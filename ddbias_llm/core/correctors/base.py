@@ -9,7 +9,7 @@ import numpy as np
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.learner import Array, Flags, Inputs, Output
 
-State = Mapping[str, Any]  # named arrays
+State = Mapping[str, Any]  # named arrays, and what JSON can hold
 
 
 class Corrector(ABC):
@@ -24,6 +24,15 @@ class Corrector(ABC):
     @abstractmethod
     def predict(self, queries: Inputs, first: Output) -> Array:
         """The queries' residuals."""
+
+    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
+        """The same in named parts, which sum to it."""
+        return {self.name: self.predict(queries, first)}
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of those parts."""
+        return [self.name]
 
     @property
     @abstractmethod
@@ -55,3 +64,8 @@ class Corrector(ABC):
     @property
     def proxy_effect(self) -> Array:
         return np.zeros(self.clean.labels.shape)
+
+    @property
+    def screened(self) -> CleanSet:
+        """The clean set without the proxy's effect, and with bounds on its outliers."""
+        return self.clean

@@ -1,4 +1,4 @@
-"""The `auto` second pass: a solver, other correctors and no correction, weighed by their out-of-sample error."""
+"""The `auto` second pass: a solver and other correctors, weighed by their out-of-sample error."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,20 +9,21 @@ from scipy.special import softmax
 
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.correctors.base import Corrector, State
-from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.core.learner import Array, Flags, Indices, Inputs, Output
 
-NO_CORRECTION_PRIOR = 0.1
 MIN_WEIGHT = 0.15  # a candidate with less is not run
 
 
 class Blend(Corrector):
-    """The `others` learn from labels that the solver has screened for outliers and a proxy's effect."""
+    """The `others` learn from labels that the solver has screened for outliers and a proxy's effect.
+
+    Errors count at the `power` of 2, which suits an expected value, or of 1, which suits a median.
+    """
 
     _weights: Mapping[str, Array]
 
-    def __init__(self, solver: Solver, *others: Corrector) -> None:
-        self._solver, self._others = solver, {other.name: other for other in others}
+    def __init__(self, solver: Corrector, *others: Corrector, power: int = 2) -> None:
+        self._solver, self._others, self._power = solver, {other.name: other for other in others}, power
 
     def fit(self, clean: CleanSet) -> Self:
         self.clean, solved, screened = clean, self._solver.fit(clean).held_out, self._solver.screened
@@ -30,14 +31,23 @@ class Blend(Corrector):
         for name, other in self._others.items():
             if (prior := other.prior(screened, solved)).any():
                 candidates[name] = other.fit(screened).held_out, prior
-        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups)
+        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups, self._power)
         return self
 
     def predict(self, queries: Inputs, first: Output) -> Array:
-        total = np.zeros(first.values.shape)
-        for candidate in self._used([self._solver, *self._others.values()]):
-            total += self._weights[candidate.name][:, None] * candidate.predict(queries, first)
-        return total
+        return sum(self.explain(queries, first).values(), np.zeros(first.values.shape))
+
+    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
+        return {
+            name: self._weights.get(candidate.name, np.zeros(1))[:, None] * part
+            for candidate in [self._solver, *self._used_others()]
+            for name, part in candidate.explain(queries, first).items()
+        }
+
+    @property
+    def terms(self) -> list[str]:
+        """The solver's are there also where it has no weight."""
+        return [term for candidate in [self._solver, *self._used_others()] for term in candidate.terms]
 
     def state(self) -> State:
         weights = {f"weights.{name}": weight for name, weight in self._weights.items()}
@@ -47,7 +57,7 @@ class Blend(Corrector):
         self.clean, self._held_out = clean, state["held_out"]
         self._weights = {name.removeprefix("weights."): state[name] for name in state if name.startswith("weights.")}
         self._solver.restore(clean, state)
-        for other in self._used([*self._others.values()]):
+        for other in self._used_others():
             other.restore(self._solver.screened, state)
         return self
 
@@ -57,7 +67,8 @@ class Blend(Corrector):
 
     @property
     def weights(self) -> Mapping[str, Array]:
-        return self._weights
+        within = {name: self._weights.get(self._solver.name, 0) * part for name, part in self._solver.weights.items()}
+        return {**self._weights, **within}
 
     @property
     def suspect(self) -> Flags:
@@ -67,8 +78,8 @@ class Blend(Corrector):
     def proxy_effect(self) -> Array:
         return self._solver.proxy_effect
 
-    def _used(self, candidates: list[Corrector]) -> list[Corrector]:
-        return [candidate for candidate in candidates if np.any(self._weights.get(candidate.name, 0))]
+    def _used_others(self) -> list[Corrector]:
+        return [other for name, other in self._others.items() if np.any(self._weights.get(name, 0))]
 
 
 class Screened(Blend):
@@ -86,25 +97,24 @@ class Screened(Blend):
 
 
 def _blend(
-    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices
+    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices, power: int
 ) -> tuple[dict[str, Array], Array]:
     """Each candidate's weight [batch], and the blend's held-out predictions [batch, n].
 
     `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used. Weights
-    are the held-out errors' likelihood under Laplace noise, which suits the absolute error.
+    are the held-out errors' likelihood: under Laplace noise at the `power` of 1, and under normal noise at 2.
     """
-    predictions = np.stack([np.zeros_like(residuals), *(held_out for held_out, _ in candidates.values())])
-    prior = np.stack([np.full(len(residuals), NO_CORRECTION_PRIOR), *(prior for _, prior in candidates.values())])
-    errors = np.abs(residuals - predictions)  # [candidates, batch, n]
+    predictions, prior = (np.stack(part) for part in zip(*candidates.values(), strict=True))
+    errors = np.abs(residuals - predictions) ** power  # [candidates, batch, n]
     total = errors.sum(-1, keepdims=True)
-    weights = dict(zip(["none", *candidates], _weigh(total, len(groups), prior)[..., 0], strict=True))
+    weights = dict(zip(candidates, _weigh(total, len(groups) / power, prior)[..., 0], strict=True))
     # Choosing weights is part of the fit, so each example is scored under weights chosen without its group.
-    together = (groups[:, None] == groups).astype(float)
-    nested = _weigh(total - errors @ together, len(groups) - together.sum(0), prior)
+    by_group = np.apply_along_axis(lambda own: np.bincount(groups, own), -1, errors)
+    nested = _weigh(total - by_group, (len(groups) - np.bincount(groups)) / power, prior)[..., groups]
     return weights, (nested * predictions).sum(0)
 
 
-def _weigh(total_error: Array, count: int | Array, prior: Array) -> Array:
+def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
     with np.errstate(divide="ignore"):
         weights = softmax(np.log(prior)[..., None] - count * np.log(total_error.clip(min=1e-300)), axis=0)
     weights[weights < MIN_WEIGHT] = 0

@@ -62,9 +62,11 @@ class ResidualPrompt(Corrector):
         """A prompt is costly, and does about as well as the mean of the neighbours that it shows.
 
         So it is tried only where that mean clearly beats both the rival and no correction. A proxy's effect is removed
-        in sample, which would flatter it.
+        in sample, which would flatter it. Rows that are only numbers are better fitted than read.
         """
-        if clean.proxy is not None or len(clean.groups) > MAX_EXAMPLES_TO_TRY:
+        features = clean.first.features
+        only_numbers = "fields" in features and not features["content"].any()
+        if clean.proxy is not None or only_numbers or len(clean.groups) > MAX_EXAMPLES_TO_TRY:
             return np.zeros(len(rival))
         count = TRIAL_NEIGHBOURS if self.neighbours == "all" else self.neighbours
         errors = np.abs(clean.residuals - Neighbours(clean.first, clean.groups, count).mean(_bounded(clean)))

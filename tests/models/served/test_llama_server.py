@@ -10,7 +10,6 @@ import pytest
 
 from benchmarks.llama_cpp import serving, write_gguf
 from ddbias_llm import DDbiasPipeline, ServedModel
-from ddbias_llm.errors import InputError
 from tests import tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,15 +74,13 @@ def test_a_long_text_is_shortened_to_the_servers_window(url):
         assert 1 <= DDbiasPipeline(ServedModel(url), **TEMPLATE).predict(["Good food. " * 400])[0] <= 5
 
 
-def test_without_hidden_states_an_embedder_serves(weights, url):
+def test_without_hidden_states_light_features_or_an_embedder_serve(weights, url):
     texts, labels = map(list, zip(*CLEAN, strict=True))
     with serving(weights, "--ctx-size", "512") as bare:
         pipe = DDbiasPipeline(ServedModel(bare.url), **TEMPLATE, second_pass="solve")
-        with pytest.raises(InputError, match=r"no hidden states.*--embedder"):
-            pipe.fit(texts, labels)
-        with pytest.warns(UserWarning, match="only recalibrates"):
-            pipe.set_params(second_pass="auto").fit(texts[:2], labels[:2])
-        details = (
-            pipe.set_params(second_pass="solve", embedder=ServedModel(url)).fit(texts, labels).predict_details(texts)
-        )
-    assert (details["prediction"] - labels).abs().mean() < (details["first_pass"] - labels).abs().mean()
+        with pytest.warns(UserWarning, match=r"no hidden states.*--embedder"):
+            light = pipe.fit(texts, labels).predict_details(texts, explain=True)
+        embedded = pipe.set_params(embedder=ServedModel(url)).fit(texts, labels).predict_details(texts, explain=True)
+    assert set(embedded) ^ set(light) == {"correction_embedding"}
+    for details in (light, embedded):
+        assert (details["prediction"] - labels).abs().mean() < (details["first_pass"] - labels).abs().mean()

@@ -1,0 +1,96 @@
+"""From a block of features [rows, width] to the columns in which a term is linear.
+
+Each basis is fixed by the clean examples, on which its columns have a total variance of about one. Its fields are all
+that it depends on, and are saved with a fit.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array
+
+MAX_ANCHORS = 400
+
+
+@dataclass(frozen=True)
+class Line:
+    """Standardised features, clipped at `limit` deviations and then mixed. A missing one counts as its mean."""
+
+    centre: Array
+    per_unit: Array
+    limit: float
+    mixing: Array  # [width, columns]
+
+    @classmethod
+    def of(cls, block: Array, limit: float = np.inf) -> Self:
+        known = np.ma.masked_invalid(block.astype(float))
+        centre, spread = known.mean(0).filled(0), known.std(0).filled(0)
+        varies = spread > 1e-9 * (1 + np.abs(centre))
+        per_unit, count = np.divide(1, spread, out=np.zeros_like(spread), where=varies), max(varies.sum(), 1)
+        return cls(centre, per_unit, limit, np.eye(len(centre)) / np.sqrt(count))
+
+    @classmethod
+    def pooled(cls, block: Array, limit: float) -> Self:
+        """One column: the features' mean, in which each counts by how far it agrees with the others."""
+        line = cls.of(block, limit)
+        columns = line(block)
+        agreement = (columns * (columns.sum(1, keepdims=True) - columns)).mean(0).clip(min=0) + 1e-3
+        return replace(line, mixing=line.mixing @ agreement[:, None] / ((columns @ agreement).std() or 1))
+
+    def __call__(self, block: Array) -> Array:
+        return np.nan_to_num((block - self.centre) * self.per_unit).clip(-self.limit, self.limit) @ self.mixing
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A column for each of the commonest values of one feature. Any other value has no effect."""
+
+    levels: Array
+
+    @classmethod
+    def of(cls, block: Array, most: int, *, least_rows: int = 1) -> Self:
+        levels, counts = np.unique(block[~np.isnan(block)], return_counts=True)
+        commonest = np.argsort(-counts, kind="stable")[:most]
+        return cls(levels[commonest[counts[commonest] >= least_rows]])
+
+    def __call__(self, block: Array) -> Array:
+        return (block == self.levels).astype(float)
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """The principal components of an RBF kernel: exact up to `MAX_ANCHORS` examples, and past that Nyström's."""
+
+    centre: Array
+    anchors: Array  # [anchors, width], less the centre
+    reach: float  # the squared distance at which the kernel falls to 1 / e
+    mean: Array  # of each anchor's kernel
+    projection: Array  # [anchors, columns]
+
+    @classmethod
+    def of(cls, block: Array, width: float) -> Self:
+        """`width` is in mean squared distances. A wide kernel is nearly linear, but bounded far from the examples."""
+        chosen = block[np.linspace(0, len(block) - 1, min(len(block), MAX_ANCHORS)).astype(int)]
+        centre = chosen.mean(0, dtype=float)
+        anchors = (chosen - centre).astype(np.result_type(block, np.float32))
+        reach = max(2 * width * float((anchors.astype(float) ** 2).sum(1).mean()), 1e-12)
+        kernel = _rbf(chosen - centre, anchors, reach)
+        mean = kernel.mean(0)
+        values, vectors = np.linalg.eigh(width * (kernel - mean - mean[:, None] + mean.mean()))
+        kept = values > 1e-5 * len(values)
+        projection = width * vectors[:, kept] / np.sqrt(values[kept])
+        return cls(centre, anchors, reach, mean, np.ascontiguousarray(projection))  # as when it is loaded
+
+    def __call__(self, block: Array) -> Array:
+        return (_rbf(block - self.centre, self.anchors, self.reach) - self.mean) @ self.projection
+
+
+Basis = Line | Levels | Smooth
+
+
+def _rbf(rows: Array, anchors: Array, reach: float) -> Array:
+    anchors = anchors.astype(float)
+    squared = np.einsum("ij,ij->i", rows, rows)[:, None] + (anchors**2).sum(1) - 2 * rows @ anchors.T
+    return np.exp(-squared.clip(min=0) / reach)

@@ -1,0 +1,59 @@
+"""Which terms a fit has: one or two for each block of features, by the block's kind."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ddbias_llm.core.additive.bases import Basis, Levels, Line, Smooth
+from ddbias_llm.core.additive.priors import Tuning
+from ddbias_llm.core.learner import VIEW_KINDS, Array, kind_of
+
+FIRST_PASS = "first pass"  # the name of its block
+MAX_LEVELS, MAX_LEVELS_IN_ALL = 200, 1000
+
+
+class Term(NamedTuple):
+    name: str  # in an explanation; several terms may share one
+    block: str
+    basis: Basis
+
+
+def own_blocks(latent: Array) -> dict[str, Array]:
+    """Those that come from the first pass, in the link's latent units."""
+    return {"shift": np.ones((len(latent), 1)), FIRST_PASS: latent[:, None]}
+
+
+def make_terms(blocks: Mapping[str, Array], tuning: Tuning) -> Iterator[tuple[str, Term]]:
+    """Each with the name of its prior."""
+    categories = sum(kind_of(name) == "category" for name in blocks)
+    for name, block in blocks.items():
+        kind = kind_of(name)
+        if name == FIRST_PASS:
+            yield "slope", Term("slope", name, Line.of(block))
+            yield "curve", Term("curve", name, Smooth.of(block, tuning.curve_width))
+        elif kind in (*VIEW_KINDS, "content"):
+            yield name if name in tuning.priors else kind, Term(kind, name, Smooth.of(block, tuning.width))
+        elif kind == "judges":
+            yield "jury", Term("jury", name, Line.pooled(block, tuning.line_limit))
+            yield kind, Term(kind, name, Line.of(block, tuning.line_limit))
+        elif kind == "category":
+            levels = Levels.of(block, min(MAX_LEVELS, MAX_LEVELS_IN_ALL // categories))
+            yield kind, Term(_covariate(name, tuning), name, levels)
+        elif kind == "number":
+            yield kind, Term(_covariate(name, tuning), name, Line.of(block, tuning.line_limit))
+        elif kind in ("shift", "repeats"):  # the shift is a category with one level
+            yield kind, Term(kind, name, Levels.of(block, MAX_LEVELS))
+        elif kind in ("group", "context"):
+            yield kind, Term(kind, name, Levels.of(block, MAX_LEVELS, least_rows=2))
+        elif kind == "proxy":  # it comes scaled, and a query's is zero
+            width = block.shape[1]
+            yield kind, Term(kind, name, Line(block.mean(0), np.ones(width), np.inf, np.eye(width)))
+        else:
+            yield kind, Term(kind, name, Line.of(block, tuning.line_limit))
+
+
+def _covariate(block: str, tuning: Tuning) -> str:
+    """Its own name, unless a built-in term has that."""
+    name = block.partition(": ")[2]
+    return f"covariate {name}" if name in {*tuning.priors, "prompt"} - {"category", "number", "group"} else name

@@ -1,0 +1,78 @@
+"""The columns that a fit has besides the text. Every later row must have the same."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.data.proxy import MAX_CODES
+from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_numbers, as_text, numbers_in
+from ddbias_llm.errors import InputError, warn
+
+Kind = Literal["number", "category", "code"]  # a code is both: a whole number with few values
+
+
+@dataclass(frozen=True)
+class Schema:
+    judges: Sequence[str] = ()
+    context: bool = False
+    covariates: Mapping[str, Kind] = field(default_factory=dict)
+    numeric_fields: Sequence[int] = ()  # among the prompt's
+    stock_texts: Sequence[int] = ()  # the digests of those that several clean examples have
+
+    @classmethod
+    def of(cls, clean: Rows) -> Self:
+        covariates = {} if clean.covariates is None else {name: _kind(own) for name, own in clean.covariates.items()}
+        fields = [[value for value in field if value.strip()] for field in zip(*clean.texts, strict=True)]
+        numeric = [number for number, values in enumerate(fields) if values and np.isfinite(numbers_in(values)).all()]
+        digests, counts = np.unique(clean.text_digests, return_counts=True)
+        judges = [] if clean.scores is None else list(clean.scores)
+        return cls(judges, clean.context is not None, covariates, numeric, digests[counts >= STOCK_COPIES].tolist())
+
+    def conform(self, rows: Rows) -> Rows:
+        """With their columns in the fit's order and kinds."""
+        _check_given("scores", "--score-column", bool(self.judges), rows.scores is not None)
+        _check_given("context", "--context-column", self.context, rows.context is not None)
+        _check_given("covariates", "--covariate", bool(self.covariates), rows.covariates is not None)
+        if rows.scores is not None:
+            rows = replace(rows, scores=_matched(rows.scores, self.judges, "scores"))
+        if rows.covariates is not None:
+            given = _matched(rows.covariates, list(self.covariates), "covariates")
+            columns = {
+                name: [as_text(value).strip() for value in given[name]]
+                if kind == "category"
+                else as_numbers(given[name], f"covariate {name!r}", optional=True)
+                for name, kind in self.covariates.items()
+            }
+            rows = replace(rows, covariates=pd.DataFrame(columns))
+        return rows
+
+
+def _kind(column: pd.Series) -> Kind:
+    """By its type, so that codes such as postal ones can be passed as text."""
+    numeric = ("integer", "floating", "mixed-integer-float", "decimal")
+    if pd.api.types.infer_dtype(column) in numeric:
+        values = column.dropna().astype(float)
+        return "code" if 2 < values.nunique() <= MAX_CODES and (values % 1 == 0).all() else "number"
+    if column.map(as_text).nunique() == len(column) > MAX_CODES:
+        warn(f"The covariate {column.name!r} is a different text in every row, like an id, so it says nothing.")
+    return "category"
+
+
+def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:
+    if fitted and not given:
+        raise InputError(f"This pipeline was fitted with {what}, so it needs them here too: {what} ({flag}).")
+    if given and not fitted:
+        raise InputError(f"To give {what} ({flag}), use a pipeline that was fitted with the clean examples' {what}.")
+
+
+def _matched(table: pd.DataFrame, names: Sequence[str], what: str) -> pd.DataFrame:
+    """By name; or by position, where there is only one column or either side has no names."""
+    if set(names) <= set(table):
+        return table[list(names)]
+    positions = [str(position) for position in range(len(names))]
+    if table.shape[1] == len(names) and (len(names) == 1 or positions in (list(names), list(table))):
+        return table.set_axis(names, axis=1)
+    raise InputError(f"This pipeline was fitted with the {what} {list(names)}, but these are {list(table)}.")

@@ -1,0 +1,36 @@
+"""Features that the user gives: further judges, covariates, a prompt's numeric fields, and stock texts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array, Output
+from ddbias_llm.data.rows import Rows, digest, numbers_in
+from ddbias_llm.data.schema import Schema
+from ddbias_llm.features.base import Featurizer
+
+
+@dataclass
+class GivenColumns(Featurizer):
+    """For rows that conform to the `schema`, or have only their texts. What is missing is NaN."""
+
+    schema: Schema
+
+    def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
+        blocks: dict[str, Any] = {}
+        if self.schema.numeric_fields:
+            blocks["fields"] = [numbers_in([row[field] for row in rows.texts]) for field in self.schema.numeric_fields]
+        if self.schema.stock_texts:
+            digests = rows.text_digests
+            blocks["repeats"] = [np.where(np.isin(digests, self.schema.stock_texts), digests, np.nan)]
+        if rows.scores is not None and rows.scores.shape[1] > 1:
+            blocks["judges"] = rows.scores.to_numpy().T[1:]
+        if rows.covariates is not None:
+            for name, kind in self.schema.covariates.items():
+                column = rows.covariates[name]
+                if kind == "category":
+                    column = column.map({level: digest(level) for level in set(column) if level})
+                blocks |= {f"{own}: {name}": [column] for own in (("number", "category") if kind == "code" else [kind])}
+        return {name: np.array(block, dtype=float).T[None] for name, block in blocks.items()}

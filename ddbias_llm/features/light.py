@@ -1,0 +1,74 @@
+"""Features of a text that need no model: its length, its style and its content, in any script."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array, Indices, Output
+from ddbias_llm.data.rows import Rows
+from ddbias_llm.features.base import Featurizer
+from ddbias_llm.features.characters import KINDS, Characters, in_parts, normalised
+
+_RATED = ("capital", "digit", "line", "question", "exclamation", "comma", "quote", "bracket", "markup", "symbol")
+STYLE = ("word variety", "pair variety", "word length", "sentence length", "list items", "finished", *_RATED)
+
+
+@dataclass(frozen=True)
+class LightSettings:
+    """Saved fits record theirs. What a name stands for must never change; a new measure gets a new name."""
+
+    style: Sequence[str] = STYLE
+    grams: Sequence[int] = (3, 4)  # of characters
+    bits: int = 10  # of their hashes
+    phrases: Sequence[int] = (1, 2, 4)  # of words, by which a text overlaps its context
+
+
+@dataclass
+class Light(Featurizer):
+    """A prompt's `numeric` fields are no text. Of the others, each has its own length."""
+
+    settings: LightSettings
+    numeric: Sequence[int]
+
+    def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
+        fields = [field for number, field in enumerate(zip(*rows.texts, strict=True)) if number not in self.numeric]
+        texts = ["\n".join(row) for row in zip(*fields, strict=True)] or [""] * len(rows)
+        parts = [self._of(Characters(texts[part])) for part in in_parts(texts)]
+        blocks = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        if len(fields) > 1:
+            lengths = np.log1p([[len(normalised(value)) for value in field] for field in fields]).T
+            blocks["length"] = np.hstack([blocks["length"], lengths])
+        return {name: block[None] for name, block in blocks.items()}
+
+    def _of(self, texts: Characters) -> dict[str, Array]:
+        vocabulary, bits = texts.count(texts.distinct_phrases(1)[0]), self.settings.bits
+        style = _style(texts, vocabulary)
+        grams = [texts.grams(size) for size in self.settings.grams]
+        if (single := texts.lengths == 1).any():  # too short for any longer run
+            owners, pairs = texts.grams(2)
+            grams.append((owners[single[owners]], pairs[single[owners]]))
+        counts = sum(texts.count_by(rows, (hashes >> (64 - bits)).view(np.int64), 2**bits) for rows, hashes in grams)
+        return {
+            "length": np.stack([np.log1p(texts.lengths), np.sqrt(texts.lengths), np.log1p(vocabulary)], axis=1),
+            "style": np.stack([style[name] for name in self.settings.style], axis=1),
+            "content": np.sqrt(counts / np.sum(counts, axis=1, keepdims=True).clip(min=1), dtype=np.float32),
+        }
+
+
+def _style(texts: Characters, vocabulary: Indices) -> dict[str, Array]:
+    counts = dict(zip(KINDS, texts.count_by(texts.rows, texts.kinds, len(KINDS)).T, strict=True))
+    words, length = texts.count(texts.phrases(1)[0]), texts.lengths.clip(min=1)
+    letters = counts["letter"] + counts["capital"] + counts["digit"] + counts["ideograph"]
+    sentences = counts["stop"] + counts["question"] + counts["exclamation"]
+    items = np.r_[False, texts.are("line")[:-1]] & texts.are("dash", "markup", "digit")
+    closing = texts.are("stop", "question", "exclamation", "quote", "bracket")
+    return {
+        "word variety": vocabulary / words.clip(min=1),
+        "pair variety": texts.count(texts.distinct_phrases(2)[0]) / (words - 1).clip(min=1),
+        "word length": np.log1p(letters / words.clip(min=1)),
+        "sentence length": np.log1p(words / sentences.clip(min=1)),
+        "list items": np.sqrt(texts.count(texts.rows[items]) / length),
+        "finished": 1.0 * closing[np.cumsum(texts.lengths + 1) - 2],
+        **{kind: np.sqrt(counts[kind] / length) for kind in _RATED},
+    }

@@ -1,0 +1,94 @@
+"""All that differs between releases in how a fit is made. A saved fit, or an unfinished run, keeps its own for good."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+from ddbias_llm.core.additive.priors import Tuning
+from ddbias_llm.core.correctors import format_1
+from ddbias_llm.core.correctors.base import Corrector
+from ddbias_llm.core.correctors.blend import Blend, Screened
+from ddbias_llm.core.correctors.format_1.solver import KernelSolver
+from ddbias_llm.core.correctors.solver import Solver
+from ddbias_llm.core.two_passes import EVEN_NOISE
+from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.schema import Schema
+from ddbias_llm.features.base import Featurizer
+from ddbias_llm.features.columns import GivenColumns
+from ddbias_llm.features.light import Light, LightSettings
+from ddbias_llm.features.overlap import Overlap
+from ddbias_llm.models.backend import Backend
+
+SECOND_PASSES = ("auto", "prompt", "solve")
+
+
+@dataclass(frozen=True)
+class Method:
+    """Today's. Its fields can be tuned freely, since they are saved; any other change needs a new `number`."""
+
+    number: ClassVar[int] = 2
+    mean_pooling: ClassVar[bool] = False  # of a sentence encoder, whatever its publisher set out
+
+    tuning: Tuning = field(default_factory=Tuning)
+    light: LightSettings = field(default_factory=LightSettings)
+    even_noise: float = EVEN_NOISE
+
+    def record(self) -> dict[str, Any]:
+        return {"number": self.number, **asdict(self)}
+
+    def without_twins(self, examples: Examples) -> Examples:
+        """So that no held-out row has a copy among the others."""
+        return examples.with_copies_together()
+
+    def wants_states(self, backend: Backend) -> bool:
+        return backend.has_states
+
+    def featurizers(self, schema: Schema) -> list[Featurizer]:
+        """Besides a model's states or an embedder."""
+        return [Light(self.light, schema.numeric_fields), Overlap(self.light.phrases), GivenColumns(schema)]
+
+    def corrector(self, second_pass: str, *prompts: Corrector) -> Corrector:
+        if second_pass == "solve":
+            return self.solver()
+        return Screened(self.solver(), *prompts) if second_pass == "prompt" else self.blend(*prompts)
+
+    def solver(self) -> Corrector:
+        return Solver(self.tuning)
+
+    def blend(self, *prompts: Corrector) -> Corrector:
+        return Blend(self.solver(), *prompts)
+
+
+@dataclass(frozen=True)
+class Format1(Method):
+    """That of release 0.1."""
+
+    number = 1
+    mean_pooling = True
+
+    even_noise: float = 1.0
+
+    def record(self) -> dict[str, Any]:
+        return {"number": self.number}
+
+    def without_twins(self, examples: Examples) -> Examples:
+        return examples.merged()
+
+    def wants_states(self, backend: Backend) -> bool:
+        """A server without them gives its number in their place."""
+        return True
+
+    def featurizers(self, schema: Schema) -> list[Featurizer]:
+        return []
+
+    def solver(self) -> Corrector:
+        return KernelSolver()
+
+    def blend(self, *prompts: Corrector) -> Corrector:
+        return format_1.make_blend(*prompts)
+
+
+def recorded_method(record: Mapping[str, Any]) -> Method:
+    if record["number"] == Format1.number:
+        return Format1()
+    return Method(Tuning.of(record["tuning"]), LightSettings(**record["light"]), record["even_noise"])
