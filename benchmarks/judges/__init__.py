@@ -1,0 +1,1 @@
+"""Real LLM judges beside trusted labels. data_cards/judges.md describes the sets."""
