@@ -246,9 +246,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
     def suggest(self, texts: Any, k: int = 10) -> Indices:
         """The positions of the `k` texts whose labels would teach the correction most, best first."""
-        steps = getattr(self, "_steps", None) or self._build(
-            None, Schema(["any"] * (self.model is None or self.embedder is not None))
-        )
+        judges = ["unknown"] if self.model is None or self.embedder is not None else []  # so that no first pass is made
+        steps = getattr(self, "_steps", None) or self._build(None, Schema(judges))
         pool = Rows.of(as_items(texts, "texts"), steps.prompt.wording.fields)
         known = steps.examples.rows.texts if steps.examples else []
         chosen = candidates(pool.texts, known, k, self.seed)

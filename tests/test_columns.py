@@ -229,3 +229,9 @@ print([name for name in ("torch", "transformers") if name in sys.modules])
     root = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, cwd=root)
     assert (done.returncode, done.stdout) == (0, "[]\n"), done.stderr
+
+
+def test_one_covariate_is_not_taken_for_another():
+    pipe = pipeline().fit(CLEAN["text"], CLEAN["label"], **with_covariates("system")(CLEAN))
+    with pytest.raises(ValueError, match=r"\['system'\], but these are \['question'\]"):
+        pipe.predict(NEW["text"], **with_covariates("question")(NEW))

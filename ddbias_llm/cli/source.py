@@ -1,6 +1,6 @@
 """Where a command gets its pipeline: fitted now on a clean file, or loaded from a folder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -58,6 +58,7 @@ class PipelineFiles:
 
     source: PipelineOptions
     fitted: Path | None
+    _tables: dict[Path, "Table"] = field(default_factory=dict)  # a pipe can be read only once
 
     @property
     def paths(self) -> list[Path | None]:
@@ -79,7 +80,6 @@ class PipelineFiles:
         names, kinds = self.columns.covariates, {}
         if names and self.fitted:
             kinds = dict(saved.schema(self.fitted).covariates)
-            kinds = dict(zip(names, kinds.values(), strict=True)) if len(names) == len(kinds) == 1 else kinds
         elif names and self.source.clean:
             cells = self._table(self.source.clean, list(names)).values(names)
             kinds = {name: "number" if cells[name].dtype == float else "category" for name in names}
@@ -130,4 +130,8 @@ class PipelineFiles:
     def _table(self, path: Path, columns: list[str]) -> "Table":
         from ddbias_llm.io.tables import read_table
 
-        return read_table(path, columns, self.source.text.encoding)
+        if path not in self._tables:
+            self._tables[path] = read_table(path, columns, self.source.text.encoding)
+        for name in columns:
+            self._tables[path].column(name)  # which says so if it is missing
+        return self._tables[path]

@@ -69,10 +69,11 @@ def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:
 
 
 def _matched(table: pd.DataFrame, names: Sequence[str], what: str) -> pd.DataFrame:
-    """By name; or by position, where there is only one column or either side has no names."""
+    """By name, or by position where either side has no names. A single judge's column may have any name."""
     if set(names) <= set(table):
         return table[list(names)]
     positions = [str(position) for position in range(len(names))]
-    if table.shape[1] == len(names) and (len(names) == 1 or positions in (list(names), list(table))):
+    unnamed = positions in (list(names), list(table)) or (what, len(names)) == ("scores", 1)
+    if table.shape[1] == len(names) and unnamed:
         return table.set_axis(names, axis=1)
     raise InputError(f"This pipeline was fitted with the {what} {list(names)}, but these are {list(table)}.")

@@ -124,3 +124,10 @@ def test_a_mistake_is_one_message_and_no_output(ddbias, pipe, columns, rows, cau
     status, output, errors = ddbias("predict", "--fitted", "fit", *columns, "--input", "new.csv")
     assert (status, output) == (2, "")
     assert re.fullmatch(f"Error: .*{cause}.*\n", errors)
+
+
+def test_the_clean_file_may_be_a_pipe(ddbias, monkeypatch):
+    expected = read(ddbias("predict", *FIT, *COLUMNS, "--input", "new.csv"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("clean.csv").read_bytes())))
+    piped = read(ddbias("predict", "--clean", "-", "--scale", 1, 5, *COLUMNS, "--input", "new.csv"))
+    pd.testing.assert_frame_equal(piped, expected)
