@@ -251,3 +251,12 @@ def test_labels_that_are_all_one_group_fit(count):
     with pytest.warns(UserWarning, match="all one text or one group"):
         pipe = pipeline().fit(TEXTS[:count], 0.9 * scores + 0.4, scores=scores, groups=np.zeros(count))
     assert pipe.predict(["the soup was warm"], scores=[1.5]) == pytest.approx(1.75, abs=0.2)
+
+
+def test_a_judge_whose_top_score_is_always_right_keeps_it():
+    rng = np.random.default_rng(0)
+    scores = rng.choice([2, 3, 4, 5], 60)
+    labels = 1 + rng.binomial(12, (scores - 1) / 4) / 3
+    pipe = pipeline().fit(TEXTS[:60], labels, scores=scores)
+    assert pipe.weights_["none"] > 0.5
+    assert pipe.predict(TEXTS[60:80], scores=[5] * 20).min() > 4.95

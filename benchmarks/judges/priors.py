@@ -41,7 +41,7 @@ app = new_app()
 @app.command(help="Choose the priors' medians, leaving out one source of judges at a time.")
 def main(
     data: Annotated[Path, Option(help="The folder of the sets' Parquet files.")],
-    draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 10,
+    draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 8,
     workers: Annotated[int, Option(help="Processes. By default one for each core.")] = -1,
 ) -> None:
     sets, parallel = load_sets(data), Parallel(workers)

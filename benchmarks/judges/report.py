@@ -66,7 +66,7 @@ def results_page(records: pd.DataFrame) -> str:
         sizes=", ".join(map(str, SIZES)),
         ratings=RATINGS,
         overall=as_markdown(overall.drop("affine").map("{:.3f}".format)),
-        sets=as_markdown(by_set.map("{:.2f}".format)),
+        sets=as_markdown(by_set.map("{:.3f}".format)),
         trust=as_markdown(pd.DataFrame(trust).rename_axis("set")),
         unbiased=as_markdown(pd.DataFrame(cost).rename_axis("set")),
     )

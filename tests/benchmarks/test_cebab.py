@@ -77,7 +77,7 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
 
     first = page("first")
     assert "nan" not in first
-    assert first.count("| DDbias solve |") == 4
+    assert first.count("| DDbias solve |") == 6
     monkeypatch.setattr(
         "ddbias_llm.models.local.model.LocalModel.run", lambda *_, **__: pytest.fail("the model ran again")
     )

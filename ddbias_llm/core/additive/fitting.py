@@ -41,9 +41,9 @@ def fit_additive(clean: CleanSet, problem: int, tuning: Tuning) -> tuple[Additiv
         blocks["proxy"] = pd.DataFrame(clean.proxy[problem]).groupby(row_of).transform("mean").to_numpy()
     if narrow:  # such labels say nothing of how the first pass should be stretched
         del blocks[FIRST_PASS]
-    kinds, terms = zip(*make_terms({name: block[rows] for name, block in blocks.items()}, tuning), strict=True)
+    kinds, terms = zip(*make_terms({name: block[rows] for name, block in blocks.items()}, link, tuning), strict=True)
     columns = [term.basis(blocks[term.block][rows]) for term in terms]
-    draws = draw_priors(kinds, columns, tuning, 0 if narrow else start[rows].std())
+    draws = draw_priors(kinds, columns, tuning, 0 if narrow else start[rows].std(), seen.target.std())
 
     method = fit_averaged if len(rows) <= MANY_EXAMPLES else fit_point
     fit = partial(method, np.hstack(columns), draws=draws, groups=clean.groups[rows])

@@ -50,6 +50,11 @@ class Censored:
     def of(cls, labels: Array, low: float, high: float) -> Self:
         return cls(low if labels.min() <= low else -np.inf, high if labels.max() >= high else np.inf)
 
+    @property
+    def ends(self) -> dict[str, float]:
+        """The latent numbers past which a label cannot follow."""
+        return {"floor": self.low, "ceiling": self.high}
+
     def latent(self, first_pass: Array) -> Array:
         return first_pass
 
@@ -72,6 +77,10 @@ class Probit:
     low: float
     high: float
     doubt: float  # the least that a first pass is taken to have
+
+    @property
+    def ends(self) -> dict[str, float]:
+        return {}
 
     def latent(self, first_pass: Array) -> Array:
         return ndtri(np.clip((first_pass - self.low) / (self.high - self.low), self.doubt, 1 - self.doubt))

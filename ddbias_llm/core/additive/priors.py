@@ -25,6 +25,8 @@ PRIORS = {
     "shift": Prior(1, 1.5),
     "slope": Prior(0.133, 1.5),
     "curve": Prior(0.02, 1.5),
+    "floor": Prior(0.02, 1.5),
+    "ceiling": Prior(0.02, 1.5),
     "length": Prior(0.04, 2.2),
     "style": Prior(0.02, 1.7),
     "content": Prior(0.15, 1.7),
@@ -53,6 +55,7 @@ BESIDE_STATES = {
 }
 # Where a row is only numbers, they can do no more than restate those, along with the bias that the model has learned.
 WITHOUT_TEXT = {"hidden": Prior(0.01, 2.2, 1), "hidden: text": Prior(0.001, 2.2, 1)}
+ENDS = {"floor": -1, "ceiling": 1}  # a first pass at an end of the scale may stand for any number beyond it
 NUISANCES = ("group", "proxy")  # they explain labels, and are no part of a prediction
 
 
@@ -67,6 +70,7 @@ class Tuning:
     no_bias: float = 0.5  # the prior probability that the first pass needs no correction
     no_bias_beside_states: float = 0.4  # their wide prior already makes a bias hard to prove
     shrinkage: float = 0.5  # up to this share of the first pass's spread is expected to be noise
+    beyond_ends: float = 2.5  # deviations of the residuals, by which a first pass at an end may lie past it
     line_limit: float = 3.0  # in deviations
     curve_width: float = 0.3  # of the kernel on the first pass, in mean squared distances
     width: float = 3.0  # of the other kernels
@@ -101,8 +105,13 @@ class Draws(NamedTuple):
     owners: Indices  # [columns], the number of each one's term
 
 
-def draw_priors(kinds: Sequence[str], columns: Sequence[Array], tuning: Tuning, spread: float) -> Draws:
-    """For terms of these `kinds`, with these `columns` on the clean set. `spread` is the first pass's deviation."""
+def draw_priors(
+    kinds: Sequence[str], columns: Sequence[Array], tuning: Tuning, spread: float, noise: float = 0
+) -> Draws:
+    """For terms of these `kinds`, with these `columns` on the clean set.
+
+    `spread` is the first pass's deviation, and `noise` that of its residuals.
+    """
     points = Sobol(2 + 2 * len(kinds), seed=0).random(tuning.draws)
     kept, to_jury = 1 - tuning.shrinkage * points[:, 0], points[:, 1] * ("jury" in kinds)
     # Of what is kept of the first pass, any share may be better told by the other judges.
@@ -124,9 +133,12 @@ def draw_priors(kinds: Sequence[str], columns: Sequence[Array], tuning: Tuning, 
     owners, again = np.repeat(np.arange(len(kinds)), [own.shape[1] for own in columns]), tuning.draws // 8
     biased = np.hstack(variances)
     unbiased = biased[:again] * np.isin(kinds, NUISANCES)[owners]
+    # In half of them a score at an end is sure of its label, and in the others as noisy as any.
+    sides = np.array([ENDS.get(kind, 0) for kind in kinds])[owners]
+    beyond = np.outer(np.arange(again) % 2, tuning.beyond_ends * noise * sides)
     weights = np.repeat([(1 - no_bias) / tuning.draws, no_bias / again], [tuning.draws, again])
     return Draws(
-        np.vstack([np.hstack(means), np.zeros_like(unbiased)]),
+        np.vstack([np.hstack(means), beyond]),
         np.vstack([biased, unbiased]),
         np.log(weights),
         np.arange(len(weights)) >= tuning.draws,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddbias_llm.core.additive.bases import Basis, Levels, Line, Smooth
+from ddbias_llm.core.additive.links import Link
 from ddbias_llm.core.additive.priors import Tuning
 from ddbias_llm.core.learner import VIEW_KINDS, Array, kind_of
 
@@ -24,7 +25,7 @@ def own_blocks(latent: Array) -> dict[str, Array]:
     return {"shift": np.ones((len(latent), 1)), FIRST_PASS: latent[:, None]}
 
 
-def make_terms(blocks: Mapping[str, Array], tuning: Tuning) -> Iterator[tuple[str, Term]]:
+def make_terms(blocks: Mapping[str, Array], link: Link, tuning: Tuning) -> Iterator[tuple[str, Term]]:
     """Each with the name of its prior."""
     categories = sum(kind_of(name) == "category" for name in blocks)
     for name, block in blocks.items():
@@ -32,6 +33,9 @@ def make_terms(blocks: Mapping[str, Array], tuning: Tuning) -> Iterator[tuple[st
         if name == FIRST_PASS:
             yield "slope", Term("slope", name, Line.of(block))
             yield "curve", Term("curve", name, Smooth.of(block, tuning.curve_width))
+            for end, value in link.ends.items():
+                if end in tuning.priors and (block == value).any():
+                    yield end, Term("curve", name, Levels(np.array([value])))
         elif kind in (*VIEW_KINDS, "content"):
             yield name if name in tuning.priors else kind, Term(kind, name, Smooth.of(block, tuning.width))
         elif kind == "judges":
