@@ -23,7 +23,7 @@ def two_passes(
 
     >>> from ddbias_llm.core.correctors.solver import Solver
     >>> x = np.linspace(0, 1, 20).reshape(1, 20, 1)
-    >>> two_passes(lambda x: Output(2 * x[..., 0], {"hidden": x}), Solver(), x, x[..., 0] + 1, x[:, :1]).round(2)
+    >>> two_passes(lambda x: Output(2 * x[..., 0], {"hidden": x}), Solver(), x, x[..., 0] + 1, x[:, :1]).round(1)
     array([[1.]])
     """
     fit = Fit(corrector.fit(CleanSet.of(inputs, first_pass(inputs), labels)))

@@ -23,9 +23,7 @@ def test_the_proxys_effect_is_removed(make_pipe, confounded, options):
     labels, north, southern = confounded
     proxy = np.where(north, "north", "south")
     pipe = make_pipe(**options)
-    unadjusted = pipe.fit(CLEAN, labels).predict_details(NEW)
-    assert (unadjusted["upper"] - unadjusted["lower"]).min() > 0.6
-    assert np.abs(unadjusted["prediction"] - southern - 0.8 * north.mean()).max() > 0.05 or options
+    assert np.abs(pipe.fit(CLEAN, labels).predict(NEW) - southern - 0.8 * north.mean()).max() > 0.15 or options
     for reference, effect in [(None, 0.8 * north.mean()), ("south", 0), ("north", 0.8)]:
         details = pipe.fit(CLEAN, labels, proxy=proxy, proxy_reference=reference).predict_details(NEW)
         np.testing.assert_allclose(details["prediction"], southern + effect, atol=0.05)

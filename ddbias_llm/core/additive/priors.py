@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats.qmc import Sobol
 
-from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.core.learner import Array, Flags, Indices, kind_of
 
 
 class Prior(NamedTuple):
@@ -69,6 +69,11 @@ class Tuning:
     draws: int = 64
     no_bias: float = 0.5  # the prior probability that the first pass needs no correction
     no_bias_beside_states: float = 0.4  # their wide prior already makes a bias hard to prove
+    # Past this many examples a faint bias can be told from none, as it must where labels are noisy. So with hidden
+    # states the odds of no bias then fall, and up to a share of the draws take the states to tell little.
+    few: int = 15
+    faint_share: float = 1 / 6
+    faintness: float = 0.04
     shrinkage: float = 0.5  # up to this share of the first pass's spread is expected to be noise
     beyond_ends: float = 2.5  # deviations of the residuals, by which a first pass at an end may lie past it
     line_limit: float = 3.0  # in deviations
@@ -85,13 +90,15 @@ class Tuning:
         priors = {name: {kind: Prior(*prior) for kind, prior in table.items()} for name, table in tables.items()}
         return cls(**{**record, **priors})
 
-    def priors_for(self, present: Collection[str]) -> tuple[Mapping[str, Prior], float]:
-        """The terms' priors and that of no bias, where the examples differ in these kinds of terms."""
+    def priors_for(self, present: Collection[str], examples: int) -> tuple[Mapping[str, Prior], float, float]:
+        """The terms' priors, that of no bias, and the share of faint draws, where the examples differ in these kinds."""
         if "fields" in present and "content" not in present:
-            return {**self.priors, **self.without_text}, self.no_bias
+            return {**self.priors, **self.without_text}, self.no_bias, 0
         if "hidden" in present:
-            return {**self.priors, **self.beside_states}, self.no_bias_beside_states
-        return self.priors, self.no_bias
+            scarcity = min(self.few / examples, 1)
+            odds = scarcity**2 * self.no_bias_beside_states / (1 - self.no_bias_beside_states)
+            return {**self.priors, **self.beside_states}, odds / (1 + odds), self.faint_share * (1 - scarcity)
+        return self.priors, self.no_bias, 0
 
 
 class Draws(NamedTuple):
@@ -117,7 +124,7 @@ def draw_priors(
     # Of what is kept of the first pass, any share may be better told by the other judges.
     expected = {"slope": spread * (kept * (1 - to_jury) - 1), "jury": spread * kept * to_jury}
     present = {kind for kind, own in zip(kinds, columns, strict=True) if own.any()}
-    priors, no_bias = tuning.priors_for(present)
+    priors, no_bias, faint = tuning.priors_for(present, len(columns[0]))
     means, variances, typical = [], [], []
     for number, (kind, own) in enumerate(zip(kinds, columns, strict=True)):
         prior, sizes, powers = priors[kind], points[:, 2 + number], points[:, 2 + len(kinds) + number]
@@ -125,6 +132,8 @@ def draw_priors(
         strength = (own**2).mean(0) + 1e-12
         shape = strength ** (prior.leading * powers[:, None])
         shape *= strength.sum() / (shape @ strength).clip(min=1e-300)[:, None]
+        if kind_of(kind) == "hidden":
+            shape[round((1 - faint) * tuning.draws) :] *= tuning.faintness
         variances.append(shape * median * np.exp(prior.log_deviation * ndtri(sizes))[:, None])
         means.append(np.outer(expected.get(kind, np.zeros(tuning.draws)), np.ones(own.shape[1])))
         typical.append(np.full(own.shape[1], median))
