@@ -91,7 +91,7 @@ class Tuning:
         return cls(**{**record, **priors})
 
     def priors_for(self, present: Collection[str], examples: int) -> tuple[Mapping[str, Prior], float, float]:
-        """The terms' priors, that of no bias, and the share of faint draws, where the examples differ in these kinds."""
+        """The terms' priors, that of no bias, and the share of faint draws, given the kinds of terms that vary."""
         if "fields" in present and "content" not in present:
             return {**self.priors, **self.without_text}, self.no_bias, 0
         if "hidden" in present:
