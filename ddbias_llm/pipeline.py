@@ -1,7 +1,7 @@
 """DDbiasPipeline. A prediction is five steps: rows, a first pass, features, a second pass, and a table."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from numbers import Integral
 from pathlib import Path
@@ -22,23 +22,26 @@ from ddbias_llm.core.mean import MeanEstimate
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.details import FLAGS, TERM_PREFIX, RowWarnings, as_details, warn_of_labels, warn_of_mass
 from ddbias_llm.data.examples import Confounded, Examples, by_examples
-from ddbias_llm.data.rows import Prompt, Rows, as_column, as_items, as_table, check_within
+from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.rows import Prompt, Rows, as_column, as_items, as_labels, as_table, check_within
 from ddbias_llm.data.schema import Schema
 from ddbias_llm.errors import InputError, check_choice, check_count, warn
 from ddbias_llm.evaluation.cases import Cases
 from ddbias_llm.evaluation.evaluation import Evaluation
-from ddbias_llm.features.base import Featurizer, with_features
+from ddbias_llm.features.base import Featurizer
 from ddbias_llm.features.confounded import ConfoundedDirection
 from ddbias_llm.features.embedder import load_embedder
 from ddbias_llm.features.hidden import HiddenStates
 from ddbias_llm.io import saved
 from ddbias_llm.methods import SECOND_PASSES, Method
 from ddbias_llm.models.backend import Backend
-from ddbias_llm.models.language_model import LanguageModel, PromptedModel
+from ddbias_llm.models.language_model import MODELS, LanguageModel
 from ddbias_llm.models.prompts.settings import PromptSettings, Resolved
-from ddbias_llm.models.scorers import FIRST_PASSES, make_scorer
+from ddbias_llm.models.replying import ReplySettings
+from ddbias_llm.models.scorers import FIRST_PASSES, Alone, GivenScores, InContext, Scorer
 from ddbias_llm.models.served.model import ServedModel
 from ddbias_llm.models.served.server import Server
+from ddbias_llm.pairs import make_order, with_sides
 from ddbias_llm.selection.suggestion import candidates, most_informative
 from ddbias_llm.steps import Steps
 
@@ -46,6 +49,7 @@ Loaded = TypeVar("Loaded")
 
 DEFAULT_NEIGHBOURS = 8
 MAX_SHOWN_EXAMPLES = 500
+_ANY = (-1e150, 1e150)
 LOADING = ("tokenizer", "device", "device_map", "dtype", "revision")
 ROUTED = dict.fromkeys(("scores", "context", "covariates"), True)  # what scikit-learn passes on without being asked
 
@@ -66,6 +70,15 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         The alternative to `template`: a request, which may name fields, put through the model's chat template.
     scale, step
         The numbers that the model may write: (low, high) and their spacing.
+    choices
+        In place of `scale`: the words that the model may write. Those of a list count 0, 1, 2 and so on; a dict gives
+        their values. Labels and scores may be the words or the values.
+    swap
+        Two fields that hold rival texts. The model is asked in both orders, and exchanging them mirrors every result.
+    reply, max_reply_tokens
+        "probabilities" weighs the model's next tokens. With "text" it writes up to so many, and its answer is read.
+    score_pattern
+        A regular expression that finds the answer in a reply or a score, in place of the usual forms.
     label_range
         The labels' (low, high), where it is not the scale's. Results are in these units and clipped to them.
     first_pass
@@ -122,6 +135,11 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         revision: str | None = None,
         embedder: Any = None,
         device_map: Any = None,
+        choices: Sequence[str] | Mapping[str, float] | None = None,
+        swap: tuple[str, str] | None = None,
+        reply: str = "probabilities",
+        max_reply_tokens: int | None = None,
+        score_pattern: str | None = None,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
@@ -140,6 +158,11 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self.revision = revision
         self.embedder = embedder
         self.device_map = device_map
+        self.choices = choices
+        self.swap = swap
+        self.reply = reply
+        self.max_reply_tokens = max_reply_tokens
+        self.score_pattern = score_pattern
 
     def fit(
         self,
@@ -162,17 +185,17 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         `scores` that you already have, on the scale, take the place of the model's first pass, here and from then on.
         In a table of several judges' scores, the first column is the first pass. `context` is what each text answers.
         `covariates` is a table of numbers or categories whose effect, unlike a proxy's, is kept. Later calls need
-        whichever of these three you give here.
+        whichever of these three you give here. Scores and labels may be replies, such as "Score: 4" or "PASS".
 
         `confounded` is (texts, labels) that you have in plenty and do not trust. They show which features matter.
         """
         columns = {"scores": scores, "context": context, "covariates": covariates}
-        examples = Examples.of(texts, labels, self._settings().fields, groups, proxy, proxy_reference, **columns)
+        examples = Examples.of(texts, labels, *self._layout(), groups, proxy, proxy_reference, **columns)
         self._warned: set[str] = set()
         return self._adopt(self._fitted_on(examples, confounded))
 
     def predict(self, texts: Any, *, scores: Any = None, context: Any = None, covariates: Any = None) -> Array:
-        """Corrected predictions in input order; NaN for an empty text. `texts` may hold `Prompt`s."""
+        """Corrected predictions in input order; NaN for an empty or unread row. `texts` may hold `Prompt`s."""
         return self._details(self._rows(texts, scores, context, covariates))["prediction"].to_numpy(copy=True)
 
     def predict_details(
@@ -188,6 +211,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         explain: bool = False,
     ) -> pd.DataFrame:
         """first_pass, correction, prediction, its interval (lower, upper) at `level`, and numeric_mass.
+
+        With `swap` there is also position_bias: how far the model leans to the higher answer, whatever the order.
 
         `flag_far` adds the column `far`, for texts that are unlike every clean example. `flag_rows` adds `far` and
         `shortened`, in place of the warnings about rows, for a caller that predicts in parts and counts them itself.
@@ -215,7 +240,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     ) -> float:
         """R² of the predictions for the texts `X` against the labels `y`."""
         predictions = self.predict(X, scores=scores, context=context, covariates=covariates)
-        return r2_score(y, predictions, sample_weight=sample_weight)
+        labels = as_labels(as_column(y, "labels", len(predictions)), self._layout()[1].on_any_scale())
+        return r2_score(labels, predictions, sample_weight=sample_weight)
 
     def evaluate(
         self,
@@ -238,9 +264,11 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             return Evaluation(fit, Cases.of_clean_set(fit, clean), clean, clean, by, steps.parameters["seed"])
         if texts is None or labels is None:
             raise InputError("A test set needs both texts and labels; groups, scores and the rest describe its rows.")
-        test = Examples.of(texts, labels, steps.prompt.wording.fields, groups, **columns)
-        test = _checked(test, steps.method, steps.schema, steps.prompt).without(clean)
-        cases = Cases.of_test_set(fit, clean, test, steps.first_pass(test.rows))
+        test = Examples.of(texts, labels, *self._layout(), groups, **columns)
+        check_within(test.labels, test.rows.names, *steps.prompt.label_range)
+        test = steps.prepared(test).without(clean)
+        test, scored = test.answered(steps.scorer.score(test.rows))
+        cases = Cases.of_test_set(fit, clean, test, steps.with_features(test.rows, scored))
         steps.warn_of_shortening()
         return Evaluation(fit, cases, clean, test, by, steps.parameters["seed"])
 
@@ -274,8 +302,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         steps, examples, fit = self._fitted("save")
         directions = [one.direction for one in steps.featurizers if isinstance(one, ConfoundedDirection)]
         parts = examples, fit.clean.first, fit.clean.narrow, next(iter(directions), None), fit.corrector.state()
-        probe = steps.probe(examples.rows.texts[0])
-        saved.write(Path(folder), saved.SavedFit(steps.parameters, steps.method, steps.schema, probe, *parts))
+        saved.write(Path(folder), saved.SavedFit(steps.parameters, steps.method, steps.schema, steps.rounding, *parts))
 
     @classmethod
     def load(
@@ -289,21 +316,19 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         dtype: Any = None,
         batch_size: int | None = None,
         device_map: Any = None,
+        score_pattern: str | None = None,
     ) -> Self:
         """A saved pipeline, fitted as it was. `model` and the rest supply what had no name, or has moved."""
-        kept = saved.read(Path(folder), {"model": model, "tokenizer": tokenizer, "embedder": embedder})
+        given = {"model": model, "tokenizer": tokenizer, "embedder": embedder, "score_pattern": score_pattern}
+        kept = saved.read(Path(folder), given)
         pipe = cls(**kept.parameters, device=device, device_map=device_map, dtype=dtype, batch_size=batch_size)
-        steps = pipe._build(kept.examples, kept.schema, kept.method)
-        if not kept.probe.matches(steps.probe(kept.examples.rows.texts[0]), steps.prompt.label_range):
-            raise InputError(
-                f"{folder} was fitted with another model, tokenizer or embedder than this one (it was {kept.source}); "
-                "load it with that, or fit again."
-            )
+        steps = pipe._build(kept.examples, kept.schema, kept.method, seen=kept.first.values[0])
+        kept.check_model(folder, steps.distance_from(kept.first) / max(kept.rounding, steps.rounding))
         if kept.direction is not None:
             steps.featurizers.append(ConfoundedDirection(kept.direction))
         clean = replace(kept.examples.as_clean_set(kept.first, steps.prompt.label_range), narrow=kept.narrow)
         corrector = pipe._corrector(steps).restore(clean, kept.corrector)
-        return pipe._adopt(replace(steps, fit=Fit(corrector, kept.method.even_noise)))
+        return pipe._adopt(replace(steps, fit=steps.order.fit(corrector, kept.method.even_noise)))
 
     def __sklearn_clone__(self) -> Self:
         """Clones share the model, however late it is loaded, where the default would copy it."""
@@ -327,13 +352,13 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             None if context is None else as_column(context, "values of context", len(items)),
             None if covariates is None else as_table(covariates, "covariates", len(items)),
         )
-        for examples, positions in by_examples(items, lambda: self._settings().fields):
+        for examples, positions in by_examples(items, lambda pairs: Examples.of_pairs(pairs, *self._layout())):
             if isinstance(examples, Examples):
                 steps = self._fitted_on(examples)
             else:
                 steps = self._steps if examples == "fitted" and hasattr(self, "_steps") else self._build(None, Schema())
             own = (None if column is None else column.iloc[positions] for column in columns)
-            rows = steps.schema.conform(Rows.of(queries.iloc[positions], steps.prompt.wording.fields, *own))
+            rows = steps.conform(Rows.of(queries.iloc[positions], steps.prompt.wording.fields, *own))
             yield steps, rows, pd.Series(positions, items.index[positions], dtype=int)
 
     def _details(
@@ -347,7 +372,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         for steps, rows, positions in parts:
             tables.append(as_details(steps.details(rows, level, explain, self._once()).set_axis(positions.index)))
             if not quiet:
-                RowWarnings().add(tables[-1]).warn(steps.scorer.model.window)
+                RowWarnings().add(tables[-1], rows.blank).warn(steps.scorer.model.window)
             order += list(positions)
         return pd.concat(tables).iloc[np.argsort(order)]
 
@@ -363,14 +388,24 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             raise InputError("confounded rows inform 'solve', so they do not apply with second_pass='prompt'.")
         schema = Schema.of(examples.rows)
         self._check(schema)
-        prompt = self._settings().resolve(examples.labels, self._once())
-        examples = _checked(examples, self._method, schema, prompt)
-        steps = self._build(examples, schema, prompt=prompt)
+        settings = self._settings()
+        prompt = settings.resolve(examples.labels, self._once())
+        check_within(examples.labels, examples.rows.names, *prompt.label_range)
+        # A scale that was guessed from the labels sets no bounds to the scores.
+        steps = self._build(examples, schema, prompt=prompt, seen=np.array([] if settings.states_range else _ANY))
+        examples = steps.prepared(examples)
+        examples, scored = examples.answered(steps.scorer.score_clean(examples))
+        steps = replace(
+            steps,
+            examples=examples,
+            scorer=self._scorer(steps.scorer.model, prompt, examples, schema, scored.values[0]),
+        )
         if confounded is not None:
-            plenty = Confounded.of(confounded, steps.prompt.wording.fields, examples, self.seed)
+            plenty = Confounded.of(confounded, *self._layout(), examples, self.seed)
             steps.featurizers.append(ConfoundedDirection.learn(steps.read(plenty.rows), plenty.labels[None]))
-        first = with_features(steps.featurizers, examples.rows, steps.scorer.score_clean(examples))
-        fit = Fit(self._corrector(steps).fit(examples.as_clean_set(first, prompt.label_range)), steps.method.even_noise)
+        first = steps.with_features(examples.rows, scored)
+        corrector = self._corrector(steps).fit(examples.as_clean_set(first, prompt.label_range))
+        fit = steps.order.fit(corrector, steps.method.even_noise)
         warn_of_labels(fit, examples.rows.names)
         warn_of_mass(first.confidence, self._once())
         steps.warn_of_shortening()
@@ -393,37 +428,66 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     # From the arguments to the steps. Torch is imported last, so that no mistake waits for it.
 
     def _build(
-        self, examples: Examples | None, schema: Schema, method: Method | None = None, prompt: Resolved | None = None
+        self,
+        examples: Examples | None,
+        schema: Schema,
+        method: Method | None = None,
+        prompt: Resolved | None = None,
+        seen: Array | None = None,
     ) -> Steps:
+        """`seen` is the clean examples' first pass."""
         settings, method = self._settings(), method or self._method
         if prompt is None:
             self._check(schema)
             prompt = settings.resolve(None, self._once())
-        model = self._language_model(prompt, method, fitting=examples is not None)
-        scorer = make_scorer(
-            model, prompt, examples, scored=bool(schema.judges), first_pass=self.first_pass, seed=self.seed
-        )
+        order = make_order(self.swap, prompt, schema)
+        model = order.model(self._language_model(prompt, method, fitting=examples is not None))
         vectors: Featurizer = HiddenStates(model)
         if self.embedder is not None:
-            vectors = self._load(load_embedder, self.embedder, device=self.device, mean_pooling=method.mean_pooling)
+            embedder = self._load(load_embedder, self.embedder, device=self.device, mean_pooling=method.mean_pooling)
+            vectors = order.featurizer(embedder)
+        featurizers = [vectors, *map(order.featurizer, method.featurizers(schema))]
         parameters = self.get_params(deep=False) | asdict(prompt.as_settings(settings))
-        return Steps(parameters, method, prompt, schema, scorer, [vectors, *method.featurizers(schema)], examples)
+        scorer = self._scorer(model, prompt, examples, schema, seen)
+        return Steps(parameters, method, prompt, schema, order, scorer, featurizers, examples)
+
+    def _scorer(
+        self, model: LanguageModel, prompt: Resolved, examples: Examples | None, schema: Schema, seen: Array | None
+    ) -> Scorer:
+        if schema.judges:
+            return GivenScores(model, prompt, np.zeros(0) if seen is None else seen)
+        return InContext(model, examples, self.seed) if examples and self.first_pass == "context" else Alone(model)
 
     def _corrector(self, steps: Steps) -> Corrector:
-        options: dict[str, Any] = {"neighbours": self.neighbours, "balance_signs": True, "seed": self.seed}
-        learner = steps.scorer.model.residual_learner
-        return steps.method.corrector(self.second_pass, *([ResidualPrompt(learner, **options)] if learner else []))
+        model, prompts = steps.scorer.model, []
+        if model.residual_learner and (self.second_pass == "prompt" or not model.frugal):
+            options: dict[str, Any] = {"neighbours": self.neighbours, "balance_signs": True, "seed": self.seed}
+            prompts.append(ResidualPrompt(model.residual_learner, **options))
+        elif self.second_pass == "prompt":
+            raise InputError("This tokenizer cannot write the digits 0 to 6 of a residual prompt; use 'solve'.")
+        return steps.order.corrector(steps.method.corrector(self.second_pass, *prompts))
 
     def _settings(self) -> PromptSettings:
-        own = PromptSettings(self.template, self.instruction, self.scale, self.step, self.label_range)
+        return with_sides(self._worded(), self.swap)
+
+    def _worded(self) -> PromptSettings:
+        own = PromptSettings(self.template, self.instruction, self.scale, self.step, self.label_range, self.choices)
         return own.over(self._load(PromptSettings.recorded, self.model, revision=self.revision))
+
+    def _layout(self) -> tuple[Sequence[str], ReplyReader]:
+        """A labelled row's fields, and the reader of its label."""
+        settings = self._settings()
+        return settings.fields, settings.label_reader
+
+    def _replies(self) -> ReplySettings:
+        return ReplySettings(self.reply, self.max_reply_tokens, self.score_pattern)
 
     def _language_model(self, prompt: Resolved, method: Method, fitting: bool) -> LanguageModel:
         if self.model is None or isinstance(self.model, LanguageModel):
             return self.model or LanguageModel()
         backend: Backend
         if isinstance(self.model, ServedModel):
-            backend = self._load(Server, self.model)
+            backend = self._load(Server, self.model, reply=self.reply)
         else:
             from ddbias_llm.models.local.loading import load_model
 
@@ -434,7 +498,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
                 "The server gives no hidden states, so the correction sees only a text's length, style and spelling. "
                 "An embedder (--embedder), such as sentence-transformers/all-MiniLM-L6-v2, adds its meaning."
             )
-        return PromptedModel(backend, prompt, states=states, batch_size=self.batch_size)
+        return MODELS[self.reply](backend, prompt, self._replies(), states=states, batch_size=self.batch_size)
 
     def _check(self, schema: Schema) -> None:
         if schema.judges and self.first_pass == "context":
@@ -447,6 +511,12 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             for name in (*LOADING, "batch_size"):
                 if getattr(self, name) is not None and not (name == "device" and self.embedder is not None):
                     raise InputError(f"{name} applies to a model that runs in this process, and there is none.")
+        if self._replies().kind == "text" and schema.judges:
+            raise InputError(
+                "reply='text' does not apply where your own scores are the first pass; they may be replies."
+            )
+        if self.swap and not schema.judges and self._worded() != self._settings():
+            raise InputError("With swap, give an instruction or a template that names both fields and the answers.")
         check_choice("first_pass", self.first_pass, FIRST_PASSES)
         check_choice("second_pass", self.second_pass, SECOND_PASSES)
         if self.neighbours != "all":
@@ -469,11 +539,6 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     def _once(self) -> set[str]:
         """The warnings that have been given since the last fit, and are not repeated."""
         return self.__dict__.setdefault("_warned", set())
-
-
-def _checked(examples: Examples, method: Method, schema: Schema, prompt: Resolved) -> Examples:
-    check_within(examples.labels, examples.rows.names, *prompt.label_range)
-    return method.without_twins(replace(examples, rows=schema.conform(examples.rows)))
 
 
 # For a long run, which must be finished as it was begun

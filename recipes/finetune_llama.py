@@ -54,7 +54,7 @@ def main(
     elif train and not (task or data):
         if group and not exclude:
             raise InputError("--group says which rows go with those of --exclude, but nothing is excluded.")
-        rows = own_table(train, exclude or [], label_column, group, text, settings.fields)
+        rows = own_table(train, exclude or [], label_column, group, text, settings)
     else:
         raise InputError("Give either --task, with --data if you have it, or your own table with --train.")
 
@@ -86,16 +86,16 @@ def built_task(
 
 
 def own_table(
-    path: Path, exclude: list[Path], label_column: str, group: str | None, text: TextOptions, fields: tuple[str, ...]
+    path: Path, exclude: list[Path], label_column: str, group: str | None, text: TextOptions, settings: PromptSettings
 ) -> Dataset:
-    grouping = [group] if group else []
+    grouping, fields = [group] if group else [], settings.fields
     table, inputs = text.read(path, fields, [label_column, *grouping])
     held_out = []
     for other, rows in (text.read(file, fields, grouping) for file in exclude):
         held_out.append(rows)
         if group:
             held_out.append(inputs[table.column(group).isin(set(other.column(group)) - {""})])
-    return training_set(inputs, table.numbers(label_column), held_out)
+    return training_set(inputs, table.answers(label_column), held_out, settings.label_reader)
 
 
 if __name__ == "__main__":

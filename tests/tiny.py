@@ -32,6 +32,7 @@ ARCHITECTURES = {
     "gpt_neox": _DENSE,
     "phi": _DENSE,
     "phi3": _GROUPED,
+    "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},
     "bloom": {**_COMMON, "num_attention_heads": 4},
     "mamba": {**_COMMON, "state_size": 4},
 }

@@ -22,7 +22,7 @@ from ddbias_llm.finetune.data import training_set
 from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.finetune.training import finetune
 
-LARGER_READERS = ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-1.7B")
+LARGER_READERS = ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM3-3B")
 
 app = new_app()
 

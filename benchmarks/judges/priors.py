@@ -75,7 +75,8 @@ def log_ratios(data: JudgeSet, tunings: list[Tuning], draws: int) -> Array:
         steps = steps_of(
             DDbiasPipeline(None, scale=data.scale).fit(table["text"][:2], labels[:2], **every_column(table[:2]))
         )
-    first = steps.first_pass(steps.schema.conform(Rows.of(table["text"], ["text"], **every_column(table))))
+    rows = steps.conform(Rows.of(table["text"], ["text"], **every_column(table)))
+    first = steps.with_features(rows, steps.scorer.score(rows))
     totals = np.zeros((1 + len(tunings), len(SIZES)))
     for column, size in enumerate(SIZES):
         for seed in range(FIRST_SEED, FIRST_SEED + draws):

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -59,9 +61,13 @@ class PromptOptions:
     scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers that the model may write.")] = None
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None
     label_range: Annotated[Ends, Option(metavar="LOW HIGH", help="The labels' range, if it is not the scale.")] = None
+    choices: Annotated[
+        str | None, Option(help="In place of a scale, words: no,yes counts 0 and 1; poor=1,fair=2 gives the values.")
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         return {
+            "choices": None if self.choices is None else parse_choices(self.choices),
             "template": _text("template", self.template, self.template_file),
             "instruction": _text("instruction", self.instruction, self.instruction_file),
             "scale": self.scale,
@@ -69,10 +75,14 @@ class PromptOptions:
             "label_range": self.label_range,
         }
 
-    def fields(self, model: Any, revision: str | None) -> tuple[str, ...]:
-        from ddbias_llm.models.prompts.settings import PromptSettings
 
-        return PromptSettings(**self.arguments()).over(PromptSettings.recorded(model, revision)).fields
+@dataclass
+class ReplyOptions:
+    swap: Annotated[
+        tuple[str, str] | None, Option(metavar="A B", help="Two fields with rival texts, to judge in both orders.")
+    ] = None
+    reply: Annotated[str, Option(help="probabilities, or text to read what the model writes.")] = "probabilities"
+    max_reply_tokens: Annotated[int | None, Option(help="How much it may write. By default 2,048.")] = None
 
 
 @dataclass
@@ -131,6 +141,21 @@ class CleanOptions:
 def column_names(given: list[str] | None) -> list[str]:
     """From an option that is repeated, or that lists them with commas."""
     return [name.strip() for value in given or [] for name in value.split(",")]
+
+
+def parse_choices(given: str) -> list[str] | dict[str, float]:
+    """
+    >>> parse_choices("no, yes"), parse_choices("A=0,A=B=0.5")
+    (['no', 'yes'], {'A': 0.0, 'A=B': 0.5})
+    """
+    words = column_names([given])
+    pairs = [word.rpartition("=") for word in words]
+    if not any(sign and re.fullmatch(r"[-+\d. ]+", value) for _, sign, value in pairs):
+        return words
+    with suppress(ValueError):
+        if len(values := {word.strip(): float(value) for word, _, value in pairs}) == len(words):
+            return values
+    raise InputError(f"--choices {given} must give each word one value, as in poor=1,fair=2, or give none any.")
 
 
 def _is_group(annotation: Any) -> bool:

@@ -24,9 +24,11 @@ def predict(
     """Append corrected predictions, with intervals, to the rows of a table."""
     from ddbias_llm.core.intervals import examples_needed
     from ddbias_llm.io.tables import open_table
-    from ddbias_llm.jobs.job import check_destination, method_for, predict_file
+    from ddbias_llm.jobs.job import check_destination, method_for, predict_file, resumable
     from ddbias_llm.jobs.processes import Processes
     from ddbias_llm.jobs.queries import Queries
+    from ddbias_llm.jobs.reply_log import keeping_replies
+    from ddbias_llm.pairs import POSITION_BIAS
 
     examples_needed(level)
     with Processes.joined() as processes:
@@ -34,6 +36,8 @@ def predict(
         processes.check([input, *files.paths], source.loading.device_map)
         check_destination(output, [input, *files.paths], resume, processes)
         with open_table(input, files.columns.names, source.text.encoding) as file:
-            queries = Queries(file, files.fitted_columns(), output, flag_far=flag_far, explain=explain)
-            pipe, _ = files.pipeline(method=method_for(output, resume, processes))
-            predict_file(pipe, queries, level, output, resume, processes)
+            extra = [POSITION_BIAS] * files.swapped + ["far"] * flag_far
+            queries = Queries(file, files.fitted_columns(), output, extra=extra, explain=explain)
+            with keeping_replies(resumable(output), resume):
+                pipe, _ = files.pipeline(method=method_for(output, resume, processes))
+                predict_file(pipe, queries, level, output, resume, processes)

@@ -1,14 +1,31 @@
 """How every command meets its user: warnings as plain lines, and a mistake as one message with exit status 2."""
 
 import os
+import re
 import sys
 import warnings
-from functools import cache, partial
+from collections import defaultdict
 from typing import Any
 
 import typer
 
 from ddbias_llm.errors import InputError
+
+MOST_OF_A_KIND = 5
+
+
+class _Warnings:
+    """A long run predicts many times. So each line is shown once, and only a few that differ in their rows."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, set[str]] = defaultdict(set)
+
+    def show(self, message: Any, *_: Any, **__: Any) -> None:
+        shown = self._shown[re.sub(r"rows? .*|\d", "", str(message), flags=re.S)]
+        if str(message) not in shown and len(shown) < MOST_OF_A_KIND:
+            shown.add(str(message))
+            last = " Further warnings like this one are not shown." * (len(shown) == MOST_OF_A_KIND)
+            print(f"Warning: {message}{last}", file=sys.stderr)
 
 
 def new_app(**options: Any) -> typer.Typer:
@@ -19,8 +36,7 @@ def run(app: typer.Typer) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
-        show = cache(partial(print, file=sys.stderr))  # each line once, though a long run predicts many times
-        warnings.showwarning = lambda message, *_, **__: show(f"Warning: {message}")
+        warnings.showwarning = _Warnings().show
         try:
             app()
         except (InputError, OSError) as error:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ddbias_llm.cli.models import ModelOptions
-from ddbias_llm.cli.options import CleanOptions, MethodOptions, PromptOptions, TextOptions, column_names
+from ddbias_llm.cli.options import CleanOptions, MethodOptions, PromptOptions, ReplyOptions, TextOptions, column_names
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
     from ddbias_llm.io.tables import Table
     from ddbias_llm.io.tables.columns import InputColumns
     from ddbias_llm.methods import Method
+    from ddbias_llm.models.prompts.settings import PromptSettings
     from ddbias_llm.pipeline import DDbiasPipeline
 
 Fitted = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
@@ -28,19 +29,23 @@ class PipelineOptions:
     score_column: Annotated[
         list[str] | None, Option(help="Scores that you already have, to be corrected. Repeat it for further judges.")
     ] = None
+    score_pattern: Annotated[
+        str | None, Option(help="A regular expression whose group is the answer in a score or a reply.")
+    ] = None
     context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None
     covariate: Annotated[
         list[str] | None, Option(help="A column of numbers or categories that every row has. May be repeated.")
     ] = None
     text: TextOptions
     prompt: PromptOptions
+    replies: ReplyOptions
     method: MethodOptions
 
     def using(self, fitted: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
         loading = self.loading.arguments()
         if fitted:
-            decided = (self.clean, self.prompt, self.method, self.loading.revision)
-            if decided != (None, PromptOptions(), MethodOptions(), None):
+            decided = (self.clean, self.prompt, self.replies, self.method, self.loading.revision)
+            if decided != (None, PromptOptions(), ReplyOptions(), MethodOptions(), None):
                 raise InputError("With --fitted, the clean examples, prompt, method and revision are the saved ones.")
         elif not (loading["model"] or loading["embedder"] or self.score_column):
             raise InputError(
@@ -92,7 +97,7 @@ class PipelineFiles:
         label, group = self.source.examples.label_column, self.source.examples.group
         table = self._table(path, [*columns.names, label, *filter(None, [group, *others])])
         return table, columns.arguments(table) | {
-            "labels": table.numbers(label),
+            "labels": table.answers(label),
             "groups": table.column(group) if group else None,
         }
 
@@ -102,11 +107,14 @@ class PipelineFiles:
         """With the clean table, which must have the `needed` column."""
         from ddbias_llm.pipeline import DDbiasPipeline, use_method
 
-        source, loading = self.source, self.source.loading.arguments()
+        source = self.source
+        loading: dict[str, Any] = source.loading.arguments() | {"score_pattern": source.score_pattern}
         if self.fitted:
             del loading["revision"]
             return DDbiasPipeline.load(self.fitted, **loading), None
-        pipe = DDbiasPipeline(**loading, **source.prompt.arguments(), **source.method.arguments())
+        pipe = DDbiasPipeline(
+            **loading, **source.prompt.arguments(), **vars(source.replies), **source.method.arguments()
+        )
         if method:
             use_method(pipe, method)
         if source.clean is None:
@@ -116,16 +124,28 @@ class PipelineFiles:
         proxy = table.values(proxies) if proxies else None
         if source.examples.confounded:
             plenty, texts = source.text.read(source.examples.confounded, self.fields, [source.examples.label_column])
-            rows["confounded"] = texts, plenty.numbers(source.examples.label_column)
+            rows["confounded"] = texts, plenty.answers(source.examples.label_column)
         return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference()), table
 
-    @cached_property
+    @property
     def fields(self) -> tuple[str, ...]:
+        return self._layout[0].fields
+
+    @property
+    def swapped(self) -> bool:
+        return self._layout[1]
+
+    @cached_property
+    def _layout(self) -> tuple["PromptSettings", bool]:
         from ddbias_llm.io import saved
+        from ddbias_llm.models.prompts.settings import PromptSettings
+        from ddbias_llm.pairs import with_sides
 
         if self.fitted:
-            return saved.fields(self.fitted)
-        return self.source.prompt.fields(self.source.loading.arguments()["model"], self.source.loading.revision)
+            return saved.layout(self.fitted)
+        source, swap = self.source, self.source.replies.swap
+        recorded = PromptSettings.recorded(source.loading.arguments()["model"], source.loading.revision)
+        return with_sides(PromptSettings(**source.prompt.arguments()).over(recorded), swap), bool(swap)
 
     def _table(self, path: Path, columns: list[str]) -> "Table":
         from ddbias_llm.io.tables import read_table

@@ -26,6 +26,7 @@ class Output:
     values: Array  # [batch, m]
     features: Mapping[str, Array] = field(default_factory=dict)  # each [batch, m, width]
     confidence: Array | None = None  # [batch, m], passed on to the caller untouched
+    notes: Mapping[str, Array] = field(default_factory=dict)  # further columns of that kind
 
     @property
     def views(self) -> dict[str, Array]:
@@ -44,11 +45,13 @@ class Output:
         features = {name: np.concatenate([part.features[name] for part in parts], 1) for name in parts[0].features}
         confidence = [part.confidence for part in parts if part.confidence is not None]
         values = np.concatenate([part.values for part in parts], 1)
-        return cls(values, features, np.concatenate(confidence, 1) if len(confidence) == len(parts) else None)
+        notes = {name: np.concatenate([part.notes[name] for part in parts], 1) for name in parts[0].notes}
+        return cls(values, features, np.concatenate(confidence, 1) if len(confidence) == len(parts) else None, notes)
 
     def take(self, rows: Indices) -> "Output":
-        features = {name: block[:, rows] for name, block in self.features.items()}
-        return Output(self.values[:, rows], features, None if self.confidence is None else self.confidence[:, rows])
+        features, notes = ({name: part[:, rows] for name, part in own.items()} for own in (self.features, self.notes))
+        confidence = None if self.confidence is None else self.confidence[:, rows]
+        return Output(self.values[:, rows], features, confidence, notes)
 
     def of_problem(self, number: int) -> tuple[Array, dict[str, Array]]:
         """The values and features of one problem of the batch."""

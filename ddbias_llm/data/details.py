@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.intervals import examples_needed
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Flags
 from ddbias_llm.core.two_passes import Fit
-from ddbias_llm.data.rows import NAMED_ROWS, name_rows
+from ddbias_llm.data.rows import MAX_PROMPT_TOKENS, NAMED_ROWS, name_rows
 from ddbias_llm.errors import warn
 
 COLUMNS = ["first_pass", "correction", "prediction", "lower", "upper", "numeric_mass"]
@@ -42,12 +42,13 @@ class RowWarnings:
     """Gathered over any number of tables, so that a long run gives each of them once."""
 
     def __init__(self) -> None:
-        self._blank, self._far = _Marked(), _Marked()
+        self._blank, self._unread, self._far = _Marked(), _Marked(), _Marked()
         self._rows = self._shortened = 0
 
-    def add(self, details: pd.DataFrame) -> Self:
+    def add(self, details: pd.DataFrame, blank: Flags) -> Self:
         self._rows += len(details)
-        self._blank.add(details.index[details["prediction"].isna()])
+        self._blank.add(details.index[blank])
+        self._unread.add(details.index[details["prediction"].isna() & ~blank])
         self._far.add(details.index[details["far"]])
         self._shortened += details["shortened"].sum()
         return self
@@ -55,6 +56,11 @@ class RowWarnings:
     def warn(self, window: int | None) -> None:
         if self._blank.count:
             warn(f"The text is empty in {self._blank}, so the prediction there is empty.")
+        if self._unread.count:
+            warn(
+                f"{self._unread.count:,} of {self._rows:,} rows {'is' if self._unread.count == 1 else 'are'} unread, "
+                f"with no score or answer that can be used, so the results there are empty: {self._unread}."
+            )
         warn_of_shortening(self._shortened, window)
         if self._far.count > MANY_FAR * self._rows:
             warn(
@@ -65,9 +71,12 @@ class RowWarnings:
 
 def warn_of_shortening(count: int, window: int | None) -> None:
     if count:
+        limit = f"the model's {f'{window} tokens' if window else 'context'}"
+        if window == MAX_PROMPT_TOKENS:
+            limit = f"this package's cap of {window:,} tokens, which a ServedModel's window (--server-window) lifts"
         warn(
-            f"{count} {'row was' if count == 1 else 'rows were'} too long for the model's "
-            f"{f'{window} tokens' if window else 'context'}, so the longest field was shortened at its end."
+            f"{count} {'row was' if count == 1 else 'rows were'} too long for {limit}, "
+            "so the longest field was shortened at its end."
         )
 
 

@@ -13,13 +13,14 @@ from scipy.sparse.csgraph import connected_components
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
 from ddbias_llm.data.proxy import Proxy
+from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import (
     STOCK_COPIES,
     Prompt,
     Rows,
     as_column,
     as_items,
-    as_numbers,
+    as_labels,
     as_rows,
     check_filled,
     name_rows,
@@ -47,12 +48,13 @@ class Examples:
         texts: Any,
         labels: Any,
         fields: Sequence[str],
+        reader: ReplyReader,
         groups: Any = None,
         proxy: Any = None,
         reference: Any = None,
         **columns: Any,
     ) -> "Examples":
-        """`columns` are the further arguments of `Rows.of`."""
+        """The `reader` is for the labels. `columns` are the further arguments of `Rows.of`."""
         items = as_items(texts, "texts")
         if not 0 < len(items) <= MAX_CLEAN_EXAMPLES:
             raise InputError(
@@ -60,7 +62,7 @@ class Examples:
                 "15 to 60 are usually enough."
             )
         rows = Rows.of(items, fields, **columns)
-        numbers = as_numbers(as_column(labels, "labels", len(rows)).set_axis(items.index), "label")
+        numbers = as_labels(as_column(labels, "labels", len(rows)).set_axis(items.index), reader)
         check_filled(rows.texts, items.index, "labelled rows")
         codes = np.arange(len(rows))
         if groups is not None:
@@ -76,11 +78,11 @@ class Examples:
         return cls(rows, numbers, codes, np.arange(len(rows)), len(rows), offsets)
 
     @classmethod
-    def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str]) -> "Examples":
+    def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str], reader: ReplyReader) -> "Examples":
         for index, pair in enumerate(pairs):
             if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
                 raise InputError(f"Example {index} of a Prompt is {pair!r:.80}, but must be a pair: (text, label).")
-        return cls.of([text for text, _ in pairs], [label for _, label in pairs], fields)
+        return cls.of([text for text, _ in pairs], [label for _, label in pairs], fields, reader)
 
     def as_clean_set(self, first: Output, label_range: tuple[float, float]) -> CleanSet:
         proxy = None if self.proxy is None else self.proxy[None]
@@ -117,9 +119,23 @@ class Examples:
             raise InputError("Every test text is a clean example too; evaluate without a test set to hold each out.")
         if len(fresh) < len(self.rows):
             warn(f"{len(self.rows) - len(fresh)} test rows are clean examples too, and were left out.")
-        return Examples(
-            self.rows.take(fresh), self.labels[fresh], self.groups[fresh], self.positions[fresh], self.given
-        )
+        return self.take(fresh)
+
+    def answered(self, first: Output) -> tuple["Examples", Output]:
+        """Those that have a first pass, and that."""
+        known = ~np.isnan(first.values[0])
+        if not known.any():
+            raise InputError("No labelled row has a score or an answer that can be read; the warnings say why.")
+        if known.all():
+            return self, first
+        names = [self.rows.names[row] for row in np.flatnonzero(~known)]
+        warn(f"{len(names)} of {len(known)} labelled rows are unread, and were left out: {name_rows(names)}.")
+        return self.take(np.flatnonzero(known)), first.take(np.flatnonzero(known))
+
+    def take(self, rows: Indices) -> "Examples":
+        proxy, digests = (None if part is None else part[rows] for part in (self.proxy, self.digests))
+        parts = self.labels[rows], self.groups[rows], self.positions[rows]
+        return Examples(self.rows.take(rows), *parts, self.given, proxy, digests)  # type: ignore[arg-type]
 
     def common_in(self, population: Rows) -> Flags:
         """Which of these rows are repeated both here and there."""
@@ -152,14 +168,14 @@ class Confounded(NamedTuple):
     labels: Array
 
     @classmethod
-    def of(cls, pair: Any, fields: Sequence[str], clean: Examples, seed: int) -> "Confounded":
+    def of(cls, pair: Any, fields: Sequence[str], reader: ReplyReader, clean: Examples, seed: int) -> "Confounded":
         """One of each text and no clean one, which they would fit too well; a sample, since each costs a pass."""
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise InputError("confounded must be a pair: (texts, labels).")
         items = as_items(pair[0], "the confounded texts")
         rows = as_rows(items, fields)
         labels = as_column(pair[1], "confounded labels", len(rows)).set_axis(items.index)
-        numbers = as_numbers(labels, "confounded label")
+        numbers = as_labels(labels, reader.on_any_scale(), "confounded label")
         check_filled(rows, items.index, "confounded rows")
         keys = pd.Series(map(text_key, rows), dtype=object)
         usable = keys[~keys.duplicated() & ~keys.isin(set(map(text_key, clean.rows.texts)))]
@@ -175,9 +191,9 @@ class Confounded(NamedTuple):
 
 
 def by_examples(
-    items: pd.Series, fields: Callable[[], Sequence[str]]
+    items: pd.Series, read: Callable[[Sequence[Any]], Examples]
 ) -> list[tuple[Examples | Literal["fitted", "none"], list[int]]]:
-    """The items' positions, gathered by the clean examples that apply to them."""
+    """The items' positions, gathered by the clean examples that apply to them. `read` takes a `Prompt`'s."""
     sources: dict[Any, Examples | Literal["fitted", "none"]] = {"fitted": "fitted", "none": "none"}
     positions = defaultdict(list)
     key_of: dict[int, Any] = {}  # Prompts mostly share one list of examples, which is then read once
@@ -185,7 +201,7 @@ def by_examples(
         if isinstance(item, Prompt) and id(item.examples) not in key_of:
             key: Any = "none"
             if pairs := list(item.examples):
-                examples = Examples.of_pairs(pairs, fields())
+                examples = read(pairs)
                 key = (tuple(examples.rows.texts), tuple(examples.labels))
                 sources[key] = examples
             key_of[id(item.examples)] = key

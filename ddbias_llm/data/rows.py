@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core.learner import Array, Indices, Inputs
+from ddbias_llm.core.learner import Array, Flags, Indices, Inputs
+from ddbias_llm.data.replies import MISSING, ReplyReader
 from ddbias_llm.errors import InputError
 
 Row = tuple[str, ...]  # one value for each of a prompt's fields
 
 MAX_TEXT_CHARACTERS = 1_000_000
+MAX_PROMPT_TOKENS = 8192
 MAX_COLUMNS = 50  # of scores, and of covariates
 STOCK_COPIES = 3  # from so many on, a text is a stock answer, such as a refusal
 NAMED_ROWS = 8  # in one message
@@ -37,7 +39,7 @@ class Rows:
 
     texts: list[Row]
     names: list[Any]  # what messages call each row
-    scores: pd.DataFrame | None = None  # a column of numbers for each judge; the first is on the scale
+    scores: pd.DataFrame | None = None  # a column for each judge; numbers, once a `Schema` has read them
     context: list[str] | None = None
     covariates: pd.DataFrame | None = None
 
@@ -48,7 +50,7 @@ class Rows:
         """From `as_items`."""
         texts = as_rows(items, fields)
         if scores is not None:
-            scores = _as_scores(as_table(scores, "scores", len(texts)).set_axis(items.index), texts)
+            scores = as_table(scores, "scores", len(texts)).set_axis(items.index)
         if context is not None:
             given = as_column(context, "values of context", len(texts)).set_axis(items.index)
             context = [text.strip() for (text,) in as_rows(given.map(lambda item: [item]), ["context"])]
@@ -68,6 +70,10 @@ class Rows:
     @property
     def inputs(self) -> Inputs:
         return as_inputs(self.texts)
+
+    @property
+    def blank(self) -> Flags:
+        return np.fromiter(map(is_blank, self.texts), bool, len(self))
 
     @property
     def joined(self) -> list[str]:
@@ -164,15 +170,31 @@ def numbers_in(items: Iterable[Any]) -> Array:
     return np.array([number(item) for item in items])
 
 
-def as_numbers(items: pd.Series, what: str, *, optional: bool = False) -> Array:
-    """If they are `optional`, an empty one is NaN."""
+def as_numbers(items: pd.Series, what: str) -> Array:
+    """NaN for an empty one."""
     numbers = numbers_in(items)
-    for name, item in items[np.isnan(numbers)].items():
-        if as_text(item).strip():
-            raise InputError(f"The {what} in row {name} is {item!r}, which is not a finite number; {_MEND}")
-        if not optional:
-            raise InputError(f"The {what} in row {name} is missing; {_MEND}")
+    for name, item in unread(items, numbers).head(1).items():
+        raise InputError(f"The {what} in row {name} is {item!r}, which is not a finite number; {_MEND}")
     return numbers
+
+
+def as_labels(items: pd.Series, reader: ReplyReader, what: str = "label") -> Array:
+    """Labels are few and cost work, so none is passed over."""
+    numbers = reader.column(items)
+    if len(names := items.index[np.isnan(numbers)]):
+        item = items[np.isnan(numbers)].iloc[0]
+        fault = f"{item!r:.60}, which is not a finite number" if as_text(item).strip() else "missing"
+        if fault != "missing" and isinstance(item, str) and math.isfinite(reader.high):
+            fault = f"{item!r:.60}, which is not {reader}"
+        others = f" The same goes for {name_rows(list(names[1:]))}." if len(names) > 1 else ""
+        raise InputError(f"The {what} in row {names[0]} is {fault}; {_MEND}{others}")
+    return numbers
+
+
+def unread(items: pd.Series, numbers: Array) -> pd.Series:
+    """The items that gave no number, though they are not empty."""
+    items = items[np.isnan(numbers)]
+    return items[np.array([as_text(item).strip().upper() not in MISSING for item in items], dtype=bool)]
 
 
 def digest(text: str) -> int:
@@ -188,7 +210,7 @@ def check_within(labels: Array, names: Sequence[Any], low: float, high: float) -
         )
 
 
-def name_rows(names: Sequence[Any], count: int | None = None) -> str:
+def name_rows(names: Sequence[Any] | pd.Index, count: int | None = None) -> str:
     """With a `count`, `names` are only the first of so many.
 
     >>> name_rows([3]), name_rows([0, 1], count=5)
@@ -202,18 +224,6 @@ def name_rows(names: Sequence[Any], count: int | None = None) -> str:
 def check_filled(rows: Sequence[Row], names: Sequence[Any], what: str) -> None:
     if blank := [name for name, row in zip(names, rows, strict=True) if is_blank(row)]:
         raise InputError(f"The {what} have no text in {name_rows(blank)}; fill it in or remove the row.")
-
-
-def _as_scores(given: pd.DataFrame, texts: Sequence[Row]) -> pd.DataFrame:
-    """A row needs one judge's score, unless it has no text."""
-    filled = np.array([not is_blank(row) for row in texts], dtype=bool)
-    numbers = np.full(given.shape, np.nan)
-    for position, name in enumerate(given):
-        what = "score" if given.shape[1] == 1 else f"score of {name!r}"
-        numbers[filled, position] = as_numbers(given[name][filled], what, optional=True)
-    for name in given.index[filled & np.isnan(numbers).all(1)][:1]:
-        raise InputError(f"The score in row {name} is missing; {_MEND}")
-    return pd.DataFrame(numbers, given.index, given.columns)
 
 
 def _as_row(item: Any, fields: Sequence[str], name: Any) -> Row:

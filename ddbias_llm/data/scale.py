@@ -9,13 +9,15 @@ from numbers import Real
 from typing import Any
 
 from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.errors import InputError
 
 MAX_EXACT_NUMBERS = 201
 MAX_ROUND_STEPS = 25
 MAX_DIGITS = 12
 
-NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
+_NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
+_UNBROKEN = re.compile(r"-?(\d[\d,]*)?(\.\d*)?", re.ASCII)
 
 
 def check_range(name: str, pair: Any) -> tuple[float, float]:
@@ -43,6 +45,8 @@ class Scale(AnswerSpace):
     >>> Scale.of((1, 5), step=0.5).write(3.4)
     '3.5'
     """
+
+    cue = "Rating:"
 
     low: float
     high: float
@@ -89,6 +93,20 @@ class Scale(AnswerSpace):
         inside = {round(x, self.places) + 0.0 for x in spaced + leading if self.low < x < self.high}
         return tuple(sorted(inside | {self.low, self.high}))
 
+    @property
+    def request(self) -> str:
+        return f"Rate this text from {self.low:.12g} to {self.high:.12g}."
+
+    @property
+    def rule(self) -> str:
+        return f"Answer with one number from {self.write(self.low)} to {self.write(self.high)}, and no words."
+
+    def arguments(self) -> dict[str, Any]:
+        return {"scale": (self.low, self.high), "step": self.step}
+
+    def reader(self, pattern: str | None = None) -> ReplyReader:
+        return ReplyReader(self.low, self.high, pattern=pattern)
+
     def spellings(self, number: float) -> list[str]:
         """Ways to write `number`, the shortest first: 4 and 4.0 on a scale of halves, 12000 and 12,000."""
         places = range(_places(number), self.places + 1)
@@ -99,14 +117,28 @@ class Scale(AnswerSpace):
         return self.spellings(self._nth(index))[0]
 
     def read(self, text: str) -> float | None:
-        if not (self.coarse and NUMBER.fullmatch(text)):
-            return self._spelled.get(text)
-        number = float(text.replace(",", ""))
+        """Also between two steps."""
+        number = float(text.replace(",", "")) if _NUMBER.fullmatch(text) else math.nan
         return number if self.low <= number <= self.high else None
 
-    @cached_property
-    def _spelled(self) -> dict[str, float]:
-        return {text: number for number in self.numbers for text in self.spellings(number)}
+    def unbroken(self, text: str) -> bool:
+        return bool(_UNBROKEN.fullmatch(text))
+
+    def completed(self, opening: str, written: str) -> float | None:
+        """It ends as the written number does, unless it comes nearer to that with another count of digits.
+
+        >>> [Scale.of((0, 100)).completed(opening, "95") for opening in "81"]
+        [85.0, 100.0]
+        """
+        number = match[0] if (match := _NUMBER.match(written)) else ""
+        alike = opening + number[len(opening) :]
+        ends = (self.read(alike[:end]) for end in range(len(alike), len(opening) - 1, -1))
+        guesses = [next((value for value in ends if value is not None), None)]
+        if opening.lstrip("-").isdigit() and number:
+            digits = len(number.partition(".")[0])
+            guesses += [self.read(opening.ljust(n, "0")) for n in range(len(opening), MAX_DIGITS) if n != digits]
+        target = float(number.replace(",", "") or 0)
+        return min((guess for guess in guesses if guess is not None), key=lambda x: abs(x - target), default=None)
 
     def _nth(self, index: int) -> float:
         return round(self.low + index * self.step, self.places) + 0.0  # adding zero turns -0.0 into 0.0

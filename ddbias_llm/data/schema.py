@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.data.proxy import MAX_CODES
-from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_numbers, as_text, numbers_in
+from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_numbers, as_text, name_rows, numbers_in, unread
 from ddbias_llm.errors import InputError, warn
 
 Kind = Literal["number", "category", "code"]  # a code is both: a whole number with few values
@@ -31,19 +32,19 @@ class Schema:
         judges = [] if clean.scores is None else list(clean.scores)
         return cls(judges, clean.context is not None, covariates, numeric, digests[counts >= STOCK_COPIES].tolist())
 
-    def conform(self, rows: Rows) -> Rows:
-        """With their columns in the fit's order and kinds."""
+    def conform(self, rows: Rows, reader: ReplyReader) -> Rows:
+        """With their columns in the fit's order and kinds. The `reader` is that of the first judge's replies."""
         _check_given("scores", "--score-column", bool(self.judges), rows.scores is not None)
         _check_given("context", "--context-column", self.context, rows.context is not None)
         _check_given("covariates", "--covariate", bool(self.covariates), rows.covariates is not None)
         if rows.scores is not None:
-            rows = replace(rows, scores=_matched(rows.scores, self.judges, "scores"))
+            rows = replace(rows, scores=_read(_matched(rows.scores, self.judges, "scores"), reader))
         if rows.covariates is not None:
             given = _matched(rows.covariates, list(self.covariates), "covariates")
             columns = {
                 name: [as_text(value).strip() for value in given[name]]
                 if kind == "category"
-                else as_numbers(given[name], f"covariate {name!r}", optional=True)
+                else as_numbers(given[name], f"covariate {name!r}")
                 for name, kind in self.covariates.items()
             }
             rows = replace(rows, covariates=pd.DataFrame(columns))
@@ -59,6 +60,21 @@ def _kind(column: pd.Series) -> Kind:
     if column.map(as_text).nunique() == len(column) > MAX_CODES:
         warn(f"The covariate {column.name!r} is a different text in every row, like an id, so it says nothing.")
     return "category"
+
+
+def _read(scores: pd.DataFrame, reader: ReplyReader) -> pd.DataFrame:
+    columns = {}
+    for name, replies in scores.items():
+        columns[name] = reader.column(replies)
+        if len(lost := unread(replies, columns[name])):
+            whose = f" of {name!r}" if scores.shape[1] > 1 else ""
+            warn(
+                f"The score{whose} cannot be read in {name_rows(lost.index)}, and counts as missing: "
+                f"{lost.iloc[0]!r:.60} has no answer, two different ones, or one that is not {reader}. "
+                "choices (--choices) names words, and score_pattern (--score-pattern) another form."
+            )
+        reader = reader.on_any_scale()  # as further judges may be
+    return pd.DataFrame(columns, scores.index)
 
 
 def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:

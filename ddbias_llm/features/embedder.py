@@ -12,8 +12,8 @@ from ddbias_llm.data.rows import Rows
 from ddbias_llm.errors import InputError
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.models.backend import ROUNDING
+from ddbias_llm.models.served.embedder import ServedEmbedder
 from ddbias_llm.models.served.model import ServedModel
-from ddbias_llm.models.served.server import ServedEmbedder
 
 
 @dataclass

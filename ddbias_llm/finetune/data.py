@@ -5,11 +5,14 @@ from collections.abc import Iterable
 import pandas as pd
 from datasets import Dataset
 
-from ddbias_llm.data.rows import as_items, as_numbers, as_rows, check_filled, text_key
+from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.rows import as_items, as_labels, as_rows, check_filled, text_key
 from ddbias_llm.errors import InputError, warn
 
 
-def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.DataFrame] = ()) -> Dataset:
+def training_set(
+    inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.DataFrame] = (), reader: ReplyReader | None = None
+) -> Dataset:
     """Columns `name`, `row` and `label`. `inputs` has a column for each of the prompt's fields, in their order.
 
     A row whose text is also in one of the `held_out` tables is left out.
@@ -23,5 +26,5 @@ def training_set(inputs: pd.DataFrame, labels: pd.Series, held_out: Iterable[pd.
         raise InputError("There are no training rows" + (" once the held-out ones are left out." if rows else "."))
     if len(kept) < len(rows):
         warn(f"{len(rows) - len(kept)} training rows were left out, because their texts are among the held-out ones.")
-    columns = {"name": list(map(str, inputs.index)), "row": rows, "label": as_numbers(labels, "label")}
+    columns = {"name": list(map(str, inputs.index)), "row": rows, "label": as_labels(labels, reader or ReplyReader())}
     return Dataset.from_dict(columns).select(kept)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ def _fingerprint(model: str, rows: Dataset, settings: PromptSettings, options: T
     """Of all that decides the result. How a step's rows are shared out does not, so that may change on resuming."""
     decisive = {name: getattr(options, name) for name in ("epochs", "learning_rate", "rank", "layers", "seed")}
     step_rows = options.batch_size * options.gradient_accumulation * processes
-    digest = hashlib.sha256(json.dumps([model, asdict(settings), decisive, step_rows]).encode())
+    digest = hashlib.sha256(json.dumps([model, settings.as_dict(), decisive, step_rows]).encode())
     for batch in rows.iter(1000):
         digest.update(json.dumps([batch["row"], batch["label"]]).encode())
     return digest.hexdigest()

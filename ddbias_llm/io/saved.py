@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from huggingface_hub import try_to_load_from_cache
@@ -18,7 +18,7 @@ from ddbias_llm.core.learner import Array, Flags, Output
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.schema import Schema
-from ddbias_llm.errors import InputError
+from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import replacing
 from ddbias_llm.methods import Format1, Method, recorded_method
 from ddbias_llm.models.prompts.settings import PromptSettings
@@ -27,24 +27,9 @@ from ddbias_llm.models.served.model import ServedModel, describe, from_descripti
 FORMAT = 2
 MANIFEST = "pipeline.json"
 OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
+ANOTHER_MODEL = 3
 
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.safetensors")
-
-
-class Probe(NamedTuple):
-    """How a model reads one text. A name says little about weights, so this is what tells two models apart."""
-
-    value: Array
-    features: Array
-    rounding: float  # how far either may move between runs, relative to its size
-
-    def matches(self, other: "Probe", label_range: tuple[float, float]) -> bool:
-        tolerance = max(self.rounding, other.rounding)
-        return bool(
-            self.features.shape == other.features.shape
-            and np.linalg.norm(self.value - other.value) <= tolerance * np.ptp(label_range)
-            and np.linalg.norm(self.features - other.features) <= tolerance * np.linalg.norm(self.features)
-        )
 
 
 @dataclass(frozen=True)
@@ -52,13 +37,23 @@ class SavedFit:
     parameters: dict[str, Any]  # of the pipeline's constructor
     method: Method
     schema: Schema
-    probe: Probe  # of the first clean example
+    rounding: float  # how far the first pass and the features may move between runs, relative to their size
     examples: Examples
     first: Output  # their first pass
     narrow: Flags
     direction: Array | None  # that confounded rows gave
     corrector: Mapping[str, Any]  # its state
     source: Any = None  # the model or embedder that the folder names
+
+    def check_model(self, folder: str | os.PathLike[str], distance: float) -> None:
+        """`distance` is how differently the model in hand reads the clean examples, in units of their rounding."""
+        if distance > ANOTHER_MODEL:
+            raise InputError(
+                f"{folder} was fitted with another model, tokenizer or embedder than this one (it was {self.source}); "
+                "load it with that, or fit again."
+            )
+        if distance > 1:
+            warn(f"The model reads the clean examples of {folder} a little differently now; if it changed, fit again.")
 
 
 def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -83,6 +78,7 @@ def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     neighbours = described["neighbours"]
     return described | {
         "seed": int(described["seed"]),
+        "max_reply_tokens": described["max_reply_tokens"] and int(described["max_reply_tokens"]),
         "neighbours": neighbours if neighbours == "all" else int(neighbours),
     }, unnamed
 
@@ -110,8 +106,6 @@ def write(folder: Path, fit: SavedFit) -> None:
         "groups": examples.groups,
         "positions": examples.positions,
         "digests": examples.digests,
-        "probe.value": fit.probe.value,
-        "probe.features": fit.probe.features,
     }
     data = save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     name = f"arrays-{_digest(data)}.safetensors"
@@ -121,7 +115,7 @@ def write(folder: Path, fit: SavedFit) -> None:
         "parameters": parameters,
         "unnamed": unnamed,
         "schema": asdict(fit.schema),
-        "rounding": fit.probe.rounding,
+        "rounding": fit.rounding,
         "features": list(fit.first.features),
         "corrector": plain,
         "arrays": name,
@@ -148,10 +142,11 @@ def read(folder: Path, given: Mapping[str, Any]) -> SavedFit:
     return replace(fit, parameters=fit.parameters | given | ({"revision": None} if moved else {}))
 
 
-def fields(folder: Path) -> tuple[str, ...]:
-    """Those of the saved prompt, which a table must have."""
+def layout(folder: Path) -> tuple[PromptSettings, bool]:
+    """The saved prompt, whose fields a table must have, and whether two of those are swapped."""
     with _manifest(folder) as manifest:
-        return PromptSettings(manifest["parameters"]["template"], manifest["parameters"]["instruction"]).fields
+        own = manifest["parameters"]
+        return PromptSettings(**{name: own.get(name) for name in asdict(PromptSettings())}), bool(own.get("swap"))
 
 
 def schema(folder: Path) -> Schema:
@@ -185,12 +180,14 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     rows = Rows([tuple(row) for row in about["rows"]], about["names"])
     if not len(rows) == len(rows.names) == len(arrays["labels"]):
         raise ValueError("the examples do not match the arrays")
-    parameters |= {name: from_description(value) for name, value in parameters.items() if isinstance(value, dict)}
+    for name in ("model", "embedder"):
+        if isinstance(parameters[name], dict):
+            parameters[name] = from_description(parameters[name])
     return SavedFit(
         parameters,
         recorded_method(manifest["method"]),
         _schema(manifest),
-        Probe(arrays["probe.value"], arrays["probe.features"], manifest["rounding"]),
+        float(manifest["rounding"]),
         Examples(
             rows, arrays["labels"], arrays["groups"], arrays["positions"], about["given"], None, arrays["digests"]
         ),

@@ -2,10 +2,12 @@
 
 import hashlib
 from dataclasses import astuple
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ddbias_llm.data.rows import Rows
+from ddbias_llm.models.served.model import ServedModel, describe
 from ddbias_llm.steps import Steps
 
 
@@ -24,17 +26,23 @@ class Identity(NamedTuple):
     @classmethod
     def of(cls, steps: Steps, input_digest: str, level: float) -> "Identity":
         wording, scale, label_range = steps.prompt
-        probe = steps.probe(("A text by which to know the model.",) * len(wording.fields))
-        scored, numbers = bool(steps.schema.judges), probe.value[0]
-        settings: list[object] = [astuple(wording), astuple(scale), label_range, scored, probe.rounding, level]
+        probe = steps.read(Rows.of_texts([("A text by which to know the model.",) * len(wording.fields)]))
+        steps.scorer.model.take_shortened()
+        scored, numbers = bool(steps.schema.judges), probe.values[0]
+        settings: list[object] = [astuple(wording), astuple(cast(Any, scale)), label_range, scored]
+        settings += [steps.rounding, level]
+        settings += filter(None, (steps.parameters[name] for name in ("swap", "max_reply_tokens", "score_pattern")))
+        if steps.scorer.model.frugal:  # it was not asked, so only its name tells it from another
+            model = steps.parameters["model"]
+            settings.append(describe(model) if isinstance(model, ServedModel) else "written")
         if steps.examples and (fit := steps.fit):
             settings += [steps.parameters[name] for name in ("first_pass", "second_pass", "neighbours", "seed")]
             settings += [steps.examples.rows.texts, fit.clean.labels.tolist(), fit.clean.groups.tolist()]
             settings += ["confounded" not in fit.clean.first.features]
             numbers = np.r_[numbers, fit.clean.first.values[0], fit.errors[0], fit.corrector.proxy_effect[0]]
-        numbers = numbers / np.ptp(label_range)
+        numbers, features = numbers / np.ptp(label_range), np.nan_to_num(probe.vectors.ravel())
         digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
-        return cls(input_digest, digest, numbers.tolist(), probe.features.ravel().tolist(), probe.rounding)
+        return cls(input_digest, digest, np.nan_to_num(numbers).tolist(), features.tolist(), steps.rounding)
 
     def difference(self, other: "Identity") -> str | None:
         if self.input != other.input:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.data.details import COLUMNS, FLAGS, TERM_PREFIX, RowWarnings, as_details
+from ddbias_llm.data.details import FLAGS, RowWarnings, as_details
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import check_output, is_stream, remove_drafts
 from ddbias_llm.io.tables import Table, write_parts
@@ -20,6 +20,7 @@ from ddbias_llm.jobs.identity import Identity
 from ddbias_llm.jobs.journal import Journal, journal_of, method_of
 from ddbias_llm.jobs.processes import Processes
 from ddbias_llm.jobs.queries import Queries
+from ddbias_llm.jobs.reply_log import log_of
 from ddbias_llm.methods import Method
 from ddbias_llm.pipeline import DDbiasPipeline, steps_of
 from ddbias_llm.progress import progress
@@ -29,11 +30,18 @@ PART_ROWS = 512  # for each process; a kill loses at most one part
 
 
 def check_destination(output: Path | None, inputs: Sequence[Path | None], resume: bool, processes: Processes) -> None:
-    if resume and (output is None or str(output) == "-" or is_stream(output)):
+    if resume and not resumable(output):
         raise InputError("--resume needs the file that the earlier run had as its --output.")
     if processes.leader:
         check_output(output, inputs)
-        check_output(output and journal_of(output), inputs)
+        if file := resumable(output):
+            check_output(journal_of(file), inputs)
+            check_output(log_of(file), inputs)
+
+
+def resumable(output: Path | None) -> Path | None:
+    """The output, if it is a file."""
+    return None if output is None or str(output) == "-" or is_stream(output) else output
 
 
 def method_for(output: Path | None, resume: bool, processes: Processes) -> Method:
@@ -94,10 +102,10 @@ def _recorded(queries: Queries, journal: Journal) -> Iterator[tuple[Table, Array
 
 
 def _joined(steps: Steps, queries: Queries, results: Iterator[tuple[Table, Array]]) -> Iterator[pd.DataFrame]:
-    warnings, terms = RowWarnings(), [TERM_PREFIX + term for term in steps.terms if queries.explain]
+    warnings, names = RowWarnings(), steps.columns(queries.explain)
+    shown = [name for name in names if name in queries.added or name not in FLAGS]
     for part, table in results:
-        names = [*COLUMNS, *FLAGS, *terms]
         details = as_details(pd.DataFrame(table.reshape(-1, len(names)), part.cells.index, names))
-        warnings.add(details)
-        yield pd.concat([part.cells, details[[*queries.added, *terms]]], axis=1)
+        warnings.add(details, queries.blank(part, details["prediction"].isna().to_numpy()))
+        yield pd.concat([part.cells, details[shown]], axis=1)
     warnings.warn(steps.scorer.model.window)

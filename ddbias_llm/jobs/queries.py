@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ddbias_llm.core.learner import Flags
 from ddbias_llm.data.details import COLUMNS, TERM_PREFIX
-from ddbias_llm.data.rows import Rows, as_items
+from ddbias_llm.data.rows import Rows, as_items, is_blank
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table, TableFile, check_writable
 from ddbias_llm.io.tables.columns import InputColumns
@@ -18,17 +20,17 @@ class Queries:
     """`added` are the columns that the output gains, besides the terms if it is to `explain`."""
 
     def __init__(
-        self, file: TableFile, columns: InputColumns, output: Path | None, *, flag_far: bool, explain: bool
+        self, file: TableFile, columns: InputColumns, output: Path | None, *, extra: list[str], explain: bool
     ) -> None:
         self._file, self._columns, self._stamp = file, columns, _stamp(file.path)
-        self.added, self.explain = [*COLUMNS, "far"] if flag_far else COLUMNS, explain
+        self.added, self.explain = [*COLUMNS, *extra], explain
         if taken := [name for name in file.header if name in self.added or (explain and name.startswith(TERM_PREFIX))]:
             raise InputError(
                 f"{file.path} already has a column {taken[0]!r}, which the output adds; rename or remove it."
             )
         self._marks: dict[str, set[str]] = {name: set() for name in columns.numeric}
         for part in self.parts(CHECKED_AT_ONCE) if self._marks else ():
-            self._marks = {name: marks | part.decimal_marks(name) for name, marks in self._marks.items()}
+            self._marks = {name: marks | part.notations(name) for name, marks in self._marks.items()}
         # Without the later options this is what format 1 recorded, as it must stay.
         read: list[object] = [file.header, columns.texts, next(iter(columns.scores), None), *columns.scores[1:]]
         read += filter(None, [columns.context, columns.covariates, explain])
@@ -50,6 +52,12 @@ class Queries:
     def of(self, part: Table) -> dict[str, Any]:
         """The arguments of `predict`."""
         return self._columns.arguments(part, self._marks)
+
+    def blank(self, part: Table, among: Flags) -> Flags:
+        """Which rows have no text. Only those `among` are looked at."""
+        blank, texts = among.copy(), replace(part, cells=part.cells[among]).texts(self._columns.texts)
+        blank[among] = [is_blank(tuple(row)) for row in texts.to_numpy()]
+        return blank
 
     def _check_unchanged(self) -> None:
         if _stamp(self._file.path) != self._stamp:

@@ -3,15 +3,22 @@
 from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row
+from ddbias_llm.errors import InputError
 from ddbias_llm.models.prompts.fitting import Prompts
 from ddbias_llm.models.prompts.wording import Example, Wording
+from ddbias_llm.models.replying import Reading, ReplySettings
 
-MAX_PROMPT_TOKENS = 8192
 # How far features may move between runs, relative to their length. Other weights move them further.
 ROUNDING = {"float32": 1e-3, "half": 5e-2, "int8": 0.15}
+
+
+class CannotWrite(InputError):
+    """A tokenizer has no tokens for one of the answers."""
 
 
 class Job(NamedTuple):
@@ -22,9 +29,14 @@ class Job(NamedTuple):
 class Answers(NamedTuple):
     job: int
     queries: Indices  # which of the job's
-    values: Array  # on the scale
+    values: Array  # on the scale; NaN where a reply has no answer
     mass: Array
     states: Mapping[str, Array]  # named blocks, each [queries, width]; none unless they were asked for
+    remark: str = ""  # for a warning, such as why a reply has no answer
+
+    @classmethod
+    def of_one(cls, job: int, query: int, reading: Reading, **states: Array) -> "Answers":
+        return cls(job, np.array([query]), np.array([reading.value]), np.array([reading.mass]), states, reading.remark)
 
 
 class Questioner(Protocol):
@@ -49,4 +61,4 @@ class Backend(Protocol):
     @property
     def has_states(self) -> bool: ...
 
-    def questioner(self, wording: Wording, scale: AnswerSpace) -> Questioner: ...
+    def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner: ...

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from ddbias_llm.core.learner import Array, Inputs, Learner, Output
 from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row, Rows, as_inputs
 from ddbias_llm.data.scale import Scale
-from ddbias_llm.models.backend import ROUNDING, Backend, Job
+from ddbias_llm.errors import warn
+from ddbias_llm.models.backend import ROUNDING, Backend, CannotWrite, Job
 from ddbias_llm.models.prompts.settings import Resolved
 from ddbias_llm.models.prompts.wording import Example, Wording, escape
+from ddbias_llm.models.replying import ReplySettings
 from ddbias_llm.progress import progress
 
 RESIDUAL_CODES = Scale(0, 6, 1)
+BY_PROBABILITIES = ReplySettings()
 
 
 class LanguageModel:
@@ -26,14 +30,19 @@ class LanguageModel:
     rounding = ROUNDING["float32"]
     gives_states = False
     residual_learner: Learner | None = None
+    frugal = False  # whether a reply costs so much that none is asked for unless the user wants it
 
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         """As a learner of the labels."""
         return Output(np.zeros(queries.shape))
 
-    def read(self, rows: Rows) -> Output:
+    def answer(self, rows: Rows) -> Output:
         """Behind no examples, as a batch of one."""
         return self.learn(as_inputs([]), np.zeros((1, 0)), rows.inputs)
+
+    def read(self, rows: Rows) -> Output:
+        """The same for rows whose features are wanted, and whose answers only if they come at no further cost."""
+        return self.answer(rows)
 
     def take_shortened(self) -> set[Row]:
         """The rows that were cut to fit a prompt since the last call."""
@@ -41,14 +50,25 @@ class LanguageModel:
 
 
 class PromptedModel(LanguageModel):
+    """Its answer is the expected one, under the probabilities of its next tokens."""
+
     def __init__(
-        self, backend: Backend, prompt: Resolved, *, states: bool = True, batch_size: int | None = None
+        self,
+        backend: Backend,
+        prompt: Resolved,
+        replies: ReplySettings = BY_PROBABILITIES,
+        *,
+        states: bool = True,
+        batch_size: int | None = None,
     ) -> None:
         self.window, self.rounding, self.gives_states = backend.window, backend.rounding, states
-        options: dict[str, Any] = {"label_range": prompt.label_range, "batch_size": batch_size, "features": states}
-        self._labels = NumberLearner(backend, prompt.wording, prompt.scale, **options)
-        self.residual_learner = residuals = ResidualLearner(backend, prompt.wording.fields, batch_size=batch_size)
-        self._prompts = self._labels.prompts, residuals.reader.prompts
+        options: dict[str, Any] = {"label_range": prompt.label_range, "batch_size": batch_size}
+        self._learner = partial(NumberLearner, backend, prompt.wording, prompt.scale, **options)
+        self._labels = self._learner(replies=replies, features=states)
+        self._prompts = [self._labels.prompts]
+        with suppress(CannotWrite):  # the codes
+            self.residual_learner = residuals = ResidualLearner(backend, prompt.wording.fields, batch_size=batch_size)
+            self._prompts.append(residuals.reader.prompts)
 
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         return self._labels(inputs, labels, queries)
@@ -58,6 +78,24 @@ class PromptedModel(LanguageModel):
         for prompts in self._prompts:
             prompts.shortened.clear()
         return rows
+
+
+class WritingModel(PromptedModel):
+    """It writes a reply, from which its answer is read. Hidden states take a pass of their own."""
+
+    frugal = True
+
+    def read(self, rows: Rows) -> Output:
+        if not self.gives_states:
+            return LanguageModel().read(rows)
+        return Output(np.zeros((1, len(rows))), self._states(as_inputs([]), np.zeros((1, 0)), rows.inputs).features)
+
+    @cached_property
+    def _states(self) -> "NumberLearner":
+        return self._learner()
+
+
+MODELS = {"probabilities": PromptedModel, "text": WritingModel}  # for each kind of reply
 
 
 class NumberLearner:
@@ -72,6 +110,7 @@ class NumberLearner:
         model: Backend,
         wording: Wording,
         scale: AnswerSpace,
+        replies: ReplySettings = BY_PROBABILITIES,
         *,
         label_range: tuple[float, float] | None = None,
         batch_size: int | None = None,
@@ -79,7 +118,7 @@ class NumberLearner:
     ) -> None:
         self.scale, self.batch_size, self.features = scale, batch_size, features
         self.label_range = label_range or (scale.low, scale.high)
-        self._questioner = model.questioner(wording, scale)
+        self._questioner = model.questioner(wording, scale, replies)
         self.prompts = self._questioner.prompts
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
@@ -107,6 +146,7 @@ class NumberLearner:
                 places.append((np.array(list(slot_of.values())), len(context) / len(examples) if examples else 1.0))
         values, mass = np.zeros(total), np.zeros(total)
         states: dict[str, Array] = {}
+        remarks: set[str] = set()
         asking = self._questioner.ask(jobs, features=features, batch_size=self.batch_size)
         with closing(asking), progress("Reading", total=total, unit="text", unit_scale=True) as bar:
             for answers in asking:
@@ -118,6 +158,8 @@ class NumberLearner:
                     if name not in states:
                         states[name] = np.zeros((total, block.shape[1]), np.float32)
                     states[name][chosen] = block
+                if answers.remark:
+                    warn(answers.remark, once=remarks)
                 bar.update(min(share * len(chosen), total - bar.n))
         return Output(values, states, mass)
 
@@ -132,7 +174,9 @@ class ResidualLearner:
         )
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        shares = self.reader(inputs, residual_shares(labels), queries).values
+        shown = residual_shares(labels)
+        shares = self.reader(inputs, shown, queries).values
+        shares = np.where(np.isnan(shares), shown.mean(1, keepdims=True), shares)  # no answer adds nothing to the mean
         return Output(labels.min(1, keepdims=True) + np.ptp(labels, axis=1, keepdims=True) * shares)
 
 

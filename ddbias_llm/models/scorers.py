@@ -1,12 +1,13 @@
-"""The first passes. Each kind is a `Scorer`, and `make_scorer` chooses among them."""
+"""The first passes. Each kind is a `Scorer`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from ddbias_llm.core.folds import cross_fit
-from ddbias_llm.core.learner import Output
+from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows, name_rows
 from ddbias_llm.errors import warn
@@ -14,11 +15,15 @@ from ddbias_llm.models.language_model import LanguageModel
 from ddbias_llm.models.prompts.settings import Resolved
 
 FIRST_PASSES = ("alone", "context")
+MOST_BEYOND = 0.5  # of the scale's span
 
 
 @dataclass
 class Scorer(ABC):
-    """Rows to values in the labels' units, with a confidence and hidden states where they come at no cost."""
+    """Rows to values in the labels' units, with a confidence and hidden states where they come at no cost.
+
+    The value of a row that has no answer is NaN.
+    """
 
     model: LanguageModel
 
@@ -33,12 +38,21 @@ class Scorer(ABC):
         """From the texts alone, for rows of which only the features are wanted."""
         return self.model.read(rows)
 
+    @property
+    def reads_first_pass(self) -> bool:
+        """Whether the values of `read` are those of `score`."""
+        return False
+
 
 class Alone(Scorer):
     """The model's answer, behind no examples."""
 
     def score(self, rows: Rows) -> Output:
-        return self.model.read(rows)
+        return self.model.answer(rows)
+
+    @property
+    def reads_first_pass(self) -> bool:
+        return not self.model.frugal
 
 
 @dataclass
@@ -57,31 +71,41 @@ class InContext(Scorer):
 
 @dataclass
 class GivenScores(Scorer):
-    """Scores that the user already has. A model, if there is one, serves the second pass alone."""
+    """Scores that the user already has. A model, if there is one, serves the second pass alone.
+
+    A number may lie a little beyond the scale and the values `seen` in the clean examples, as an estimate can. One
+    that lies further off is a code such as -1, or on another scale.
+    """
 
     prompt: Resolved
+    seen: Array  # in the labels' units
 
     def score(self, rows: Rows) -> Output:
         """The first judge's, and where that is missing the mean of the others."""
         assert rows.scores is not None
-        first = rows.scores.iloc[:, 0].to_numpy()
-        if len(missing := np.flatnonzero(np.isnan(first))):
-            first = np.where(
-                np.isnan(first), rows.scores.mean(axis=1).clip(self.prompt.scale.low, self.prompt.scale.high), first
-            )
-            warn(
-                f"The first judge has no score in {name_rows([rows.names[row] for row in missing])}, "
-                "so the first pass there is the mean of the other judges."
-            )
+        first, scale = self._on_scale(rows.scores.iloc[:, 0]), self.prompt.scale
+        if (missing := np.isnan(first)).any():
+            others = rows.scores.iloc[:, 1:].mean(axis=1).clip(scale.low, scale.high).to_numpy(float)
+            first = np.where(missing, others, first)
+            if len(names := rows.scores.index[missing & ~np.isnan(others)]):
+                warn(
+                    f"The first judge has no score in {name_rows(names)}, "
+                    "so the first pass there is the mean of the other judges."
+                )
         return Output(self.prompt.in_label_units(first)[None])
 
     def read(self, rows: Rows) -> Output:
         return (self.model if self.model.gives_states else LanguageModel()).read(rows)
 
-
-def make_scorer(
-    model: LanguageModel, prompt: Resolved, examples: Examples | None, *, scored: bool, first_pass: str, seed: int
-) -> Scorer:
-    if scored:
-        return GivenScores(model, prompt)
-    return InContext(model, examples, seed) if examples and first_pass == "context" else Alone(model)
+    def _on_scale(self, given: pd.Series) -> Array:
+        scores, known = given.to_numpy(), np.r_[self.prompt.label_range, self.seen]
+        values = self.prompt.in_label_units(scores)
+        beyond = np.fmax(known.min() - values, values - known.max()) / np.ptp(known)
+        lost = beyond >= MOST_BEYOND
+        for fate, rows in {"counts as missing": lost, "was kept": ~lost & (beyond > 0) & (scores % 1 == 0)}.items():
+            if rows.any():
+                warn(
+                    f"The score in {name_rows(given.index[rows])} is off the scale of {self.prompt.scale.low:g} to "
+                    f"{self.prompt.scale.high:g}, as {scores[rows][0]:g} is, and {fate}; correct it, or the scale."
+                )
+        return np.where(lost, np.nan, scores)

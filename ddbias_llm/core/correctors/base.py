@@ -22,12 +22,12 @@ class Corrector(ABC):
     def fit(self, clean: CleanSet) -> Self: ...
 
     @abstractmethod
-    def predict(self, queries: Inputs, first: Output) -> Array:
-        """The queries' residuals."""
-
     def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
-        """The same in named parts, which sum to it."""
-        return {self.name: self.predict(queries, first)}
+        """The queries' residuals, in named parts."""
+
+    def predict(self, queries: Inputs, first: Output) -> Array:
+        """Their sum."""
+        return sum(self.explain(queries, first).values(), np.zeros(first.values.shape))
 
     @property
     def terms(self) -> list[str]:

@@ -34,9 +34,6 @@ class Blend(Corrector):
         self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups, self._power)
         return self
 
-    def predict(self, queries: Inputs, first: Output) -> Array:
-        return sum(self.explain(queries, first).values(), np.zeros(first.values.shape))
-
     def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
         return {
             name: self._weights.get(candidate.name, np.zeros(1))[:, None] * part

@@ -1,5 +1,6 @@
 """The residual prompt: the learner is shown residuals in place of labels."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, Self
 
@@ -78,7 +79,7 @@ class ResidualPrompt(Corrector):
     def held_out(self) -> Array:
         return np.sum([step * self._held_out_of(index) for index, step in enumerate(self._steps)], axis=0)
 
-    def predict(self, queries: Inputs, first: Output) -> Array:
+    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
         shown = self._neighbours.of(first) if self._neighbours else None
         total = np.zeros(first.values.shape)
         for residuals, step in zip(self._targets, self._steps, strict=True):
@@ -88,7 +89,7 @@ class ResidualPrompt(Corrector):
                 total += step * self._ask(self.clean.inputs, residuals, queries).values
             else:
                 total += step * self._ask_each(shown, residuals, queries)
-        return total
+        return {self.name: total}
 
     def _held_out_of(self, index: int) -> Array:
         if index not in self._held_out:

@@ -27,9 +27,6 @@ class Solver(Corrector):
         self.clean, self._models, self._diagnosis = clean, list(models), Diagnosis(*np.stack(diagnoses, axis=1))
         return self
 
-    def predict(self, queries: Inputs, first: Output) -> Array:
-        return np.sum(list(self.explain(queries, first).values()), axis=0)
-
     def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
         parts = [model.explain(*first.of_problem(number)) for number, model in enumerate(self._models)]
         nothing = np.zeros(first.values.shape[1])

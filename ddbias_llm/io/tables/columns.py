@@ -26,8 +26,11 @@ class InputColumns:
         return [*self.scores, *(name for name in self.covariates if self.kinds.get(name, "category") != "category")]
 
     def arguments(self, table: Table, marks: Mapping[str, set[str]] | None = None) -> dict[str, Any]:
-        """Those of `predict`. A part of a file needs the decimal `marks` of the whole's `numeric` columns."""
-        numbers = {name: table.numbers(name, marks[name] if marks else None) for name in self.numeric}
+        """Those of `predict`. A part of a file needs the notations (`marks`) of the whole's `numeric` columns."""
+        numbers = {
+            name: (table.answers if name in self.scores else table.numbers)(name, marks[name] if marks else None)
+            for name in self.numeric
+        }
         covariates = {
             name: numbers.get(name, table.column(name)) if self.kinds else table.values([name])[name]
             for name in self.covariates

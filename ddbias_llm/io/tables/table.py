@@ -9,16 +9,17 @@ from typing import Any
 
 import pandas as pd
 
+from ddbias_llm.data.replies import MISSING
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
 
 MAX_ROWS_ABOVE_HEADER = 20
 MAX_PART_CHARACTERS = 20_000_000
+WORDS = "words"
 
 Record = tuple[int, Sequence[Any]]  # a row's number and its cells
 Parts = Callable[[], Iterable[pd.DataFrame]]  # a table in one or more pieces, anew at each call
 
-_MISSING = ("", "NA", "N/A", "NAN", "NULL")
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*\d([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: thousands, or three decimals
 
@@ -45,14 +46,20 @@ class Table:
             raise InputError(f"{self.path} has {len(found) or 'no'} columns named {name!r}; its columns are {headers}.")
         return self.cells.iloc[:, found[0]].astype(object)
 
-    def decimal_marks(self, name: str) -> set[str]:
-        """Those that some cell of a column uses beyond doubt."""
+    def notations(self, name: str) -> set[str]:
+        """The decimal marks that some cell of a column uses beyond doubt, and `WORDS` if some cell is no numeral."""
         cells, doubtful = self._numerals(name)
-        return {mark for mark in ",." if cells[~doubtful].str.fullmatch(rf"[+-]?\d*[{mark}]\d+").any()}
+        marks = {mark for mark in ",." if cells[~doubtful].str.fullmatch(rf"[+-]?\d*[{mark}]\d+").any()}
+        return marks if (cells.str.fullmatch(_NUMBER) | (cells == "")).all() else marks | {WORDS}
+
+    def answers(self, name: str, marks: set[str] | None = None) -> pd.Series:
+        """Scores or labels: `numbers` if they are all numerals, and else replies for the pipeline to read."""
+        marks = self.notations(name) if marks is None else marks
+        return self._cells_of(name).rename(name) if WORDS in marks else self.numbers(name, marks)
 
     def numbers(self, name: str, marks: set[str] | None = None) -> pd.Series:
         """A column with decimal points or commas; empty cells are NaN. A part of a file needs the whole's `marks`."""
-        marks = self.decimal_marks(name) if marks is None else marks
+        marks = self.notations(name) if marks is None else marks
         (cells, doubtful), commas, points = self._numerals(name), "," in marks, "." in marks
         for row, cell in cells[doubtful].items():
             # Points are decimal unless the file looks European; a comma only where other cells show it to be.
@@ -71,7 +78,7 @@ class Table:
         columns = {}
         for name in names:
             cells = self.column(name).str.strip()
-            written = cells[~cells.str.upper().isin(_MISSING)]
+            written = cells[~cells.str.upper().isin(MISSING)]
             numeric = len(written) and written.str.fullmatch(_NUMBER).mean() > 0.9
             coded = written.str.fullmatch(r"0\d+").any()
             columns[name] = self.numbers(name) if numeric and not coded else cells
@@ -80,6 +87,7 @@ class Table:
     def _numerals(self, name: str) -> tuple[pd.Series, pd.Series]:
         """The cells as text, and which of them could have a thousands separator."""
         cells = self.column(name).str.strip().str.replace("\N{MINUS SIGN}", "-")
+        cells = cells.mask(cells.str.upper().isin(MISSING), "")
         written = self._cells_of(name).map(lambda cell: isinstance(cell, str)).astype(bool)
         return cells, written & cells.str.fullmatch(_GROUPED)
 

@@ -18,17 +18,35 @@ class Request(NamedTuple):
     body: Tokens  # never empty
 
 
-class Encoder(Prompts):
-    """Turns rows into requests."""
-
-    def __init__(self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int) -> None:
-        self.tokenizer = tokenizer
-        self.trie = NumberTrie(tokenizer, scale, wording.render(tokenizer, [], ("text",) * len(wording.fields)))
-        self._bos = tokenizer.bos_token_id
+class TokenPrompts(Prompts):
+    def __init__(self, tokenizer: Any, wording: Wording, room: int) -> None:
+        self.tokenizer, self._bos = tokenizer, tokenizer.bos_token_id
         self._needs_bos = tokenizer.encode("a")[:1] == [self._bos]
         markup = (token for token in tokenizer.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token))
-        control = any_of([*tokenizer.all_special_tokens, *markup])
-        super().__init__(wording, window - max(map(len, self.trie.branches)), control)
+        super().__init__(wording, room, any_of([*tokenizer.all_special_tokens, *markup]))
+
+    def fitted(self, examples: Sequence[Example], query: Row) -> Tokens:
+        """The prompt behind one of the `contexts`, shortened if it must be."""
+        tokens = self._tokens(examples, self.as_text(query))
+        return tokens if len(tokens) <= self.room else self._tokens(examples, self.shorten(examples, query))
+
+    def length(self, examples: Sequence[Example], query: Row) -> int:
+        return len(self._tokens(examples, query))
+
+    def _tokens(self, examples: Sequence[Example], query: Row) -> Tokens:
+        return self._encode(self.wording.render_open(self.tokenizer, examples, query))
+
+    def _encode(self, text: str) -> Tokens:
+        tokens = tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return (self._bos, *tokens) if self._needs_bos and tokens[:1] != (self._bos,) else tokens
+
+
+class Encoder(TokenPrompts):
+    """Turns rows into requests, which end where the answer is the next token."""
+
+    def __init__(self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int) -> None:
+        self.trie = NumberTrie(tokenizer, scale, wording.render(tokenizer, [], ("text",) * len(wording.fields)))
+        super().__init__(tokenizer, wording, window - max(map(len, self.trie.branches)))
 
     def requests(self, examples: Sequence[Example], queries: Sequence[Row]) -> list[Request]:
         """One request for each query, behind one of the `contexts`."""
@@ -36,20 +54,11 @@ class Encoder(Prompts):
         opening = self._encode(marked.rsplit(_PLACEHOLDER, self.wording.slots)[0].rstrip())
         requests = []
         for query in queries:
-            tokens = self._tokens(examples, self.as_text(query))
-            if len(tokens) > self.room:
-                tokens = self._tokens(examples, self.shorten(examples, query))
+            tokens = self.fitted(examples, query)
             split = shared_length(opening, tokens[:-1])
             requests.append(Request(tokens[:split], tokens[split:]))
         return requests
 
-    def length(self, examples: Sequence[Example], query: Row) -> int:
-        return len(self._tokens(examples, query))
-
     def _tokens(self, examples: Sequence[Example], query: Row) -> Tokens:
         prompt = self.wording.render(self.tokenizer, examples, query)
         return self._encode(prompt + self.trie.probe)[: -self.trie.probe_length]
-
-    def _encode(self, text: str) -> Tokens:
-        tokens = tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-        return (self._bos, *tokens) if self._needs_bos and tokens[:1] != (self._bos,) else tokens

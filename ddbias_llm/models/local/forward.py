@@ -74,7 +74,7 @@ def run_plain(
             rows = [requests[index].prefix + requests[index].body + tip for tip in chosen for index in batch]
             # Padding goes on the right, where no earlier position can see it, so it needs no mask.
             width = max(map(len, rows))
-            tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=_device(model))
+            tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=input_device(model))
             keep = (ends[:, None] + torch.arange(max(map(len, chosen)) + 1)).unique()
             keep = keep[keep < width]
             logits, states = _call(model, tokens, keep, features, use_cache=False)
@@ -114,7 +114,7 @@ class _PrefixCache(DynamicCache):
     def __init__(self, model: Any, prefix: Tokens) -> None:
         super().__init__()  # without the config, so that no layer drops states outside a sliding window
         self._filled = False
-        tokens = torch.tensor([prefix], device=_device(model))
+        tokens = torch.tensor([prefix], device=input_device(model))
         with only_at(tokens[0, :0]):
             model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): self})
         self._filled = True
@@ -130,7 +130,7 @@ def _run_pack(
     model: Any, cache: _PrefixCache | None, offset: int, pack: Pack, features: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """Logits [queries, branches, vocabulary], and the states. The cache holds `offset` tokens."""
-    size, answers, device = len(pack.tokens), torch.tensor(pack.answers), _device(model)
+    size, answers, device = len(pack.tokens), torch.tensor(pack.answers), input_device(model)
     mask = torch.zeros(size, offset + size, dtype=model.dtype)
     mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()), torch.finfo(model.dtype).min)
     logits, states = _call(
@@ -158,7 +158,7 @@ def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: An
     return output.logits if trims else output.logits[:, keep], output.hidden_states or ()
 
 
-def _device(model: Any) -> torch.device:
+def input_device(model: Any) -> torch.device:
     """Where inputs go. Weights that are kept on disk have no device, and the hooks that fetch them move the inputs."""
     return torch.device("cpu") if model.device.type == "meta" else model.device
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import GatedRepoError
 from peft import PeftConfig, PeftModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from ddbias_llm.errors import InputError, check_choice, first_line
@@ -18,6 +19,8 @@ from ddbias_llm.models.local.model import LocalModel
 from ddbias_llm.models.prompts.settings import find_file
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.float32}
+
+_EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
 
 
 def load_model(
@@ -101,13 +104,24 @@ def _load_adapter(name: str, revision: str | None, placement: dict[str, Any]) ->
         raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
     with explained(base):
         model = _load_weights(base, config.revision, placement)
+    if (rows := _embedding_rows(name, revision)) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter brings their values
     try:
         adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
     except (RuntimeError, ValueError) as error:
         raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
     # Merging saves two products a layer, but in half precision it would round small updates away.
-    mergeable = model.dtype == torch.float32 and config.peft_type == "LORA" and not placement["device_map"]
+    mergeable = model.dtype == torch.float32 and config.peft_type in ("LORA", "IA3") and not placement["device_map"]
     return adapted.merge_and_unload() if mergeable else _unwrap(adapted), base
+
+
+def _embedding_rows(name: str, revision: str | None) -> int:
+    """Of an adapter that was trained with added tokens, and so has its own embeddings."""
+    if not (path := find_file(name, "adapter_model.safetensors", revision)):
+        return 0
+    with safe_open(path, "pt") as weights:
+        names = filter(_EMBEDDINGS.search, weights.keys())
+        return max((weights.get_slice(name).get_shape()[0] for name in names), default=0)
 
 
 def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> LocalModel:

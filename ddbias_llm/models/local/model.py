@@ -9,16 +9,19 @@ import numpy as np
 import torch
 
 from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.rows import MAX_PROMPT_TOKENS
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import InputError
-from ddbias_llm.models.backend import MAX_PROMPT_TOKENS, ROUNDING, Answers, Job
-from ddbias_llm.models.local.cpu.products import ARCHITECTURES, tunable, tune_products
+from ddbias_llm.models.backend import ROUNDING, Answers, Job, Questioner
+from ddbias_llm.models.local.cpu.products import ARCHITECTURES, has_operators, tunable, tune_products
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.encoding import Encoder, Request
 from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, named_views, run_packed, run_plain
 from ddbias_llm.models.local.numbers import NumberTrie
 from ddbias_llm.models.local.packing import Budget
+from ddbias_llm.models.local.writer import LocalWriter
 from ddbias_llm.models.prompts.wording import Wording
+from ddbias_llm.models.replying import ReplySettings
 
 # On a CPU, longer packs lose in the processor's caches what their larger products gain.
 CPU_PACK_TOKENS = 384
@@ -34,6 +37,12 @@ class LocalModel:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.config = model.config.get_text_config()
+        # Some tokenizers list a few marks past the model's last row, which no text is ever encoded to.
+        if tokenizer.vocab_size > (rows := self.config.vocab_size):
+            raise InputError(
+                f"The tokenizer does not fit the model: it has {tokenizer.vocab_size:,} tokens, and the model knows "
+                f"{rows:,}. Give the model's own as tokenizer (--tokenizer)."
+            )
         self._pack_tokens = CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS
         self._halvings = 0
         self.map: Callable[..., Iterator[Any]] = map  # over forward passes
@@ -59,15 +68,19 @@ class LocalModel:
 
     def tune(self, int8: bool) -> None:
         """Change the model for faster products on a CPU, where that is known to leave it working."""
-        if tunable(self.model):
+        if tunable(self.model) and has_operators(int8):
             self.packed_reach  # noqa: B018  decided before rounding can blur the comparison
             tune_products(self.model, int8)
             self.map = side_by_side
             self.rounding = ROUNDING["int8" if int8 else "float32"]
         elif int8:
-            raise InputError(f"dtype='int8' needs an x86 CPU and an architecture among {', '.join(ARCHITECTURES)}.")
+            raise InputError(
+                f"dtype='int8' needs an x86 CPU, a PyTorch with oneDNN, and one of {', '.join(ARCHITECTURES)}."
+            )
 
-    def questioner(self, wording: Wording, scale: AnswerSpace) -> "LocalQuestioner":
+    def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner:
+        if replies.kind == "text":
+            return LocalWriter(self, wording, scale, replies)
         return LocalQuestioner(self, Encoder(self.tokenizer, wording, scale, self.window))
 
     def run(

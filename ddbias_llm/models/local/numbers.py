@@ -1,4 +1,4 @@
-"""Reading a number from a model's probabilities, as an expected value over a trie of token spellings.
+"""Reading a number, or a word that stands for one, from a model's probabilities: an expected value over a trie.
 
 A continuation counts as the longest legal number that it starts with. So "1" on a scale of 1 to 10 has the
 probability of the token "1" less that of "1", "0"; and nothing need be computed after a number that no other extends.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ddbias_llm.data.answers import AnswerSpace
-from ddbias_llm.errors import InputError
+from ddbias_llm.models.backend import CannotWrite
 
 Tokens = tuple[int, ...]
 
@@ -118,9 +118,9 @@ def _spell(tokenizer: Any, scale: AnswerSpace, stem: str, base: Tokens) -> list[
                 for split in (tokens, *(_other_splits(tokenizer, stem, base, text) if scale.coarse else ())):
                     spellings.setdefault(split, Spelling(split, index, text))
         if len(spellings) == found:
-            raise InputError(
-                f"This tokenizer cannot write {number:g} after a prompt that ends in {stem[-20:]!r}; "
-                "end the template with a word or a colon, or choose another scale."
+            raise CannotWrite(
+                f"This tokenizer cannot write {scale.write(number)} after a prompt that ends in {stem[-20:]!r}; "
+                "end the template with a word or a colon, or choose other answers."
             )
     return list(spellings.values())
 
@@ -170,7 +170,7 @@ def _paths(tokenizer: Any, spellings: list[Spelling], edge_index: dict[Tokens, i
     for column, (tokens, _, text) in enumerate(spellings):
         power = sum(map(str.isdigit, text.partition(".")[0]))
         for end, token in enumerate(tokens, start=1):
-            power -= sum(map(str.isdigit, tokenizer.decode([token])))
+            power -= sum(map(str.isdigit, tokenizer.decode([token], clean_up_tokenization_spaces=False)))
             on_path[edge_index[tokens[:end]], column] = 1
             place_value[edge_index[tokens[:end]], column] = (-1 if "-" in text else 1) * 10.0**power
     return on_path, place_value

@@ -18,7 +18,9 @@ class Prompts(ABC):
     def __init__(self, wording: Wording, room: int, control: re.Pattern[str]) -> None:
         self.wording, self.room, self._control = wording, room, control
         self.shortened: set[Row] = set()
-        self._forged_line = re.compile(rf"\s*[\r\n]\s*(?={any_of(wording.line_openings()).pattern})")
+        # A run of spaces is tried once, from its start, and never given back, so the time is linear.
+        openings = any_of(wording.line_openings()).pattern
+        self._forged_line = re.compile(rf"(?<!\s)[^\S\r\n]*+[\r\n]\s*+(?={openings})")
 
     @abstractmethod
     def length(self, examples: Sequence[Example], query: Row) -> int:

@@ -7,21 +7,26 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 
 from ddbias_llm.core.learner import Array
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.choices import Choices
+from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.scale import Scale, check_range
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.models.prompts.wording import Wording
+from ddbias_llm.models.prompts.wording import Wording, escape
 
 DEFAULT_SCALE = (1, 5)
+GUESSED = "no scale"  # the topic of that warning
 RECORD = "ddbias_prompt.json"
-RECORD_FORMAT = 1
+RECORD_FORMAT = 2  # it adds `choices`; a record without them is still written in the first
 
 
 class Resolved(NamedTuple):
     wording: Wording
-    scale: Scale
+    scale: AnswerSpace
     label_range: tuple[float, float]
 
     def in_label_units(self, scores: Array) -> Array:
@@ -32,8 +37,8 @@ class Resolved(NamedTuple):
     def as_settings(self, given: "PromptSettings") -> "PromptSettings":
         """`given` with every default spelled out, since a later release may change those."""
         worded = given.template is not None or given.instruction is not None
-        instruction = given.instruction if worded else self.wording.header.strip()
-        return replace(given, instruction=instruction, scale=(self.scale.low, self.scale.high), step=self.scale.step)
+        instruction = given.instruction if worded else escape(self.wording.header.strip())
+        return replace(given, instruction=instruction, **self.scale.arguments())
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class PromptSettings:
     scale: tuple[float, float] | None = None
     step: float | None = None
     label_range: tuple[float, float] | None = None
+    choices: Any = None
 
     @classmethod
     def recorded(cls, model: Any, revision: str | None = None) -> "PromptSettings":
@@ -62,27 +68,50 @@ class PromptSettings:
 
     def as_record(self) -> str:
         """The text of a `RECORD`."""
-        return json.dumps({"format": RECORD_FORMAT, **asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": 1 if self.choices is None else RECORD_FORMAT, **self.as_dict()}, indent=2) + "\n"
+
+    def as_dict(self) -> dict[str, Any]:
+        """Records and unfinished training runs depend on this."""
+        return {name: value for name, value in asdict(self).items() if name != "choices" or value is not None}
 
     def over(self, defaults: "PromptSettings") -> "PromptSettings":
-        """These settings, with the wording and the numbers each taken from `defaults` where they are not given."""
+        """These settings, with the wording and the answers each taken from `defaults` where they are not given."""
         settings = self
         if self.template is None and self.instruction is None:
             settings = replace(settings, template=defaults.template, instruction=defaults.instruction)
-        if self.scale is None:
-            unset = [name for name in ("scale", "step", "label_range") if getattr(self, name) is None]
+        if self.scale is None and self.choices is None:
+            unset = [name for name in ("scale", "step", "label_range", "choices") if getattr(self, name) is None]
             settings = replace(settings, **{name: getattr(defaults, name) for name in unset})
         return settings
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return Wording.of(self.template, self.instruction, *DEFAULT_SCALE).fields
+        return Wording.of(self.template, self.instruction, Scale.of(DEFAULT_SCALE)).fields
+
+    @property
+    def states_range(self) -> bool:
+        """Or else it is guessed."""
+        return any(given is not None for given in (self.scale, self.choices, self.label_range))
+
+    @property
+    def label_reader(self) -> ReplyReader:
+        if not self.states_range:
+            return ReplyReader()
+        prompt = self.resolve(warned={GUESSED})
+        words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
+        return ReplyReader(*prompt.label_range, words)
 
     def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> Resolved:
-        scale = Scale.of(self._guess_scale(labels, warned) if self.scale is None else self.scale, self.step)
+        scale: AnswerSpace
+        if self.choices is None:
+            scale = Scale.of(self._guess_scale(labels, warned) if self.scale is None else self.scale, self.step)
+        elif self.scale is None and self.step is None:
+            scale = Choices.of(self.choices)
+        else:
+            raise InputError("choices take the place of scale and step; give one or the other.")
         ends = (scale.low, scale.high)
         label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
-        return Resolved(Wording.of(self.template, self.instruction, *ends), scale, label_range)
+        return Resolved(Wording.of(self.template, self.instruction, scale), scale, label_range)
 
     def _guess_scale(self, labels: Array | None, warned: set[str] | None) -> tuple[float, float]:
         low, high = map(float, DEFAULT_SCALE)
@@ -93,7 +122,8 @@ class PromptSettings:
             low, high, origin = math.floor(labels.min()), math.ceil(labels.max()), "from the labels"
             if low == high:
                 raise InputError(f"All labels are {low}, so they do not reveal the scale; set scale (--scale).")
-        warn(f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure.", once=warned)
+        message = f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."
+        warn(message, once=warned, topic=GUESSED)
         return low, high
 
 

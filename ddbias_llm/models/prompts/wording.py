@@ -1,19 +1,19 @@
 """Prompts as text: templates, instructions and chat templates. Users' values are only ever pasted in."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row
+from ddbias_llm.data.thinking import closer_for
 from ddbias_llm.errors import InputError
 
 Example = tuple[Row, str]  # a row and the number that follows it
 Messages = list[dict[str, str]]
-
-ANSWER_CUE = "Rating:"
 
 _PART = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}|[{}]")
 # Some chat templates print today's date, which would make predictions drift from day to day.
@@ -61,7 +61,7 @@ class Wording:
     cue: str | None = None
 
     @classmethod
-    def of(cls, template: str | None, instruction: str | None, low: float, high: float) -> "Wording":
+    def of(cls, template: str | None, instruction: str | None, answers: AnswerSpace) -> "Wording":
         if template is not None and instruction is not None:
             raise InputError("Give either template or instruction, not both.")
         for name, text in (("template", template), ("instruction", instruction)):
@@ -71,10 +71,10 @@ class Wording:
             if not parse(template)[1]:
                 raise InputError(f"template={template!r} names no field; put {{text}} where the input belongs.")
             return cls(template.rstrip(" "))
-        literals, names = parse(instruction or f"Rate this text from {low:.12g} to {high:.12g}.")
+        literals, names = parse(instruction or escape(answers.request))
         if instruction and names:
-            return cls(instruction.strip(), cue=ANSWER_CUE)
-        return cls("{text}", header=literals[0].strip() + "\n\n", cue=ANSWER_CUE)
+            return cls(instruction.strip(), cue=answers.cue)
+        return cls("{text}", header=literals[0].strip() + "\n\n", cue=answers.cue)
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
@@ -97,17 +97,27 @@ class Wording:
 
     def render(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
         """The prompt up to the query's number, without the space that may lead it."""
-        if not (self.cue and tokenizer.chat_template):
+        if not self.chats_with(tokenizer):
             return self.plain(examples, query)
-        *asked, answer = self.messages(examples, query, self.cue)
-        template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
-        text = tokenizer.apply_chat_template(
-            asked, chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        return awaiting_number(text, answer["content"])
+        return self.cued(examples, query, partial(_chat, tokenizer, enable_thinking=False))
+
+    def render_open(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
+        """The prompt for a reply in the model's own words, with thinking if that is its habit."""
+        if not self.chats_with(tokenizer):
+            return self.plain(examples, query)
+        return _chat(tokenizer, self.messages(examples, query, self.cue or "")[:-1])
+
+    def chats_with(self, tokenizer: Any) -> bool:
+        return bool(self.cue and tokenizer.chat_template)
+
+    def cued(self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str]) -> str:
+        """A chat template's text, continued to the cue outside any thinking."""
+        *asked, answer = self.messages(examples, query, self.cue or "")
+        text = apply_template(asked)
+        return text + closer_for(text.rpartition(asked[-1]["content"].strip() or "\n\n")[2]) + answer["content"]
 
     def plain(self, examples: Sequence[Example], query: Row) -> str:
-        """The same without a chat template."""
+        """The prompt up to the query's number, without a chat template."""
         ending = f"\n{self.cue}" if self.cue else ""
         return "\n\n".join(_join(request + ending, number) for request, number in self._turns(examples, query))
 
@@ -133,10 +143,8 @@ def _join(text: str, number: str) -> str:
     return text + number if not number or text[-1:].isspace() else f"{text} {number}"
 
 
-def awaiting_number(text: str, cue: str) -> str:
-    """A chat template's text, continued to the cue outside any thinking."""
-    if opened := re.search(r"(<|\[)(think|thinking|THINK)(>|\])\s*$", text):
-        text += f"{opened[1]}/{opened[2]}{opened[3]}\n\n"
-    elif text.endswith("<|start|>assistant"):  # the harmony format, whose thinking is a channel
-        text += "<|channel|>final<|message|>"
-    return text + cue
+def _chat(tokenizer: Any, messages: Messages, **options: Any) -> str:
+    template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
+    return tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, add_generation_prompt=True, **options
+    )

@@ -2,12 +2,14 @@
 
 import os
 import random
+import re
 import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
@@ -19,18 +21,37 @@ from ddbias_llm.models.served.model import ServedModel
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-PASSING_FAULTS = {408, 409, 425, 429, 500, 502, 503, 504, 529}
+PASSING_FAULTS = {408, 409, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524, 529}
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 60.0  # seconds
 LONGEST_RETRY_AFTER = 3600
 RETRIES_OF_A_STRANGER = 3  # where nothing has ever answered, the address is more likely wrong than the server busy
+RETRIES_OF_A_LOOK_UP = 2
+SECRET_RUN = 8  # so many characters of a key in a row are hidden
+
+_NO_CREDIT = re.compile("insufficient_quota")
+_STARTING = re.compile("loading model", re.I)
+_TOO_LONG = re.compile(
+    r"too (large|long|many tokens)|context.?(length|size|window)|maximum .{0,20}(length|tokens)|input length", re.I
+)
+_FILTERED = re.compile(
+    r"content.?(filter|policy|management)|moderation|flagged|guardrail|invalid_prompt|inappropriate|safety", re.I
+)
 
 
 class Refused(InputError):
-    """The server understood a request and will not do it, so that asking again is pointless."""
+    """The server understood a request and will not do it, so that asking again is pointless. It `said` why."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int = 0, said: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.said = status, said
+
+
+class TooLong(Refused):
+    """It might take a shorter text."""
+
+
+class Filtered(Refused):
+    """It objects to this text, and may take others."""
 
 
 class Client:
@@ -41,8 +62,13 @@ class Client:
             raise InputError("api_key_env (--api-key-env) must name an environment variable that is set.")
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"The key in {self._key_env} has characters that a key cannot have; set it again.")
+        query = httpx.URL(served.url).params
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        if self._key and "api-version" in query:  # Azure takes a key here, and only a token as a bearer
+            headers["api-key"] = self._key
         self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers=headers,
+            params=query,
             timeout=served.timeout,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=served.concurrency),
         )
@@ -56,7 +82,7 @@ class Client:
         return type(self), (self._served, self._key_env)
 
     def call(self, url: str, body: dict[str, Any] | None = None) -> Any:
-        """POST `body`, or GET without one."""
+        """POST `body`. Without one, GET something that we can do without, and is soon given up as `Refused`."""
         for attempt in range(self._served.retries + 1):
             backoff = attempt and min(FIRST_PAUSE * 2 ** min(attempt - 1, 20), LONGEST_PAUSE) * random.uniform(0.5, 1)
             self._pause(backoff)
@@ -68,15 +94,14 @@ class Client:
                     break
                 continue
             self._answered = True
-            fault = f"{response.status_code} {self._quote(response)}"
-            if response.is_success:
-                with suppress(ValueError):  # cut short, perhaps by a proxy
-                    return response.json()
-                if body is None:  # a web page
-                    raise Refused(f"{url} did not answer in JSON; check the URL.", response.status_code)
-            elif response.status_code not in PASSING_FAULTS:
-                advice = f" Set {self._key_env} to a valid key." * (response.status_code in (401, 403))
-                raise Refused(f"{url} refused the request ({fault}).{advice}", response.status_code)
+            if (answer := _answer_in(response)) is not None:
+                return answer
+            status, said = response.status_code, self._quote(response)
+            fault, last = f"{status} {said}", attempt >= min(RETRIES_OF_A_LOOK_UP, self._served.retries)
+            hopeless = body is None and (response.is_success or (last and not _STARTING.search(said)))
+            if kind := _refusal(status, said) or (Refused if hopeless else None):
+                advice = f" Set {self._key_env} to a valid key." * (status in (401, 403) and kind is Refused)
+                raise kind(f"{url} refused the request ({fault}).{advice}", status, said)
             if (wait := retry_after(response.headers.get("Retry-After", ""))) > LONGEST_RETRY_AFTER:
                 raise ConnectionError(f"{url} asks for a pause of {wait:,.0f} seconds ({fault}); try again later.")
             self._quiet_until = max(self._quiet_until, time.monotonic() + wait)
@@ -86,8 +111,13 @@ class Client:
         """Concurrently, in order. Once one fails, or the caller stops, the others stop retrying."""
         stop = threading.Event()
         pool = ThreadPoolExecutor(self._served.concurrency, initializer=setattr, initargs=(self._worker, "stop", stop))
+        context = copy_context()
         try:
-            yield from pool.map(work, items)
+            yield from pool.map(lambda item: context.copy().run(work, item), items)
+        except Exception:
+            stop.set()
+            pool.shutdown(cancel_futures=True)  # the requests under way are paid for, so their answers may be logged
+            raise
         finally:
             stop.set()
             pool.shutdown(wait=False, cancel_futures=True)
@@ -101,9 +131,30 @@ class Client:
 
     def _quote(self, response: httpx.Response) -> str:
         """Some servers repeat the key that they refuse, or a part of it."""
-        if response.is_success or response.status_code == 401:
+        if response.status_code == 401:
             return response.reason_phrase
-        return " ".join((response.text.replace(self._key, "[key]") if self._key else response.text).split())[:300]
+        text, size = " ".join(response.text[:2000].replace("\\/", "/").split()), min(SECRET_RUN, len(self._key))
+        starts = [start for start in range(len(text) - size + 1) if size and text[start : start + size] in self._key]
+        hidden = {place for start in starts for place in range(start, start + size)}
+        return re.sub("\0+", "[key]", "".join("\0" if n in hidden else letter for n, letter in enumerate(text)))[:400]
+
+
+def _answer_in(response: httpx.Response) -> Any:
+    """None for a failure. That includes an answer cut short by a proxy, and a gateway's error under the status 200."""
+    with suppress(ValueError):
+        answer = response.json() if response.is_success else None
+        failed = isinstance(answer, dict) and answer.get("error") and not answer.get("choices")
+        return None if failed else answer
+    return None
+
+
+def _refusal(status: int, said: str) -> type[Refused] | None:
+    """None for a fault that may pass."""
+    if status == 413 or (status in (200, 400, 422, 500) and _TOO_LONG.search(said)):
+        return TooLong
+    if status in (200, 400, 403, 422, 451) and _FILTERED.search(said):
+        return Filtered
+    return None if status < 300 or (status in PASSING_FAULTS and not _NO_CREDIT.search(said)) else Refused
 
 
 def retry_after(header: str) -> float:

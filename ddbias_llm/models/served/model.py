@@ -1,6 +1,7 @@
 """ServedModel: where a server is, and how to treat it."""
 
 import math
+import re
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -10,6 +11,8 @@ from ddbias_llm.errors import InputError, check_choice, check_count
 
 APIS = ("llama.cpp", "completions", "chat")
 MAX_CONCURRENCY = 512
+
+_SECRET = re.compile(r"key|token|secret|sig|pass|pwd|auth|code|cred|sk-|[^&=]{25}", re.I)
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,9 @@ class ServedModel:
         Its name on the server, where that has several.
     api
         "llama.cpp", or OpenAI-style "completions" or "chat". By default the one that the URL ends in, else llama.cpp
-        if that answers, else completions.
+        if that answers, else whichever of the other two does.
     window
-        The longest prompt, in tokens. By default what the server reports, else 4,096.
+        The longest prompt, in tokens. By default what the server reports, up to 8,192, else 4,096.
     api_key_env
         The environment variable that holds the key, if one is needed. By default DDBIAS_API_KEY, and for an embedder
         DDBIAS_EMBEDDER_API_KEY.
@@ -72,9 +75,10 @@ def from_description(saved: dict[str, Any]) -> ServedModel:
 
 
 def _check_url(url: Any) -> None:
-    if isinstance(url, str) and any(mark in url for mark in "@?#"):  # not quoted, since it may hold a secret
-        raise InputError(
-            "A server's URL is shown and saved, so it may hold no password or query; put a key in DDBIAS_API_KEY."
+    if isinstance(url, str) and ("@" in url or "#" in url or _SECRET.search(url.partition("?")[2])):
+        raise InputError(  # which does not quote it
+            "A server's URL is shown and saved, so it may hold no password or query that could be a key; "
+            "put a key in DDBIAS_API_KEY."
         )
     try:
         parts = urlsplit(url)

@@ -1,19 +1,12 @@
-"""Reading a number from a server, which shows only the likeliest tokens along the path that it writes.
+"""The expected answer from a server, which shows only the likeliest tokens along the path that it writes."""
 
-As with a local model, a continuation counts as the longest legal number that it starts with.
-"""
-
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ddbias_llm.data.answers import AnswerSpace
-from ddbias_llm.data.scale import NUMBER
 
 MAX_FOLLOW_UPS = 16  # further requests for one number
 MIN_SHARE_TO_FOLLOW = 0.005
-
-_OPENING = re.compile(r"-?([1-9][\d,]*|0)?(\.\d*)?", re.ASCII)
 
 
 class Step(NamedTuple):
@@ -22,7 +15,7 @@ class Step(NamedTuple):
 
 
 class Numerals:
-    """The texts, with or without one leading space, that are a scale's numbers or lead to one.
+    """The texts, with or without one leading space, that are answers or lead to one.
 
     >>> from ddbias_llm.data.scale import Scale
     >>> tens = Numerals(Scale.of((1, 10)))
@@ -34,7 +27,7 @@ class Numerals:
         self.answers = answers
         spellings = [text for number in answers.numbers for text in answers.spellings(number)]
         self._openings = {text[:end] for text in spellings for end in range(len(text))}
-        self.longest = 1 + max(map(len, spellings))
+        self.longest = 1 + max(len(text.encode()) for text in spellings)  # in tokens
 
     def value(self, text: str) -> float | None:
         return self.answers.read(text.removeprefix(" "))
@@ -42,42 +35,58 @@ class Numerals:
     def may_grow(self, text: str) -> bool:
         text = text.removeprefix(" ")
         if self.answers.coarse:
-            return len(text) < self.longest - 1 and bool(_OPENING.fullmatch(text))
+            return len(text) < self.longest - 1 and self.answers.unbroken(text)
         return text in self._openings
 
-    def leads_on(self, text: str) -> bool:
-        return self.may_grow(text) or self.value(text) is not None
-
     def read(self, written: Sequence[Step], follow: Callable[[str], Sequence[Step]] | None) -> tuple[float, float]:
-        """The expected value and the numeric mass. `follow` has the server go on from a text, where it can."""
-        known = _by_text("", written)
-        opened = sum(share for token, share in known.get("", {}).items() if token and self.leads_on(token))
+        """The expected value and the numeric mass; without any, NaN and 0.
+
+        `follow` has the server go on from a text, where it can.
+        """
+        known, whole = _by_text("", written), "".join(step.token for step in written).removeprefix(" ")
+        opened = sum(share for token, share in known.get("", {}).items() if token and self._counts(token))
+        # A tokenizer that groups digits would have offered 10 as such, so its 1 is no more than that.
+        grouped = any(len(token) > 1 and token.isdigit() for token in map(str.strip, known.get("", {})))
         waiting: list[tuple[float, str, float | None]] = [(1.0, "", None)]
         total = mass = follow_ups = 0.0
         while waiting:
             waiting.sort(key=lambda entry: entry[0])
             reached, text, value = waiting.pop()
             stopped = reached
-            if self.may_grow(text) and text not in known:
-                if text and follow and follow_ups < MAX_FOLLOW_UPS and reached >= MIN_SHARE_TO_FOLLOW * opened:
+            if text and self.may_grow(text) and text not in known:
+                if follow and follow_ups < MAX_FOLLOW_UPS and reached >= MIN_SHARE_TO_FOLLOW * opened:
                     known, follow_ups = _by_text(text, follow(text)) | known, follow_ups + 1
-                elif (guess := self._completed(text, written)) is not None:
-                    value = guess
-            for token, share in known.get(text, {}).items() if self.may_grow(text) else ():
-                if token and share > 0 and self.leads_on(text + token):
-                    longer = self.value(text + token)
-                    waiting.append((reached * share, text + token, value if longer is None else longer))
+                elif text.strip() and not (grouped and value is not None):
+                    guess = self.answers.completed(text.removeprefix(" "), whole)
+                    value = value if guess is None else guess
+            for token, share in known.get(text, {}).items():
+                longer = text + token
+                if token and share > 0 and (self._counts(longer) or self.answers.unbroken(longer.removeprefix(" "))):
                     stopped -= reached * share
-            if value is not None and stopped > 0:
+                    if self._counts(longer) or not longer[-1].isalnum():  # else it has left the scale, as 45 does
+                        own = self.value(longer)
+                        waiting.append((reached * share, longer, value if own is None else own))
+            if value is not None and stopped > 1e-12:
                 total, mass = total + stopped * value, mass + stopped
-        return (total / mass, min(mass, 1.0)) if mass else ((self.answers.low + self.answers.high) / 2, 0.0)
+        return (total / mass, min(mass, 1.0)) if mass else (float("nan"), 0.0)
 
-    def _completed(self, text: str, written: Sequence[Step]) -> float | None:
-        """An opening that is not followed goes on as the written number did: beside "85", a "7" stands for 75."""
-        number, text = NUMBER.match("".join(step.token for step in written).removeprefix(" ")), text.removeprefix(" ")
-        whole = text + (number[0][len(text) :] if number and text else "")
-        values = (self.value(whole[:end]) for end in range(len(whole), len(text) - 1, -1))
-        return next((value for value in values if value is not None), None)
+    def _counts(self, text: str) -> bool:
+        return self.may_grow(text) or self.value(text) is not None
+
+
+def from_place(steps: Sequence[Step], start: int) -> list[Step]:
+    """The steps from a place in their text on. Within a token, such as the "[[7" of "[[7]]", what leads it is cut off.
+
+    >>> from_place([Step("a", {}), Step("[7", {"[7": 0.5, "[8": 0.3, "9": 0.2})], 2)
+    [Step(token='7', probabilities={'7': 0.5, '8': 0.3})]
+    """
+    for number, (token, probabilities) in enumerate(steps):
+        if start < len(token):
+            lead = token[:start].removesuffix(" ")
+            kept = {other[len(lead) :]: share for other, share in probabilities.items() if other.startswith(lead)}
+            return [Step(token[len(lead) :], kept), *steps[number + 1 :]]
+        start -= len(token)
+    return []
 
 
 def _by_text(text: str, steps: Sequence[Step]) -> dict[str, Mapping[str, float]]:

@@ -8,7 +8,7 @@ from tests import tiny
 
 
 def encoder(tokenizer=None, template=None, instruction=None, window=2048):
-    wording = Wording.of(template or (None if instruction else tiny.TEMPLATE), instruction, 1, 5)
+    wording = Wording.of(template or (None if instruction else tiny.TEMPLATE), instruction, Scale.of((1, 5)))
     return Encoder(tokenizer or tiny.tokenizer(), wording, Scale.of((1, 5)), window)
 
 

@@ -7,7 +7,7 @@ import torch
 from ddbias_llm.data.rows import as_inputs
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.models.backend import Job
-from ddbias_llm.models.language_model import NumberLearner
+from ddbias_llm.models.language_model import BY_PROBABILITIES, NumberLearner
 from ddbias_llm.models.local.loading import load_model
 from ddbias_llm.models.prompts.wording import Wording
 from tests import tiny
@@ -35,14 +35,14 @@ def reference(model, tokenizer, stem, numbers):
 
 
 def predict(local, examples, queries, ends=(1, 10), template=tiny.TEMPLATE, **options):
-    learner = NumberLearner(local, Wording.of(template, None, *ends), Scale.of(ends), **options)
+    learner = NumberLearner(local, Wording.of(template, None, Scale.of(ends)), Scale.of(ends), **options)
     labels = np.array([[label for _, label in examples]], dtype=float)
     return learner(as_inputs((text,) for text, _ in examples), labels, as_inputs((text,) for text in queries))
 
 
 def features(local, examples, queries, ends):
     """Each query's blocks side by side. From the backend, since a learner gives none behind examples."""
-    questioner = local.questioner(Wording.of(tiny.TEMPLATE, None, *ends), Scale.of(ends))
+    questioner = local.questioner(Wording.of(tiny.TEMPLATE, None, Scale.of(ends)), Scale.of(ends), BY_PROBABILITIES)
     job = Job([((text,), str(label)) for text, label in examples], [(text,) for text in queries])
     batches = list(questioner.ask([job], features=True, batch_size=None))
     rows = np.vstack([np.hstack(list(batch.states.values())) for batch in batches])

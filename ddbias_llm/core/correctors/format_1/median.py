@@ -19,8 +19,8 @@ class Median(Corrector):
         self.clean = clean
         return self
 
-    def predict(self, queries: Inputs, first: Output) -> Array:
-        return np.median(self.clean.labels, axis=1, keepdims=True) - first.values
+    def explain(self, queries: Inputs, first: Output) -> dict[str, Array]:
+        return {self.name: np.median(self.clean.labels, axis=1, keepdims=True) - first.values}
 
     @property
     def held_out(self) -> Array:

@@ -18,8 +18,8 @@ class NoCorrection(Corrector):
         self.clean = clean
         return self
 
-    def predict(self, queries: Inputs, first: Output) -> Array:
-        return np.zeros(first.values.shape)
+    def explain(self, queries: Inputs, first: Output) -> dict[str, Array]:
+        return {self.name: np.zeros(first.values.shape)}
 
     @property
     def held_out(self) -> Array:

@@ -60,10 +60,10 @@ class KernelSolver(Corrector):
         self._solution = _Solution(dual, held_out - effect, winsorised - effect, suspect, effect)
         return self
 
-    def predict(self, queries: Inputs, first: Output) -> Array:
+    def explain(self, queries: Inputs, first: Output) -> dict[str, Array]:
         pairs = zip(self._kernels.of(first), self._solution.dual, strict=True)
         total = sum(np.einsum("bmn,bn->bm", kernel, dual) for kernel, dual in pairs)
-        return total - self.proxy_effect.mean(1, keepdims=True)
+        return {self.name: total - self.proxy_effect.mean(1, keepdims=True)}
 
     def state(self) -> State:
         return {f"solution.{name}": part for name, part in self._solution._asdict().items()}

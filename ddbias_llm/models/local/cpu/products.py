@@ -31,6 +31,7 @@ ARCHITECTURES = (
     "phi3",
     "gpt2",
     "gpt_neox",
+    "smollm3",
 )
 # oneDNN compiles and keeps a kernel of some 2 MB for each number of rows, so only these occur. Packs are near the last.
 ROW_COUNTS = (32, 64, 128, 192, 256, 288, 320, 336, 352, 368, 384)
@@ -44,6 +45,16 @@ _positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)
 def tunable(model: Any) -> bool:
     has_kernels = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
     return has_kernels and model.config.model_type in ARCHITECTURES and not hasattr(model, "peft_config")
+
+
+def has_operators(int8: bool) -> bool:
+    """They are private to PyTorch, so a build or a CPU may lack them, or a later release may change them."""
+    weight, inputs = torch.eye(ROTATED_CHANNELS), torch.linspace(-1, 1, ROTATED_CHANNELS)[None]
+    try:
+        kinds = [PackedLinear, Int8Linear] if int8 else [PackedLinear]
+        return all(torch.allclose(kind(weight, None)(inputs), inputs, atol=0.1) for kind in kinds)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def tune_products(model: Any, int8: bool) -> None:

@@ -1,0 +1,68 @@
+"""A local model that writes a reply, always with its likeliest token."""
+
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.models.backend import Answers, Job
+from ddbias_llm.models.local.encoding import TokenPrompts
+from ddbias_llm.models.local.forward import input_device
+from ddbias_llm.models.local.numbers import Tokens
+from ddbias_llm.models.prompts.wording import Wording
+from ddbias_llm.models.replying import Reading, ReplySettings, current_log, read_reply
+
+if TYPE_CHECKING:
+    from ddbias_llm.models.local.model import LocalModel
+
+BATCH_TEXTS = 8
+
+
+class LocalWriter:
+    def __init__(self, local: "LocalModel", wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
+        self._local, self._reader = local, scale.reader(replies.pattern)
+        self._tokens = replies.tokens_within(local.window)
+        self.prompts = TokenPrompts(local.tokenizer, wording, local.window - self._tokens)
+        ends = [*np.ravel(local.model.generation_config.eos_token_id), local.tokenizer.eos_token_id]
+        self._ends = sorted({int(token) for token in ends if token is not None})
+
+    def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
+        size = (batch_size or BATCH_TEXTS) if self._local.packed_reach else 1  # the others may ignore padding's mask
+        for number, job in enumerate(jobs):
+            waiting: dict[int, Tokens] = {}
+            for index, query in enumerate(job.queries):
+                if reading := current_log.get().recall(self._key(prompt := self.prompts.fitted(job.context, query))):
+                    yield Answers.of_one(number, index, reading)
+                else:
+                    waiting[index] = prompt
+            by_length = sorted(waiting, key=lambda index: len(waiting[index]))
+            for batch in (by_length[start : start + size] for start in range(0, len(by_length), size)):
+                for index, reading in zip(batch, self._write([waiting[index] for index in batch]), strict=True):
+                    yield Answers.of_one(number, index, current_log.get().record(self._key(waiting[index]), reading))
+
+    def _key(self, prompt: Tokens) -> str:
+        return ascii([self._local.model.name_or_path, self._tokens, self._reader, prompt])
+
+    def _write(self, prompts: list[Tokens]) -> list[Reading]:
+        model, tokenizer, width = self._local.model, self._local.tokenizer, max(map(len, prompts))
+        pad, device = next(iter(self._ends), 0), input_device(model)
+        with self._local.inference():
+            written = model.generate(
+                torch.tensor([(pad,) * (width - len(prompt)) + prompt for prompt in prompts], device=device),
+                attention_mask=(torch.arange(width, 0, -1) <= torch.tensor([[len(p)] for p in prompts]))
+                .long()
+                .to(device),
+                max_new_tokens=self._tokens,
+                do_sample=False,
+                num_beams=1,
+                eos_token_id=self._ends or None,
+                pad_token_id=pad,
+            )
+        readings, continues = [], not self.prompts.wording.chats_with(tokenizer)
+        for tokens in written[:, width:].tolist():
+            end = next((place for place, token in enumerate(tokens) if token in self._ends), len(tokens))
+            text = tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)  # thinking's marks included
+            readings.append(read_reply(self._reader, text, end == len(tokens), continues))
+        return readings

@@ -1,0 +1,47 @@
+"""A server as an embedder."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array
+from ddbias_llm.errors import warn
+from ddbias_llm.models.served.api import BYTES_PER_TOKEN, DEFAULT_WINDOW
+from ddbias_llm.models.served.client import Client, Refused, TooLong
+from ddbias_llm.models.served.model import ServedModel
+from ddbias_llm.models.served.openai_style import OpenAiStyle
+from ddbias_llm.progress import progress
+
+BATCH_TEXTS = 32
+SHORTEST_CUT = 20  # characters
+
+
+class ServedEmbedder:
+    def __init__(self, served: ServedModel) -> None:
+        self._served, self._api = served, OpenAiStyle(served, Client(served, "DDBIAS_EMBEDDER_API_KEY"))
+        self._most = BATCH_TEXTS  # in one request; it falls when the server refuses so many
+
+    def __call__(self, texts: Sequence[str]) -> Array:
+        room = BYTES_PER_TOKEN * (self._served.window or self._api.context or DEFAULT_WINDOW)
+        sent = [text.encode()[:room].decode(errors="ignore") for text in texts]
+        batches = [range(len(sent))[start : start + self._most] for start in range(0, len(sent), self._most)]
+        parts = self._api.client.each(lambda batch: self._embed(sent, batch), batches)
+        vectors = np.concatenate(list(progress("Embedding", iterable=parts, total=len(batches), unit="batch")))
+        if count := sum(part != text for part, text in zip(sent, texts, strict=True)):
+            warn(f"{count} of {len(texts)} texts were too long for the embedder, and were shortened at their end.")
+        return vectors
+
+    def _embed(self, texts: list[str], batch: range) -> Array:
+        """A batch that is refused is halved. A single text that is too long is shortened, in `texts`."""
+        try:
+            return self._api.embed([texts[index] for index in batch])
+        except Refused as refusal:
+            too_long = isinstance(refusal, TooLong)
+            if len(batch) > 1 and (too_long or refusal.status in (400, 422)):
+                half = (len(batch) + 1) // 2
+                self._most = self._most if too_long else min(self._most, half)
+                return np.concatenate([self._embed(texts, batch[:half]), self._embed(texts, batch[half:])])
+            if not too_long or (length := len(texts[batch[0]]) * 2 // 3) < SHORTEST_CUT:
+                raise
+        texts[batch[0]] = texts[batch[0]][:length]
+        return self._embed(texts, batch)

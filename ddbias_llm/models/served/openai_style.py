@@ -1,0 +1,95 @@
+"""OpenAI-style completions, chats and embeddings."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array
+from ddbias_llm.errors import InputError
+from ddbias_llm.models.prompts.wording import Messages
+from ddbias_llm.models.served.api import Api, Written, expecting, split_url, step_of, steps_of
+from ddbias_llm.models.served.client import Client, Filtered, Refused
+from ddbias_llm.models.served.dialect import LEAST_TOKENS, Dialect
+from ddbias_llm.models.served.model import ServedModel
+
+
+class OpenAiStyle(Api):
+    def __init__(self, served: ServedModel, client: Client, chat: bool = False) -> None:
+        self.client, self.chat, self._served, self._dialect = client, chat, served, Dialect()
+        base, endpoint = split_url(served.url)
+        self._base = base if endpoint or base.count("/") > 2 else f"{base}/v1"
+
+    @property
+    def context(self) -> int | None:
+        return self._card.get("max_model_len")
+
+    def try_out(self, probabilities: bool) -> None:
+        """Learn the dialect from one tiny request, before many are under way at once."""
+        roles = ["system", "user"] if probabilities else ["user"]
+        prompt: str | Messages = [{"role": role, "content": "1"} for role in roles] if self.chat else "1"
+        while True:
+            try:
+                with suppress(Filtered):
+                    self.write(prompt, LEAST_TOKENS, probabilities)
+                return
+            except Refused as refusal:  # one that names no field is most often about the alternatives
+                if refusal.status not in (400, 422) or not (probabilities and self._dialect.alternatives):
+                    raise
+                self._dialect = self._dialect._replace(**self._dialect.with_fewer_alternatives())
+
+    def write(self, prompt: str | Messages, tokens: int, probabilities: bool) -> Written:
+        url = f"{self._base}/chat/completions" if self.chat else f"{self._base}/completions"
+        while True:
+            dialect = self._dialect
+            try:
+                answer = self.client.call(url, self._named | dialect.body(prompt, tokens, probabilities))
+                break
+            except Refused as refusal:
+                if type(refusal) is not Refused or (other := dialect.after(refusal)) is None:
+                    raise
+                if self._dialect is dialect:  # else another thread has learned more meanwhile
+                    self._dialect = other
+        with expecting("a reply", url):
+            choice = answer["choices"][0]
+            written = _written(choice)
+        if choice.get("finish_reason") == "content_filter":
+            raise Filtered(f"{url} withheld a reply.", said="content_filter")
+        return written
+
+    def embed(self, texts: Sequence[str]) -> Array:
+        url = f"{self._base}/embeddings"
+        answer = self.client.call(url, self._named | {"input": list(texts)})
+        with expecting("embeddings", url):
+            items = sorted(answer["data"], key=lambda item: item.get("index") or 0)  # some hosts leave it out
+            return np.array([item["embedding"] for item in items], dtype=np.float32).reshape(len(texts), -1)
+
+    @cached_property
+    def _card(self) -> dict[str, Any]:
+        """The model's entry in the server's list, which not every server has."""
+        name, cards = self._served.model, {}
+        with suppress(Refused, KeyError, TypeError):
+            cards = {card["id"]: card for card in self.client.call(f"{self._base}/models")["data"]}
+        if not name and len(cards) > 1:
+            raise InputError(f"{self._base} lists {len(cards)} models {list(cards)[:8]}; name one as model (--model).")
+        return cards.get(name, {"id": name}) if name else next(iter(cards.values()), {})
+
+    @property
+    def _named(self) -> dict[str, str]:
+        return {"model": self._card["id"]} if self._card else {}
+
+
+def _written(choice: dict[str, Any]) -> Written:
+    logprobs = choice.get("logprobs") or {}
+    if "tokens" in logprobs:
+        tokens = logprobs["tokens"] or []
+        tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+        steps = [step_of(token, (top or {}).items()) for token, top in zip(tokens, tops, strict=True)]
+    else:
+        steps = steps_of(logprobs.get("content") or [])
+    text = (choice.get("message") or {}).get("content") or choice.get("text") or ""
+    if isinstance(text, list):  # in parts, of which thinking may be one
+        text = "".join(part["text"] for part in text if part["type"] == "text")
+    return Written(text, steps, choice.get("finish_reason") == "length")

@@ -1,0 +1,201 @@
+"""Asking a server for each row's answer: by the probabilities of its tokens, or as a written reply."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, TypeVar
+
+import numpy as np
+
+from ddbias_llm.core.learner import Array
+from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.rows import Row
+from ddbias_llm.data.thinking import spoken
+from ddbias_llm.models.backend import Answers, Job
+from ddbias_llm.models.prompts.fitting import Prompts
+from ddbias_llm.models.prompts.wording import Example, Messages, Wording
+from ddbias_llm.models.replying import DEFAULT_REPLY_TOKENS, Reading, ReplySettings, current_log, no_answer, read_reply
+from ddbias_llm.models.served.api import Written
+from ddbias_llm.models.served.client import Filtered, TooLong
+from ddbias_llm.models.served.llama_cpp import LlamaCpp
+from ddbias_llm.models.served.model import describe
+from ddbias_llm.models.served.numerals import Numerals, Step, from_place
+
+if TYPE_CHECKING:
+    from ddbias_llm.models.served.server import Server
+
+Result = TypeVar("Result")
+
+SPARE_TOKENS = 4  # for a word before the answer, or for the ".5" or "/10" after it
+TURN_TOKENS = 8  # that a chat template adds to each message
+SHORTEST_CUT = 20  # characters; a server that finds this too long objects to something else
+LEAST_MASS = 0.02  # below it, the answers that might have continued a prompt are strays
+NO_PROBABILITIES = "The server gave no log-probabilities, so its written answer is used and numeric_mass is empty."
+
+# A server does not tell its control tokens, so these are the spellings of the common chat templates.
+_CONTROL = re.compile(
+    r"<[|\uff5c][^\s<>]{1,40}>|<[^\s<>]{1,40}\|>|<</?SYS>>|\[/?(INST|SYSTEM_PROMPT|THINK|gMASK|\w{0,12}TOOL\w{0,12})\]"
+    r"|</?(s|bos|eos|sop|pad|unk|think|(start|end)_of_\w{1,20}|tool_\w{1,20}|(extra_id|SPECIAL)_\d{1,4}|seed:\w{1,20})>"
+)
+
+
+class ServedQuestioner(Prompts):
+    weighs: ClassVar[bool]  # whether it needs probabilities
+
+    def __init__(self, server: "Server", wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
+        self._server, self._api, self._scale, self._replies = server, server.api, scale, replies
+        self._reader, self.prompts = scale.reader(replies.pattern), self
+        super().__init__(wording, self._room(), _CONTROL)
+
+    def length(self, examples: Sequence[Example], query: Row) -> int:
+        text = self.wording.plain(examples, query)
+        around = TURN_TOKENS * (2 * len(examples) + 8) if self._api.chat or self.wording.cue else 1
+        # No token is shorter than a byte, so most prompts fit without being counted.
+        certain = len(text.encode()) + around
+        return certain if certain <= self.room // 2 else self._api.count_tokens(text) + around
+
+    def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
+        places = [(number, index) for number, job in enumerate(jobs) for index in range(len(job.queries))]
+        has_states = features and self.weighs and self._server.has_states
+
+        def answer(place: tuple[int, int]) -> Answers:
+            sending = partial(self._sending, jobs[place[0]].context, jobs[place[0]].queries[place[1]])
+            reading = sending(self._read_unless_filtered)
+            if not (features and self.weighs):
+                return Answers.of_one(*place, reading)
+            # Without hidden states, the number is all that tells two texts apart.
+            return Answers.of_one(*place, reading, hidden=sending(self._state) if has_states else np.c_[reading.value])
+
+        return self._api.client.each(answer, places)
+
+    @abstractmethod
+    def _room(self) -> int:
+        """For a prompt, in tokens."""
+
+    @abstractmethod
+    def _prompt(self, examples: Sequence[Example], row: Row) -> str | Messages: ...
+
+    @abstractmethod
+    def _read(self, prompt: str | Messages) -> Reading: ...
+
+    def _read_unless_filtered(self, prompt: str | Messages) -> Reading:
+        try:
+            return self._read(prompt)
+        except Filtered as refusal:
+            return Reading(remark=f"The server would not answer for a text: {refusal.said}")
+
+    def _state(self, prompt: str | Messages) -> Array:
+        assert isinstance(self._api, LlamaCpp) and isinstance(prompt, str)
+        return self._api.hidden_state(prompt)[None]
+
+    def _sending(self, examples: Sequence[Example], query: Row, send: Callable[[str | Messages], Result]) -> Result:
+        """The query is cut to the window as we count it, and further for as long as the server finds it too long."""
+        row = self.as_text(query)
+        if self.length(examples, row) > self.room:
+            row = self.shorten(examples, query)
+        while True:
+            try:
+                return send(self._prompt(examples, row))
+            except TooLong:
+                if (length := max(map(len, row)) * 2 // 3) < SHORTEST_CUT:
+                    raise
+                row = tuple(value[:length] for value in row)
+                self.shortened.add(query)
+
+
+class Weigher(ServedQuestioner):
+    """The expected answer, from the alternatives at the place where the server writes its own."""
+
+    weighs = True
+    _thinks = False  # once that has been seen, a short reply is not tried first
+
+    def _room(self) -> int:
+        self._numerals = Numerals(self._scale)
+        self._tokens = self._numerals.longest + SPARE_TOKENS
+        return self._server.window - self._tokens - 1
+
+    def _prompt(self, examples: Sequence[Example], row: Row) -> str | Messages:
+        if self._api.chat:
+            return [{"role": "system", "content": self._scale.rule}, *self.wording.messages(examples, row, "")[:-1]]
+        if self.wording.cue and isinstance(self._api, LlamaCpp):
+            return self.wording.cued(examples, row, partial(self._api.apply_template, enable_thinking=False))
+        return self.wording.plain(examples, row)
+
+    def _read(self, prompt: str | Messages) -> Reading:
+        read = partial(self._continuing, prompt) if isinstance(prompt, str) else self._within
+        if not self._thinks:
+            written = self._api.write(prompt, self._tokens, True)
+            if not (np.isnan((reading := read(written)).value) and written.cut):
+                return reading
+            self._thinks = self._api.chat and not written.text[spoken(written.text)].strip()
+        most = self._replies.max_tokens or DEFAULT_REPLY_TOKENS
+        if self._server.context:
+            spent = self._api.count_tokens(prompt if isinstance(prompt, str) else ascii(prompt)) + TURN_TOKENS * 8
+            most = min(most, self._server.context - spent)
+        return read(self._api.write(prompt, max(most, self._tokens), True))
+
+    def _continuing(self, prompt: str, written: Written) -> Reading:
+        """As for a local model, the answer is the prompt's next word, unless next to no probability goes there."""
+        value, mass = self._numerals.read(written.steps, partial(self._follow, prompt))
+        if mass >= LEAST_MASS:
+            return Reading(value, mass)
+        if np.isnan((reading := self._within(written)).value):
+            return self._remarked(read_reply(self._reader, written.text, written.cut, continues=True), written)
+        return reading
+
+    def _follow(self, prompt: str, opening: str) -> Sequence[Step]:
+        return self._api.write(prompt + opening, max(1, self._numerals.longest - len(opening)), True).steps
+
+    def _within(self, written: Written) -> Reading:
+        spelled = "".join(step.token for step in written.steps)
+        text = spelled if spelled.strip().endswith(written.text.strip()) else written.text
+        if not (found := self._reader.find(written.text or text, written.cut)):
+            return no_answer(self._reader, written.cut)
+        # The tokens may begin with thinking that the text leaves out.
+        start = text.rfind((written.text or text).strip()) + found.start - _indent(written.text or text)
+        if text is spelled and self._numerals.value(text[start : start + found.end - found.start]) == found.value:
+            value, mass = self._numerals.read(from_place(written.steps, start), None)
+            if mass:
+                return Reading(value, mass)
+        return self._remarked(Reading(found.value), written)
+
+    def _remarked(self, reading: Reading, written: Written) -> Reading:
+        weighed = any(step.probabilities for step in written.steps)
+        return reading if weighed or reading.remark else reading._replace(remark=NO_PROBABILITIES)
+
+
+class Listener(ServedQuestioner):
+    """The answer in a reply that the server writes as it likes."""
+
+    weighs = False
+
+    def _room(self) -> int:
+        context = self._server.context
+        self._tokens = self._replies.tokens_within(context)
+        return min(self._server.window, context - self._tokens) if context else self._server.window
+
+    def _prompt(self, examples: Sequence[Example], row: Row) -> str | Messages:
+        messages = self.wording.messages(examples, row, self.wording.cue or "")[:-1]
+        if self._api.chat:
+            return messages
+        if self.wording.cue and isinstance(self._api, LlamaCpp):
+            return self._api.apply_template(messages)
+        return self.wording.plain(examples, row)
+
+    def _read_unless_filtered(self, prompt: str | Messages) -> Reading:
+        key = ascii([describe(self._server.served), self._tokens, self._reader, prompt])
+        log = current_log.get()
+        return log.recall(key) or log.record(key, super()._read_unless_filtered(prompt))
+
+    def _read(self, prompt: str | Messages) -> Reading:
+        written = self._api.write(prompt, self._tokens, False)
+        chats = self._api.chat or (self.wording.cue and isinstance(self._api, LlamaCpp))
+        return read_reply(self._reader, written.text, written.cut, continues=not chats)
+
+
+QUESTIONERS: dict[str, type[Weigher | Listener]] = {"probabilities": Weigher, "text": Listener}
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip())
