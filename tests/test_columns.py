@@ -141,8 +141,6 @@ def test_a_covariate_that_is_an_id_is_pointed_out():
         ({"context": None}, r"fitted with context.*--context-column"),
         ({"covariates": None}, r"fitted with covariates.*--covariate"),
         ({"scores": [3, 3]}, r"scores \['judge', 'second', 'third'\], but these are"),
-        ({"scores": [[3, 3, 3], [None] * 3]}, "score in row 1 is missing"),
-        ({"scores": {"judge": [3, 3], "second": [3, "good"], "third": [3, 3]}}, "'second' in row 1 is 'good'"),
         ({"scores": {"judge": [3, 3], "second": [3], "third": [3, 3]}}, "scores .*differ in length"),
         ({"covariates": {"system": ["a", "b"], "cost": [1, 2]}}, r"\['system', 'price'\], but .* \['system', 'cost'\]"),
         ({"covariates": {"system": ["a", "b"], "price": [1, "dear"]}}, "'price' in row 1 is 'dear'"),
@@ -154,6 +152,16 @@ def test_a_covariate_that_is_an_id_is_pointed_out():
 def test_wrong_or_missing_columns_are_named(pipe, change, cause):
     with pytest.raises(InputError, match=cause):
         pipe.predict(["good", "bad"], **every_column(NEW[:2]) | change)
+
+
+@pytest.mark.parametrize(
+    ("second_row", "warning", "unread"),
+    [([None] * 3, "1 of 2 rows is unread.*row 1", True), ([3, "good", 3], "'second' cannot be read in row 1", False)],
+)
+def test_a_score_that_cannot_be_read_is_missing_and_named(pipe, second_row, warning, unread):
+    with pytest.warns(UserWarning, match=warning):
+        values = pipe.predict(["good", "bad"], **every_column(NEW[:2]) | {"scores": [[3, 3, 3], second_row]})
+    assert np.isnan(values).tolist() == [False, unread]
 
 
 @pytest.mark.parametrize("name", ["context", "covariates"])

@@ -40,7 +40,7 @@ def run(lab: Lab) -> pd.DataFrame:
 def summary(records: pd.DataFrame) -> pd.DataFrame:
     at_60, case = records.query("`clean examples` == 60"), list(NonlinearCase._fields)
     table = at_60.pivot_table(["error", "bias"], case, "method")
-    table["context use"] = at_60.groupby(case)["context use"].mean()
+    table["context use", ""] = at_60.groupby(case)["context use"].mean()
     return table
 
 

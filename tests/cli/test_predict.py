@@ -46,7 +46,7 @@ def test_every_constructor_option_has_its_flag(ddbias):
         (["--output", "absent/out.csv"], "does not exist"),
         (["--input", "absent.csv"], "absent.csv: No such file"),
         (["--label-column", "stars"], "no column 'stars'"),
-        (["--label-column", "split"], "row 2: split is 'clean'"),
+        (["--label-column", "split"], "label in row 2 is 'clean'"),
         (["--scale", 2, 5], r"row \d+ is 1(.5)?, outside"),
         (["--neighbours", "some"], "neighbours='some'"),
         (["--level", 90], "level=90"),

@@ -53,7 +53,6 @@ def test_scores_with_the_models_features_and_other_units(make_pipe):
 def test_scores_must_come_both_times_or_neither(make_pipe):
     for action, cause in [
         (lambda: fitted(20, 1).predict(["0 0 0"]), "needs them here too"),
-        (lambda: fitted(20, 1).predict(["0 0 0"], scores=[None]), "score in row 0 is missing"),
         (lambda: make_pipe().predict(["a"], scores=[3]), "fitted with the clean examples' scores"),
         (lambda: fitted(20, 1, first_pass="context"), "does not apply"),
         (lambda: fitted(20, 1, second_pass="prompt"), "A model is needed"),
