@@ -37,7 +37,8 @@ _STOP = r"(?![ \t]{1,4}(?!(?:because|since|as|but|for|overall|stars?|points?|out
 _VERDICT = r"(?:score|rating|grade|verdict|judge?ment|decision|winner)"
 _KEY = rf"(?:{_VERDICT}|answer|result|label|choice|stars|classification|assessment|evaluation)"
 _ASIDE = rf"{_CLOSE}(?: ?\([^()\n]{{0,30}}\)| out of \d{{1,3}})?{_CLOSE}[ \t]{{0,3}}"
-_IS = rf"{_ASIDE}(?:[:=]|(?:is|would be)\b:?(?: an?(?= ))?){_OPEN}"
+_ARTICLE = r"(?-i: an?(?= ))?"  # in lower case, since A may be a choice
+_IS = rf"{_ASIDE}(?:[:=]|(?:is|would be)\b:?){_ARTICLE}{_OPEN}"
 _SIDE = r"(?:(?:assistant|response|answer|option|output|model) )?"
 _I_GIVE = (
     r"\bI(?:'d|'ll| would| will)? (?:give|rate|score|grade|award|assign|choose|pick|prefer|select)"
@@ -50,22 +51,32 @@ _FORMS = (
         rf"\[RESULT\]{_OPEN}@",
         rf"<{_KEY}>{_OPEN}@",
         rf"""(?<!\\)["']{_VERDICT}["'] ?:{_OPEN}@""",
-        rf"\b(?:final|overall)[ _]{_VERDICT}{_IS}{_SIDE}@",
+        rf"""(?<!\\)["']{_VERDICT}["'] ?: ?(?P<answer>null|None)\b""",
+        rf"\b(?:final|overall|total)[ _]{_VERDICT}{_IS}{_SIDE}@",
         rf"\b(?:final answer{_ASIDE}:|my final answer is:?|overall{_ASIDE}:){_OPEN}{_SIDE}@",
     ),
     (rf"(?<![a-z]){_VERDICT}(?: point)?{_IS}{_SIDE}@", rf"{_I_GIVE}@{_STOP}", r"\\boxed\{(?:\\text\{)?@"),
     (rf"\b{_KEY}{_IS}{_SIDE}@", rf"^{_OPEN}{_VERDICT}(?: point)?(?: -)? {_OPEN}@"),
     (
         rf"^{_OPEN}{_SIDE}@{_CLOSE}[.!]?{_CLOSE}[ \t]{{0,16}}$",
-        rf"\A{_OPEN}@(?={_CLOSE}(?: ?[,;:!(]| - | (?:because|since)\b)|\*\*)",
+        rf"\A{_OPEN}@(?!:[^:]{{0,80}}\s\d:)(?={_CLOSE}(?: ?[,;:!(]| - | (?:because|since)\b)|\*\*)",
         rf"\A{_OPEN}(?!1\.\s)@(?P<listed>{_CLOSE}\.\s(?!(?s:.{{0,2000}}?)\s\d\.\s))",
         rf"(?<![\w.,/-])(?<!to )(?<!or )(?<!and )(?<!of )@(?(whole)|(?(unit){_STOP}|(?!)))",
         rf"\b(?:{_VERDICT} of|(?:deserves|merits|earns)(?: an?)?) {_OPEN}@{_STOP}",
         rf"""(?<!\\)"\w{{1,40}}" ?:{_OPEN}@(?=["']?\s{{0,8}}[,}}])""",
         r"(?<![\w'])@(?(word)|(?!)) is (?:the )?be(?:tter|st)\b",
-        rf"\bis {_OPEN}@(?(word)|(?!))(?={_CLOSE}[.!]|{_CLOSE}\Z)",
+        rf"\bis{_ARTICLE} {_OPEN}@(?(word)|(?!))(?={_CLOSE}[.!]|{_CLOSE}\Z)",
+    ),
+    (
+        rf"\A{_OPEN}(?P<answer>yes|no) (?:it|the|this|that|they|there)\b",
+        rf"(?:\bI(?:'d| would) say{_ARTICLE}|\ba solid|, so) {_OPEN}@{_CLOSE}[.!]?\Z",
     ),
 )
+# The top of a scale that is named beside an answer.
+_TOP = re.compile(
+    r"(?:out of |(?:\(|scale of |scale from )\d{1,3} ?(?:-|to) ?)(\d{1,4})\b(?![.,]\d| ?[=:] ?[a-z])", re.I
+)
+_LEADS_TO_TOP = re.compile(rf"{_CLOSE} ?(?:\((?=out)|on a |(?=\())", re.I)
 
 
 class Found(NamedTuple):
@@ -76,6 +87,14 @@ class Found(NamedTuple):
 
 def word_key(word: str) -> str:
     return " ".join(word.translate(_PLAIN).lower().split())
+
+
+def _named_top(match: re.Match[str]) -> str | None:
+    """As the 10 of "Score (1-10): 4" and of "Score: 4 (out of 10)"."""
+    top = _TOP.search(match.string, match.start(), match.start("answer"))
+    if not top and (lead := _LEADS_TO_TOP.match(match.string, match.end())):
+        top = _TOP.match(match.string, lead.end())
+    return top[1] if top else None
 
 
 @dataclass(frozen=True)
@@ -168,10 +187,11 @@ class ReplyReader:
         return []
 
     def _value(self, match: re.Match[str]) -> float:
-        value = self._number(match["answer"])
-        if match["other"] or (match["whole"] and self.high not in (self._number(match["whole"]), math.inf)):
+        value, parts = self._number(match["answer"]), match.groupdict()
+        top = parts.get("whole") or _named_top(match)
+        if parts.get("other") or (top and self.high not in (self._number(top), math.inf)):
             return math.nan
-        if match["percent"] and self.high not in (100, math.inf):
+        if parts.get("percent") and self.high not in (100, math.inf):
             return value / 100 if (self.low, self.high) == (0, 1) else math.nan
         return value
 
@@ -204,6 +224,7 @@ class ReplyReader:
         answer = (
             rf"(?>(?P<answer>(?P<word>{word})|{numeral})"
             rf"(?:(?P<percent> ?%)|\*{{0,2}}(?: ?/ ?| out of )(?P<whole>{_NUMERAL}|five|ten)|(?P<unit> stars?\b))?"
-            rf"(?P<other> ?(?:[-/]|to |or |and ) ?(?:{word}|{numeral}))?)"
+            rf"(?P<other>(?: ?(?:[-/+]|to |and )|,? ?or (?:maybe |perhaps )?) ?(?:{word}|{numeral})"
+            rf"|(?(word)(?!)|, {numeral}{_STOP}(?! ?/| out of)))?)"
         )
         return [[re.compile(form.replace("@", answer), re.I | re.M) for form in forms] for forms in _FORMS]

@@ -5,8 +5,11 @@ import re
 _TAG = r"(?:\w{1,12}:)?(?:think|thinking|thought)"
 _OPENER = re.compile(rf"<{_TAG}>|\[THINK\]|<\|START_THINKING\|>|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
 _CLOSER = re.compile(
-    rf"</{_TAG}>|\[/THINK\]|<\|END_THINKING\|>|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>", re.I
+    rf"</{_TAG}>|\[/THINK\]|<\|(?:END_THINKING|START_RESPONSE|end_of_thought|begin_of_solution)\|>"
+    r"|<\|channel\|>final<\|message\|>",
+    re.I,
 )
+_END = re.compile(rf"{_OPENER.pattern}|<\|(?:END_RESPONSE|end_of_solution|return)\|>", re.I)
 _CLOSER_OF = {
     "<|start_thinking|>": "<|END_THINKING|><|START_RESPONSE|>",
     "<|begin_of_thought|>": "<|end_of_thought|>\n\n",
@@ -22,8 +25,14 @@ def spoken(reply: str) -> slice:
     '4'
     """
     start = max((closer.end() for closer in _CLOSER.finditer(reply)), default=0)
-    opener = _OPENER.search(reply, start)
-    return slice(start, opener.start() if opener else len(reply))
+    end = _END.search(reply, start)
+    return slice(start, end.start() if end else len(reply))
+
+
+def left_open(text: str) -> str:
+    """The mark that began the thinking in which a text ends, if it does."""
+    opener = _OPENER.search(text, spoken(text).start)
+    return opener[0] if opener else ""
 
 
 def closer_for(text: str) -> str:
@@ -32,6 +41,6 @@ def closer_for(text: str) -> str:
     >>> closer_for("<seed:think>Okay"), closer_for("<think></think>")
     ('</seed:think>\\n\\n', '')
     """
-    if opener := _OPENER.match(text, spoken(text).stop):
-        return _CLOSER_OF.get(opener[0].lower(), f"{opener[0][0]}/{opener[0][1:]}\n\n")
+    if opener := left_open(text):
+        return _CLOSER_OF.get(opener.lower(), f"{opener[0]}/{opener[1:]}\n\n")
     return "<|channel|>final<|message|>" if text.endswith("<|start|>assistant") else ""
