@@ -107,12 +107,23 @@ def _load_adapter(name: str, revision: str | None, placement: dict[str, Any]) ->
     if (rows := _embedding_rows(name, revision)) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter brings their values
     try:
-        adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
+        adapted = _attach(model, name, revision, config)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
     # Merging saves two products a layer, but in half precision it would round small updates away.
     mergeable = model.dtype == torch.float32 and config.peft_type in ("LORA", "IA3") and not placement["device_map"]
     return adapted.merge_and_unload() if mergeable else _unwrap(adapted), base
+
+
+def _attach(model: Any, name: str, revision: str | None, config: Any) -> Any:
+    """PEFT saves grown embeddings that were trained whole under two names, and its own check refuses the second."""
+    if not getattr(config, "modules_to_save", None):
+        return PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
+    adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="ignore")
+    report = adapted.load_adapter(name, "default", revision=revision, strict_adapter_check="ignore")
+    if faults := [*report.missing_keys, *(key for key in report.unexpected_keys if ".modules_to_save." not in key)]:
+        raise ValueError(f"only one of them has {faults[0]}.")
+    return adapted
 
 
 def _embedding_rows(name: str, revision: str | None) -> int:

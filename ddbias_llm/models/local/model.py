@@ -1,6 +1,6 @@
 """A causal LM in this process: how long a prompt it takes, and which path it can run on."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +12,7 @@ from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import MAX_PROMPT_TOKENS
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import InputError
-from ddbias_llm.models.backend import ROUNDING, Answers, Job, Questioner
+from ddbias_llm.models.backend import ROUNDING, Answers, CannotWrite, Job, Questioner
 from ddbias_llm.models.local.cpu.products import ARCHITECTURES, has_operators, tunable, tune_products
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.encoding import Encoder, Request
@@ -37,11 +37,12 @@ class LocalModel:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.config = model.config.get_text_config()
-        # Some tokenizers list a few marks past the model's last row, which no text is ever encoded to.
-        if tokenizer.vocab_size > (rows := self.config.vocab_size):
+        # Some tokenizers list a few marks past the model's last row, which matter only if a prompt has one.
+        self._rows = max(self.config.vocab_size, getattr(model.get_input_embeddings(), "num_embeddings", 0))
+        if tokenizer.vocab_size > self._rows:
             raise InputError(
                 f"The tokenizer does not fit the model: it has {tokenizer.vocab_size:,} tokens, and the model knows "
-                f"{rows:,}. Give the model's own as tokenizer (--tokenizer)."
+                f"{self._rows:,}. Give the model's own as tokenizer (--tokenizer)."
             )
         self._pack_tokens = CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS
         self._halvings = 0
@@ -87,6 +88,7 @@ class LocalModel:
         self, requests: Sequence[Request], trie: NumberTrie, *, batch_size: int | None = None, features: bool = False
     ) -> Iterator[Scored]:
         """Score each request once, in batches of any order. They are halved, for good, if memory runs out."""
+        self.check_tokens(max(request.prefix + request.body) for request in requests)
         reach = self.packed_reach - max(map(len, trie.branches))
         packable = [len(request.prefix) + len(request.body) <= reach for request in requests]
         for path, packed in ((partial(run_packed, map_packs=self.map), True), (run_plain, False)):
@@ -111,6 +113,13 @@ class LocalModel:
                 self._halvings += 1
                 torch.cuda.empty_cache()  # only here, once the error has let go of the failed pass's tensors
 
+    def check_tokens(self, tokens: Iterable[int]) -> None:
+        if (highest := max(tokens, default=0)) >= self._rows:
+            raise InputError(
+                f"The tokenizer does not fit the model: a prompt has its token {self.tokenizer.decode([highest])!r}, "
+                "which the model lacks. Give the model's own as tokenizer (--tokenizer)."
+            )
+
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No dropout and no gradients, with each module's mode put back afterwards."""
@@ -126,7 +135,10 @@ class LocalModel:
 
     def _paths_agree(self) -> bool:
         """Try both paths on a few tokens: a config does not reveal every way of ignoring masks or positions."""
-        trie = NumberTrie(self.tokenizer, Scale(1, 2, 1), "Number:")
+        try:
+            trie = NumberTrie(self.tokenizer, Scale(1, 2, 1), "Number:")
+        except CannotWrite:
+            return False
         a, b, c, d = (self.tokenizer.encode(digit, add_special_tokens=False)[-1] for digit in "1234")
         prefix = (a, b) * SHORT_PREFIX  # long enough to be cached
         requests, budget = [Request(prefix, (c, d, a)), Request(prefix, (d, c, b))], Budget(64, 2)

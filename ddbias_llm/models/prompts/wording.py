@@ -9,7 +9,7 @@ from typing import Any
 
 from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row
-from ddbias_llm.data.thinking import closer_for
+from ddbias_llm.data.thinking import closer_for, left_open
 from ddbias_llm.errors import InputError
 
 Example = tuple[Row, str]  # a row and the number that follows it
@@ -19,6 +19,7 @@ _PART = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}|[{}]")
 # Some chat templates print today's date, which would make predictions drift from day to day.
 _TODAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 _FIXED_DAY = date(2025, 1, 1)
+_MARK = "\ue000"  # a private-use character, which no prompt has
 
 
 def escape(text: str) -> str:
@@ -106,6 +107,12 @@ class Wording:
         if not self.chats_with(tokenizer):
             return self.plain(examples, query)
         return _chat(tokenizer, self.messages(examples, query, self.cue or "")[:-1])
+
+    def open_thinking(self, tokenizer: Any) -> str:
+        """The mark of the thinking, if any, inside which a reply to `render_open` begins."""
+        if not self.chats_with(tokenizer):  # a template may also just speak of the marks
+            return opener if self.pattern.rstrip().endswith(opener := left_open(self.pattern)) else ""
+        return left_open(_chat(tokenizer, [{"role": "user", "content": _MARK}]).rpartition(_MARK)[2])
 
     def chats_with(self, tokenizer: Any) -> bool:
         return bool(self.cue and tokenizer.chat_template)
