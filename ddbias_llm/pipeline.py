@@ -238,10 +238,13 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         context: Any = None,
         covariates: Any = None,
     ) -> float:
-        """R² of the predictions for the texts `X` against the labels `y`."""
+        """R² of the predictions for the texts `X` against the labels `y`, less the rows that have none."""
         predictions = self.predict(X, scores=scores, context=context, covariates=covariates)
         labels = as_labels(as_column(y, "labels", len(predictions)), self._layout()[1].on_any_scale())
-        return r2_score(labels, predictions, sample_weight=sample_weight)
+        if not (known := ~np.isnan(predictions)).any():
+            raise InputError("No row has a prediction to score; the warnings say why.")
+        weights = None if sample_weight is None else np.asarray(sample_weight)[known]
+        return r2_score(labels[known], predictions[known], sample_weight=weights)
 
     def evaluate(
         self,

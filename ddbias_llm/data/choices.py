@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
+from string import capwords
 from typing import Any
 
 from ddbias_llm.data.answers import AnswerSpace
@@ -13,6 +14,8 @@ from ddbias_llm.data.replies import ReplyReader, word_key
 from ddbias_llm.errors import InputError
 
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 100, 100
+
+_CASES = (str, str.lower, str.capitalize, capwords, str.upper)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Choices(AnswerSpace):
     @classmethod
     def of(cls, given: Any) -> "Choices":
         """From a list, whose words count 0, 1, 2 and so on, or from a dict of their values."""
-        if isinstance(given, str | bytes | Set) or not isinstance(given, Iterable):
+        if isinstance(given, str | bytes | Set | Iterator) or not isinstance(given, Iterable):
             raise InputError(f"choices={given!r} must be a list such as ['no', 'yes'], or a dict of words and values.")
         pairs = list(given.items()) if isinstance(given, Mapping) else [(word, n) for n, word in enumerate(given)]
         if len(pairs) > MAX_CHOICES:
@@ -73,7 +76,7 @@ class Choices(AnswerSpace):
 
     def spellings(self, number: float) -> list[str]:
         words = [word for word, value in self.values if value == number]
-        return list(dict.fromkeys(case(word) for word in words for case in (str, str.lower, str.capitalize, str.upper)))
+        return list(dict.fromkeys(case(word) for word in words for case in _CASES))
 
     def write(self, value: float) -> str:
         return min(self.values, key=lambda choice: abs(choice[1] - value))[0]

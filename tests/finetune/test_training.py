@@ -117,7 +117,7 @@ def test_clean_and_test_rows_are_kept_out(tmp_path):
     table[4:5].assign(text=table["text"].str.upper()).to_csv(tmp_path / "test.csv")
     held_out = [tmp_path / "clean.csv", tmp_path / "test.csv"]
     rows = finetune_llama.own_table(
-        tmp_path / "all.csv", held_out, "label", "place", finetune_llama.TextOptions(), ("text",)
+        tmp_path / "all.csv", held_out, "label", "place", finetune_llama.TextOptions(), SETTINGS
     )
     assert [text for (text,) in rows["row"]] == list(table["text"][[1, 2, 5, 6, 7]])
 
