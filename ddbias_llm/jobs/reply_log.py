@@ -36,22 +36,24 @@ def keeping_replies(output: Path | None, resume: bool) -> Iterator[None]:
 class _FileLog(ReplyLog):
     def __init__(self, path: Path, resume: bool) -> None:
         self._path, self._lock, self._mode = path, threading.Lock(), "a" if resume else "w"
-        self._earlier: dict[str, Reading] = {}
+        self._known: dict[str, Reading] = {}
         if resume and path.is_file():
             with path.open("rb") as file:
                 for line in file:
                     with suppress(TypeError, ValueError):  # the header, or a line that a kill cut short
                         key, value, remark = json.loads(line)
-                        self._earlier[key] = Reading(float(value), remark=remark)
+                        self._known.setdefault(key, Reading(float(value), remark=remark))
 
     def recall(self, request: str) -> Reading | None:
-        return self._earlier.get(_key(request))
+        return self._known.get(_key(request))
 
     def record(self, request: str, reading: Reading) -> Reading:
+        """A request keeps its first reading, so that a resumed run fits as this one did, however a host's vary."""
+        key = _key(request)
         with self._lock, self._path.open(self._mode, encoding="utf-8") as file:
             header, self._mode = "" if file.tell() else json.dumps({"format": FORMAT}), "a"
-            file.write(f"{header}\n{json.dumps([_key(request), reading.value, reading.remark])}")
-        return reading
+            file.write(f"{header}\n{json.dumps([key, reading.value, reading.remark])}")
+            return self._known.setdefault(key, reading)
 
 
 def _key(request: str) -> str:

@@ -31,10 +31,14 @@ SECRET_RUN = 8  # so many characters of a key in a row are hidden
 _NO_CREDIT = re.compile("insufficient_quota")
 _STARTING = re.compile("loading model", re.I)
 _TOO_LONG = re.compile(
-    r"too (large|long|many tokens)|context.?(length|size|window)|maximum .{0,20}(length|tokens)|input length", re.I
+    r"too (large|long|many tokens)|context.?(length|size|window|limit)|maximum .{0,20}(length|tokens)|input length"
+    r"|(less|fewer) than \d+ (tokens|characters)|tokens \+ `max_new_tokens`|exceed.{0,40}(\btokens?\b|max_model_len)",
+    re.I,
 )
 _FILTERED = re.compile(
-    r"content.?(filter|policy|management)|moderation|flagged|guardrail|invalid_prompt|inappropriate|safety", re.I
+    r"content.?(filter|policy|management|exists risk)|moderation|flagged|guardrail|invalid_prompt|inappropriate|safety"
+    r"|prohibited.content|usage polic",
+    re.I,
 )
 
 
@@ -86,18 +90,22 @@ class Client:
         for attempt in range(self._served.retries + 1):
             backoff = attempt and min(FIRST_PAUSE * 2 ** min(attempt - 1, 20), LONGEST_PAUSE) * random.uniform(0.5, 1)
             self._pause(backoff)
+            last = attempt >= min(RETRIES_OF_A_LOOK_UP, self._served.retries)  # for a look-up
             try:
                 response = self._http.request("GET" if body is None else "POST", url, json=body)
             except httpx.RequestError as error:
                 fault = f"{type(error).__name__}: {first_line(error)}"
+                unreachable = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 if isinstance(error, httpx.ConnectError) and not self._answered and attempt >= RETRIES_OF_A_STRANGER:
                     break
+                if body is None and last and not unreachable:
+                    raise Refused(f"{url} gave no answer ({fault}).") from error
                 continue
             self._answered = True
             if (answer := _answer_in(response)) is not None:
                 return answer
             status, said = response.status_code, self._quote(response)
-            fault, last = f"{status} {said}", attempt >= min(RETRIES_OF_A_LOOK_UP, self._served.retries)
+            fault = f"{status} {said}"
             hopeless = body is None and (response.is_success or (last and not _STARTING.search(said)))
             if kind := _refusal(status, said) or (Refused if hopeless else None):
                 advice = f" Set {self._key_env} to a valid key." * (status in (401, 403) and kind is Refused)
@@ -143,9 +151,16 @@ def _answer_in(response: httpx.Response) -> Any:
     """None for a failure. That includes an answer cut short by a proxy, and a gateway's error under the status 200."""
     with suppress(ValueError):
         answer = response.json() if response.is_success else None
-        failed = isinstance(answer, dict) and answer.get("error") and not answer.get("choices")
-        return None if failed else answer
+        return None if _failed(answer) else answer
     return None
+
+
+def _failed(answer: Any) -> bool:
+    match answer:
+        case {"choices": [dict(choice), *_]}:
+            return bool(choice.get("error")) or choice.get("finish_reason") == "error"
+        case _:
+            return isinstance(answer, dict) and bool(answer.get("error"))
 
 
 def _refusal(status: int, said: str) -> type[Refused] | None:

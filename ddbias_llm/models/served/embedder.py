@@ -33,6 +33,8 @@ class ServedEmbedder:
 
     def _embed(self, texts: list[str], batch: range) -> Array:
         """A batch that is refused is halved. A single text that is too long is shortened, in `texts`."""
+        if len(batch) > (most := self._most):
+            return np.concatenate([self._embed(texts, batch[:most]), self._embed(texts, batch[most:])])
         try:
             return self._api.embed([texts[index] for index in batch])
         except Refused as refusal:

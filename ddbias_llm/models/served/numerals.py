@@ -57,7 +57,9 @@ class Numerals:
                 if follow and follow_ups < MAX_FOLLOW_UPS and reached >= MIN_SHARE_TO_FOLLOW * opened:
                     known, follow_ups = _by_text(text, follow(text)) | known, follow_ups + 1
                 elif text.strip() and not (grouped and value is not None):
-                    guess = self.answers.completed(text.removeprefix(" "), whole)
+                    opening = text.removeprefix(" ")
+                    # Where follow-ups only ran out, there are many openings, and none is drawn to the written number.
+                    guess = self.answers.completed(opening, opening + whole[len(opening) :] if follow else whole)
                     value = value if guess is None else guess
             for token, share in known.get(text, {}).items():
                 longer = text + token

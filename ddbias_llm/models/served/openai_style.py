@@ -1,5 +1,6 @@
 """OpenAI-style completions, chats and embeddings."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,9 +12,11 @@ from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.prompts.wording import Messages
 from ddbias_llm.models.served.api import Api, Written, expecting, split_url, step_of, steps_of
-from ddbias_llm.models.served.client import Client, Filtered, Refused
+from ddbias_llm.models.served.client import Client, Filtered, Refused, TooLong
 from ddbias_llm.models.served.dialect import LEAST_TOKENS, Dialect
 from ddbias_llm.models.served.model import ServedModel
+
+_USED_UP = re.compile("could not finish the message", re.I)  # how OpenAI may refuse when thinking took every token
 
 
 class OpenAiStyle(Api):
@@ -48,15 +51,20 @@ class OpenAiStyle(Api):
                 answer = self.client.call(url, self._named | dialect.body(prompt, tokens, probabilities))
                 break
             except Refused as refusal:
-                if type(refusal) is not Refused or (other := dialect.after(refusal)) is None:
+                if _USED_UP.search(refusal.said):
+                    return Written("", [], cut=True)
+                if other := dialect.after(refusal, tokens):
+                    if self._dialect is dialect:  # else another thread has learned more meanwhile
+                        self._dialect = other
+                elif isinstance(refusal, TooLong) and tokens > max(self.count_tokens(str(prompt)), 2 * LEAST_TOKENS):
+                    tokens //= 2  # the prompt and the reply share a window, and the longer of them gives way
+                else:
                     raise
-                if self._dialect is dialect:  # else another thread has learned more meanwhile
-                    self._dialect = other
         with expecting("a reply", url):
-            choice = answer["choices"][0]
-            written = _written(choice)
-        if choice.get("finish_reason") == "content_filter":
-            raise Filtered(f"{url} withheld a reply.", said="content_filter")
+            choice = (answer["choices"] or [{"finish_reason": "content_filter"}])[0]
+            written, ending = _written(choice), str(choice.get("finish_reason"))
+        if ending.startswith("content_filter"):
+            raise Filtered(f"{url} withheld a reply.", said=ending)
         return written
 
     def embed(self, texts: Sequence[str]) -> Array:

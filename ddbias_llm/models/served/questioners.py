@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 SPARE_TOKENS = 4  # for a word before the answer, or for the ".5" or "/10" after it
 TURN_TOKENS = 8  # that a chat template adds to each message
 SHORTEST_CUT = 20  # characters; a server that finds this too long objects to something else
-LEAST_MASS = 0.02  # below it, the answers that might have continued a prompt are strays
+LEAST_MASS = 0.02  # below it, the answers among the alternatives are strays
 NO_PROBABILITIES = "The server gave no log-probabilities, so its written answer is used and numeric_mass is empty."
 
 # A server does not tell its control tokens, so these are the spellings of the common chat templates.
@@ -156,7 +156,7 @@ class Weigher(ServedQuestioner):
         start = text.rfind((written.text or text).strip()) + found.start - _indent(written.text or text)
         if text is spelled and self._numerals.value(text[start : start + found.end - found.start]) == found.value:
             value, mass = self._numerals.read(from_place(written.steps, start), None)
-            if mass:
+            if mass >= LEAST_MASS:
                 return Reading(value, mass)
         return self._remarked(Reading(found.value), written)
 

@@ -50,7 +50,7 @@ def _connect(served: ServedModel, probabilities: bool) -> Api:
     try:
         api.try_out(probabilities)
     except Refused as refusal:
-        if name or refusal.status not in (400, 404, 405, 501):
+        if name or refusal.status not in (400, 404, 405, 422, 501):
             raise
         api = OpenAiStyle(served, client, chat=not api.chat)
         try:

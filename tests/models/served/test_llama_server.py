@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 from benchmarks.llama_cpp import serving, write_gguf
 from ddbias_llm import DDbiasPipeline, ServedModel
@@ -45,7 +46,7 @@ def local():
     ],
 )
 def test_the_first_pass_is_the_local_one(url, local, api, prompt):
-    expected = local.set_params(**{"template": None, "instruction": None} | prompt).predict_details(TEXTS)
+    expected = clone(local).set_params(**prompt).predict_details(TEXTS)
     served = DDbiasPipeline(ServedModel(url, api=api), **prompt).predict_details(TEXTS)
     np.testing.assert_allclose(served["first_pass"], expected["first_pass"], atol=0.03)
     np.testing.assert_allclose(served["numeric_mass"], expected["numeric_mass"], atol=0.03)
@@ -84,3 +85,22 @@ def test_without_hidden_states_light_features_or_an_embedder_serve(weights, url)
     assert set(embedded) ^ set(light) == {"correction_embedding"}
     for details in (light, embedded):
         assert (details["prediction"] - labels).abs().mean() < (details["first_pass"] - labels).abs().mean()
+
+
+@pytest.mark.parametrize("api", [None, "completions"])
+def test_choices_are_weighed_as_by_the_local_model(url, local, api):
+    prompt = {"template": "Review: {text}\nThe reviewer thought that the meal was", "choices": ["bad", "very good"]}
+    expected = clone(local).set_params(**prompt).predict(TEXTS)
+    np.testing.assert_allclose(DDbiasPipeline(ServedModel(url, api=api), **prompt).predict(TEXTS), expected, atol=0.1)
+    assert expected[0] < expected[1]
+
+
+@pytest.mark.parametrize("api", [None, "chat"])
+def test_a_written_reply_is_read_as_the_local_models(url, local, api):
+    prompt = {"instruction": "Answer yes or no. Is this about food? {text}", "choices": ["no", "yes"]}
+    writing = {"reply": "text", "max_reply_tokens": 60}
+    texts = ["We loved the pie!", "The soup was hot."]
+    expected = clone(local).set_params(**prompt, **writing).predict(texts)
+    served = DDbiasPipeline(ServedModel(url, api=api), **prompt, **writing).predict_details(texts)
+    assert np.isin(expected, [0, 1]).all() and list(served["first_pass"]) == list(expected)
+    assert served["numeric_mass"].isna().all()

@@ -48,5 +48,5 @@ def test_a_wide_scale_costs_a_bounded_number_of_requests():
 
 
 @pytest.mark.parametrize("model", [{}, {"": {"Great": 0.9, "45": 0.1}}])
-def test_no_number_is_the_middle_of_the_scale_with_no_mass(model):
-    assert read((1, 5), model)[:2] == (3, 0)
+def test_no_number_has_no_value_and_no_mass(model):
+    assert read((1, 5), model)[:2] == pytest.approx((float("nan"), 0), nan_ok=True)
