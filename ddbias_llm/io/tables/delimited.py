@@ -1,12 +1,13 @@
 """CSV and its kin. Cells stay the text that was typed."""
 
 import csv
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pandas as pd
 
@@ -15,6 +16,8 @@ from ddbias_llm.io.tables.table import MAX_ROWS_ABOVE_HEADER, Record, TableFile,
 
 DELIMITERS = ",;\t|"
 MAX_CELL_CHARACTERS = 10_000_000
+
+_FORMULA = re.compile(r"[=+@\t\r]|-(?![.,]?\d[\d.,]*([eE][+-]?\d+)?\Z)")
 
 
 class _Misquoted(InputError):
@@ -44,15 +47,25 @@ def open_delimited(path: Path, lines: Callable[[], Iterator[str]], columns: Sequ
     return TableFile(path, header, records, delimiter)
 
 
-def write_delimited(frames: Iterable[pd.DataFrame], file: BinaryIO, delimiter: str) -> None:
+def write_delimited(
+    frames: Iterable[pd.DataFrame], file: BinaryIO, delimiter: str, escape_formulas: bool = False
+) -> None:
     # Python's writer quotes a line break only if it occurs in the terminator, so that holds both kinds until here.
     lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n".encode(errors="backslashreplace")))
     writer = csv.writer(lines, delimiter=delimiter, lineterminator="\r\n")
     for index, frame in enumerate(frames):
-        if not index:
-            writer.writerow(frame.columns)
-        writer.writerows(frame.to_numpy().tolist())
+        rows = ([] if index else [frame.columns]) + frame.to_numpy().tolist()
+        writer.writerows((map(_escaped, row) for row in rows) if escape_formulas else rows)
         file.flush()
+
+
+def unescaped(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
+def _escaped(cell: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a text."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def _records(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:

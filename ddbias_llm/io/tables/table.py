@@ -38,13 +38,23 @@ class Table:
         """The rows under the names of a prompt's fields. `columns` names the one that fills each."""
         return pd.DataFrame({field: self.column(column) for field, column in columns.items()})
 
-    def _cells_of(self, name: str) -> pd.Series:
+    def position(self, name: str) -> int:
         headers = list(self.cells.columns)
         exact = [index for index, header in enumerate(headers) if header == name]
         found = exact or [index for index, header in enumerate(headers) if header_key(header) == header_key(name)]
         if len(found) != 1:
             raise InputError(f"{self.path} has {len(found) or 'no'} columns named {name!r}; its columns are {headers}.")
-        return self.cells.iloc[:, found[0]].astype(object)
+        return found[0]
+
+    def has(self, name: str) -> bool:
+        return header_key(name) in map(header_key, self.cells.columns)
+
+    def filled(self, name: str) -> pd.Series:
+        """Which cells are neither empty nor say so, as N/A does."""
+        return ~self.column(name).str.strip().str.upper().isin(MISSING)
+
+    def _cells_of(self, name: str) -> pd.Series:
+        return self.cells.iloc[:, self.position(name)].astype(object)
 
     def notations(self, name: str) -> set[str]:
         """The decimal marks that some cell of a column uses beyond doubt, and `WORDS` if some cell is no numeral."""

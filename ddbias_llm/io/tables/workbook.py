@@ -66,19 +66,29 @@ def check_fits(frame: pd.DataFrame, rows_before: int) -> None:
 def write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
     book = Workbook(write_only=True)
     sheet = book.create_sheet()
-
-    def cell(value: Any) -> Any:
-        too_long = isinstance(value, int) and abs(value) >= 10**MAX_DIGITS
-        if not (isinstance(value, str | bytes) or too_long or getattr(value, "tzinfo", None)):
-            return value
-        text = WriteOnlyCell(sheet, _escape(str(value)))
-        text.data_type = "s"
-        return text
-
     for index, frame in enumerate(frames):
         for row in frame.to_numpy() if index else (frame.columns, *frame.to_numpy()):
-            sheet.append([cell(value) for value in row])
+            sheet.append([as_cell(sheet, value) for value in row])
     book.save(path)
+
+
+def as_cell(sheet: Any, value: Any) -> Any:
+    """What to append to a write-only sheet, so that Excel neither runs nor rounds the value."""
+    too_long = isinstance(value, int) and abs(value) >= 10**MAX_DIGITS
+    if not (isinstance(value, str | bytes) or too_long or getattr(value, "tzinfo", None)):
+        return value
+    text = WriteOnlyCell(sheet, _escape(str(value)))
+    text.data_type = "s"
+    return text
+
+
+def cut_to_fit(text: str, mark: str) -> str:
+    """A text that a cell can hold, ending in `mark` if it was cut. Excel counts an emoji as two characters."""
+    kept, end = text, len(text)
+    while (size := len(_escape(kept).encode("utf-16-le")) // 2) > MAX_CELL_CHARACTERS:
+        end = end * (MAX_CELL_CHARACTERS - len(mark)) // size
+        kept = text[:end] + mark
+    return kept
 
 
 def _escape(text: str) -> str:

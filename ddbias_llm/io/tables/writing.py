@@ -23,16 +23,19 @@ def check_writable(frame: pd.DataFrame, output: Path | None, rows_before: int = 
         workbook.check_fits(frame, rows_before)
 
 
-def write_table(frame: pd.DataFrame, output: Path | None) -> None:
+def write_table(frame: pd.DataFrame, output: Path | None, escape_formulas: bool = False) -> None:
     check_writable(frame, output)
-    write_parts(lambda: [frame], output)
+    write_parts(lambda: [frame], output, escape_formulas)
 
 
-def write_parts(parts: Parts, output: Path | None) -> None:
-    """Without a path, or with "-", CSV goes to standard output as it comes. Other outputs may call `parts` again."""
+def write_parts(parts: Parts, output: Path | None, escape_formulas: bool = False) -> None:
+    """Without a path, or with "-", CSV goes to standard output as it comes. Other outputs may call `parts` again.
+
+    `escape_formulas` is for delimited text; the other formats keep a text apart from a formula anyway.
+    """
     if output is None or str(output) == "-":
         sys.stdout.flush()
-        delimited.write_delimited(map(jsonl.flattened, parts()), sys.stdout.buffer, ",")
+        delimited.write_delimited(map(jsonl.flattened, parts()), sys.stdout.buffer, ",", escape_formulas)
         return
     suffix = output.suffix.lower()
     with replacing(output) as draft:
@@ -45,5 +48,6 @@ def write_parts(parts: Parts, output: Path | None) -> None:
         elif suffix in jsonl.SUFFIXES:
             jsonl.write_lines(parts(), draft)
         else:
+            delimiter = "\t" if suffix == ".tsv" else ","
             with draft.open("wb") as file:
-                delimited.write_delimited(map(jsonl.flattened, parts()), file, "\t" if suffix == ".tsv" else ",")
+                delimited.write_delimited(map(jsonl.flattened, parts()), file, delimiter, escape_formulas)

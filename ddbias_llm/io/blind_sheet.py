@@ -1,0 +1,96 @@
+"""The sheet that people fill in. It shows them the texts, and nothing that could sway a label."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from openpyxl import Workbook
+from openpyxl.cell import WriteOnlyCell
+from openpyxl.styles import Alignment, Font
+from openpyxl.utils import get_column_letter
+from openpyxl.worksheet.datavalidation import DataValidation
+
+from ddbias_llm.core.learner import Indices
+from ddbias_llm.data.rows import as_text
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.files import is_stream, replacing
+from ddbias_llm.io.row_ids import RowId, make_ids
+from ddbias_llm.io.tables import Table, check_writable, read_table, workbook, write_table
+from ddbias_llm.io.tables.table import header_key
+
+ID, LABEL, NOTES = "id", "label", "notes"
+
+_CUT = " [... cut: too long for a cell]"
+_MAX_LIST_CHARACTERS = 255  # Excel's, for a drop-down's list that is written out
+_TEXT_WIDTH, _WIDTHS = 130, {ID: 6, LABEL: 12, NOTES: 30}  # in characters; the texts share the first
+
+
+def shown_header(name: str) -> str:
+    return f"{name} (text)" if header_key(name) in (ID, LABEL, NOTES) else name
+
+
+def blind_sheet(sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str]) -> pd.DataFrame:
+    drawn = Table(sheet.path, sheet.cells.iloc[positions])
+    texts = {shown_header(name): drawn.column(name).tolist() for name in shown}
+    return pd.DataFrame({ID: make_ids(sheet, positions, shown, systems), **texts, LABEL: None, NOTES: None})
+
+
+def check_unfilled(output: Path | None) -> None:
+    """Refuse to replace anything but a blind sheet in which nothing has been typed."""
+    if output is None or str(output) == "-" or is_stream(output) or not (output.exists() and output.stat().st_size):
+        return
+    try:
+        file = read_table(output, [ID, LABEL, NOTES])
+    except InputError as error:
+        raise InputError(f"{output} exists and may hold labels; choose another name, or delete it.") from error
+    ids = [RowId.parse(id) for id in file.column(ID)]
+    unwidened = all(id and len(id.names) + len(_WIDTHS) == len(file.cells.columns) for id in ids)
+    if not unwidened or file.filled(LABEL).any() or file.filled(NOTES).any():
+        raise InputError(
+            f"{output} has been filled in, and would be overwritten. "
+            f"For another round, choose another name and pass --labels {output}."
+        )
+
+
+def write_blind_sheet(frame: pd.DataFrame, output: Path | None, options: Sequence[str | float]) -> None:
+    """A workbook offers the `options` in a drop-down, and takes other labels too."""
+    if output is None or output.suffix.lower() != ".xlsx":
+        write_table(frame, output, escape_formulas=True)
+        return
+    fitted = frame.map(lambda cell: workbook.cut_to_fit(as_text(cell), _CUT))
+    check_writable(fitted, output)
+    if cut := (fitted != frame.map(as_text)).sum(axis=None):
+        warn(f"{cut:,} texts are too long for a workbook's cell, and are shown cut; a .csv would hold them whole.")
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("to label")
+    letters = {name: get_column_letter(number) for number, name in enumerate(frame.columns, 1)}
+    for name, letter in letters.items():
+        sheet.column_dimensions[letter].width = _WIDTHS.get(name, min(90, _TEXT_WIDTH // (len(letters) - len(_WIDTHS))))
+    sheet.freeze_panes = "A2"
+    sheet.auto_filter.ref = f"A1:{letters[NOTES]}{len(frame) + 1}"
+    drop_down = DataValidation("list", _listed(book, options), allow_blank=True, showErrorMessage=False)
+    drop_down.add(f"{letters[LABEL]}2:{letters[LABEL]}{len(frame) + 1}")
+    sheet.data_validations.append(drop_down)
+    for index, row in enumerate((fitted.columns, *fitted.to_numpy())):
+        cells = [workbook.as_cell(sheet, text) if text else WriteOnlyCell(sheet) for text in row]
+        for name, cell in zip(letters, cells, strict=True):
+            cell.alignment = Alignment(vertical="top", wrap_text=name != ID)
+            if not index:
+                cell.font = Font(name="Calibri", size=11, bold=True)
+        sheet.append(cells)
+    with replacing(output) as draft:
+        book.save(draft)
+
+
+def _listed(book: Any, options: Sequence[str | float]) -> str:
+    """A drop-down's formula. Options with punctuation, which each locale reads its own way, go on a hidden sheet."""
+    texts = list(map(as_text, options))
+    if len(listed := ",".join(texts)) <= _MAX_LIST_CHARACTERS and all(re.fullmatch(r"[\w ]+|-\d+", t) for t in texts):
+        return f'"{listed}"'
+    sheet = book.create_sheet("options")
+    sheet.sheet_state = "hidden"
+    for option in options:
+        sheet.append([workbook.as_cell(sheet, option)])
+    return f"options!$A$1:$A${len(options)}"
