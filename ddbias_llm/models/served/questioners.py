@@ -33,6 +33,7 @@ SHORTEST_CUT = 20  # characters; a server that finds this too long objects to so
 LEAST_MASS = 0.02  # below it, the answers among the alternatives are strays
 NO_PROBABILITIES = "The server gave no log-probabilities, so its written answer is used and numeric_mass is empty."
 
+_QUALIFIED = re.compile(r"\s*[\d.]+ ?(/|out of|or) ?\d+")  # as in "3/10" and "3 or 4"
 # A server does not tell its control tokens, so these are the spellings of the common chat templates.
 _CONTROL = re.compile(
     r"<[|\uff5c][^\s<>]{1,40}>|<[^\s<>]{1,40}\|>|<</?SYS>>|\[/?(INST|SYSTEM_PROMPT|THINK|gMASK|\w{0,12}TOOL\w{0,12})\]"
@@ -138,6 +139,8 @@ class Weigher(ServedQuestioner):
     def _continuing(self, prompt: str, written: Written) -> Reading:
         """As for a local model, the answer is the prompt's next word, unless next to no probability goes there."""
         value, mass = self._numerals.read(written.steps, partial(self._follow, prompt))
+        if (qualified := _QUALIFIED.match(written.text)) and not self._reader.find(qualified[0]):
+            return no_answer(self._reader, cut=False)
         if mass >= LEAST_MASS:
             return Reading(value, mass)
         if np.isnan((reading := self._within(written)).value):

@@ -55,7 +55,7 @@ def test_the_first_pass_is_the_local_one(url, local, api, prompt):
 def test_a_chat_model_follows_examples_that_all_agree(url):
     pipe = DDbiasPipeline(ServedModel(f"{url}/v1/chat/completions"), instruction="Rate this.", scale=(1, 5))
     pipe.set_params(first_pass="context", second_pass="prompt", neighbours="all")
-    low, high = (pipe.fit(TEXTS[:2], [label] * 2, groups=[0, 0]).predict_details(TEXTS[2:]) for label in (1, 5))
+    low, high = (pipe.fit(TEXTS[:2], [label] * 2).predict_details(TEXTS[2:]) for label in (1, 5))
     assert low["first_pass"][0] + 1 < high["first_pass"][0] and high["numeric_mass"][0] > 0.5
 
 

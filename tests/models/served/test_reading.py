@@ -55,7 +55,6 @@ def read(host, odd, api="chat", usual="1", **options):
         ([{"4": 0}], (1, 5), 4),
         ([{"4": 0} | STRAY], (1, 5), 4),
         ([{"4": 1, "3": 0}], (1, 5), 4),
-        ("1. The food is good. Rating: 5", (1, 5), 5),
         *[(reply, (1, 5), nan) for reply in ["10", "45", ["10"], "0", "6", "-1", "5.5", "8/10", "3/10", "3 or 4", ""]],
         *[(reply, (1, 5), nan) for reply in ["Great food", "I cannot help with that.", "<think>4"]],
         ("150", (0, 100), nan),
@@ -66,6 +65,19 @@ def read(host, odd, api="chat", usual="1", **options):
 def test_the_number_is_the_one_that_was_stated(host, api, kind, reply, scale, expected):
     row, _ = read(host, reply, api, scale=scale[:2], step=(*scale, None)[2], reply=kind)
     assert row["first_pass"] == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("api", "kind", "expected"),
+    [
+        ("chat", "probabilities", 5),
+        ("chat", "text", 5),
+        ("completions", "text", 5),
+        ("completions", "probabilities", 1),
+    ],
+)
+def test_a_lists_number_is_no_answer_unless_it_is_the_next_word_of_a_template(host, api, kind, expected):
+    assert read(host, "1. The food is good. Rating: 5", api, reply=kind)[0]["first_pass"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
