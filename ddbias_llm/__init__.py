@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING, Any
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
+    from ddbias_llm.auditing import audit
     from ddbias_llm.data.rows import Prompt
     from ddbias_llm.models.served.model import ServedModel
     from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.selection import select_unbiased
 
 __version__ = "0.2.0"
-__all__ = ["DDbiasPipeline", "InputError", "Prompt", "ServedModel", "select_unbiased"]
+__all__ = ["DDbiasPipeline", "InputError", "Prompt", "ServedModel", "audit", "select_unbiased"]
 
 # Imported on first use, so that `ddbias --help` starts at once.
 _HOMES = {
     "DDbiasPipeline": "pipeline",
     "Prompt": "data.rows",
     "ServedModel": "models.served.model",
+    "audit": "auditing",
     "select_unbiased": "selection",
 }
 

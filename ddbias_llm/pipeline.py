@@ -544,7 +544,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         return self.__dict__.setdefault("_warned", set())
 
 
-# For a long run, which must be finished as it was begun
+# For long runs and audits, which work with the steps themselves
 
 
 def use_method(pipe: DDbiasPipeline, method: Method) -> None:
@@ -554,3 +554,7 @@ def use_method(pipe: DDbiasPipeline, method: Method) -> None:
 def steps_of(pipe: DDbiasPipeline) -> Steps:
     """Also without a fit."""
     return getattr(pipe, "_steps", None) or pipe._build(None, Schema())
+
+
+def layout_of(pipe: DDbiasPipeline) -> tuple[Sequence[str], ReplyReader]:
+    return pipe._layout()

@@ -1,12 +1,13 @@
 """A prediction, from rows to a table: the first pass, the features, and the second pass."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core.learner import Output
+from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.details import COLUMNS, FLAGS, TERM_PREFIX, warn_of_fit, warn_of_mass, warn_of_shortening
 from ddbias_llm.data.examples import Examples
@@ -21,6 +22,8 @@ from ddbias_llm.pairs import Order
 
 CHUNK_ROWS = 4096  # features are kept for this many queries at a time
 PROBED_EXAMPLES = 5
+
+Measure = Callable[[Rows, Output], Mapping[str, Array]]  # further columns, from some rows' first pass and features
 
 
 @dataclass(frozen=True)
@@ -42,23 +45,28 @@ class Steps:
         reader = self.prompt.scale.reader(self.parameters["score_pattern"])
         return self.schema.conform(rows, replace(reader, numerals=True))
 
-    def details(self, rows: Rows, level: float | None, explain: bool, once: set[str]) -> pd.DataFrame:
+    def details(
+        self, rows: Rows, level: float | None, explain: bool, once: set[str], measure: Measure | None = None
+    ) -> pd.DataFrame:
         """The `columns` of each row, empty for a blank or unread one. Without a `level`, the intervals are empty."""
-        present, parts = np.flatnonzero(~rows.blank), []
+        present, parts, names = np.flatnonzero(~rows.blank), [], dict.fromkeys(self.columns(explain))
         for chunk in (present[start : start + CHUNK_ROWS] for start in range(0, len(present), CHUNK_ROWS)):
             scored = self.scorer.score(rows.take(chunk))
             if len(known := np.flatnonzero(~np.isnan(scored.values[0]))):
                 scored = scored if len(known) == len(chunk) else scored.take(known)
-                columns = self._columns(rows.take(chunk[known]), scored, level, once)
+                first = self.with_features(own := rows.take(chunk[known]), scored)
+                measured = measure(own, first) if measure else {}
+                names |= dict.fromkeys(measured)
+                columns = {**self._columns(own, first, level, once), **measured}
                 parts.append(pd.DataFrame(columns, chunk[known], dtype=float))
-        table = (pd.concat(parts) if parts else pd.DataFrame()).reindex(range(len(rows)), columns=self.columns(explain))
+        table = (pd.concat(parts) if parts else pd.DataFrame()).reindex(range(len(rows)), columns=list(names))
         if len(rows):
             warn_of_fit(len(self.examples.rows) if self.examples else 0, level, once)
             warn_of_mass(table["numeric_mass"].to_numpy(), once)
         return table
 
-    def _columns(self, rows: Rows, scored: Output, level: float | None, once: set[str]) -> dict[str, Any]:
-        first, fit = self.with_features(rows, scored), self.fit
+    def _columns(self, rows: Rows, first: Output, level: float | None, once: set[str]) -> dict[str, Any]:
+        fit = self.fit
         terms = fit.corrector.explain(rows.inputs, first) if fit else {}
         values = fit.corrected(first, terms) if fit else first.values
         columns: dict[str, Any] = {

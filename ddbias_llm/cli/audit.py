@@ -1,0 +1,81 @@
+"""`ddbias audit`"""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ddbias_llm.cli.models import ModelOptions
+from ddbias_llm.cli.options import PromptOptions, with_groups
+from ddbias_llm.errors import InputError
+
+Names = list[str] | None
+
+
+@with_groups
+def audit(
+    *,
+    sheet: Annotated[Path, Argument(help="The judged rows, a few of them labelled.")],
+    score_column: Annotated[
+        Names, Option(help="The judge's scores, by default judge. Repeat for further judges.")
+    ] = None,
+    text_column: Annotated[Names, Option(help="The judged text, by default text. Twice for pairs.")] = None,
+    system_column: Annotated[Names, Option(help="Which system wrote it. Twice for pairs.")] = None,
+    label_column: Annotated[Names, Option(help="The labels, by default label. Repeat for several raters.")] = None,
+    labels: Annotated[list[Path] | None, Option(help="A sheet from `ddbias label`, filled in. Repeatable.")] = None,
+    context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None,
+    group: Annotated[str | None, Option(help="Column whose equal values mark related rows.")] = None,
+    covariate: Annotated[Names, Option(help="A column by which the judge may be biased. Repeatable.")] = None,
+    new: Annotated[Path | None, Option(help="A later sheet, to check for drift.")] = None,
+    report: Annotated[Path | None, Option(help="Write an HTML page here.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of text.")] = False,
+    output: Annotated[Path | None, Option(help="Write the sheet with its corrected scores here.")] = None,
+    save: Annotated[Path | None, Option(help="Save the fit in this folder, for `ddbias predict --fitted`.")] = None,
+    level: Annotated[float, Option(help="Of every interval.")] = 0.9,
+    seed: Annotated[int, Option(help="Of the draws behind the intervals.")] = 0,
+    score_pattern: Annotated[str | None, Option(help="A regular expression whose group is the score.")] = None,
+    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8",
+    prompt: PromptOptions,
+    loading: ModelOptions,
+) -> None:
+    """Rank the systems in a sheet of judged rows, and name the judge's biases."""
+    from ddbias_llm.auditing import Audit, sheet_columns
+    from ddbias_llm.io import saved
+    from ddbias_llm.io.files import check_output
+    from ddbias_llm.io.labelling import read_labels
+    from ddbias_llm.io.tables import check_writable, read_table, write_table
+    from ddbias_llm.pipeline import DDbiasPipeline
+
+    inputs = [sheet, new, *(labels or []), prompt.template_file, prompt.instruction_file]
+    check_output(output, inputs)
+    check_output(report, inputs)
+    if output and report and output.resolve() == report.resolve():
+        raise InputError("--output and --report name the same file.")
+    if save:
+        saved.check_destination(save)
+    pipeline = DDbiasPipeline(**loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
+    columns = sheet_columns(
+        pipeline, text_column or "text", score_column, system_column, context_column, group, covariate
+    )
+    raters = label_column or ["label"]
+    table = read_table(sheet, [*columns.names, *([] if labels else raters)], encoding)
+    later = new and read_table(new, columns.names, encoding)
+    check_writable(table.cells, output)
+    joined = read_labels(table, labels, label_column or [], encoding) if labels else None
+
+    result = Audit(pipeline, table, columns, raters, level, joined)
+    drift = result.drift(later) if later else None
+    if save:
+        result.pipeline.save(save)
+    if output:
+        write_table(result.rows, output, escape_formulas=True)
+    if report:
+        result.save_report(report, drift=drift)
+    stream = sys.stderr if "-" in (str(output), str(report)) else sys.stdout
+    if as_json:
+        print(json.dumps(result.to_dict() | ({"drift": asdict(drift)} if drift else {}), indent=2), file=stream)
+    else:
+        print(result, *[drift] * bool(drift), sep="\n\n", file=stream)
