@@ -30,6 +30,7 @@ SECRET_RUN = 8  # so many characters of a key in a row are hidden
 
 _NO_CREDIT = re.compile("insufficient_quota")
 _STARTING = re.compile("loading model", re.I)
+_CROWDED = re.compile("Context size has been exceeded")  # llama.cpp's, when requests together fill its cache
 _TOO_LONG = re.compile(
     r"too (large|long|many tokens)|context.?(length|size|window|limit)|maximum .{0,20}(length|tokens)|input length"
     r"|(less|fewer) than \d+ (tokens|characters)|tokens \+ `max_new_tokens`|exceed.{0,40}(\btokens?\b|max_model_len)",
@@ -165,6 +166,8 @@ def _failed(answer: Any) -> bool:
 
 def _refusal(status: int, said: str) -> type[Refused] | None:
     """None for a fault that may pass."""
+    if status == 500 and _CROWDED.search(said):
+        return None
     if status == 413 or (status in (200, 400, 422, 500) and _TOO_LONG.search(said)):
         return TooLong
     if status in (200, 400, 403, 422, 451) and _FILTERED.search(said):

@@ -28,7 +28,7 @@ def weights(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(weights):
-    with serving(weights, "--embeddings", "--pooling", "last", "--ctx-size", "512") as server:
+    with serving(weights, "--threads", "1", "--embeddings", "--pooling", "last", "--ctx-size", "512") as server:
         yield server.url
 
 
@@ -77,7 +77,7 @@ def test_a_long_text_is_shortened_to_the_servers_window(url):
 
 def test_without_hidden_states_light_features_or_an_embedder_serve(weights, url):
     texts, labels = map(list, zip(*CLEAN, strict=True))
-    with serving(weights, "--ctx-size", "512") as bare:
+    with serving(weights, "--threads", "1", "--ctx-size", "512") as bare:
         pipe = DDbiasPipeline(ServedModel(bare.url), **TEMPLATE, second_pass="solve")
         with pytest.warns(UserWarning, match=r"no hidden states.*--embedder"):
             light = pipe.fit(texts, labels).predict_details(texts, explain=True)
@@ -89,9 +89,10 @@ def test_without_hidden_states_light_features_or_an_embedder_serve(weights, url)
 
 @pytest.mark.parametrize("api", [None, "completions"])
 def test_choices_are_weighed_as_by_the_local_model(url, local, api):
-    prompt = {"template": "Review: {text}\nThe reviewer thought that the meal was", "choices": ["bad", "very good"]}
+    prompt = {"template": "Review: {text}\nIn a word (bad or good), the food was", "choices": ["bad", "good"]}
     expected = clone(local).set_params(**prompt).predict(TEXTS)
-    np.testing.assert_allclose(DDbiasPipeline(ServedModel(url, api=api), **prompt).predict(TEXTS), expected, atol=0.1)
+    served = DDbiasPipeline(ServedModel(url, api=api), **prompt, max_reply_tokens=20)
+    np.testing.assert_allclose(served.predict(TEXTS), expected, atol=0.1)
     assert expected[0] < expected[1]
 
 
