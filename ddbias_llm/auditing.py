@@ -1,4 +1,4 @@
-"""`audit`: from one sheet of judged rows, a few of them labelled, which system is better and how the judge is biased."""
+"""`audit`: from one sheet of judged rows, a few of them labelled, the better system and the judge's biases."""
 
 import json
 import os
@@ -127,8 +127,8 @@ class Audit:
     verdict, sentence
         Whether correcting single scores helps, as `DDbiasPipeline.evaluate` says it.
     means
-        Best first, each system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between `lower`
-        and `upper`, and its `best_rank` and `worst_rank`. The mean is that over the sheet's rows.
+        Best first, each system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between
+        `lower` and `upper`, and its `best_rank` and `worst_rank`. The mean is that over the sheet's rows.
     differences
         For each two systems, the mean of `a` less that of `b`.
     biases

@@ -20,8 +20,9 @@ DOUBT = 0.02  # the least by which a prediction is taken to be inside the range
 BINS = 64  # of a system's predictions
 FURTHEST = 10.0  # shift
 TAILS = 4  # the degrees of freedom of the shifts' prior
-WIDTH_MEDIAN, WIDTH_LOG_DEVIATION = 0.5, 0.7  # of that prior, in deviations of one label's noise
-NOISE_ROWS = 6  # a system's noise is the common one, as if so many of its labels had shown it
+WIDTH_MEDIAN, WIDTH_LOG_DEVIATION = 0.8, 0.7  # of that prior, in deviations of one label's noise
+OVERLAP = 1.2  # held-out errors share their training rows, so they vary more together than one by one
+NOISE_ROWS = 8  # a system's noise is the common one, as if so many of its labels had shown it
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ def _draw_shifts(parts: list[_System], noise: _Noise, unit: float, rng: np.rando
     for number in np.flatnonzero(counts):
         part, freedom = parts[number], noise.freedom[number]
         points, edges = _grid(part.peak, unit / np.sqrt(part.labelled), 81)
-        misfit = part.deviance(points) / (noise.dispersions[number] * noise.clustering)
+        misfit = part.deviance(points) / (OVERLAP * noise.dispersions[number] * noise.clustering)
         prior = np.diff(stdtr(TAILS, (edges - centres[:, None, None]) / widths[:, None]))
         joint = (prior * np.exp(-(freedom + 1) / 2 * np.log1p(misfit / freedom))).clip(min=1e-300)
         log_weights += np.log(joint.sum(-1))

@@ -45,7 +45,7 @@ class _Test(NamedTuple):
         if abs(move) <= LEAST_MOVE * spread + 1e-9:
             return None
         errors, freedoms = zip(standard_error(old, old_groups), standard_error(new, new_groups), strict=True)
-        # A small sheet may lack the rare values that the other has, so the errors are at least those of the common spread.
+        # A small sheet may lack the rare values that the other has, so each has at least the common spread.
         error = np.hypot(*np.maximum(errors, np.r_[old, new].std() / np.sqrt([len(old), len(new)])))
         if 2 * stdtr(min(freedoms), -abs(move) / error) > limit:
             return None
@@ -71,8 +71,8 @@ def find_drift(old: Judged, new: Judged, level: float, places: int) -> Drift:
         return Drift(False, f"The new sheet has too few scored rows to show any drift; give at least {MIN_ROWS}.")
     return Drift(
         False,
-        f"No drift shows in the new sheet's {len(new.measures):,} scored rows: its scores and texts look like the audited "
-        "ones. Only labels can show a judge that errs in a new way with the same scores.",
+        f"No drift shows in the new sheet's {len(new.measures):,} scored rows: its scores and texts look like the "
+        "audited ones. Only labels can show a judge that errs in a new way with the same scores.",
     )
 
 

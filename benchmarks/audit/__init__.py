@@ -1,0 +1,1 @@
+"""`audit` beside its peers."""
