@@ -153,7 +153,7 @@ class Audit:
         examples_needed(level)
         if shared := set(raters) & set(columns.names):
             raise InputError(f"The column {shared.pop()!r} cannot be the label and something else too.")
-        self.pipeline, self._raters, self._level = pipeline, raters, level
+        self.pipeline, self._raters, self._joined, self._level = pipeline, raters, joined is not None, level
         self._sheet = self._read(table, columns, joined)
         self._fit = SheetFit.of(pipeline, self._sheet)
         self._details, judged, covariates, empty = self._fit.read(self._sheet, level)
@@ -190,8 +190,10 @@ class Audit:
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        """A column of the table that has one of the new names gets `_before` after its own."""
+        """Labels from other files are filled in. A column that has one of the new names gets `_before` added."""
         cells = self._sheet.table.cells
+        if self._joined:
+            cells = cells.assign(**{self._raters[0]: self._sheet.labels})
         return pd.concat(
             [cells.rename(columns={name: f"{name}_before" for name in self._details}), self._details], axis=1
         )

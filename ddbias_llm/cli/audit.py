@@ -61,7 +61,7 @@ def audit(
         pipeline, text_column or "text", score_column, system_column, context_column, group, covariate
     )
     raters = label_column or ["label"]
-    table = read_table(sheet, [*columns.names, *([] if labels else raters)], encoding)
+    table = read_table(sheet, [*columns.names, *([] if labels else label_column or [])], encoding)
     later = new and read_table(new, columns.names, encoding)
     check_writable(table.cells, output)
     joined = read_labels(table, labels, label_column or [], encoding) if labels else None

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
-from scipy.special import expit, logit, ndtri, softmax, stdtr
+from scipy.special import expit, logit, ndtri, softmax
 
 from ddbias_llm.core.learner import Array, Indices
 
@@ -19,8 +19,7 @@ DRAWS = 4000
 DOUBT = 0.02  # the least by which a prediction is taken to be inside the range
 BINS = 64  # of a system's predictions
 FURTHEST = 10.0  # shift
-TAILS = 4  # the degrees of freedom of the shifts' prior
-WIDTH_MEDIAN, WIDTH_LOG_DEVIATION = 0.8, 0.7  # of that prior, in deviations of one label's noise
+WIDTH_MEDIAN, WIDTH_LOG_DEVIATION = 0.6, 0.7  # of the shifts' Cauchy prior, in deviations of one label's noise
 OVERLAP = 1.2  # held-out errors share their training rows, so they vary more together than one by one
 NOISE_ROWS = 8  # a system's noise is the common one, as if so many of its labels had shown it
 
@@ -154,14 +153,18 @@ def _draw_shifts(parts: list[_System], noise: _Noise, unit: float, rng: np.rando
     centres, centre_edges = _grid(float(np.median(peaks[counts > 0])), unit / np.sqrt(counts.sum()), 41)
     normal = np.linspace(-2.5, 2.5, 11)
     widths = unit * WIDTH_MEDIAN * np.exp(WIDTH_LOG_DEVIATION * normal)
-    # The centre's prior is all but flat: it only keeps labels that are all at one end from proving certainty.
-    log_weights = (np.log(np.diff(centre_edges)) - 2.5 * np.log1p((centres / 2) ** 2 / 4))[:, None] - normal**2 / 2
+    if np.count_nonzero(counts) == 1:  # then the centre is that system's shift
+        widths = widths / 20
+    # Jeffreys's prior for the centre, which keeps labels that are all at one end from proving certainty.
+    seen = np.concatenate([part.seen for part in parts if part.labelled])
+    jeffreys = np.sqrt(_variance(_binned(seen) + centres[:, None]).mean(1))
+    log_weights = np.log(np.diff(centre_edges) * jeffreys)[:, None] - normal**2 / 2
     posteriors = {}
     for number in np.flatnonzero(counts):
         part, freedom = parts[number], noise.freedom[number]
         points, edges = _grid(part.peak, unit / np.sqrt(part.labelled), 81)
         misfit = part.deviance(points) / (OVERLAP * noise.dispersions[number] * noise.clustering)
-        prior = np.diff(stdtr(TAILS, (edges - centres[:, None, None]) / widths[:, None]))
+        prior = np.diff(np.arctan((edges - centres[:, None, None]) / widths[:, None]))
         joint = (prior * np.exp(-(freedom + 1) / 2 * np.log1p(misfit / freedom))).clip(min=1e-300)
         log_weights += np.log(joint.sum(-1))
         posteriors[number] = edges, (joint.cumsum(-1) / joint.sum(-1, keepdims=True)).reshape(-1, len(points))
@@ -169,7 +172,7 @@ def _draw_shifts(parts: list[_System], noise: _Noise, unit: float, rng: np.rando
     drawn = rng.choice(log_weights.size, DRAWS, p=softmax(log_weights).ravel())
     # Nothing shows that a system without labels is like the others.
     centre, width = centres[drawn // len(widths)], widths[drawn % len(widths)].clip(min=unit)
-    shifts = centre[:, None] + width[:, None] * rng.standard_t(TAILS, (DRAWS, len(parts)))
+    shifts = centre[:, None] + width[:, None] * rng.standard_t(4, (DRAWS, len(parts)))
     for number, (edges, shares) in posteriors.items():
         cells = (shares[drawn, :-1] < rng.random((DRAWS, 1))).sum(1)
         shifts[:, number] = rng.uniform(edges[cells], edges[cells + 1])

@@ -55,8 +55,8 @@ class _Test(NamedTuple):
 
 def find_drift(old: Judged, new: Judged, level: float, places: int) -> Drift:
     """Without labels this sees only the scores and the texts: a judge that is wrong in a new way may keep both."""
-    tests = list(_tests(old, new))
-    budget = FALSE_ALARMS * (1 - level) / sum(test.weight for test in tests)
+    tests = list(_tests(old, new)) if len(new.measures) >= MIN_ROWS else []
+    budget = FALSE_ALARMS * (1 - level) / max(sum(test.weight for test in tests), 1)
     findings = list(filter(None, (test.finding(budget * test.weight, places) for test in tests)))
     if strangers := [name for name in new.names if name not in old.names]:
         findings.append(f"the audit has not seen {listed(strangers)}")
