@@ -260,12 +260,12 @@ class Audit:
             self._ranking,
             self._terms,
             self._evaluation.errors,
-            self.agreement and self.agreement.sentence(self._places),
+            self.agreement.sentence(self._places) if self.agreement else None,
             table.texts(columns.texts),
             table.column(columns.context) if columns.context else None,
             self.pipeline.label_range_,
             self._places,
-            drift and drift.sentence,
+            drift.sentence if drift else None,
         )
         write_report(Path(path).expanduser(), findings)
 

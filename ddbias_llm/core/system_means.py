@@ -69,8 +69,8 @@ def system_means(predictions: Array, labels: Array, systems: Indices, groups: In
 
 def win_rates(predictions: Array, labels: Array, sides: Indices, groups: Indices, seed: int) -> SystemMeans:
     """For pairs of systems, `sides` [rows, 2], of which a label says how far the second one wins."""
-    both = (np.r_[1 - shares, shares] for shares in (predictions, labels))
-    apart = system_means(*both, sides.T.ravel(), np.tile(groups, 2), seed)
+    predictions, labels = np.r_[1 - predictions, predictions], np.r_[1 - labels, labels]
+    apart = system_means(predictions, labels, sides.T.ravel(), np.tile(groups, 2), seed)
     # One system's luck is its opponents' loss, so the draws are put in an order that has that correlation.
     meetings = np.zeros((len(apart.rows), len(apart.rows)))
     np.add.at(meetings, tuple(sides.T), 1)

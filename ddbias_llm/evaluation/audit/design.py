@@ -30,5 +30,5 @@ def check_determined(design: pd.DataFrame, labels: int) -> None:
         raise InputError(f"There are {labels} labelled rows for {design.shape[1]} coefficients; label more rows.")
     scaled = design - design.mean() * (design.columns != INTERCEPT)
     scaled = (scaled / np.linalg.norm(scaled, axis=0).clip(min=1e-300)).to_numpy()
-    for name in design.columns[np.abs(np.linalg.qr(scaled, mode="r").diagonal()) < 1e-7][:1]:
+    for name in design.columns[np.abs(np.diagonal(np.linalg.qr(scaled, mode="r"))) < 1e-7][:1]:
         raise InputError(f"{name!r} is constant, or follows from the columns before it; leave it out.")

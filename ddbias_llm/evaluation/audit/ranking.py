@@ -44,7 +44,7 @@ class Ranking:
         free = np.random.default_rng(self._seed).permutation(np.flatnonzero(np.isnan(self._judged.labels)))
         systems = self._sides[free].ravel()
         before = pd.Series(systems).groupby(systems).cumcount().to_numpy()
-        widths = self._posterior.widths(systems, before, self._level).reshape(-1, self._sides.shape[1]).max(1)
+        widths = self._posterior.widths(systems, before, self._level).reshape(self._sides[free].shape).max(1)
         order = np.argsort(-widths, kind="stable")
         return free[order], self._span * widths[order]
 

@@ -49,7 +49,7 @@ def correction(verdict: str, errors: pd.DataFrame, places: int) -> str:
         "cannot tell": "The labels cannot yet tell whether correcting single scores helps",
     }[verdict]
     measure, name = ("brier", "Brier score") if "brier" in errors else ("error", "mean error")
-    before, after, rivals = *errors.loc[[FIRST_PASS, OURS], measure], errors[measure].drop([FIRST_PASS, OURS])
+    (before, after), rivals = errors.loc[[FIRST_PASS, OURS], measure], errors[measure].drop([FIRST_PASS, OURS])
     ahead = rivals.min() < (1 - MIN_USEFUL_GAIN) * after
     rival = f", though a simple baseline ({rivals.idxmin()}) reaches {rivals.min():.{places}f}" if ahead else ""
     return f"{opening}: their {name} goes from {before:.{places}f} to {after:.{places}f}{rival}."
