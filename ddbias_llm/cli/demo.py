@@ -1,24 +1,67 @@
 """`ddbias demo`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Context, Option
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "Rate this restaurant review from 1 to 5 stars."
 REVIEWS = Path(__file__).parents[1] / "data" / "demo_reviews.csv"
+JUDGED = REVIEWS.with_name("demo_judge.csv")
 
 
-def demo(report: Annotated[Path, Option(help="Where the HTML report goes.")] = Path("ddbias-demo.html")) -> None:
-    """Correct a small model's star ratings of bundled reviews, and show the error before and after."""
+def demo(
+    context: Context,
+    which: Annotated[Literal["reviews", "judge"], Argument(help="The demo to run.")] = "reviews",
+    report: Annotated[
+        Path,
+        Option(
+            help="Where the HTML report goes, by default ddbias-demo.html or ddbias-judge.html.", show_default=False
+        ),
+    ] = Path("ddbias-demo.html"),
+) -> None:
+    """Correct a small model's star ratings of bundled reviews. `demo judge` audits a judge, with no download."""
+    from ddbias_llm.io.files import check_output
+
+    source = context.get_parameter_source("report")
+    if which == "judge" and source and source.name == "DEFAULT":
+        report = Path("ddbias-judge.html")
+    check_output(report, [REVIEWS, JUDGED])
+    {"reviews": _reviews, "judge": _judge}[which](report)
+
+
+def _judge(report: Path) -> None:
+    import pandas as pd
+
+    from ddbias_llm.auditing import audit
+
+    sheet = pd.read_csv(JUDGED)
+    full = sheet.groupby("system")["full_label"].mean()
+    print(
+        f"A judge scored {len(full)} systems' answers to {sheet['question'].nunique()} questions, from 1 to 5. "
+        f"{sheet['label'].count()} of the {len(sheet)} answers have a label.\n"
+        "The texts, labels and scores are model-written: a score is a formula of the label, a bonus for length\n"
+        "and noise, and no real judge's. So this shows the workflow and is no benchmark.\n",
+        flush=True,
+    )
+    result = audit(JUDGED, scale=(1, 5), system="system", context="question", group="question")
+    print(result)
+    print("\nThe sheet also has a label for every row, which the audit did not see. By those:")
+    for row in result.means.itertuples():
+        place = "inside" if row.lower <= full[row.Index] <= row.upper else "outside"
+        print(f"  {row.Index:<9}{full[row.Index]:.2f}, {place} its interval of {row.lower:.2f} to {row.upper:.2f}")
+    result.notes.append("This demo's texts, labels and scores are model-written, so it is no benchmark.")
+    result.save_report(report)
+    print(f"\nThe full report is in {report}.")
+
+
+def _reviews(report: Path) -> None:
     import numpy as np
     import pandas as pd
 
-    from ddbias_llm.io.files import check_output
     from ddbias_llm.pipeline import DDbiasPipeline
 
-    check_output(report, [])
     reviews = pd.read_csv(REVIEWS)
     clean, new = reviews[reviews["split"] == "clean"], reviews[reviews["split"] == "new"]
     print(f"{MODEL} rates {len(new)} restaurant reviews, corrected with {len(clean)} labelled ones.")

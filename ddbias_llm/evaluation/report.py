@@ -9,21 +9,20 @@ from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
-from ddbias_llm.io.files import replacing
+from ddbias_llm.evaluation.pages import write_page
 
 CORRECTIONS_SHOWN, EXAMPLES_SHOWN = 5, 3
 
 
 def write_report(path: Path, summary: dict[str, Any], fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> None:
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
     from ddbias_llm.evaluation import charts  # matplotlib takes a while to import
 
-    pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     places = max(0, 2 - int(np.floor(np.log10(np.ptp(fit.clean.label_range)))))
-    pages.filters["number"] = lambda value, sign="": "" if value is None else f"{value:{sign}z,.{places}f}"
     sizes = [abs(group[when]) for group in (summary["groups"] or {}).values() for when in ("before", "after")]
-    page = pages.get_template("report.html").render(
+    write_page(
+        path,
+        "report.html",
+        places,
         **summary,
         ours=OURS,
         cross_fitted=cases.cross_fitted,
@@ -34,8 +33,6 @@ def write_report(path: Path, summary: dict[str, Any], fit: Fit, cases: Cases, cl
         largest_bias=max([*sizes, 1e-12]),
         corrections=_largest_corrections(fit, cases, clean, judged),
     )
-    with replacing(path) as draft:
-        draft.write_text(page, encoding="utf-8")
 
 
 def _largest_corrections(fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> list[dict[str, Any]]:

@@ -1,0 +1,29 @@
+"""Writing a report: a template that extends page.html, with every value escaped."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ddbias_llm.io.files import replacing
+
+
+def write_page(path: Path, template: str, places: int, **values: Any) -> None:
+    """The filter `number` shows so many decimal `places`."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    pages.filters["number"] = lambda value, sign="": "" if value is None else f"{value:{sign}z,.{places}f}"
+    pages.filters["short"] = _short
+    page = pages.get_template(template).render(values)
+    with replacing(path) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _short(value: Any, length: int) -> str:
+    """Cut at a space if one is near, since not every script has them.
+
+    >>> _short("a long answer", 9), _short("很长的回答", 3), _short(7, 3)
+    ('a long…', '很长的…', '7')
+    """
+    text = str(value)
+    return text if len(text) <= length else re.sub(r"\s+\S{,15}$", "", text[:length]) + "…"
