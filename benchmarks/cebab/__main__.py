@@ -31,7 +31,7 @@ app = new_app()
 def main(
     data: Annotated[Path | None, Option(help="CEBaB's zip. By default from the Hub.")] = None,
     runs: Annotated[Path, Option(help="Where models and first passes are kept.")] = Path("runs/cebab"),
-    output: Annotated[Path, Option(help="Where results.md and cebab.png go.")] = Path("docs"),
+    output: Annotated[Path, Option(help="Where cebab.md and cebab.png go.")] = Path("benchmarks/results"),
     model: Annotated[str, Option(help="The model to fine-tune.")] = "HuggingFaceTB/SmolLM2-135M",
     zero_shot_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
@@ -68,7 +68,7 @@ def main(
     write_report(tables, draws, output)
     if prompts:
         write_prompts_report(tables, output)
-    print(f"Wrote {output / 'results.md'} and {output / 'cebab.png'}.", file=sys.stderr)
+    print(f"Wrote {output / 'cebab.md'} and {output / 'cebab.png'}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ PLOTTED: dict[str, dict[str, Any]] = {
 PAGE = Template("""\
 # Results on CEBaB
 
-Written by `python -m benchmarks.cebab`; [benchmarks.md](benchmarks.md) explains the protocol and what the
+Written by `python -m benchmarks.cebab`; [benchmarks.md](../../docs/benchmarks.md) explains the protocol and what the
 figures mean. Errors are mean absolute errors in stars against the crowd's rating, ± a 95% interval over draws of the
 clean set.
 
@@ -82,7 +82,7 @@ $suggestions
 PROMPTS_PAGE = Template("""\
 # Results of the residual prompt
 
-Written by `python -m benchmarks.cebab --prompts`, with release $release. Errors are as in [results.md](results.md).
+Written by `python -m benchmarks.cebab --prompts`, with release $release. Errors are as in [cebab.md](cebab.md).
 
 ## Methods that run the model again
 
@@ -123,7 +123,7 @@ def write_report(studies: dict[str, pd.DataFrame], draws: int, folder: Path) -> 
         selection=as_markdown(summary(selection, ["rows", "adjustment"], "proxy", digits=2)),
     )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.md").write_text(page, encoding="utf-8")
+    (folder / "cebab.md").write_text(page, encoding="utf-8")
     _plot(cheap).savefig(folder / "cebab.png", dpi=110)
 
 
@@ -135,7 +135,7 @@ def write_prompts_report(studies: dict[str, pd.DataFrame], folder: Path) -> None
         prompts=as_markdown(summary(studies["prompts"], ["method"], "task", digits=2)),
         readers=as_markdown(_readers(studies["readers"])),
     )
-    (folder / "results-prompts.md").write_text(page, encoding="utf-8")
+    (folder / "prompts.md").write_text(page, encoding="utf-8")
 
 
 def _task_table(task: str, records: pd.DataFrame) -> str:

@@ -23,7 +23,7 @@ app = new_app()
 @app.command(help="Compare every method on real LLM judges.")
 def main(
     data: Annotated[Path, Option(help="The folder of the sets' Parquet files.")],
-    output: Annotated[Path, Option(help="Where the page goes.")] = Path("docs/results-judges.md"),
+    output: Annotated[Path, Option(help="Where the page goes.")] = Path("benchmarks/results/judges.md"),
     embedder: Annotated[str, Option(help="A sentence encoder, or none.")] = "sentence-transformers/all-MiniLM-L6-v2",
     runs: Annotated[Path, Option(help="Where its vectors are kept.")] = Path("runs/judges"),
     draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 20,

@@ -1,4 +1,4 @@
-"""A fitted pipeline as a folder of JSON and safetensors. docs/saving.md describes the format."""
+"""A fitted pipeline as a folder of JSON and safetensors. docs/files.md describes the format."""
 
 import hashlib
 import json

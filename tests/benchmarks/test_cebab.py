@@ -73,7 +73,7 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
         models = str(model_folder), str(model_folder), ""
         benchmark_cebab.main(small_zip, tmp_path / "runs", tmp_path / name, *models, reader=[], draws=1, prompts=True)
         assert (tmp_path / name / "cebab.png").read_bytes().startswith(b"\x89PNG")
-        return "".join((tmp_path / name / file).read_text() for file in ("results.md", "results-prompts.md"))
+        return "".join((tmp_path / name / file).read_text() for file in ("cebab.md", "prompts.md"))
 
     first = page("first")
     assert "nan" not in first

@@ -1,0 +1,5 @@
+"""`ddbias importing`"""
+
+
+def import_results() -> None:
+    """."""
