@@ -12,9 +12,9 @@ from ddbias_llm.io.tables.markdown import as_markdown
 PAGE = Template("""\
 # Results on LLM judges
 
-Written by `python -m benchmarks.judges`; [benchmarks.md](../../docs/benchmarks.md#judges) explains the protocol and what the
-figures mean. Each has $draws draws of the clean set behind it. An error is given as a share of affine recalibration's,
-so lower is better.
+Written by `python -m benchmarks.judges`; [benchmarks.md](../../docs/benchmarks.md#judges) explains the protocol and
+what the figures mean. Each has $draws draws of the clean set behind it. An error is given as a share of affine
+recalibration's, so lower is better.
 
 ## Over all sets
 
