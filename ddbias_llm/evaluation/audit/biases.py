@@ -43,22 +43,14 @@ def biases_table(terms: Sequence[Term], judged: Judged, level: float, places: in
         effect, error, freedom = tests.contrast(number, found)
         lower, upper = effect + stdtrit(freedom, [(1 - level) / 2, (1 + level) / 2]) * error
         shown = number in found and lower * upper > 0
-        rivals = [terms[other].name for other in found if other != number]
-        explained = rivals if tests.own(number, found).p_value > 1 - level else []
-        records[term.name] = (
-            effect,
-            lower,
-            upper,
-            shown,
-            _sentence(term, effect, lower, upper, shown, explained, places),
-        )
+        explained = bool(set(found) - {number}) and tests.own(number, found).p_value > 1 - level
+        sentence = _sentence(term, effect, lower, upper, shown, explained, places)
+        records[term.name] = effect, lower, upper, shown, sentence
     table = pd.DataFrame(records.values(), list(records), ["effect", "lower", "upper", "found", "sentence"])
     return table.astype({"found": bool}).rename_axis("term").sort_values("found", ascending=False, kind="stable")
 
 
-def _sentence(
-    term: Term, effect: float, lower: float, upper: float, found: bool, explained: list[str], places: int
-) -> str:
+def _sentence(term: Term, effect: float, lower: float, upper: float, found: bool, explained: bool, places: int) -> str:
     if np.isnan(effect):
         return f"There are too few labels to tell how the judge treats {term.phrase}."
     if lower <= 0 <= upper:
@@ -67,7 +59,7 @@ def _sentence(
     size = f"{term.phrase} by {abs(effect):.{places}f} ({least:.{places}f} to {most:.{places}f})"
     if found:
         return f"The judge {verb}s {size}."
-    doubt = f"{' and '.join(explained)} may explain that" if explained else "among so many terms that could be chance"
+    doubt = "a bias that was found may explain that" if explained else "among so many terms that could be chance"
     return f"The judge may {verb} {size}, but {doubt}."
 
 
