@@ -65,13 +65,14 @@ class Fit:
         Clean rows with `common` [n] have copies both here and in the population. Those are predicted by a fit that has
         seen them, so their errors must be too, and they count singly.
         """
-        clean, errors, groups = self.clean, self.errors[0].copy(), self.clean.groups.copy()
+        clean, groups = self.clean, self.clean.groups.copy()
+        labels = (clean.labels - self.corrector.proxy_effect)[0]
+        held_out = labels - self.errors[0]
         if len(rows := np.flatnonzero(common)):
-            fitted = self.predict(clean.inputs[:, rows], clean.first.take(rows))
-            errors[rows] = ((clean.labels - self.corrector.proxy_effect)[:, rows] - fitted)[0]
+            held_out[rows] = self.predict(clean.inputs[:, rows], clean.first.take(rows))[0]
             groups[rows] = clean.group_count + np.arange(len(rows))
         gaps = np.diff(np.unique(clean.label_range if clean.two_valued[0] else clean.labels))
-        estimate = powered_mean(predictions, errors, groups, level, min(gaps, default=0))
+        estimate = powered_mean(predictions, held_out, labels, groups, level, min(gaps, default=0))
         return MeanEstimate(*(float(value) for value in np.clip(estimate, *clean.label_range)))
 
     @cached_property

@@ -57,9 +57,8 @@ def test_a_real_bias_is_found_and_the_intervals_cover():
     assert min(found_biased(lambda x: x[..., 1]), helps(fit, comparisons)) >= 0.9
     intervals = np.array([one.gain(labels) for one, labels in zip(comparisons, fit.clean.labels, strict=True)])
     assert np.mean((intervals[:, 1] <= gains) & (gains <= intervals[:, 2])) >= 0.87
-    means = np.array(
-        [powered_mean(own, errors, ROWS, 0.9) for own, errors in zip(predictions, fit.errors, strict=True)]
-    )
+    problems = zip(predictions, fit.clean.labels - fit.errors, fit.clean.labels, strict=True)
+    means = np.array([powered_mean(*problem, ROWS, 0.9) for problem in problems])
     assert 0.87 <= np.mean((means[:, 1] <= 0) & (means[:, 2] >= 0)) <= 0.97
 
 

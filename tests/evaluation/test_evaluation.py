@@ -8,7 +8,6 @@ from ppi_py import ppi_mean_ci
 from sklearn.exceptions import NotFittedError
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core import mean
 from ddbias_llm.core.geometry import Reach
 from ddbias_llm.core.learner import Output
 from tests import tiny
@@ -156,11 +155,10 @@ def test_suggesting_needs_no_fit_but_the_rest_does(make_pipe):
         make_pipe().evaluate()
 
 
-def test_the_mean_agrees_with_ppi_python(monkeypatch):
-    monkeypatch.setattr(mean, "OVERLAP_FACTOR", 1)
+def test_the_mean_agrees_with_ppi_python():
     pipe, (texts, scores, _) = fitted(400, 1), judged(1000, 1, seed=1)
     fit = pipe._steps.fit
     oracle = ppi_mean_ci(
-        fit.clean.labels[0], (fit.clean.labels - fit.errors)[0], pipe.predict(texts, scores=scores), 0.1, lam=1
+        fit.clean.labels[0], (fit.clean.labels - fit.errors)[0], pipe.predict(texts, scores=scores), 0.1
     )
     np.testing.assert_allclose(pipe.estimate_mean(texts, scores=scores)[1:], np.ravel(oracle), atol=3e-4)
