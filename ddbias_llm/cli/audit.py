@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ddbias_llm.cli.models import ModelOptions
-from ddbias_llm.cli.options import PromptOptions, with_groups
+from ddbias_llm.cli.options import EncodingOptions, PromptOptions, with_groups
 from ddbias_llm.errors import InputError
 
 Names = list[str] | None
@@ -37,7 +37,7 @@ def audit(
     level: Annotated[float, Option(help="Of every interval.")] = 0.9,
     seed: Annotated[int, Option(help="Of the draws behind the intervals.")] = 0,
     score_pattern: Annotated[str | None, Option(help="A regular expression whose group is the score.")] = None,
-    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8",
+    encodings: EncodingOptions,
     prompt: PromptOptions,
     loading: ModelOptions,
 ) -> None:
@@ -54,6 +54,7 @@ def audit(
     check_output(report, inputs)
     if output and report and output.resolve() == report.resolve():
         raise InputError("--output and --report name the same file.")
+    encodings.warn_if_shared([sheet, new], labels or [])
     if save:
         saved.check_destination(save)
     pipeline = DDbiasPipeline(**loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
@@ -61,17 +62,18 @@ def audit(
         pipeline, text_column or "text", score_column, system_column, context_column, group, covariate
     )
     raters = label_column or ["label"]
-    table = read_table(sheet, [*columns.names, *([] if labels else label_column or [])], encoding)
-    later = new and read_table(new, columns.names, encoding)
+    table = read_table(sheet, [*columns.names, *([] if labels else label_column or [])], encodings.of_input)
+    later = new and read_table(new, columns.names, encodings.of_input)
     check_writable(table.cells, output)
-    joined = read_labels(table, labels, label_column or [], encoding) if labels else None
+    joined = read_labels(table, labels, label_column or [], encodings.of_clean) if labels else None
 
     result = Audit(pipeline, table, columns, raters, level, joined)
     drift = result.drift(later) if later else None
     if save:
         result.pipeline.save(save)
     if output:
-        write_table(result.rows, output, escape_formulas=True)
+        changed = [*result.rows.columns[table.cells.shape[1] :], *raters[:1] * bool(labels)]
+        write_table(result.rows, output, True, table.originals and table.originals.without(changed))
     if report:
         result.save_report(report, drift=drift)
     stream = sys.stderr if "-" in (str(output), str(report)) else sys.stdout

@@ -1,6 +1,7 @@
 """`ddbias evaluate`"""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +25,7 @@ def evaluate(
     """Say whether the model is biased and whether the correction helps, beside the simple baselines."""
     from ddbias_llm.io.files import check_output
 
-    files = source.using(fitted, labels_elsewhere=test is not None)
+    files = source.using(fitted, test, labels_elsewhere=test is not None)
     if not (fitted or source.clean):
         raise InputError("Give the labels that you trust with --clean, or a saved fit with --fitted.")
     if by and fitted and not test:
@@ -34,6 +35,7 @@ def evaluate(
     pipe, clean = files.pipeline(needed=None if test else by)
     judged = table or clean
     evaluation = pipe.evaluate(**rows, by=judged.column(by) if by and judged else None)
-    print(json.dumps(evaluation.to_dict(), indent=2) if as_json else evaluation)
+    said = json.dumps(evaluation.to_dict(), indent=2) if as_json else evaluation
+    print(said, file=sys.stderr if str(report) == "-" else sys.stdout)
     if report:
         evaluation.save_report(report)

@@ -21,5 +21,5 @@ def fit(
     if source.clean is None:
         raise InputError("Give the labels that you trust with --clean.")
     check_destination(save)
-    source.using(None).pipeline()[0].save(save)
+    source.using(None, None).pipeline()[0].save(save)
     print(f"Saved in {save}, with the clean texts.", file=sys.stderr)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ddbias_llm.cli.options import Ends, Output, parse_choices
+from ddbias_llm.cli.options import EncodingOptions, Ends, Output, parse_choices, with_groups
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,7 +18,9 @@ Names = list[str] | None
 _MAX_OPTIONS = 21  # that are taken from existing labels
 
 
+@with_groups
 def label(
+    *,
     sheet: Annotated[Path, Argument(help="The judged rows.")],
     k: Annotated[int, Option("-k", min=1, help="How many rows to draw.")] = 60,
     output: Output = None,
@@ -31,7 +33,7 @@ def label(
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None,
     choices: Annotated[str | None, Option(help="In place of a scale, words: no,yes or poor=1,fair=2.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the draw.")] = 0,
-    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8",
+    encodings: EncodingOptions,
 ) -> None:
     """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems."""
     import numpy as np
@@ -49,8 +51,9 @@ def label(
     options = _asked_options(scale, step, choices)
     check_output(output, [sheet, *rounds])
     check_unfilled(output)
+    encodings.warn_if_shared([sheet], rounds)
     contexts = [context_column] if context_column else []
-    table = read_table(sheet, [*contexts, *texts, *systems, *([] if rounds else raters)], encoding)
+    table = read_table(sheet, [*contexts, *texts, *systems, *([] if rounds else raters)], encodings.of_input)
     own = [name for name in raters or [LABEL] if table.has(name)]
     named = [table.position(name) for name in (*contexts, *texts, *systems, *own)]
     if len(set(named)) < len(named):
@@ -59,7 +62,7 @@ def label(
         contexts = ["context"]
 
     known = [table.column(name).where(table.filled(name)) for name in own]
-    earlier = read_labels(table, rounds, raters, encoding)
+    earlier = read_labels(table, rounds, raters, encodings.of_clean)
     if absent := [name for name in raters if name not in own and name.strip() not in earlier]:
         raise InputError(f"Neither {sheet} nor a file of --labels has labels in a column {absent[0]!r}.")
     known += [column for _, column in earlier.items()]
@@ -81,7 +84,7 @@ def label(
         "--context-column": contexts,
         "--system-column": systems,
         "--label-column": raters,
-        "--encoding": [encoding] if encoding != "utf-8" else [],
+        "--input-encoding": [encodings.of_input] if encodings.of_input != "utf-8" else [],
         "--choices": [choices] if choices else [],
     }
     given = shlex.join([str(sheet), *(str(part) for flag in flags for value in flags[flag] for part in (flag, value))])

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ddbias_llm.errors import InputError
+from ddbias_llm.errors import InputError, warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 Ends = tuple[float, float] | None
 Output = Annotated[
     Path | None, Option(help="File to write, in the format of its suffix. Without it, CSV goes to standard output.")
+]
+EscapeFormulas = Annotated[
+    bool, Option("--escape-formulas", help="In CSV, put an apostrophe before a text that a spreadsheet would run.")
 ]
 
 
@@ -97,16 +100,44 @@ class MethodOptions:
 
 
 @dataclass
+class EncodingOptions:
+    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8"
+    input_encoding: Annotated[str | None, Option(help="The same for --input, --test or a sheet alone.")] = None
+    clean_encoding: Annotated[str | None, Option(help="The same for --clean, --confounded or --labels alone.")] = None
+
+    def warn_if_shared(self, inputs: Sequence[Path | None], clean: Sequence[Path | None]) -> None:
+        """Under the wrong encoding a file is often read without an error, as other letters."""
+        from ddbias_llm.io.tables.names import BINARY, JSON, format_of
+
+        paths = [*(() if self.input_encoding else inputs), *(() if self.clean_encoding else clean)]
+        shared = {str(path) for path in paths if path and not path.is_dir() and format_of(path) not in BINARY + JSON}
+        if len(shared) > 1 and not re.fullmatch(r"utf.?8(.sig)?", self.encoding, re.I):
+            warn(
+                f"--encoding {self.encoding} applies to {' and '.join(sorted(shared))} alike. If they differ, "
+                "--clean-encoding and --input-encoding set each file's own."
+            )
+
+    @property
+    def of_input(self) -> str:
+        return self.input_encoding or self.encoding
+
+    @property
+    def of_clean(self) -> str:
+        return self.clean_encoding or self.encoding
+
+
+@dataclass
 class TextOptions:
     text_column: Annotated[str, Option(help="The column that fills {text}.")] = "text"
-    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8"
 
-    def read(self, path: Path, fields: tuple[str, ...], others: list[str]) -> tuple["Table", "pd.DataFrame"]:
+    def read(
+        self, path: Path, fields: tuple[str, ...], others: list[str], encoding: str
+    ) -> tuple["Table", "pd.DataFrame"]:
         """A table with the `others` columns, and its rows under the names of the prompt's fields."""
         from ddbias_llm.io.tables import read_table
 
         columns = self.columns(fields)
-        table = read_table(path, [*columns.values(), *others], self.encoding)
+        table = read_table(path, [*columns.values(), *others], encoding)
         return table, table.texts(columns)
 
     def columns(self, fields: tuple[str, ...]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ddbias_llm.cli.options import Output, with_groups
+from ddbias_llm.cli.options import EscapeFormulas, Output, with_groups
 from ddbias_llm.cli.source import Fitted, PipelineOptions
 
 
@@ -14,6 +14,7 @@ def predict(
     *,
     input: Annotated[Path, Option(help="Table of texts to predict; - is standard input.")],
     output: Output = None,
+    escape_formulas: EscapeFormulas = False,
     fitted: Fitted = None,
     level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
@@ -32,12 +33,12 @@ def predict(
 
     examples_needed(level)
     with Processes.joined() as processes:
-        files = source.using(fitted)
+        files = source.using(fitted, input)
         processes.check([input, *files.paths], source.loading.device_map)
         check_destination(output, [input, *files.paths], resume, processes)
-        with open_table(input, files.columns.names, source.text.encoding) as file:
+        with open_table(input, files.columns.names, source.encodings.of_input) as file:
             extra = [POSITION_BIAS] * files.swapped + ["far"] * flag_far
             queries = Queries(file, files.fitted_columns(), output, extra=extra, explain=explain)
             with keeping_replies(resumable(output), resume):
                 pipe, _ = files.pipeline(method=method_for(output, resume, processes))
-                predict_file(pipe, queries, level, output, resume, processes)
+                predict_file(pipe, queries, level, output, resume, processes, escape_formulas)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ddbias_llm.cli.options import Output, TextOptions, column_names, with_groups
+from ddbias_llm.cli.options import EscapeFormulas, Output, TextOptions, column_names, with_groups
 from ddbias_llm.errors import InputError
 
 
@@ -21,6 +21,8 @@ def select(
     ] = None,
     model: Annotated[str | None, Option(help="In place of --features: a model that represents the texts.")] = None,
     output: Output = None,
+    escape_formulas: EscapeFormulas = False,
+    encoding: Annotated[str, Option(help="Of the pool, such as cp1252 or utf-16.")] = "utf-8",
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the folds and projections.")] = 0,
     text: TextOptions,
 ) -> None:
@@ -35,16 +37,16 @@ def select(
     check_output(output, [input])
     proxies = column_names(proxy)
     if model:
-        table, values = text.read(input, PromptSettings.recorded(model).fields, proxies)
+        table, values = text.read(input, PromptSettings.recorded(model).fields, proxies, encoding)
     else:
         if text.text_column != "text":
             raise InputError("--text-column goes with --model; name the column in --features instead.")
         names = column_names(features)
-        table = read_table(input, [*names, *proxies], text.encoding)
+        table = read_table(input, [*names, *proxies], encoding)
         values = table.values(names)
     check_writable(table.cells, output)
     chosen = select_unbiased(values, table.values(proxies), k, model=model, seed=seed)
-    write_table(table.cells.iloc[chosen.indices], output)
+    write_table(table.cells.iloc[chosen.indices], output, escape_formulas, table.originals)
     print(
         f"Dependence between the features and the proxy, from 0 to 1: {chosen.dependence_before:.2f} before, in all "
         f"{len(values):,} rows; {chosen.dependence_after:.2f} after, in the {k} chosen.",

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ddbias_llm.cli.models import ModelOptions
-from ddbias_llm.cli.options import CleanOptions, MethodOptions, PromptOptions, ReplyOptions, TextOptions, column_names
+from ddbias_llm.cli.options import (
+    CleanOptions,
+    EncodingOptions,
+    MethodOptions,
+    PromptOptions,
+    ReplyOptions,
+    TextOptions,
+    column_names,
+)
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
@@ -37,12 +45,14 @@ class PipelineOptions:
         list[str] | None, Option(help="A column of numbers or categories that every row has. May be repeated.")
     ] = None
     text: TextOptions
+    encodings: EncodingOptions
     prompt: PromptOptions
     replies: ReplyOptions
     method: MethodOptions
 
-    def using(self, fitted: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
+    def using(self, fitted: Path | None, input: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
         loading = self.loading.arguments()
+        self.encodings.warn_if_shared([input], [self.clean, self.examples.confounded])
         if fitted:
             decided = (self.clean, self.prompt, self.replies, self.method, self.loading.revision)
             if decided != (None, PromptOptions(), ReplyOptions(), MethodOptions(), None):
@@ -67,8 +77,9 @@ class PipelineFiles:
 
     @property
     def paths(self) -> list[Path | None]:
-        source = self.source
-        return [source.clean, source.examples.confounded, source.prompt.template_file, source.prompt.instruction_file]
+        source, prompt = self.source, self.source.prompt
+        folders = [self.fitted, *(Path(name) for name in (source.loading.model, source.loading.embedder) if name)]
+        return [source.clean, source.examples.confounded, prompt.template_file, prompt.instruction_file, *folders]
 
     @cached_property
     def columns(self) -> "InputColumns":
@@ -123,8 +134,11 @@ class PipelineFiles:
         table, rows = self.read_labelled(source.clean, [*proxies, needed], self.columns)
         proxy = table.values(proxies) if proxies else None
         if source.examples.confounded:
-            plenty, texts = source.text.read(source.examples.confounded, self.fields, [source.examples.label_column])
-            rows["confounded"] = texts, plenty.answers(source.examples.label_column)
+            label = source.examples.label_column
+            plenty, texts = source.text.read(
+                source.examples.confounded, self.fields, [label], source.encodings.of_clean
+            )
+            rows["confounded"] = texts, plenty.answers(label)
         return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference()), table
 
     @property
@@ -151,7 +165,9 @@ class PipelineFiles:
         from ddbias_llm.io.tables import read_table
 
         if path not in self._tables:
-            self._tables[path] = read_table(path, columns, self.source.text.encoding)
+            encodings = self.source.encodings
+            encoding = encodings.of_clean if path == self.source.clean else encodings.of_input
+            self._tables[path] = read_table(path, columns, encoding)
         for name in columns:
             self._tables[path].column(name)  # which says so if it is missing
         return self._tables[path]

@@ -26,7 +26,9 @@ def as_details(table: pd.DataFrame) -> pd.DataFrame:
 
 
 @dataclass
-class _Marked:
+class MarkedRows:
+    """A count of rows, and the names of the first."""
+
     count: int = 0
     first: list[Any] = field(default_factory=list)
 
@@ -42,7 +44,7 @@ class RowWarnings:
     """Gathered over any number of tables, so that a long run gives each of them once."""
 
     def __init__(self) -> None:
-        self._blank, self._unread, self._far = _Marked(), _Marked(), _Marked()
+        self._blank, self._unread, self._far = MarkedRows(), MarkedRows(), MarkedRows()
         self._rows = self._shortened = 0
 
     def add(self, details: pd.DataFrame, blank: Flags) -> Self:

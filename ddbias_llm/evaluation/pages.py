@@ -1,6 +1,7 @@
 """Writing a report: a template that extends page.html, with every value escaped."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,19 @@ from ddbias_llm.io.files import replacing
 
 
 def write_page(path: Path, template: str, places: int, **values: Any) -> None:
-    """The filter `number` shows so many decimal `places`."""
+    """The filter `number` shows so many decimal `places`. The path "-" is standard output."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     pages.filters["number"] = lambda value, sign="": "" if value is None else f"{value:{sign}z,.{places}f}"
     pages.filters["short"] = _short
-    page = pages.get_template(template).render(values)
+    page = pages.get_template(template).render(values).encode(errors="replace")
+    if str(path) == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(page)
+        return
     with replacing(path) as draft:
-        draft.write_text(page, encoding="utf-8")
+        draft.write_bytes(page)
 
 
 def _short(value: Any, length: int) -> str:

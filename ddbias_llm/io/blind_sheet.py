@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.styles import Alignment, Font
 from openpyxl.utils import get_column_letter
@@ -18,7 +17,7 @@ from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import is_stream, replacing
 from ddbias_llm.io.row_ids import RowId, make_ids
 from ddbias_llm.io.tables import Table, check_writable, read_table, workbook, write_table
-from ddbias_llm.io.tables.table import header_key
+from ddbias_llm.io.tables.header import header_key
 
 ID, LABEL, NOTES = "id", "label", "notes"
 
@@ -63,7 +62,11 @@ def write_blind_sheet(frame: pd.DataFrame, output: Path | None, options: Sequenc
     check_writable(fitted, output)
     if cut := (fitted != frame.map(as_text)).sum(axis=None):
         warn(f"{cut:,} texts are too long for a workbook's cell, and are shown cut; a .csv would hold them whole.")
-    book = Workbook(write_only=True)
+    with replacing(output) as draft, draft.open("wb") as file, workbook.new_workbook(file) as book:
+        _fill(book, fitted, options)
+
+
+def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float]) -> None:
     sheet = book.create_sheet("to label")
     letters = {name: get_column_letter(number) for number, name in enumerate(frame.columns, 1)}
     for name, letter in letters.items():
@@ -73,15 +76,13 @@ def write_blind_sheet(frame: pd.DataFrame, output: Path | None, options: Sequenc
     drop_down = DataValidation("list", _listed(book, options), allow_blank=True, showErrorMessage=False)
     drop_down.add(f"{letters[LABEL]}2:{letters[LABEL]}{len(frame) + 1}")
     sheet.data_validations.append(drop_down)
-    for index, row in enumerate((fitted.columns, *fitted.to_numpy())):
+    for index, row in enumerate((frame.columns, *frame.to_numpy())):
         cells = [workbook.as_cell(sheet, text) if text else WriteOnlyCell(sheet) for text in row]
         for name, cell in zip(letters, cells, strict=True):
             cell.alignment = Alignment(vertical="top", wrap_text=name != ID)
             if not index:
                 cell.font = Font(name="Calibri", size=11, bold=True)
         sheet.append(cells)
-    with replacing(output) as draft:
-        book.save(draft)
 
 
 def _listed(book: Any, options: Sequence[str | float]) -> str:

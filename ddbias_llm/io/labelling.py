@@ -12,7 +12,7 @@ from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.blind_sheet import ID, LABEL, NOTES, shown_header
 from ddbias_llm.io.row_ids import Found, RowId, find_rows, text_hashes
 from ddbias_llm.io.tables import Table, read_table
-from ddbias_llm.io.tables.table import header_key
+from ddbias_llm.io.tables.header import header_key
 
 _RATING = re.compile(r"[+\-\N{MINUS SIGN}]?[.,]?\d+([.,]\d+)?(\s*/\s*\d+)?")
 _MAX_WORDS = 3  # in a label that is no number

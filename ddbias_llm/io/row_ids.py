@@ -22,7 +22,8 @@ from ddbias_llm.core.learner import Indices
 from ddbias_llm.data.replies import MISSING
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.io.tables.delimited import unescaped
-from ddbias_llm.io.tables.table import Table, header_key
+from ddbias_llm.io.tables.header import header_key
+from ddbias_llm.io.tables.table import Table
 
 Hashes = NDArray[np.uint64]
 

@@ -44,7 +44,7 @@ class _Frame(Table):
     """A caller's DataFrame, whose types are meant as they are."""
 
     def answers(self, name: str, marks: set[str] | None = None) -> pd.Series:
-        return self.cells.iloc[:, self.position(name)].rename(name)
+        return (self.cells.iloc[:, self.position(name)] if self.has(name) else self.cells_of(name)).rename(name)
 
     def values(self, names: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame({name: self.answers(name) for name in names})
@@ -117,7 +117,7 @@ def _systems(table: Table, columns: Sequence[str]) -> tuple[Indices, list[Any]]:
     codes, names = pd.factorize(pd.concat([table.column(name).str.strip() for name in columns]))
     if len(names) > MAX_SYSTEMS:
         raise InputError(f"{columns[0]!r} names {len(names):,} different systems; the limit is {MAX_SYSTEMS}.")
-    cells = np.concatenate([table.cells.iloc[:, table.position(name)].to_numpy(object) for name in columns])
+    cells = np.concatenate([table.cells_of(name).to_numpy(object) for name in columns])
     # A system that is a number stays one, so that the caller finds it under that.
     given = zip(names, cells[np.unique(codes, return_index=True)[1]], strict=True)
     own = [cell if name and isinstance(cell, int | float) else name or UNNAMED for name, cell in given]

@@ -50,7 +50,13 @@ def method_for(output: Path | None, resume: bool, processes: Processes) -> Metho
 
 
 def predict_file(
-    pipe: DDbiasPipeline, queries: Queries, level: float, output: Path | None, resume: bool, processes: Processes
+    pipe: DDbiasPipeline,
+    queries: Queries,
+    level: float,
+    output: Path | None,
+    resume: bool,
+    processes: Processes,
+    escape_formulas: bool = False,
 ) -> None:
     steps = steps_of(pipe)
     identity = Identity.of(steps, queries.digest, level)
@@ -64,7 +70,7 @@ def predict_file(
             pass
     elif output is None or str(output) == "-":
         results = _results(pipe, queries, level, processes, skip=processes.gather(0)[0])
-        write_parts(lambda: _joined(steps, queries, results), None)
+        write_parts(lambda: _joined(steps, queries, results), None, escape_formulas)
     else:
         with ExitStack() as stack:
             place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out") if is_stream(output) else output
@@ -73,7 +79,9 @@ def predict_file(
                 print(f"Resuming after {journal.done:,} of {queries.count:,} rows.", file=sys.stderr)
             for _, table in _results(pipe, queries, level, processes, skip=processes.gather(journal.done)[0]):
                 journal.add(table)
-            write_parts(lambda: _joined(steps, queries, _recorded(queries, journal)), output)
+            write_parts(
+                lambda: _joined(steps, queries, _recorded(queries, journal)), output, escape_formulas, queries.originals
+            )
         journal.path.unlink(missing_ok=True)
         if resume:
             remove_drafts(output)

@@ -8,10 +8,11 @@ from typing import Any
 
 from ddbias_llm.core.learner import Flags
 from ddbias_llm.data.details import COLUMNS, TERM_PREFIX
-from ddbias_llm.data.rows import Rows, as_items, is_blank
-from ddbias_llm.errors import InputError
+from ddbias_llm.data.rows import Rows, as_items, is_blank, name_rows
+from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.tables import Table, TableFile, check_writable
 from ddbias_llm.io.tables.columns import InputColumns
+from ddbias_llm.io.tables.header import summary_rows
 
 CHECKED_AT_ONCE = 4096
 
@@ -23,7 +24,7 @@ class Queries:
         self, file: TableFile, columns: InputColumns, output: Path | None, *, extra: list[str], explain: bool
     ) -> None:
         self._file, self._columns, self._stamp = file, columns, _stamp(file.path)
-        self.added, self.explain = [*COLUMNS, *extra], explain
+        self.added, self.explain, self.originals = [*COLUMNS, *extra], explain, file.originals
         if taken := [name for name in file.header if name in self.added or (explain and name.startswith(TERM_PREFIX))]:
             raise InputError(
                 f"{file.path} already has a column {taken[0]!r}, which the output adds; rename or remove it."
@@ -42,6 +43,8 @@ class Queries:
             digest.update(ascii(part.cells.to_numpy().tolist()).encode())
             self.count += len(part.cells)
         self.digest = digest.hexdigest()
+        if summaries := summary_rows(part.cells):
+            warn(f"{file.path}, {name_rows(summaries)}: what looks like a summary of the rows above is predicted too.")
 
     def parts(self, rows: int, skip: int = 0) -> Iterator[Table]:
         for part in self._file.parts(rows, skip):

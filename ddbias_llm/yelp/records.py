@@ -1,7 +1,7 @@
 """One line of each of the dump's files, in today's layout or an older one. A faulty line raises."""
 
 import hashlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from ddbias_llm.core.learner import Indices
 Record = dict[str, Any]
 
 SATURDAY_7_PM = (5, 19)  # in a [weekday, hour] table that starts on Monday
+_DAYS = ("Sun", "Mon", "Tue", "Wed", "Thu", "Fri", "Sat")
 
 
 class Restaurant(NamedTuple):
@@ -55,11 +56,11 @@ def read_checkins(record: Record, *, zones: Mapping[str, str], clock: str | None
     """
     if (business := record["business_id"]) not in zones:
         return None
-    if "checkin_info" in record:
-        # A winter week, since counts have no date to tell summer time by. Their day 0 is Sunday.
-        slots = [tuple(map(int, key.split("-"))) for key in record["checkin_info"]]
-        times = pd.DatetimeIndex([pd.Timestamp(2017, 1, 1 + day, hour) for hour, day in slots])
-        counts, utc = [int(count) for count in record["checkin_info"].values()], clock == "utc"
+    if "date" not in record:
+        slots = list(_hourly_counts(record))
+        # A winter week from a Sunday, since counts have no date to tell summer time by.
+        times = pd.DatetimeIndex([pd.Timestamp(2017, 1, 1 + int(day), int(hour)) for day, hour, _ in slots])
+        counts, utc = [int(count) for _, _, count in slots], clock == "utc"
     else:
         stamps = [stamp.strip() for stamp in record["date"].split(",") if stamp.strip()]
         times = pd.to_datetime(stamps, format="%Y-%m-%d %H:%M:%S")
@@ -69,3 +70,19 @@ def read_checkins(record: Record, *, zones: Mapping[str, str], clock: str | None
     table = np.zeros((7, 24), dtype=int)
     np.add.at(table, (times.day_of_week, times.hour), counts)
     return business, table
+
+
+def _hourly_counts(record: Record) -> Iterator[tuple[Any, Any, Any]]:
+    """The day from Sunday, the hour and the count, in each layout that the dump has had.
+
+    >>> layouts = {"Saturday": {"19:00": 60}}, {"Sat-19": 60}, ["Sat-19:60"]
+    >>> {tuple(map(int, slot)) for layout in layouts for slot in _hourly_counts({"time": layout})}
+    {(6, 19, 60)}
+    """
+    for key, count in record.get("checkin_info", {}).items():
+        hour, day = key.split("-")
+        yield day, hour, count
+    given = {} if "checkin_info" in record else record["time"]
+    for key, value in given.items() if isinstance(given, dict) else (entry.split(":") for entry in given):
+        for hour, count in (value if isinstance(value, dict) else {key.split("-")[1]: value}).items():
+            yield _DAYS.index(key[:3]), hour.partition(":")[0], count

@@ -161,4 +161,6 @@ def test_the_mean_agrees_with_ppi_python():
     oracle = ppi_mean_ci(
         fit.clean.labels[0], (fit.clean.labels - fit.errors)[0], pipe.predict(texts, scores=scores), 0.1
     )
-    np.testing.assert_allclose(pipe.estimate_mean(texts, scores=scores)[1:], np.ravel(oracle), atol=0.01 * np.ptp(oracle))
+    np.testing.assert_allclose(
+        pipe.estimate_mean(texts, scores=scores)[1:], np.ravel(oracle), atol=0.01 * np.ptp(oracle)
+    )

@@ -19,6 +19,13 @@ EAST = ["2019-01-06 00:30:00", "2019-07-06 23:10:00", *["2019-01-07 17:00:00"] *
 WEST = ["2019-01-06 03:59:59"] * 5
 
 
+TIMES = {
+    "nested": lambda slots: {day: {f"{hour}:00": count} for day, hour, count in slots},
+    "keyed": lambda slots: {f"{day[:3]}-{hour}": count for day, hour, count in slots},
+    "listed": lambda slots: [f"{day[:3]}-{hour}:{count}" for day, hour, count in slots],
+}
+
+
 def write_dump(folder, old=False, checkins=True):
     folder.mkdir()
     places = {"east": (39.95, -75.16), "west": (39.53, -119.81), "shop": (40, -75), "lone": (40, -75)}
@@ -41,6 +48,11 @@ def write_dump(folder, old=False, checkins=True):
     if checkins and old:
         counts = {"east": {"19-6": 2, "12-1": 8}, "west": {"19-6": 5}}
         files["checkin"] = [{"business_id": name, "checkin_info": info} for name, info in counts.items()]
+        for line in files["checkin"] if old in TIMES else ():
+            info = line.pop("checkin_info")
+            line["time"] = TIMES[old](
+                [({"6": "Saturday", "1": "Monday"}[key[-1]], key[:2], n) for key, n in info.items()]
+            )
     elif checkins:
         files["checkin"] = [{"business_id": n, "date": ", ".join(d)} for n, d in {"east": EAST, "west": WEST}.items()]
     for kind, records in files.items():
@@ -62,9 +74,9 @@ def table(tmp_path, task):
     return pd.read_parquet(tmp_path / "out" / task).set_index("business_id")
 
 
-@pytest.mark.parametrize("layout", ["today", "old", "tar", "windows"])
+@pytest.mark.parametrize("layout", ["today", "old", "tar", "windows", *TIMES])
 def test_every_layout_gives_the_same_tables(build, tmp_path, layout, monkeypatch):
-    source = write_dump(tmp_path / "dump", old=layout == "old")
+    source = write_dump(tmp_path / "dump", old=layout if layout in ("old", *TIMES) else False)
     if layout == "tar":
         with tarfile.open(tmp_path / "yelp_dataset.tar", "w:gz") as archive:  # Yelp's is gzipped despite its name
             archive.add(source, "dataset")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ddbias_llm.errors import InputError, first_line, warn
 from ddbias_llm.io.logs.answer import Answer, Grade, score_of, text_of
-from ddbias_llm.io.tables.reading import MAX_WHOLE_BYTES
+from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES
 
 if sys.version_info >= (3, 14):
     import zipfile

@@ -7,7 +7,7 @@ from typing import Any
 from ddbias_llm.errors import InputError, first_line
 from ddbias_llm.io.logs import deepeval, inspect_ai, promptfoo
 from ddbias_llm.io.logs.answer import Answer, LogReader
-from ddbias_llm.io.tables.reading import MAX_WHOLE_BYTES
+from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES
 
 READERS: tuple[LogReader, ...] = (promptfoo, inspect_ai, deepeval)
 

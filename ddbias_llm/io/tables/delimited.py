@@ -2,49 +2,68 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import pandas as pd
 
-from ddbias_llm.errors import InputError
-from ddbias_llm.io.tables.table import MAX_ROWS_ABOVE_HEADER, Record, TableFile, find_header
+from ddbias_llm.data.details import MarkedRows
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.tables.cells import flattened
+from ddbias_llm.io.tables.header import MAX_ROWS_ABOVE_HEADER, check_above, find_header, has_columns, header_key
+from ddbias_llm.io.tables.names import format_of
+from ddbias_llm.io.tables.table import Record, TableFile
+from ddbias_llm.io.tables.text import BYTE_ORDER_MARK, TextFile
 
 DELIMITERS = ",;\t|"
 MAX_CELL_CHARACTERS = 10_000_000
 
-_FORMULA = re.compile(r"[=+@\t\r]|-(?![.,]?\d[\d.,]*([eE][+-]?\d+)?\Z)")
+_FORMULA = re.compile(r"[=@\t\r]|[-+](?![.,]?\d[\d.,]*([eE][+-]?\d+)?\Z)")
 
 
 class _Misquoted(InputError):
     pass
 
 
-def open_delimited(path: Path, lines: Callable[[], Iterator[str]], columns: Sequence[str]) -> TableFile:
+def open_delimited(text: TextFile, columns: Sequence[str]) -> TableFile:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    openings = []
-    for delimiter in DELIMITERS:
-        with suppress(_Misquoted):  # as any file is under the wrong delimiter
-            for number, record in islice(_records(path, lines(), delimiter), MAX_ROWS_ABOVE_HEADER + 1):
-                openings.append((delimiter, number, record))
-    delimiter, header_row, header = openings[find_header(path, [record for _, _, record in openings], columns)]
+    dialect, header_row = _find_dialect(text, columns)
+    opening = [record for _, record in islice(_records(text, **dialect), header_row)]
+    check_above(text.path, opening, columns)
+    header, delimiter = opening[-1], dialect["delimiter"]
+    if delimiter == "\t" and _quotes_are_text(text, header_row, len(header)):
+        dialect["quoting"] = csv.QUOTE_NONE
+    keys, told = list(map(header_key, header)), set[str]()
+    firsts = {name for name in (*header, *keys) if len(header) > 1}
 
     def records() -> Iterator[Record]:
-        for number, record in islice(_records(path, lines(), delimiter), header_row, None):
-            if any(cell.strip() for cell in record[len(header) :]):
-                raise InputError(
-                    f"{path}, row {number}: {len(record)} cells, but the header has {len(header)}. "
-                    f"A text that contains {delimiter!r} must be in double quotes."
-                )
-            # In a table of one column, a quoted empty cell is an empty text and not an empty row.
-            if any(cell.strip() for cell in record) or (len(header) == 1 and record):
-                yield number, (record + [""] * len(header))[: len(header)]
+        for number, record in islice(_records(text, **dialect), header_row, None):
+            if len(record) != len(header):
+                if "".join(record[len(header) :]).strip():
+                    raise InputError(
+                        f"{text.path}, row {number}: {len(record)} cells, but the header has {len(header)}. "
+                        f"A text that contains {delimiter!r} must be in double quotes, with no space before them."
+                    )
+                if not record:  # but in a table of one column, a quoted empty cell is an empty text
+                    continue
+                record = (record + [""] * len(header))[: len(header)]
+            if record[-1] in firsts and (own := [header_key(cell).strip(f'{BYTE_ORDER_MARK}"') for cell in record]):
+                if own == keys:
+                    warn(
+                        f"{text.path}, row {number}: the header is repeated, and passed over.", once=told, topic="again"
+                    )
+                    continue
+                if sorted(own) == sorted(keys):
+                    raise InputError(
+                        f"{text.path}, row {number}: the header is repeated in another order; split the file."
+                    )
+            if len(header) == 1 or any(map(str.strip, record)):
+                yield number, record
 
-    return TableFile(path, header, records, delimiter)
+    return TableFile(text.path, header, records, delimiter)
 
 
 def write_delimited(
@@ -52,11 +71,23 @@ def write_delimited(
 ) -> None:
     # Python's writer quotes a line break only if it occurs in the terminator, so that holds both kinds until here.
     lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n".encode(errors="backslashreplace")))
-    writer = csv.writer(lines, delimiter=delimiter, lineterminator="\r\n")
+    writer, live = csv.writer(lines, delimiter=delimiter, lineterminator="\r\n"), MarkedRows()
     for index, frame in enumerate(frames):
-        rows = ([] if index else [frame.columns]) + frame.to_numpy().tolist()
-        writer.writerows((map(_escaped, row) for row in rows) if escape_formulas else rows)
+        if not index:
+            writer.writerow(map(_escaped, frame) if escape_formulas else frame)
+        columns = [flattened(column) for _, column in frame.items()]
+        formulas = {at: _formulas(columns[at]) for at, kind in enumerate(frame.dtypes) if kind.kind not in "fiub"}
+        if escape_formulas:
+            columns = [list(map(_escaped, cells)) if formulas.get(at) else cells for at, cells in enumerate(columns)]
+        else:
+            live.add(frame.index[sorted({row for rows in formulas.values() for row in rows})])
+        writer.writerows(zip(*columns, strict=True))
         file.flush()
+    if live.count:
+        warn(
+            f"A spreadsheet may run a text of the input's {live} as a formula. To open the output in one, write .xlsx "
+            "or add --escape-formulas."
+        )
 
 
 def unescaped(text: str) -> str:
@@ -68,12 +99,50 @@ def _escaped(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def _records(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _formulas(cells: list[Any]) -> list[int]:
+    return [row for row, cell in enumerate(cells) if isinstance(cell, str) and _FORMULA.match(cell)]
+
+
+def _find_dialect(text: TextFile, columns: Sequence[str]) -> tuple[dict[str, Any], int]:
+    """And the header's row: the first that has the columns under some delimiter."""
+    openings = []
+    for delimiter in sorted(DELIMITERS, key=lambda one: (one, format_of(text.path)) != ("\t", ".tsv")):
+        for spaced in (False, True):
+            dialect = {"delimiter": delimiter, "skipinitialspace": spaced}
+            with suppress(_Misquoted):  # as any file is under the wrong delimiter
+                for number, record in islice(_records(text, **dialect), MAX_ROWS_ABOVE_HEADER + 1):
+                    openings.append((number, dialect, record))
+                    if has_columns(record, columns):
+                        break
+    # Spaces are skipped where the header has one after each delimiter.
+    openings.sort(key=lambda one: (one[0], -len(one[2]), all(cell[:1] == " " for cell in one[2][1:] or [""])))
+    number, dialect, _ = openings[find_header(text.path, [record for _, _, record in openings], columns)]
+    return dict(dialect), number
+
+
+def _quotes_are_text(text: TextFile, header_row: int, width: int) -> bool:
+    """Many programs write a TSV without quoting. Then each line is a whole row, and a quote may break or join them."""
+    lines = (line for line in islice(text.lines(), header_row, None) if line.strip())
+    if not all(line.count("\t") == width - 1 for line in lines):
+        return False
+    try:
+        rows = islice(_records(text, delimiter="\t"), header_row, None)
+        joined = next((number for number, record in rows if "\t" in "".join(record)), None)
+    except _Misquoted:
+        return True
+    if joined:
+        warn(f"{text.path}, row {joined}: a quote would join whole rows, so quotes are read as part of the texts.")
+    return bool(joined)
+
+
+def _records(text: TextFile, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     number = 0
     try:
-        for number, record in enumerate(csv.reader(lines, delimiter=delimiter, strict=True), 1):
+        for number, record in enumerate(csv.reader(text.lines(), strict=True, **dialect), 1):
             yield number, record
     except csv.Error as error:
+        if "field limit" in str(error):
+            error = csv.Error(f"a cell has over {MAX_CELL_CHARACTERS:,} characters, which is the limit")
         raise _Misquoted(
-            f"{path}, row {number + 1}: {error}. A quoted text must end with a quote, and double those inside it."
-        ) from error
+            f"{text.path}, row {number + 1}: {error}. A quoted text must end with a quote, and double those inside it."
+        ) from None

@@ -1,55 +1,70 @@
 """From a name to a table's rows."""
 
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
-from ddbias_llm.errors import InputError
-from ddbias_llm.io.tables import arrow, delimited, jsonl, workbook
-from ddbias_llm.io.tables.table import Table, TableFile, find_header
+from ddbias_llm.data.rows import name_rows
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.tables import arrow, delimited, jsonl, names, workbook
+from ddbias_llm.io.tables.header import summary_rows
+from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES, Table, TableFile, size_of, too_large
+from ddbias_llm.io.tables.text import TextFile
 
-MAX_WHOLE_BYTES = 2_000_000_000
-UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".gz", ".zip")
+_JSON_OPENING = re.compile(r'\{\s*["}]|\[\s*[{\]]')
 
 
 def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> Table:
-    """The whole of `open_table`."""
-    if path.is_file():
-        _check_size(path, path)
+    """The whole of `open_table`, less a total or an average under it."""
+    if path.is_file() and path.stat().st_size > MAX_WHOLE_BYTES:
+        raise too_large(path)
     with open_table(path, columns, encoding) as file:
-        return file.table(list(file.records()))
+        records, size = [], 0
+        for record in file.records():
+            records.append(record)
+            if (size := size + size_of(record)) > MAX_WHOLE_BYTES:  # a packed file's own size does not tell
+                raise too_large(path)
+        table = file.table(records)
+    if summaries := summary_rows(table.cells):
+        warn(f"{path}, {name_rows(summaries)}: a summary of the rows above is left out. If it is none, move it up.")
+    return replace(table, cells=table.cells.drop(summaries))
 
 
 @contextmanager
 def open_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> Iterator[TableFile]:
     """A table that has all of `columns`. The path "-" is standard input, and "hf:NAME:SPLIT" a Hub dataset."""
-    if (suffix := path.suffix.lower()) in UNSUPPORTED and not path.is_dir():
-        raise InputError(f"{path} is a {suffix} file, which is not read; unpack it, or save it as .xlsx or .csv.")
     is_dataset = str(path).startswith(arrow.HUB_PREFIX) or path.is_dir()
     with nullcontext(path) if is_dataset else _on_disk(path) as stored:
-        file = arrow.open_dataset(path) if is_dataset else _open_file(path, stored, columns, encoding)
-        find_header(path, [file.header], columns)
+        file = arrow.open_dataset(path) if is_dataset else _open_file(TextFile(path, stored, encoding), columns)
+        file.check_has(columns)
         yield file
 
 
-def _open_file(path: Path, stored: Path, columns: Sequence[str], encoding: str) -> TableFile:
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xlsm"):
-        return workbook.open_workbook(path, columns)
-    if suffix == ".parquet":
-        return arrow.open_parquet(path)
-    lines = partial(_lines, path, stored, encoding)
-    opening = next(filter(None, map(str.lstrip, lines())), "")[:1]
-    if suffix in jsonl.SUFFIXES and opening == "[":
-        _check_size(path, stored)
-        return jsonl.open_array(path, "".join(lines()))
-    if suffix in jsonl.SUFFIXES or (not suffix and opening == "{"):
-        return jsonl.open_lines(path, lines)
-    return delimited.open_delimited(path, lines, columns)
+def _open_file(text: TextFile, columns: Sequence[str]) -> TableFile:
+    path, kind = text.path, names.format_of(text.path)
+    if kind in names.UNREAD or (kind in names.BINARY and names.packing_of(path)):
+        whole = kind + names.packing_of(path)
+        raise InputError(f"{path} is a {whole} file, which is not read; unpack it, or save it as .xlsx or .csv.")
+    if kind in names.WORKBOOKS:
+        return workbook.open_workbook(path, text.stored, columns)
+    if kind in names.PARQUET:
+        return arrow.open_parquet(path, [text.stored])
+    try:
+        b"a".decode(text.encoding, "ignore")
+    except (LookupError, ValueError) as error:
+        raise InputError(f"--encoding {text.encoding} is not a known text encoding.") from error
+    try:
+        is_json = kind in names.JSON or (kind != ".csv" and _JSON_OPENING.match(text.opening()))
+        return (jsonl.open_json if is_json else delimited.open_delimited)(text, columns)
+    except InputError as error:
+        if real := text.real_format():
+            raise InputError(f"{path} is {real}.") from error
+        raise
 
 
 @contextmanager
@@ -63,27 +78,3 @@ def _on_disk(path: Path) -> Iterator[Path]:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as pipe, copy.open("wb") as file:
             shutil.copyfileobj(pipe, file)
         yield copy
-
-
-def _lines(path: Path, stored: Path, encoding: str) -> Iterator[str]:
-    try:
-        with stored.open(encoding=encoding, newline="") as file:
-            first = file.readline().removeprefix("\N{BYTE ORDER MARK}")
-            if "\0" in first:
-                raise InputError(
-                    f"{path} is not {encoding} text. If it is UTF-16, pass --encoding utf-16-le or utf-16-be."
-                )
-            yield first
-            yield from file
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, such as --encoding cp1252 "
-            "or --encoding utf-16."
-        ) from error
-    except LookupError as error:
-        raise InputError(f"--encoding {encoding} is not a known text encoding.") from error
-
-
-def _check_size(path: Path, stored: Path) -> None:
-    if stored.stat().st_size > MAX_WHOLE_BYTES:
-        raise InputError(f"{path} is over {MAX_WHOLE_BYTES // 10**9} GB, and would be read into memory; split it.")

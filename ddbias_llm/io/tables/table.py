@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ import pandas as pd
 
 from ddbias_llm.data.replies import MISSING
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.errors import InputError
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.tables.header import has_columns, header_key, no_column
+from ddbias_llm.io.tables.originals import Originals
 
-MAX_ROWS_ABOVE_HEADER = 20
+MAX_WHOLE_BYTES = 2_000_000_000  # of a table that is read into memory
+MAX_COLUMNS = 16_384
 MAX_PART_CHARACTERS = 20_000_000
 WORDS = "words"
 
@@ -24,22 +28,32 @@ _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*\d([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: thousands, or three decimals
 
 
+class Percent(float):
+    """A share that a workbook shows as a percentage."""
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
     cells: pd.DataFrame  # indexed by row number, as a spreadsheet or an editor shows it
     delimiter: str = ","
+    originals: Originals | None = None
 
     def column(self, name: str) -> pd.Series:
         """Found whatever its header's case and outer spaces, and given as text."""
-        return self._cells_of(name).map(as_text).astype(str).rename(name)
+        try:
+            texts = [as_text(cell.decode() if isinstance(cell, bytes) else cell) for cell in self.cells_of(name)]
+        except UnicodeError as error:
+            raise InputError(f"{self.path}: the column {name!r} holds bytes that are not UTF-8 text.") from error
+        return pd.Series(texts, self.cells.index, str, name)
 
     def texts(self, columns: Mapping[str, str]) -> pd.DataFrame:
         """The rows under the names of a prompt's fields. `columns` names the one that fills each."""
         return pd.DataFrame({field: self.column(column) for field, column in columns.items()})
 
     def position(self, name: str) -> int:
-        headers = list(self.cells.columns)
+        """Of a column, or of the one that holds the nested field `a.b`."""
+        headers, name = list(self.cells.columns), name if self.has(name) else name.partition(".")[0]
         exact = [index for index, header in enumerate(headers) if header == name]
         found = exact or [index for index, header in enumerate(headers) if header_key(header) == header_key(name)]
         if len(found) != 1:
@@ -53,19 +67,28 @@ class Table:
         """Which cells are neither empty nor say so, as N/A does."""
         return ~self.column(name).str.strip().str.upper().isin(MISSING)
 
-    def _cells_of(self, name: str) -> pd.Series:
-        return self.cells.iloc[:, self.position(name)].astype(object)
+    def cells_of(self, name: str) -> pd.Series:
+        cells = self.cells.iloc[:, self.position(name)].astype(object)
+        for key in [] if self.has(name) else name.split(".")[1:]:
+            cells = pd.Series(
+                [cell.get(key) if isinstance(cell, dict) else None for cell in cells], cells.index, object
+            )
+        return cells
 
     def notations(self, name: str) -> set[str]:
         """The decimal marks that some cell of a column uses beyond doubt, and `WORDS` if some cell is no numeral."""
         cells, doubtful = self._numerals(name)
         marks = {mark for mark in ",." if cells[~doubtful].str.fullmatch(rf"[+-]?\d*[{mark}]\d+").any()}
-        return marks if (cells.str.fullmatch(_NUMBER) | (cells == "")).all() else marks | {WORDS}
+        plain = (cells.str.fullmatch(_NUMBER) | (cells == "")).all() and Percent not in map(type, self.cells_of(name))
+        return marks if plain else marks | {WORDS}
 
     def answers(self, name: str, marks: set[str] | None = None) -> pd.Series:
         """Scores or labels: `numbers` if they are all numerals, and else replies for the pipeline to read."""
         marks = self.notations(name) if marks is None else marks
-        return self._cells_of(name).rename(name) if WORDS in marks else self.numbers(name, marks)
+        if WORDS not in marks:
+            return self.numbers(name, marks)
+        cells = self.cells_of(name).rename(name)
+        return cells.map(lambda cell: f"{100 * cell:.12g}%" if isinstance(cell, Percent) else cell).astype(object)
 
     def numbers(self, name: str, marks: set[str] | None = None) -> pd.Series:
         """A column with decimal points or commas; empty cells are NaN. A part of a file needs the whole's `marks`."""
@@ -81,6 +104,11 @@ class Table:
         numbers = pd.to_numeric(cells.str.replace(",", ".", n=1), errors="coerce").astype(float)
         for row, cell in cells[numbers.isna() & (cells != "")].head(1).items():
             raise InputError(f"{self.path}, row {row}: {name} is {cell!r}, which is not a number.")
+        if not points and doubtful.any() and not numbers[~doubtful].abs().max() < 10 and not commas:
+            warn(
+                f"{self.path}, row {doubtful.idxmax()}: {name} is {cells[doubtful].iloc[0]}, whose point is read as a "
+                "decimal one. If it marks thousands, write the column without it."
+            )
         return numbers
 
     def values(self, names: Sequence[str]) -> pd.DataFrame:
@@ -98,7 +126,7 @@ class Table:
         """The cells as text, and which of them could have a thousands separator."""
         cells = self.column(name).str.strip().str.replace("\N{MINUS SIGN}", "-")
         cells = cells.mask(cells.str.upper().isin(MISSING), "")
-        written = self._cells_of(name).map(lambda cell: isinstance(cell, str)).astype(bool)
+        written = self.cells_of(name).map(lambda cell: isinstance(cell, str)).astype(bool)
         return cells, written & cells.str.fullmatch(_GROUPED)
 
 
@@ -110,10 +138,22 @@ class TableFile:
     header: list[str]
     records: Callable[[], Iterator[Record]]
     delimiter: str = ","
+    originals: Originals | None = None
+
+    def check_has(self, columns: Sequence[str]) -> None:
+        if len(self.header) > MAX_COLUMNS:
+            raise too_wide(self.path)
+        if not self.header:
+            raise InputError(f"{self.path} is empty or has no readable header; it needs the columns {list(columns)}.")
+        for name in (name for name in columns if not has_columns(self.header, [name])):
+            nested = has_columns(self.header, [name.partition(".")[0]])
+            if not (nested and any(part.cells_of(name).notna().any() for part in self.parts(1024))):
+                raise no_column(self.path, self.header, [name])
 
     def table(self, records: Sequence[Record]) -> Table:
         rows, numbers = [cells for _, cells in records], [number for number, _ in records]
-        return Table(self.path, pd.DataFrame(rows, index=numbers, columns=self.header, dtype=object), self.delimiter)
+        cells = pd.DataFrame(rows, index=numbers, columns=self.header, dtype=object)
+        return Table(self.path, cells, self.delimiter, self.originals)
 
     def parts(self, rows: int, skip: int = 0) -> Iterator[Table]:
         """Of so many rows each, or fewer where texts are huge. A table without rows is one empty part."""
@@ -121,7 +161,7 @@ class TableFile:
         characters, given = 0, skip
         for record in islice(self.records(), skip, None):
             part.append(record)
-            characters += sum(len(cell) for cell in record[1] if isinstance(cell, str | bytes | list))
+            characters += size_of(record)
             if len(part) == rows or characters > MAX_PART_CHARACTERS:
                 yield self.table(part)
                 part, characters, given = [], 0, given + len(part)
@@ -129,21 +169,14 @@ class TableFile:
             yield self.table(part)
 
 
-def header_key(header: Any) -> str:
-    return as_text(header).strip().casefold()
+def size_of(record: Record) -> int:
+    """About its characters."""
+    return len(record[1]) + sum(map(length_hint, record[1]))
 
 
-def find_header(path: Path, rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> int:
-    """Which of the candidate `rows` is the header: the widest that has all of `columns`."""
-    wanted = set(map(header_key, columns))
-    keys = [set(map(header_key, row)) - {""} for row in rows]
-    if not any(keys):
-        raise InputError(f"{path} is empty or has no readable header; it needs the columns {list(columns)}.")
-    best = max(range(len(rows)), key=lambda index: (len(wanted & keys[index]), len(keys[index])))
-    if missing := [name for name in columns if header_key(name) not in keys[best]]:
-        header = [as_text(cell)[:40] for cell in rows[best][:12]]
-        raise InputError(
-            f"{path} has no column {missing[0]!r}; its header seems to be {header}. "
-            "Rename the column, or name yours with the matching option, such as --text-column or --label-column."
-        )
-    return best
+def too_large(path: Path) -> InputError:
+    return InputError(f"{path} holds over {MAX_WHOLE_BYTES // 10**9} GB, and would be read into memory; split it.")
+
+
+def too_wide(path: Path) -> InputError:
+    return InputError(f"{path} has over {MAX_COLUMNS:,} columns, which is the limit.")

@@ -1,0 +1,85 @@
+"""From a file's bytes to its lines. No encoding is guessed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from io import TextIOWrapper
+from pathlib import Path
+
+from ddbias_llm.errors import InputError, first_line
+from ddbias_llm.io.tables.names import UNPACKING_ERRORS, packed, packing_of
+from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES, too_large
+
+MAX_LINE_CHARACTERS = 100_000_000
+BYTE_ORDER_MARK = "\N{BYTE ORDER MARK}"
+
+_PADDING = "\0\x1a"  # what old programs, and copies of whole blocks, leave at a file's end
+# Only to explain why a file could not be read.
+_SIGNATURES = {
+    b"PAR1": "a Parquet file; give it as a file whose name ends in .parquet",
+    b"PK\3\4": "a workbook or a zip archive; unpack it, or give it as a file whose name ends in .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or protected workbook; save it as .xlsx or .csv",
+    b"\x1f\x8b": "packed with gzip; unpack it, or end its name in .gz",
+    b"BZh": "packed with bzip2; unpack it, or end its name in .bz2",
+    b"\xfd7zXZ": "packed with xz; unpack it, or end its name in .xz",
+    b"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or end its name in .zst",
+    b"ARROW1": "a Feather file; save it as .parquet",
+    b"SQLite format": "a database; export the table as .csv",
+}
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path  # what messages call it
+    stored: Path
+    encoding: str = "utf-8"
+
+    def lines(self) -> Iterator[str]:
+        with self._opened() as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
+                if len(line) == MAX_LINE_CHARACTERS:
+                    raise InputError(f"{self.path}, line {number}: the limit is {MAX_LINE_CHARACTERS:,} characters.")
+                yield line.rstrip(_PADDING) if number > 1 else self._start(line)
+
+    def opening(self) -> str:
+        with self._opened() as file:
+            return self._start(file.read(4096)).lstrip()
+
+    def whole(self) -> str:
+        if self.stored.stat().st_size <= MAX_WHOLE_BYTES:
+            with self._opened() as file:
+                if len(text := file.read(MAX_WHOLE_BYTES + 1)) <= MAX_WHOLE_BYTES:
+                    return self._start(text)
+        raise too_large(self.path)
+
+    def real_format(self) -> str | None:
+        """If its first bytes show it to be something else than text in this encoding."""
+        with self.stored.open("rb") as file:
+            start = file.read(16)
+        if start.startswith(BYTE_ORDER_MARK.encode()) and BYTE_ORDER_MARK not in start.decode(self.encoding, "replace"):
+            return f"UTF-8, and was read as {self.encoding}; --clean-encoding and --input-encoding set each file's own"
+        kinds = (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature))
+        return next((kind for kind in kinds if not kind.endswith(f" {self.path.suffix.lower()}")), None)
+
+    def _start(self, text: str) -> str:
+        if "\0" in text[:4]:
+            raise InputError(
+                f"{self.path} is not {self.encoding} text. If it is UTF-16, pass --encoding utf-16-le or utf-16-be."
+            )
+        return text.removeprefix(BYTE_ORDER_MARK).rstrip(_PADDING)
+
+    @contextmanager
+    def _opened(self) -> Iterator[TextIOWrapper]:
+        with self.stored.open("rb") as stored:
+            try:
+                with TextIOWrapper(packed(stored, self.path, "rb"), self.encoding, newline="") as file:
+                    yield file
+            except UnicodeError as error:
+                raise InputError(
+                    f"{self.path} is not {self.encoding} text. Save it as UTF-8, or name its encoding, such as "
+                    "--encoding cp1252 or --encoding utf-16."
+                ) from error
+            except UNPACKING_ERRORS as error:
+                fault = "is cut short or damaged" if packing_of(self.path) else "cannot be read"
+                raise InputError(f"{self.path} {fault}: {first_line(error)}") from error
