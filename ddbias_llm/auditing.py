@@ -267,7 +267,7 @@ class Audit:
             self._places,
             drift.sentence if drift else None,
         )
-        write_report(Path(path).expanduser(), findings)
+        write_report(Path(path), findings)
 
     def __str__(self) -> str:
         shown = self.means.to_string(

@@ -87,9 +87,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         "prompt" asks the model for the residual, "solve" fits it as a sum of named terms, "auto" weighs them.
     neighbours
         How many of the nearest clean examples a residual prompt shows, or "all".
-    embedder
+    embedder, embedder_revision
         A sentence encoder's name, a `ServedModel`, or a function from a list of texts to vectors, to take features
-        from in place of the model.
+        from in place of the model; and the branch, tag or commit of one on the Hub.
     seed
         Decides the folds wherever examples are cross-fitted.
     device, dtype, revision
@@ -140,6 +140,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         reply: str = "probabilities",
         max_reply_tokens: int | None = None,
         score_pattern: str | None = None,
+        embedder_revision: str | None = None,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
@@ -163,6 +164,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self.reply = reply
         self.max_reply_tokens = max_reply_tokens
         self.score_pattern = score_pattern
+        self.embedder_revision = embedder_revision
 
     def fit(
         self,
@@ -305,7 +307,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         steps, examples, fit = self._fitted("save")
         directions = [one.direction for one in steps.featurizers if isinstance(one, ConfoundedDirection)]
         parts = examples, fit.clean.first, fit.clean.narrow, next(iter(directions), None), fit.corrector.state()
-        saved.write(Path(folder), saved.SavedFit(steps.parameters, steps.method, steps.schema, steps.rounding, *parts))
+        kept = saved.SavedFit(steps.parameters, steps.method, steps.schema, steps.rounding, *parts)
+        saved.write(Path(folder).expanduser(), kept)
 
     @classmethod
     def load(
@@ -323,15 +326,17 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     ) -> Self:
         """A saved pipeline, fitted as it was. `model` and the rest supply what had no name, or has moved."""
         given = {"model": model, "tokenizer": tokenizer, "embedder": embedder, "score_pattern": score_pattern}
-        kept = saved.read(Path(folder), given)
-        pipe = cls(**kept.parameters, device=device, device_map=device_map, dtype=dtype, batch_size=batch_size)
+        kept = saved.read(folder := Path(folder).expanduser(), given)
+        with saved.blaming(folder):
+            pipe = cls(**kept.parameters, device=device, device_map=device_map, dtype=dtype, batch_size=batch_size)
         steps = pipe._build(kept.examples, kept.schema, kept.method, seen=kept.first.values[0])
         kept.check_model(folder, steps.distance_from(kept.first) / max(kept.rounding, steps.rounding))
         if kept.direction is not None:
             steps.featurizers.append(ConfoundedDirection(kept.direction))
         clean = replace(kept.examples.as_clean_set(kept.first, steps.prompt.label_range), narrow=kept.narrow)
-        corrector = pipe._corrector(steps).restore(clean, kept.corrector)
-        return pipe._adopt(replace(steps, fit=steps.order.fit(corrector, kept.method.even_noise)))
+        with saved.blaming(folder):
+            corrector = pipe._corrector(steps).restore(clean, kept.corrector)
+            return pipe._adopt(replace(steps, fit=steps.order.fit(corrector, kept.method.even_noise)))
 
     def __sklearn_clone__(self) -> Self:
         """Clones share the model, however late it is loaded, where the default would copy it."""
@@ -447,8 +452,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         model = order.model(self._language_model(prompt, method, fitting=examples is not None))
         vectors: Featurizer = HiddenStates(model)
         if self.embedder is not None:
-            embedder = self._load(load_embedder, self.embedder, device=self.device, mean_pooling=method.mean_pooling)
-            vectors = order.featurizer(embedder)
+            options = {"device": self.device, "mean_pooling": method.mean_pooling, "revision": self.embedder_revision}
+            vectors = order.featurizer(self._load(load_embedder, self.embedder, **options))
         featurizers = [vectors, *map(order.featurizer, method.featurizers(schema))]
         parameters = self.get_params(deep=False) | asdict(prompt.as_settings(settings))
         scorer = self._scorer(model, prompt, examples, schema, seen)

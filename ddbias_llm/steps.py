@@ -13,7 +13,7 @@ from ddbias_llm.data.details import COLUMNS, FLAGS, TERM_PREFIX, warn_of_fit, wa
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.schema import Schema
-from ddbias_llm.errors import warn
+from ddbias_llm.errors import InputError, warn
 from ddbias_llm.features.base import Featurizer, with_features
 from ddbias_llm.methods import Method
 from ddbias_llm.models.prompts.settings import Resolved
@@ -87,7 +87,12 @@ class Steps:
         return {name: np.broadcast_to(column, values.shape)[0] for name, column in columns.items()}
 
     def with_features(self, rows: Rows, scored: Output) -> Output:
-        return with_features(self.featurizers, rows, scored)
+        first = with_features(self.featurizers, rows, scored)
+        if self.fit and "embedding" in first.features:
+            now, then = (one.features["embedding"].shape[-1] for one in (first, self.fit.clean.first))
+            if now != then:
+                raise InputError(f"The embedder now gives {now} numbers for a text, and gave {then} for the fit.")
+        return first
 
     def read(self, rows: Rows) -> Output:
         """From the texts alone, whatever the first pass needs besides."""

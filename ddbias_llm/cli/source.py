@@ -64,7 +64,7 @@ class PipelineOptions:
         unused = replace(self.examples, label_column="label", group=None) if labels_elsewhere else self.examples
         if not self.clean and unused != CleanOptions():
             raise InputError("--label-column, --group, --proxy and --confounded go with --clean, which was not given.")
-        return PipelineFiles(self, fitted)
+        return PipelineFiles(self, fitted and fitted.expanduser())
 
 
 @dataclass

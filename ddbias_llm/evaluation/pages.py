@@ -20,7 +20,7 @@ def write_page(path: Path, template: str, places: int, **values: Any) -> None:
         sys.stdout.flush()
         sys.stdout.buffer.write(page)
         return
-    with replacing(path) as draft:
+    with replacing(path.expanduser()) as draft:
         draft.write_bytes(page)
 
 

@@ -7,11 +7,16 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.errors import InputError
-from ddbias_llm.models.local.loading import choose_device, explained, is_causal
+from ddbias_llm.data.rows import MAX_TEXT_CHARACTERS
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.models.local.loading import choose_device, is_causal, loading
+from ddbias_llm.models.prompts.settings import find_file
 from ddbias_llm.progress import progress
 
 TEXTS_AT_ONCE = 256  # between updates of the progress bar
+UNKNOWN_SHARE = 0.4  # of a text's tokens
+
+_FLOATS = {"dtype": "float32"}
 
 
 class SentenceEncoder:
@@ -20,23 +25,67 @@ class SentenceEncoder:
     `mean_pooling` ignores all that and averages the last states, as the fits of format 1 did.
     """
 
-    def __init__(self, name: str, device: Any = None, mean_pooling: bool = False) -> None:
-        if is_causal(name):
+    def __init__(self, name: str, device: Any = None, mean_pooling: bool = False, revision: str | None = None) -> None:
+        if not find_file(name, "modules.json", revision) and is_causal(name, revision):
             raise InputError(f"embedder={name!r} is a causal language model; pass it as the model instead.")
-        place, options = str(choose_device(device)), {"model_kwargs": {"dtype": "float32"}}
-        with explained(name):
+        place, pinned = str(choose_device(device)), {"revision": revision}
+        with loading(name):
             if mean_pooling:
+                options = {
+                    "model_kwargs": pinned | _FLOATS,
+                    "processor_kwargs": {**pinned},
+                    "config_kwargs": {**pinned},
+                }
                 states = Transformer(name, **options)
                 self._model = SentenceTransformer(
                     modules=[states, Pooling(states.get_embedding_dimension())], device=place
                 )
             else:
-                self._model = SentenceTransformer(name, device=place, **options)
-        self._model.tokenizer.split_special_tokens = True  # users' text stays text
+                self._model = SentenceTransformer(name, device=place, model_kwargs={**_FLOATS}, **pinned)
+        self._states = next((module for module in self._model if isinstance(module, Transformer)), None)
+        if self._states is not None:
+            _check_whole(name, self._states.auto_model)
+            _prepare(self._states.tokenizer, self._states.auto_model)
 
     def __call__(self, texts: list[str]) -> Array:
         starts = progress("Embedding", iterable=range(0, len(texts), TEXTS_AT_ONCE), unit="part")
         parts = (texts[start : start + TEXTS_AT_ONCE] for start in starts)
-        return np.concatenate(
-            [self._model.encode(part, normalize_embeddings=True, show_progress_bar=False) for part in parts]
+        vectors = [self._model.encode(part, normalize_embeddings=True, show_progress_bar=False) for part in parts]
+        if self._states is not None:
+            _warn_of_unread(self._states.tokenizer, texts, self._model.prompts.get(self._model.default_prompt_name))
+        return np.concatenate(vectors)
+
+
+def _check_whole(name: str, model: Any) -> None:
+    """transformers marks each weight that it loads, and fills the others at random. A pooler's are never used."""
+    marks = {key: hasattr(weight, "_is_hf_initialized") for key, weight in model.named_parameters()}
+    missing = [key for key, loaded in marks.items() if not (loaded or key.startswith("pooler."))]
+    if missing and any(marks.values()):
+        raise InputError(f"{name!r} is not a whole sentence encoder: it lacks weights such as {missing[0]}.")
+
+
+def _prepare(tokenizer: Any, model: Any) -> None:
+    tokenizer.split_special_tokens = True  # users' text stays text
+    if tokenizer.pad_token is None:  # any will do, since the mask hides it
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    positions = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    if getattr(positions, "padding_idx", None) is not None:  # RoBERTa's positions start after that one
+        usable = positions.num_embeddings - positions.padding_idx - 1  # type: ignore[union-attr]
+        tokenizer.model_max_length = min(tokenizer.model_max_length, usable)
+
+
+def _warn_of_unread(tokenizer: Any, texts: list[str], prompt: str | None) -> None:
+    limit, cut, unknown = min(tokenizer.model_max_length, MAX_TEXT_CHARACTERS), 0, 0
+    room = limit - len(tokenizer(prompt or "")["input_ids"])
+    for tokens in tokenizer(texts, add_special_tokens=False, truncation=True, max_length=room + 1)["input_ids"]:
+        cut += len(tokens) > room
+        unknown += tokens.count(tokenizer.unk_token_id) > UNKNOWN_SHARE * len(tokens)
+    if cut:
+        warn(
+            f"{cut} of {len(texts)} texts were too long for the embedder's {limit} tokens, and it did not read their end."
+        )
+    if unknown:
+        warn(
+            f"The embedder cannot read {unknown} of {len(texts)} texts, which are mostly unknown tokens to it. Use one "
+            "that knows their script, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import SoftFileLock, Timeout
 from huggingface_hub import try_to_load_from_cache
 from safetensors.numpy import load, save
 
@@ -19,15 +20,18 @@ from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.schema import Schema
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.io.files import replacing
+from ddbias_llm.io.files import check_permitted, replacing
 from ddbias_llm.methods import Format1, Method, recorded_method
 from ddbias_llm.models.prompts.settings import PromptSettings
-from ddbias_llm.models.served.model import ServedModel, describe, from_description
+from ddbias_llm.models.served.keys import Keyless, confirm, has_own_key
+from ddbias_llm.models.served.model import ServedModel, describe
 
 FORMAT = 2
 MANIFEST = "pipeline.json"
 OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
 ANOTHER_MODEL = 3
+REVISIONS = {"model": "revision", "embedder": "embedder_revision"}
+LOCK, LOCK_SECONDS = ".saving", 30
 
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.safetensors")
 
@@ -49,8 +53,9 @@ class SavedFit:
         """`distance` is how differently the model in hand reads the clean examples, in units of their rounding."""
         if distance > ANOTHER_MODEL:
             raise InputError(
-                f"{folder} was fitted with another model, tokenizer or embedder than this one (it was {self.source}); "
-                "load it with that, or fit again."
+                f"{folder} was fitted with another model, tokenizer or embedder than this one (it names {self.source}). "
+                "If that has moved, or was changed in memory, as by merging an adapter, supply it as model= or "
+                "embedder=. Otherwise fit again."
             )
         if distance > 1:
             warn(f"The model reads the clean examples of {folder} a little differently now; if it changed, fit again.")
@@ -63,16 +68,17 @@ def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     for name in ("model", "tokenizer", "embedder"):
         source = described[name]
         if isinstance(source, ServedModel):
-            described[name] = describe(source)
+            described[name] = describe(source) | {"own_key": has_own_key(source, name)}
             continue
         if not (source is None or isinstance(source, str | os.PathLike)):
             # An adapted model's name is that of its base.
             source = None if hasattr(source, "peft_config") else getattr(source, "name_or_path", None) or None
             unnamed += [name] * (source is None)
         described[name] = source and (str(Path(source).resolve()) if Path(source).is_dir() else os.fspath(source))
-    if isinstance(described["model"], str) and not Path(described["model"]).is_dir():
-        with suppress(ValueError):  # a loaded model may have any name
-            described["revision"] = _commit(described["model"], described["revision"])
+    for name, revision in REVISIONS.items():
+        if isinstance(described[name], str) and not Path(described[name]).is_dir():
+            with suppress(ValueError):  # a loaded model may have any name
+                described[revision] = _commit(described[name], described[revision])
     for name in ("scale", "label_range"):
         described[name] = described[name] if described[name] is None else [float(end) for end in described[name]]
     neighbours = described["neighbours"]
@@ -84,11 +90,21 @@ def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def check_destination(folder: Path) -> None:
+    folder = folder.expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; a pipeline is saved as a folder.")
     others = [path for path in folder.glob("[!.]*") if not _ARRAYS.fullmatch(path.name)]
-    if others and not (folder / MANIFEST).exists():
+    if others and not _is_a_fit(folder):
         raise InputError(f"{folder} holds other files, such as {others[0].name}; choose a new or empty folder.")
+    check_permitted(folder / MANIFEST)
+
+
+def _is_a_fit(folder: Path) -> bool:
+    """Perhaps a damaged one. Other tools have a file of the manifest's name too."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        text = (folder / MANIFEST).read_bytes()
+        return any(_ARRAYS.fullmatch(path.name) for path in folder.iterdir()) or "rounding" in json.loads(text)
+    return False
 
 
 def write(folder: Path, fit: SavedFit) -> None:
@@ -122,24 +138,33 @@ def write(folder: Path, fit: SavedFit) -> None:
         "examples": {"given": examples.given, "names": examples.rows.names, "rows": examples.rows.texts},
     }
     folder.mkdir(parents=True, exist_ok=True)
-    for file, content in ((name, data), (MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False).encode())):
-        with replacing(folder / file) as draft:
-            draft.write_bytes(content)
-    for path in folder.iterdir():
-        if _ARRAYS.fullmatch(path.name) and path.name != name:
-            path.unlink()
+    files = {name: data, MANIFEST: json.dumps(manifest, indent=1, ensure_ascii=False).encode(errors="backslashreplace")}
+    try:
+        with SoftFileLock(folder / LOCK, timeout=LOCK_SECONDS):  # each save deletes the arrays of any other
+            for file, content in files.items():
+                with replacing(folder / file, like=folder / MANIFEST) as draft:
+                    draft.write_bytes(content)
+            for path in folder.iterdir():
+                if _ARRAYS.fullmatch(path.name) and path.name != name:
+                    path.unlink()
+    except Timeout as error:
+        raise InputError(f"Another process is saving in {folder}. If none is, delete {folder / LOCK}.") from error
 
 
 def read(folder: Path, given: Mapping[str, Any]) -> SavedFit:
     """`given` may have a model, a tokenizer and an embedder, in place of those that the folder names."""
     given = {name: value for name, value in given.items() if value is not None}
     with _manifest(folder) as manifest:
-        fit, unnamed = _parse(folder, manifest), manifest["unnamed"]
+        fit, unnamed = _parse(folder, manifest), list(manifest["unnamed"])
     for name in unnamed:
         if name not in given and not (name == "tokenizer" and "model" in given):
             raise InputError(f"This pipeline was fitted with a loaded {name} that has no name; supply it as {name}=.")
-    moved = "model" in given and given["model"] != fit.parameters["model"]
-    return replace(fit, parameters=fit.parameters | given | ({"revision": None} if moved else {}))
+    for name, revision in REVISIONS.items():
+        if name not in given and isinstance(fit.parameters[name], ServedModel):
+            confirm(fit.parameters[name], name, folder)
+        elif name in given and given[name] != fit.parameters[name]:
+            given[revision] = None
+    return replace(fit, parameters=fit.parameters | given)
 
 
 def layout(folder: Path) -> tuple[PromptSettings, bool]:
@@ -155,17 +180,31 @@ def schema(folder: Path) -> Schema:
 
 
 @contextmanager
+def blaming(folder: Path) -> Iterator[None]:
+    """What goes wrong within is put down to damage."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+        FileNotFoundError,
+    ) as error:
+        raise InputError(f"The saved pipeline {folder} is damaged ({error}); copy the whole folder again.") from error
+
+
+@contextmanager
 def _manifest(folder: Path) -> Iterator[dict[str, Any]]:
-    """What goes wrong while it is in use is put down to damage."""
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a saved pipeline: it has no {MANIFEST}.")
-    try:
+    with blaming(folder):
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
         if manifest["format"] <= FORMAT:
             yield manifest
             return
-    except (KeyError, TypeError, ValueError, FileNotFoundError) as error:
-        raise InputError(f"The saved pipeline {folder} is damaged ({error}); copy the whole folder again.") from error
     raise InputError(f"{folder} is in the newer format {manifest['format']}; upgrade ddbias-llm to load it.")
 
 
@@ -181,8 +220,9 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     if not len(rows) == len(rows.names) == len(arrays["labels"]):
         raise ValueError("the examples do not match the arrays")
     for name in ("model", "embedder"):
-        if isinstance(parameters[name], dict):
-            parameters[name] = from_description(parameters[name])
+        if isinstance(own := parameters[name], dict):  # no other argument, or a folder could choose the key's variable
+            settings = {key: own[key] for key in ("model", "api", "window")}
+            parameters[name] = (Keyless if own.get("own_key") else ServedModel)(own["url"], **settings)
     return SavedFit(
         parameters,
         recorded_method(manifest["method"]),

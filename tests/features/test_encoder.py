@@ -3,12 +3,19 @@
 It is published with CLS pooling, a prompt, lower case and a limit of 16 tokens, all of which format 1 ignored.
 """
 
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense
+from sklearn.feature_extraction.text import HashingVectorizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer, T5EncoderModel
 
-from ddbias_llm import DDbiasPipeline
+from ddbias_llm import DDbiasPipeline, InputError
 from ddbias_llm.features.encoder import SentenceEncoder
 from tests import tiny
 from tests.format_1 import FOLDER
@@ -54,3 +61,69 @@ def test_special_tokens_in_a_text_stay_text(pooling):
     vectors = SentenceEncoder(ENCODER, mean_pooling=pooling == "mean")(texts)
     np.testing.assert_allclose(vectors, pooled(texts, pooling), atol=1e-5)
     assert np.abs(vectors - pooled(texts, pooling, as_text=False)).max(1).min() > 1e-3
+
+
+def encoder(folder, kind="bert", **settings):
+    """With a tokenizer that has no pad token, and states no limit."""
+    sizes = {"vocab_size": 700, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(kind, **sizes, **settings)
+    (T5EncoderModel(config) if kind == "t5" else AutoModel.from_config(config)).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("roberta", {"max_position_embeddings": 514}), ("t5", {}), ("bert", {})]
+)
+def test_padding_and_long_texts(tmp_path, kind, settings):
+    embed, texts = SentenceEncoder(encoder(tmp_path, kind, **settings)), ["Good.", " ".join(tiny.TEXTS[:30])]
+    together = embed(texts)
+    np.testing.assert_allclose(together[:1], embed(texts[:1]), atol=1e-5)
+    assert np.isfinite(together).all() and (kind == "t5") == (embed([texts[1] + " Bad."]) != embed(texts[1:])).any()
+
+
+def test_a_causal_model_serves_only_if_it_was_published_as_an_embedder(tmp_path):
+    folder = str(tiny.save(tmp_path / "model", "qwen3"))
+    with pytest.raises(InputError, match="pass it as the model"):
+        SentenceEncoder(folder)
+    published = SentenceTransformer(folder)
+    published.append(Dense(32, 6)).save(str(tmp_path / "embedder"))
+    config = tmp_path / "embedder" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["Qwen3ForCausalLM"]}))
+    assert SentenceEncoder(str(config.parent))(TEXTS).shape == (12, 6)
+
+
+@pytest.mark.parametrize("lost", ["encoder.layer", "pooler"])
+def test_missing_weights_are_refused_if_they_are_used(tmp_path, lost):
+    folder, file = encoder(tmp_path), tmp_path / "model.safetensors"
+    save_file({name: one.clone() for name, one in load_file(file).items() if lost not in name}, file)
+    if lost == "pooler":
+        assert SentenceEncoder(folder)(TEXTS).shape == (12, 16)
+    else:
+        with pytest.raises(InputError, match=r"lacks weights such as encoder\.layer"):
+            SentenceEncoder(folder)
+
+
+def fit(embedder):
+    return DDbiasPipeline(None, embedder=embedder, scale=(1, 5)).fit(TEXTS, tiny.LABELS[:12], scores=[3] * 12)
+
+
+@pytest.mark.parametrize(
+    "kind", [lambda rows: rows, lambda rows: pd.DataFrame(rows.toarray()), lambda rows: iter(rows.toarray())]
+)
+def test_what_a_function_may_return(kind):
+    hashed = HashingVectorizer(n_features=32).transform
+    np.testing.assert_allclose(embeddings(fit(lambda texts: kind(hashed(texts)))), hashed(TEXTS).toarray(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("embedder", "said"),
+    [
+        (HashingVectorizer().transform, "n_features"),
+        (lambda texts: [[0] * len(text) for text in texts], "a vector of numbers"),
+        (lambda texts: np.eye(len(texts), 8 if len(texts) > 1 else 6), "gives 6 numbers for a text, and gave 8"),
+    ],
+)
+def test_other_results_are_named(embedder, said):
+    with pytest.raises(InputError, match=said):
+        fit(embedder).predict(TEXTS[:1], scores=[3])

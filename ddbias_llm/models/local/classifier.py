@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.models.local.loading import choose_device, explained
+from ddbias_llm.models.local.loading import choose_device, loading
 from ddbias_llm.progress import progress
 
 BATCH_TEXTS = 32
@@ -16,7 +16,7 @@ MAX_TOKENS = 64
 
 @torch.no_grad()
 def probability_of(label: str, name: str, texts: Sequence[str]) -> Array:
-    with explained(name):
+    with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(name)
         model = AutoModelForSequenceClassification.from_pretrained(name).to(choose_device(None)).eval()
     shares, by_length = np.zeros(len(texts)), np.argsort([len(text) for text in texts])

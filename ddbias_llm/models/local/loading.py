@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +16,13 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from ddbias_llm.errors import InputError, check_choice, first_line
+from ddbias_llm.models.local.borrowed import BorrowedModel
 from ddbias_llm.models.local.model import LocalModel
 from ddbias_llm.models.prompts.settings import find_file
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.float32}
 
+_TURN = threading.RLock()
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
 
 
@@ -33,7 +36,7 @@ def load_model(
     revision: str | None = None,
     trainable: bool = False,
 ) -> LocalModel:
-    """Unless it is to be `trainable`, a model that is loaded here for a CPU gets faster matrix products."""
+    """Unless it is to be `trainable`, a model on a CPU gets faster matrix products."""
     if not isinstance(source, str | os.PathLike):
         return _adopt(source, tokenizer, device, device_map, dtype, revision)
     name = os.fspath(source)
@@ -50,7 +53,7 @@ def load_model(
         "dtype": DTYPES[_dtype_name(dtype or ("bfloat16" if fast_halves else "float32"))],
         "device_map": device_map,
     }
-    with explained(name):
+    with loading(name):
         if find_file(name, "adapter_config.json", revision):
             model, base = _load_adapter(name, revision, placement)
         else:
@@ -58,27 +61,28 @@ def load_model(
         if tokenizer is None and base != name and not find_file(name, "tokenizer_config.json", revision):
             tokenizer = base
         local = LocalModel((model if device_map else model.to(device)).eval(), _tokenizer(tokenizer, name, revision))
-    if device.type == "cpu" and model.dtype == torch.float32 and not (trainable or device_map):
+    if not (trainable or device_map):
         local.tune(int8)
     return local
 
 
-def is_causal(name: str) -> bool:
-    if find_file(name, "adapter_config.json"):
+def is_causal(name: str, revision: str | None = None) -> bool:
+    if find_file(name, "adapter_config.json", revision):
         return True
-    with explained(name):
-        architectures = AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or []
-    return any(kind.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for kind in architectures)
+    with loading(name):
+        kinds = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).architectures or []
+    return any(kind.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for kind in kinds)
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
-    """Turn a failure to load `name` into a message for the user."""
+def loading(name: str) -> Iterator[None]:
+    """Loads take turns, since transformers patches torch during one. A failure becomes a message for the user."""
     try:
-        yield
+        with _TURN:
+            yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, RuntimeError) as error:
         response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
         if isinstance(error.__cause__, GatedRepoError) or getattr(response, "status_code", None) == 403:
             raise InputError(
@@ -102,7 +106,7 @@ def _load_adapter(name: str, revision: str | None, placement: dict[str, Any]) ->
     base = config.base_model_name_or_path
     if not base:
         raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
-    with explained(base):
+    with loading(base):
         model = _load_weights(base, config.revision, placement)
     if (rows := _embedding_rows(name, revision)) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter brings their values
@@ -136,13 +140,13 @@ def _embedding_rows(name: str, revision: str | None) -> int:
 
 
 def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> LocalModel:
-    """Use the caller's model as it is."""
+    int8 = dtype is not None and _dtype_name(dtype) == "int8"
     model = _unwrap(getattr(model, "_orig_mod", model))
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise InputError(f"model must be a Hub name, a folder or a loaded causal LM, not {type(model).__name__}.")
     conflicts = {
         "device": device is not None and choose_device(device).type != model.device.type,
-        "dtype": dtype is not None and _dtype_name(dtype) != _dtype_name(model.dtype),
+        "dtype": dtype is not None and not int8 and _dtype_name(dtype) != _dtype_name(model.dtype),
         "device_map": device_map is not None,
         "revision": revision is not None,
     }
@@ -153,7 +157,9 @@ def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any,
             )
     if tokenizer is None and not model.name_or_path:
         raise InputError("This loaded model has no name to find a tokenizer by; pass tokenizer= as well.")
-    return LocalModel(model, _tokenizer(tokenizer, model.name_or_path, None))
+    with loading(model.name_or_path):
+        tokenizer = _tokenizer(tokenizer, model.name_or_path, None)
+    return BorrowedModel(model, tokenizer, int8)
 
 
 def _unwrap(model: Any) -> Any:

@@ -13,7 +13,8 @@ from ddbias_llm.data.rows import MAX_PROMPT_TOKENS
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.backend import ROUNDING, Answers, CannotWrite, Job, Questioner
-from ddbias_llm.models.local.cpu.products import ARCHITECTURES, has_operators, tunable, tune_products
+from ddbias_llm.models.local.copies import register_class, shallow_copy
+from ddbias_llm.models.local.cpu.products import ARCHITECTURES, tunable, tune_products
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.encoding import Encoder, Request
 from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, named_views, run_packed, run_plain
@@ -69,15 +70,26 @@ class LocalModel:
 
     def tune(self, int8: bool) -> None:
         """Change the model for faster products on a CPU, where that is known to leave it working."""
-        if tunable(self.model) and has_operators(int8):
+        if tunable(self.model):
             self.packed_reach  # noqa: B018  decided before rounding can blur the comparison
-            tune_products(self.model, int8)
-            self.map = side_by_side
-            self.rounding = ROUNDING["int8" if int8 else "float32"]
-        elif int8:
+            if tune_products(self.model, int8):
+                self.map = side_by_side
+                self.rounding = ROUNDING["int8" if int8 else "float32"]
+                return
+        if int8:
             raise InputError(
-                f"dtype='int8' needs an x86 CPU, a PyTorch with oneDNN, and one of {', '.join(ARCHITECTURES)}."
+                f"dtype='int8' needs an x86 CPU, a PyTorch with oneDNN, and one of {', '.join(ARCHITECTURES)} in float32."
             )
+
+    def refresh(self) -> None:
+        """Before each use. Nobody else can change a model that was loaded here."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"model": shallow_copy(self.model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        register_class(state["model"])
+        vars(self).update(state)
 
     def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner:
         if replies.kind == "text":
@@ -164,6 +176,7 @@ class LocalQuestioner:
 
     def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
         small: list[Iterator[Answers]] = []
+        self._local.refresh()
         with self._local.inference():
             for number, job in enumerate(jobs):
                 stream = self._answer(number, job, features, batch_size)

@@ -41,6 +41,7 @@ class LocalWriter:
         self._ends = sorted({int(token) for token in ends if token is not None})
 
     def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[Answers]:
+        self._local.refresh()
         size = (batch_size or BATCH_TEXTS) if self._local.packed_reach else 1  # the others may ignore padding's mask
         for number, job in enumerate(jobs):
             waiting: dict[int, Tokens] = {}

@@ -1,6 +1,5 @@
 """JSON over HTTP, with the patience that a busy or restarting server needs."""
 
-import os
 import random
 import re
 import threading
@@ -16,6 +15,7 @@ from typing import Any, TypeVar
 import httpx
 
 from ddbias_llm.errors import InputError, first_line
+from ddbias_llm.models.served.keys import key_for
 from ddbias_llm.models.served.model import ServedModel
 
 Item = TypeVar("Item")
@@ -60,13 +60,8 @@ class Filtered(Refused):
 
 
 class Client:
-    def __init__(self, served: ServedModel, default_key_env: str) -> None:
-        self._served, self._key_env = served, served.api_key_env or default_key_env
-        self._key = os.environ.get(self._key_env, "").strip()
-        if served.api_key_env and not self._key:
-            raise InputError("api_key_env (--api-key-env) must name an environment variable that is set.")
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"The key in {self._key_env} has characters that a key cannot have; set it again.")
+    def __init__(self, served: ServedModel, role: str) -> None:
+        self._served, self._role, (self._key, self._advice) = served, role, key_for(served, role)
         query = httpx.URL(served.url).params
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         if self._key and "api-version" in query:  # Azure takes a key here, and only a token as a bearer
@@ -84,7 +79,7 @@ class Client:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy reads the key from its own environment."""
-        return type(self), (self._served, self._key_env)
+        return type(self), (self._served, self._role)
 
     def call(self, url: str, body: dict[str, Any] | None = None) -> Any:
         """POST `body`. Without one, GET something that we can do without, and is soon given up as `Refused`."""
@@ -109,7 +104,7 @@ class Client:
             fault = f"{status} {said}"
             hopeless = body is None and (response.is_success or (last and not _STARTING.search(said)))
             if kind := _refusal(status, said) or (Refused if hopeless else None):
-                advice = f" Set {self._key_env} to a valid key." * (status in (401, 403) and kind is Refused)
+                advice = f" {self._advice}" * (status in (401, 403) and kind is Refused)
                 raise kind(f"{url} refused the request ({fault}).{advice}", status, said)
             if (wait := retry_after(response.headers.get("Retry-After", ""))) > LONGEST_RETRY_AFTER:
                 raise ConnectionError(f"{url} asks for a pause of {wait:,.0f} seconds ({fault}); try again later.")

@@ -18,7 +18,7 @@ SHORTEST_CUT = 20  # characters
 
 class ServedEmbedder:
     def __init__(self, served: ServedModel) -> None:
-        self._served, self._api = served, OpenAiStyle(served, Client(served, "DDBIAS_EMBEDDER_API_KEY"))
+        self._served, self._api = served, OpenAiStyle(served, Client(served, "embedder"))
         self._most = BATCH_TEXTS  # in one request; it falls when the server refuses so many
 
     def __call__(self, texts: Sequence[str]) -> Array:

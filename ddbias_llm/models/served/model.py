@@ -1,17 +1,21 @@
 """ServedModel: where a server is, and how to treat it."""
 
 import math
+import os
 import re
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
+
 from ddbias_llm.errors import InputError, check_choice, check_count
 
 APIS = ("llama.cpp", "completions", "chat")
 MAX_CONCURRENCY = 512
 
+_VARIABLE = re.compile(r"(?!.*[^\W_]{20})(?!\d)\w*", re.ASCII)
 _SECRET = re.compile(r"key|token|secret|sig|pass|pwd|auth|code|cred|sk-|[^&=]{25}", re.I)
 
 
@@ -32,7 +36,7 @@ class ServedModel:
         The longest prompt, in tokens. By default what the server reports, up to 8,192, else 4,096.
     api_key_env
         The environment variable that holds the key, if one is needed. By default DDBIAS_API_KEY, and for an embedder
-        DDBIAS_EMBEDDER_API_KEY.
+        DDBIAS_EMBEDDER_API_KEY. With DDBIAS_KEY_HOSTS set, only the hosts that it lists get a key.
     concurrency
         The most requests under way at once.
     timeout
@@ -53,6 +57,8 @@ class ServedModel:
 
     def __post_init__(self) -> None:
         _check_url(self.url)
+        if not (self.api_key_env is None or _names_a_variable(self.api_key_env)):
+            raise InputError("api_key_env (--api-key-env) takes the name of an environment variable, and not the key.")
         if self.api is not None:
             check_choice("api", self.api, APIS)
         if self.window is not None:
@@ -70,8 +76,9 @@ def describe(served: ServedModel) -> dict[str, Any]:
     return {"url": served.url, "model": served.model, "api": served.api, "window": served.window and int(served.window)}
 
 
-def from_description(saved: dict[str, Any]) -> ServedModel:
-    return ServedModel(saved["url"], model=saved["model"], api=saved["api"], window=saved["window"])
+def _names_a_variable(name: Any) -> bool:
+    """One that is not set yet must not look like a key, which may also be all letters and digits."""
+    return isinstance(name, str) and bool(name in os.environ or _VARIABLE.fullmatch(name))
 
 
 def _check_url(url: Any) -> None:
@@ -83,7 +90,8 @@ def _check_url(url: Any) -> None:
     try:
         parts = urlsplit(url)
         whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-    except (AttributeError, TypeError, ValueError):
+        httpx.URL(url)
+    except (AttributeError, TypeError, ValueError, httpx.InvalidURL):
         whole = False
     if not whole:
         raise InputError(f"{url!r} is not a server's URL, such as http://localhost:8080.")

@@ -41,7 +41,7 @@ class Server:
 
 def _connect(served: ServedModel, probabilities: bool) -> Api:
     """Completions suit probabilities best, since they can be continued; a chat suits a written reply."""
-    client, name = Client(served, "DDBIAS_API_KEY"), served.api or _API_OF.get(split_url(served.url)[1])
+    client, name = Client(served, "model"), served.api or _API_OF.get(split_url(served.url)[1])
     if name in (None, "llama.cpp"):
         native = LlamaCpp(served, client)
         if name or native.context:

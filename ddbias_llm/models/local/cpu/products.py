@@ -4,6 +4,7 @@ Both kinds keep their weights in the layout that oneDNN multiplies by, where PyT
 They use the operators that `torch.compile` emits.
 """
 
+import copy
 import math
 import platform
 import threading
@@ -14,6 +15,9 @@ from functools import cache
 from typing import Any
 
 import torch
+from peft.tuners.ia3 import IA3Layer
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from scipy.linalg import hadamard
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -39,12 +43,14 @@ ROTATED_CHANNELS = 32
 # Without VNNI instructions, two products of 8 bits by 8 overflow the 16 that hold their sum.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
 
+_LINEAR = (nn.Linear, Conv1D)
 _positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)
 
 
 def tunable(model: Any) -> bool:
     has_kernels = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-    return has_kernels and model.config.model_type in ARCHITECTURES and not hasattr(model, "peft_config")
+    plain = all(weight.device.type == "cpu" and weight.dtype == torch.float32 for weight in model.parameters())
+    return has_kernels and plain and model.config.model_type in ARCHITECTURES
 
 
 def has_operators(int8: bool) -> bool:
@@ -57,22 +63,53 @@ def has_operators(int8: bool) -> bool:
         return False
 
 
-def tune_products(model: Any, int8: bool) -> None:
-    """Replace the linear maps of the model's layers."""
+def tune_products(model: Any, int8: bool) -> bool:
+    """Replace the linear maps of the model's layers, with their adapters merged in. No weight is written to."""
     base = model.base_model
-    for name in [name for name, module in base.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-        module = base.get_submodule(name)
+    adapted = {name: module for name, module in base.named_modules() if isinstance(module, BaseTunerLayer)}
+    if not (has_operators(int8) and all(map(_mergeable, adapted.values()))):
+        return False
+    for name in [name for name, module in _outside_adapters(base) if type(module) in _LINEAR or name in adapted]:
+        module = _merged(base.get_submodule(name))
+        if type(module) not in _LINEAR:  # an embedding
+            continue
         weight = (module.weight.T if isinstance(module, Conv1D) else module.weight).detach().contiguous()
         bias = None if module.bias is None else module.bias.detach().clone()
         base.set_submodule(name, (Int8Linear if int8 else PackedLinear)(weight, bias))
     feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
     for name in feed_forwards:
         base.set_submodule(name, FeedForward(base.get_submodule(name), last=name == feed_forwards[-1]))
-    if int8:  # the head stays exact, and the memory saved pays for a packed copy of it
-        head = model.get_output_embeddings()
+    # The head stays exact, and the memory saved pays for a packed copy of it.
+    if int8 and type(head := model.get_output_embeddings()) is nn.Linear:
         model.set_output_embeddings(
             PackedLinear(head.weight.detach(), None if head.bias is None else head.bias.detach())
         )
+    return True
+
+
+def _outside_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        yield prefix + name, child
+        if not isinstance(child, BaseTunerLayer):
+            yield from _outside_adapters(child, f"{prefix}{name}.")
+
+
+def _mergeable(layer: Any) -> bool:
+    """Other adapters depend on the input or the token, or are untested."""
+    variants = {type(variant).__name__ for variant in getattr(layer, "lora_variant", {}).values()}
+    return isinstance(layer, LoraLayer | IA3Layer) and all(name.startswith("Dora") for name in variants)
+
+
+def _merged(module: Any) -> Any:
+    """The plain layer that does what an adapted one does."""
+    if not isinstance(module, BaseTunerLayer) or type(module.get_base_layer()) not in _LINEAR:
+        return module
+    layer = copy.deepcopy(module)
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()
+    elif not (layer.disable_adapters or layer.merged):
+        layer.merge()
+    return layer.get_base_layer()
 
 
 @contextmanager

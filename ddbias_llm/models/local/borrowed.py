@@ -1,0 +1,62 @@
+"""A model that the caller loaded. It is left as it is, and a copy that shares its weights is what runs."""
+
+from typing import Any
+
+import psutil
+import torch
+
+from ddbias_llm.errors import InputError
+from ddbias_llm.models.local.copies import has_hooks, register_class, shallow_copy
+from ddbias_llm.models.local.model import LocalModel
+
+SPARE_MEMORY = 2  # times the weights, of which tuning makes one more copy
+SAMPLED_WEIGHTS = 64  # of each tensor, to notice a change that PyTorch has not counted
+
+_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+
+
+class BorrowedModel(LocalModel):
+    """The copy is made again whenever the caller has trained the model, moved it, or switched its adapter."""
+
+    def __init__(self, source: Any, tokenizer: Any, int8: bool) -> None:
+        super().__init__(source, tokenizer)
+        self._source, self._int8 = source, int8
+        self._seen: list[Any] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        if (state := _state_of(self._source)) == self._seen:
+            return
+        source = self._source
+        copy = LocalModel(shallow_copy(source), self.tokenizer)
+        size = sum(weight.nbytes for weight in source.parameters())
+        if copy.model is not source and not has_hooks(source) and (self._int8 or _has_room(size)):
+            copy.tune(self._int8)
+        elif self._int8:
+            raise InputError("dtype='int8' does not apply to a loaded model that has hooks; pass its name instead.")
+        vars(self).pop("packed_reach", None)
+        vars(self).update(vars(copy), _seen=state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"source": self._source, "tokenizer": self.tokenizer, "int8": self._int8}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        register_class(state["source"])
+        BorrowedModel.__init__(self, **state)
+
+
+def _has_room(size: int) -> bool:
+    return psutil.virtual_memory().available > SPARE_MEMORY * size
+
+
+def _state_of(model: Any) -> list[Any]:
+    state: list[Any] = [
+        (id(module), "forward" in (own := vars(module)), *module._forward_hooks, *module._forward_pre_hooks)
+        + tuple(repr(own[name]) for name in _ADAPTER_STATE if name in own)
+        for module in model.modules()
+    ]
+    for weight in (*model.parameters(), *model.buffers()):
+        state.append((id(weight), weight.dtype, weight.device, weight.is_inference() or weight._version))
+        if weight.device.type == "cpu" and weight.dtype == torch.float32:
+            state.append(weight.detach().ravel()[:: weight.numel() // SAMPLED_WEIGHTS | 1].numpy().tobytes())
+    return state
