@@ -82,7 +82,7 @@ def _warn_of_unread(tokenizer: Any, texts: list[str], prompt: str | None) -> Non
         unknown += tokens.count(tokenizer.unk_token_id) > UNKNOWN_SHARE * len(tokens)
     if cut:
         warn(
-            f"{cut} of {len(texts)} texts were too long for the embedder's {limit} tokens, and it did not read their end."
+            f"{cut} of {len(texts)} texts were too long for the embedder's {limit} tokens, and were cut."
         )
     if unknown:
         warn(

@@ -53,9 +53,9 @@ class SavedFit:
         """`distance` is how differently the model in hand reads the clean examples, in units of their rounding."""
         if distance > ANOTHER_MODEL:
             raise InputError(
-                f"{folder} was fitted with another model, tokenizer or embedder than this one (it names {self.source}). "
-                "If that has moved, or was changed in memory, as by merging an adapter, supply it as model= or "
-                "embedder=. Otherwise fit again."
+                f"{folder} was fitted with another model, tokenizer or embedder than this one (it names "
+                f"{self.source}). If that has moved, or was changed in memory, as by merging an adapter, supply it as "
+                "model= or embedder=. Otherwise fit again."
             )
         if distance > 1:
             warn(f"The model reads the clean examples of {folder} a little differently now; if it changed, fit again.")

@@ -72,7 +72,7 @@ def test_a_damaged_manifest_is_an_input_error_or_does_no_harm(tmp_path):
         except InputError:
             refused += 1
         except Exception as error:
-            faults.append(([str(own)[:700] for key, own in changed.items() if own != manifest.get(key)], error))
+            faults.append(repr(error))
     assert not faults and refused > 100
 
 

@@ -50,11 +50,10 @@ def _has_room(size: int) -> bool:
 
 
 def _state_of(model: Any) -> list[Any]:
-    state: list[Any] = [
-        (id(module), "forward" in (own := vars(module)), *module._forward_hooks, *module._forward_pre_hooks)
-        + tuple(repr(own[name]) for name in _ADAPTER_STATE if name in own)
-        for module in model.modules()
-    ]
+    state: list[Any] = []
+    for module, own in ((module, vars(module)) for module in model.modules()):
+        state += [id(module), "forward" in own, *module._forward_hooks, *module._forward_pre_hooks]
+        state += [repr(own[name]) for name in _ADAPTER_STATE if name in own]
     for weight in (*model.parameters(), *model.buffers()):
         state.append((id(weight), weight.dtype, weight.device, weight.is_inference() or weight._version))
         if weight.device.type == "cpu" and weight.dtype == torch.float32:

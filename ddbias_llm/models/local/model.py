@@ -78,7 +78,8 @@ class LocalModel:
                 return
         if int8:
             raise InputError(
-                f"dtype='int8' needs an x86 CPU, a PyTorch with oneDNN, and one of {', '.join(ARCHITECTURES)} in float32."
+                "dtype='int8' needs an x86 CPU, a PyTorch with oneDNN, and float32 weights of one of "
+                f"{', '.join(ARCHITECTURES)}."
             )
 
     def refresh(self) -> None:

@@ -186,8 +186,11 @@ class Int8Linear(nn.Module):
         plain_floats: Any = 1.0, 0, torch.float32, "none", [], ""
         return torch.ops.onednn.qlinear_pointwise(levels, 1.0, INPUT_LEVELS + 1, *weights, None, *plain_floats)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (_rotate(self._levels * self._scales[:, None]), self.bias)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_packed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _packed=torch.ops.onednn.qlinear_prepack(state["_levels"], None))
 
 
 def _in_blocks(apply: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
