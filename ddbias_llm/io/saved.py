@@ -217,7 +217,8 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     if manifest["format"] == 1:
         _migrate_format_1(manifest, arrays)
     rows = Rows([tuple(row) for row in about["rows"]], about["names"])
-    if not len(rows) == len(rows.names) == len(arrays["labels"]):
+    blocks = {name.removeprefix("features.") for name in arrays if name.startswith("features.")}
+    if not len(rows) == len(rows.names) == len(arrays["labels"]) or blocks != set(manifest["features"]):
         raise ValueError("the examples do not match the arrays")
     for name in ("model", "embedder"):
         if isinstance(own := parameters[name], dict):  # no other argument, or a folder could choose the key's variable
@@ -240,7 +241,11 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
 
 
 def _schema(manifest: dict[str, Any]) -> Schema:
-    return Schema(["0"] * manifest["scored"]) if manifest["format"] == 1 else Schema(**manifest["schema"])
+    if manifest["format"] == 1:
+        return Schema(["0"] * manifest["scored"])
+    own = manifest["schema"]
+    lists = {name: list(own[name]) for name in ("judges", "numeric_fields", "stock_texts")}
+    return Schema(context=own["context"], covariates=dict(own["covariates"]), **lists)
 
 
 def _migrate_format_1(manifest: dict[str, Any], arrays: dict[str, Any]) -> None:

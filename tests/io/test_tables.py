@@ -2,6 +2,7 @@ import io
 from pathlib import Path
 
 import datasets
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -63,11 +64,20 @@ def test_a_named_encoding(read):
     assert list(read("text,label\nCafé,4\n".encode("cp1252"), encoding="cp1252").column("text")) == ["Café"]
 
 
-@given(st.lists(st.text(st.sampled_from('0a,;"\n\r\t =é'), max_size=8), min_size=1, max_size=5))
-def test_cells_come_out_as_they_went_in(tmp_path_factory, texts):
-    path = tmp_path_factory.mktemp("table") / "out.csv"
-    write_table(pd.DataFrame({"id": "001806", "text": texts}), path)
-    assert read_table(path, ["text"]).cells.to_numpy().tolist() == [["001806", text] for text in texts]
+TEXTS = st.text(st.sampled_from('0a,;|"\'\n\r\t =é_x\\{[\ufeff\x1a\x0b\u2028👩') | st.characters(codec="utf-8"), max_size=8)
+NUMBERS = st.none() | st.floats(-1e12, 1e12).map(lambda number: float(f"{number:.15g}"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "csv.gz", "jsonl", "jsonl.zst", "parquet", "xlsx", "dataset"])
+@given(rows=st.lists(st.tuples(TEXTS, st.integers(-(2**70), 2**70), NUMBERS), min_size=1, max_size=5))
+def test_cells_come_out_as_they_went_in(tmp_path_factory, suffix, rows):
+    path = tmp_path_factory.mktemp("table") / f"out.{suffix}"
+    write_table(pd.DataFrame(rows, columns=["text", "id", "label"], dtype=object), path)
+    table = read_table(path, ["text"])
+    texts, ids, labels = zip(*rows, strict=True)
+    assert (tuple(table.column("text")), tuple(map(int, table.column("id")))) == (texts, ids)
+    np.testing.assert_allclose(table.numbers("label"), np.array(labels, float), rtol=1e-15, atol=1e-300)
 
 
 def test_a_failed_write_leaves_the_earlier_output(tmp_path):

@@ -54,7 +54,7 @@ class AdditiveModel:
     def restored(cls, state: Mapping[str, Any]) -> Self:
         terms = [Term(name, block, _rebuilt(state, f"basis.{n}")) for n, (name, block) in enumerate(state["terms"])]
         coefficients = [state[f"coefficients.{number}"] for number in range(len(terms))]
-        return cls(terms, coefficients, _rebuilt(state, "link"), state["deviation"], state["no_bias"])
+        return cls(terms, coefficients, _rebuilt(state, "link"), float(state["deviation"]), float(state["no_bias"]))
 
 
 def _flattened(part: Basis | Link, prefix: str) -> dict[str, Any]:
