@@ -336,3 +336,14 @@ def test_a_saved_fit_is_an_input_and_a_report_may_go_to_standard_output(predict,
     assert "a part of the input fit" in predict(flags="--output fit/pipeline.json", clean="--fitted fit").err
     status, out, _ = ddbias("evaluate", "--fitted", "fit", "--report", "-")
     assert status == 0 and out.lower().startswith("<!doctype html>") and not Path("-").exists()
+
+
+@pytest.mark.parametrize(
+    ("spelled", "status"), [("{:,}", 2), ("${}", 0), ("{} kg", 0), ("1 {}", 0), ("1\N{NO-BREAK SPACE}{}", 0)]
+)
+def test_an_amount_with_a_unit_or_in_groups_is_named(predict, spelled, status):
+    prices = [spelled.format(1100.5 + row if "," in spelled else 100.5 + row) for row in range(len(CLEAN))]
+    CLEAN.assign(price=prices).to_csv("clean.csv", index=False)
+    run = predict(content=ROWS.assign(price=prices[:2]).to_csv(index=False), flags="--covariate price")
+    assert run.status == status
+    assert f"row 2: price is {prices[0]!r}" in run.err and "without a unit or a thousands separator" in run.err

@@ -26,6 +26,8 @@ Parts = Callable[[], Iterable[pd.DataFrame]]  # a table in one or more pieces, a
 
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*\d([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: thousands, or three decimals
+_AMOUNT = re.compile(r"[-+$€£¥\s]*\d[\d.,'\s]*(%|[$€£¥]|\s[A-Za-z]{1,4})?")  # also with a unit, or digits in groups
+_BARE = "write it without a unit or a thousands separator"
 
 
 class Percent(float):
@@ -103,7 +105,8 @@ class Table:
                 )
         numbers = pd.to_numeric(cells.str.replace(",", ".", n=1), errors="coerce").astype(float)
         for row, cell in cells[numbers.isna() & (cells != "")].head(1).items():
-            raise InputError(f"{self.path}, row {row}: {name} is {cell!r}, which is not a number.")
+            advice = f"; {_BARE}" if _AMOUNT.fullmatch(cell) else ""
+            raise InputError(f"{self.path}, row {row}: {name} is {cell!r}, which is not a number{advice}.")
         if not points and doubtful.any() and not numbers[~doubtful].abs().max() < 10 and not commas:
             warn(
                 f"{self.path}, row {doubtful.idxmax()}: {name} is {cells[doubtful].iloc[0]}, whose point is read as a "
@@ -120,6 +123,12 @@ class Table:
             numeric = len(written) and written.str.fullmatch(_NUMBER).mean() > 0.9
             coded = written.str.fullmatch(r"0\d+").any()
             columns[name] = self.numbers(name) if numeric and not coded else cells
+            if len(written) and not numeric and all(map(_AMOUNT.fullmatch, written)):
+                row = written.str.fullmatch(_NUMBER).idxmin()
+                warn(
+                    f"{self.path}, row {row}: {name} is {written[row]!r}, so the column is read as categories. If it "
+                    f"is an amount, {_BARE}."
+                )
         return pd.DataFrame(columns)
 
     def _numerals(self, name: str) -> tuple[pd.Series, pd.Series]:
