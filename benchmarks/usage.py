@@ -16,6 +16,9 @@ class Usage:
     seconds: float = 0.0
     gigabytes: float = 0.0  # the peak of resident memory, summed over a process and its children
 
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.gigabytes:.2f} GB"
+
 
 @contextmanager
 def measured(pid: int | None = None) -> Iterator[Usage]:

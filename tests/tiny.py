@@ -57,6 +57,16 @@ def model(architecture="llama", seed=0, **settings):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
+def untuned(architecture="llama", **settings):
+    """A model with a hook runs as transformers built it."""
+    return with_hook(model(architecture, **settings))
+
+
+def with_hook(module):
+    module.register_forward_hook(lambda *_: None)
+    return module
+
+
 def save(folder, architecture="llama", **settings):
     model(architecture, **settings).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -81,9 +81,7 @@ def _warn_of_unread(tokenizer: Any, texts: list[str], prompt: str | None) -> Non
         cut += len(tokens) > room
         unknown += tokens.count(tokenizer.unk_token_id) > UNKNOWN_SHARE * len(tokens)
     if cut:
-        warn(
-            f"{cut} of {len(texts)} texts were too long for the embedder's {limit} tokens, and were cut."
-        )
+        warn(f"{cut} of {len(texts)} texts were too long for the embedder's {limit} tokens, and were cut.")
     if unknown:
         warn(
             f"The embedder cannot read {unknown} of {len(texts)} texts, which are mostly unknown tokens to it. Use one "

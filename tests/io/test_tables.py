@@ -64,7 +64,9 @@ def test_a_named_encoding(read):
     assert list(read("text,label\nCafé,4\n".encode("cp1252"), encoding="cp1252").column("text")) == ["Café"]
 
 
-TEXTS = st.text(st.sampled_from('0a,;|"\'\n\r\t =é_x\\{[\ufeff\x1a\x0b\u2028👩') | st.characters(codec="utf-8"), max_size=8)
+TEXTS = st.text(
+    st.sampled_from("0a,;|\"'\n\r\t =é_x\\{[\ufeff\x1a\x0b\u2028👩") | st.characters(codec="utf-8"), max_size=8
+)
 NUMBERS = st.none() | st.floats(-1e12, 1e12).map(lambda number: float(f"{number:.15g}"))
 
 

@@ -56,6 +56,6 @@ def _state_of(model: Any) -> list[Any]:
         state += [repr(own[name]) for name in _ADAPTER_STATE if name in own]
     for weight in (*model.parameters(), *model.buffers()):
         state.append((id(weight), weight.dtype, weight.device, weight.is_inference() or weight._version))
-        if weight.device.type == "cpu" and weight.dtype == torch.float32:
-            state.append(weight.detach().ravel()[:: weight.numel() // SAMPLED_WEIGHTS | 1].numpy().tobytes())
+        if weight.device.type == "cpu":
+            state.append(weight.detach().ravel()[:: weight.numel() // SAMPLED_WEIGHTS | 1].float().numpy().tobytes())
     return state

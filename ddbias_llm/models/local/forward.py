@@ -21,6 +21,7 @@ from ddbias_llm.models.local.cpu.products import only_at
 from ddbias_llm.models.local.encoding import Request
 from ddbias_llm.models.local.numbers import NumberTrie, Tokens
 from ddbias_llm.models.local.packing import Budget, Pack, packs
+from ddbias_llm.models.local.pruning import Pruning
 
 SHORT_PREFIX = 4  # tokens; repeating these in every pack costs less than a cache
 
@@ -38,23 +39,35 @@ def run_packed(
     budget: Budget,
     features: bool,
     map_packs: Callable[..., Iterator[Scored]] = map,
+    pruning: Pruning | None = None,
 ) -> Iterator[Scored]:
-    def score(batch: list[int], prompts: dict[int, Tokens], prefix: Tokens, cache: _PrefixCache | None) -> Scored:
-        pack = Pack([prompts[index] for index in batch], trie.branches)
-        offset = 0 if cache is None else len(prefix)
-        logits, states = _run_pack(model, cache, offset, pack, features)
+    """With `pruning`, a pack stops at the first digit, and a second pass adds the branches that matter."""
+    branches = [trie.branches[index] for index in pruning.trunk] if pruning else trie.branches
+    anchor = branches.index(trie.branches[trie.anchor])
+
+    def score(batch: list[int], prompts: dict[int, Tokens], prefix: Tokens, shared: _Cache | None) -> Scored:
+        pack, offset = Pack([prompts[index] for index in batch], branches), 0 if shared is None else len(prefix)
+        cache, size = _Cache(behind=shared) if pruning else shared, len(pack.tokens)
+        logits, states = _run_pack(model, cache, offset, pack, torch.tensor(pack.answers).ravel(), features)
         summary = None
         if features:
             spans = [path[_pooled_from(len(prefix), offset + len(path)) - offset :] for path in pack.paths]
-            summary = _summarise(states, 0, spans, [answer[trie.anchor] for answer in pack.answers])
-        return Scored(batch, trie.select(logits), summary)
+            summary = _summarise(states, 0, spans, [answer[anchor] for answer in pack.answers])
+        if not pruning:
+            return Scored(batch, trie.select(logits.view(len(batch), len(branches), -1)), summary)
+        known = pruning.guesses(len(batch))
+        pruning.fill(known, logits, torch.cartesian_prod(torch.arange(len(batch)), torch.tensor(pruning.trunk)))
+        if len(places := pruning.needed(known)):
+            ends = torch.tensor([pack.follow(query, trie.branches[branch]) for query, branch in places.tolist()])
+            pruning.fill(known, _run_pack(model, cache, offset, pack, ends, False, start=size)[0], places)
+        return Scored(batch, known, summary)
 
     by_prefix = sorted(range(len(requests)), key=lambda index: requests[index].prefix)
     for prefix, indices in groupby(by_prefix, key=lambda index: requests[index].prefix):
-        cache = _PrefixCache(model, prefix) if len(prefix) > SHORT_PREFIX else None
-        prompts = {index: (prefix if cache is None else ()) + requests[index].body for index in indices}
-        batches = list(packs(prompts, len(trie.branches) - 1, budget))
-        yield from map_packs(partial(score, prompts=prompts, prefix=prefix, cache=cache), batches)
+        shared = _Cache.of(model, prefix) if len(prefix) > SHORT_PREFIX else None
+        prompts = {index: (prefix if shared is None else ()) + requests[index].body for index in indices}
+        batches = list(packs(prompts, len(branches) - 1, budget))
+        yield from map_packs(partial(score, prompts=prompts, prefix=prefix, shared=shared), batches)
 
 
 def run_plain(
@@ -108,42 +121,50 @@ def _batches(indices: list[int], sizes: Sequence[int], budget: Budget) -> Iterat
         yield batch
 
 
-class _PrefixCache(DynamicCache):
-    """A prefix's keys and values. Later passes read them and add nothing, so that they may run side by side."""
+class _Cache(DynamicCache):
+    """The keys and values of one pass. Later passes read them and add nothing, so that they may run side by side."""
 
-    def __init__(self, model: Any, prefix: Tokens) -> None:
+    def __init__(self, behind: "_Cache | None" = None) -> None:
         super().__init__()  # without the config, so that no layer drops states outside a sliding window
-        self._filled = False
-        tokens = torch.tensor([prefix], device=input_device(model))
+        self._behind, self.filled = behind, False
+
+    @classmethod
+    def of(cls, model: Any, prefix: Tokens) -> "_Cache":
+        cache, tokens = cls(), torch.tensor([prefix], device=input_device(model))
         with only_at(tokens[0, :0]):
-            model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): self})
-        self._filled = True
+            model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): cache})
+        cache.filled = True
+        return cache
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        if not self._filled:
-            return super().update(keys, values, layer_idx, *args, **kwargs)
-        layer = self.layers[layer_idx]
-        return torch.cat([layer.keys, keys], -2), torch.cat([layer.values, values], -2)
+        if self.filled:
+            layer = self.layers[layer_idx]
+            keys, values = torch.cat([layer.keys, keys], -2), torch.cat([layer.values, values], -2)
+        else:
+            keys, values = super().update(keys, values, layer_idx, *args, **kwargs)
+        return (keys, values) if self._behind is None else self._behind.update(keys, values, layer_idx)
 
 
 def _run_pack(
-    model: Any, cache: _PrefixCache | None, offset: int, pack: Pack, features: bool
+    model: Any, cache: _Cache | None, offset: int, pack: Pack, keep: Tensor, features: bool, start: int = 0
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """Logits [queries, branches, vocabulary], and the states. The cache holds `offset` tokens."""
-    size, answers, device = len(pack.tokens), torch.tensor(pack.answers), input_device(model)
-    mask = torch.zeros(size, offset + size, dtype=model.dtype)
-    mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()), torch.finfo(model.dtype).min)
+    """Logits at the nodes `keep`, and the states. The cache holds `offset` tokens, and the nodes before `start`."""
+    size, device = len(pack.tokens), input_device(model)
+    mask = torch.zeros(size - start, offset + size, dtype=model.dtype)
+    mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()[start:]), torch.finfo(model.dtype).min)
     logits, states = _call(
         model,
-        torch.tensor([pack.tokens], device=device),
-        answers.ravel(),
+        torch.tensor([pack.tokens[start:]], device=device),
+        keep - start,
         features,
         attention_mask=SparseMask.of(mask[None, None]) if device.type == "cpu" else mask[None, None].to(device),
-        position_ids=torch.tensor([pack.depths], device=device) + offset,
+        position_ids=torch.tensor([pack.depths[start:]], device=device) + offset,
         use_cache=cache is not None,
         **{_cache_argument(model): cache},
     )
-    return logits.view(*answers.shape, -1), states
+    if cache is not None:
+        cache.filled = True
+    return logits[0], states
 
 
 def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:

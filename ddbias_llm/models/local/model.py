@@ -20,6 +20,7 @@ from ddbias_llm.models.local.encoding import Encoder, Request
 from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, named_views, run_packed, run_plain
 from ddbias_llm.models.local.numbers import NumberTrie
 from ddbias_llm.models.local.packing import Budget
+from ddbias_llm.models.local.pruning import pruning_of
 from ddbias_llm.models.local.writer import LocalWriter
 from ddbias_llm.models.prompts.wording import Wording
 from ddbias_llm.models.replying import ReplySettings
@@ -28,6 +29,8 @@ from ddbias_llm.models.replying import ReplySettings
 CPU_PACK_TOKENS = 384
 GPU_PACK_TOKENS = 4096
 SMALL_JOB_QUERIES = 64  # such jobs, as neighbourhoods make, have too few packs to share out, and are mapped whole
+# Pruning takes a second pass, which pays only where a pack holds many queries, and each has many branches.
+PRUNED_QUERY_TOKENS, PRUNED_BRANCHES = 96, 8
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -47,7 +50,7 @@ class LocalModel:
             )
         self._pack_tokens = CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS
         self._halvings = 0
-        self.map: Callable[..., Iterator[Any]] = map  # over forward passes
+        self.tuned = False
         self.rounding = ROUNDING["half" if model.dtype.itemsize < 4 else "float32"]
 
     @cached_property
@@ -68,18 +71,22 @@ class LocalModel:
         spans = (getattr(self.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         return min([self.window, *(span for span in spans if span and layers != {"full_attention"})])
 
+    @property
+    def map(self) -> Callable[..., Iterator[Any]]:
+        """Over forward passes."""
+        return side_by_side if self.tuned else map
+
     def tune(self, int8: bool) -> None:
         """Change the model for faster products on a CPU, where that is known to leave it working."""
-        if tunable(self.model):
+        if tunable(self.model, int8):
             self.packed_reach  # noqa: B018  decided before rounding can blur the comparison
             if tune_products(self.model, int8):
-                self.map = side_by_side
-                self.rounding = ROUNDING["int8" if int8 else "float32"]
+                self.tuned = True
+                self.rounding = ROUNDING["int8"] if int8 else self.rounding
                 return
         if int8:
             raise InputError(
-                "dtype='int8' needs an x86 CPU, a PyTorch with oneDNN, and float32 weights of one of "
-                f"{', '.join(ARCHITECTURES)}."
+                f"dtype='int8' needs an x86 CPU, and float32 weights of one of {', '.join(ARCHITECTURES)}."
             )
 
     def refresh(self) -> None:
@@ -102,10 +109,7 @@ class LocalModel:
     ) -> Iterator[Scored]:
         """Score each request once, in batches of any order. They are halved, for good, if memory runs out."""
         self.check_tokens(max(request.prefix + request.body) for request in requests)
-        reach = self.packed_reach - max(map(len, trie.branches))
-        packable = [len(request.prefix) + len(request.body) <= reach for request in requests]
-        for path, packed in ((partial(run_packed, map_packs=self.map), True), (run_plain, False)):
-            waiting = {index for index, fits in enumerate(packable) if fits == packed}
+        for path, waiting in self._paths(requests, trie):
             while waiting:
                 chosen = sorted(waiting)
                 budget = Budget(max(1, self._pack_tokens >> self._halvings), batch_size or len(requests))
@@ -125,6 +129,20 @@ class LocalModel:
                         ) from error
                 self._halvings += 1
                 torch.cuda.empty_cache()  # only here, once the error has let go of the failed pass's tensors
+
+    def _paths(
+        self, requests: Sequence[Request], trie: NumberTrie
+    ) -> Iterator[tuple[Callable[..., Iterator[Scored]], set[int]]]:
+        """Each way to run, and the requests that take it. That depends on no other request."""
+        reach, packed = self.packed_reach - max(map(len, trie.branches)), partial(run_packed, map_packs=self.map)
+        plain = {index for index, one in enumerate(requests) if len(one.prefix) + len(one.body) > reach}
+        rest = set(range(len(requests))) - plain
+        if self.tuned and len(trie.branches) >= PRUNED_BRANCHES:
+            short = {index for index in rest if len(requests[index].body) <= PRUNED_QUERY_TOKENS}
+            rest -= short
+            yield partial(packed, pruning=pruning_of(trie)), short
+        yield packed, rest
+        yield run_plain, plain
 
     def check_tokens(self, tokens: Iterable[int]) -> None:
         if (highest := max(tokens, default=0)) >= self._rows:

@@ -46,23 +46,23 @@ class NumberTrie:
         self.scale = scale
         lead = "" if stem[-1:].isspace() else " "
         base = _before_number(tokenizer, stem + lead, stem)
-        spellings = _spell(tokenizer, scale, stem, base)
+        self.spellings = spellings = _spell(tokenizer, scale, stem, base)
         # Appending `probe` to a prompt and dropping its tokens again gives the prompt as a whole-string tokenizer
         # would see it, however its last characters merge.
         self.probe = lead + "0"
         self.probe_length = len(_encode(tokenizer, stem + self.probe)) - len(base)
 
         paths = {spelling.tokens[:end] for spelling in spellings for end in range(1, len(spelling.tokens) + 1)}
-        edges = sorted(paths)
+        self.edges = edges = sorted(paths)
         self.branches: list[Tokens] = sorted({edge[:-1] for edge in edges})
         opening = _encode(tokenizer, stem + self.probe)[len(base) : -1]
         self.anchor = self.branches.index(opening) if opening in self.branches else 0
 
         edge_index = {edge: index for index, edge in enumerate(edges)}
         options = _options(tokenizer, scale, edges)
-        self._option_edge = torch.tensor([edge_index[edge] for edge, _, _ in options])
-        self._option_branch = torch.tensor([self.branches.index(edge[:-1]) for edge, _, _ in options])
-        self._option_token = torch.tensor([token for _, token, _ in options])
+        self.option_edge = torch.tensor([edge_index[edge] for edge, _, _ in options])
+        self.option_branch = torch.tensor([self.branches.index(edge[:-1]) for edge, _, _ in options])
+        self.option_token = torch.tensor([token for _, token, _ in options])
         self._option_excess = torch.tensor([excess for _, _, excess in options], dtype=torch.float64)
         self._on_path, self._place_value = _paths(tokenizer, spellings, edge_index)  # each [edges, spellings]
         self._stopping = _stopping(spellings)  # [spellings, spellings]
@@ -72,15 +72,14 @@ class NumberTrie:
     def select(self, logits: Tensor) -> Tensor:
         """Keep the log-probabilities that `read` needs: [queries, branches, vocabulary] -> [queries, options]."""
         logits = logits.float()
-        branch, token = self._option_branch.to(logits.device), self._option_token.to(logits.device)
-        totals = torch.cat([rows.logsumexp(-1) for rows in logits.flatten(0, 1).split(_NORMALISED_ROWS)])
-        return logits[:, branch, token] - totals.view(logits.shape[:2])[:, branch]
+        branch, token = self.option_branch.to(logits.device), self.option_token.to(logits.device)
+        return logits[:, branch, token] - normalisers(logits.flatten(0, 1)).view(logits.shape[:2])[:, branch]
 
     def read(self, log_probabilities: Tensor) -> Reading:
         option = log_probabilities.cpu().double().clamp(min=-200).exp()
         empty = option.new_zeros(len(option), len(self._on_path))
-        edge = empty.index_add(1, self._option_edge, option)
-        excess = empty.index_add(1, self._option_edge, option * self._option_excess) / edge
+        edge = empty.index_add(1, self.option_edge, option)
+        excess = empty.index_add(1, self.option_edge, option * self._option_excess) / edge
         reached = (edge.log() @ self._on_path).exp()
         stopped = (reached @ self._stopping).clamp(min=1e-300)
         mass = stopped.sum(1)
@@ -88,6 +87,11 @@ class NumberTrie:
         value = (self._value + excess @ self._place_value).clamp(self.scale.low, self.scale.high)
         shares = share.new_zeros(len(share), len(self.scale.numbers)).index_add(1, self._number, share)
         return Reading((share * value).sum(1), mass.clamp(max=1), shares)
+
+
+def normalisers(logits: Tensor) -> Tensor:
+    """What turns each row of logits into log-probabilities, when it is subtracted."""
+    return torch.cat([rows.logsumexp(-1) for rows in logits.split(_NORMALISED_ROWS)])
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -30,10 +30,14 @@ class Pack:
         self._nodes: dict[tuple[int, int], int] = {}  # by parent and token
         self.paths: list[list[int]] = []  # each prompt's nodes
         self.answers: list[list[int]] = []  # for each prompt, the node at which each branch ends
-        for prompt in prompts:
-            path = self._add(-1, prompt)
-            self.paths.append(path)
-            self.answers.append([self._add(path[-1], branch)[-1] if branch else path[-1] for branch in branches])
+        for number, prompt in enumerate(prompts):
+            self.paths.append(self._add(-1, prompt))
+            self.answers.append([self.follow(number, branch) for branch in branches])
+
+    def follow(self, prompt: int, branch: Tokens) -> int:
+        """The node at which a branch ends behind one of the prompts. It is added if it is new."""
+        end = self.paths[prompt][-1]
+        return [end, *self._add(end, branch)][-1]
 
     def ancestry(self) -> Flags:
         """[nodes, nodes]: a node sees itself and its ancestors."""

@@ -1,6 +1,7 @@
 """Where and in what precision a model runs."""
 
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import torch
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
-from ddbias_llm.models.local.cpu import products
+from ddbias_llm.models.local.cpu import int8, linear, products
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.loading import load_model
 from tests import tiny
@@ -26,8 +27,8 @@ def first_pass(make_pipe, model=None, **options):
 @on_x86
 @pytest.mark.parametrize("architecture", products.ARCHITECTURES)
 def test_faster_products_keep_the_numbers(make_pipe, tmp_path, architecture):
-    exact, folder = first_pass(make_pipe, tiny.model(architecture)), tiny.save(tmp_path, architecture)
-    assert products.PackedLinear in map(type, load_model(folder, device="cpu").model.modules())
+    exact, folder = first_pass(make_pipe, tiny.untuned(architecture)), tiny.save(tmp_path, architecture)
+    assert linear.PackedLinear in map(type, load_model(folder, device="cpu").model.modules())
     np.testing.assert_allclose(first_pass(make_pipe, folder, device="cpu"), exact, atol=1e-4)
     assert 1e-4 < np.abs(first_pass(make_pipe, folder, dtype="int8") - exact).mean() < 0.15 * exact.std()
 
@@ -52,13 +53,54 @@ def test_int8_rounds_each_token_by_itself_and_survives_a_huge_channel():
     weight, inputs = torch.randn(64, 96), torch.randn(1, 10, 96)
     inputs[..., 5] *= 50
     inputs[0, 0] *= 1000
-    linear = products.Int8Linear(weight, None)
-    torch.testing.assert_close(linear(inputs)[:, 1:], linear(inputs[:, 1:]))
-    assert ((linear(inputs) - inputs @ weight.T).norm(dim=-1) / (inputs @ weight.T).norm(dim=-1)).max() < 0.02
+    layer = int8.Int8Linear(weight, None)
+    torch.testing.assert_close(layer(inputs)[:, 1:], layer(inputs[:, 1:]))
+    assert ((layer(inputs) - inputs @ weight.T).norm(dim=-1) / (inputs @ weight.T).norm(dim=-1)).max() < 0.02
+
+
+@on_x86
+def test_bfloat16_is_tuned_too(make_pipe, model_folder):
+    assert load_model(model_folder, device="cpu", dtype="bfloat16").tuned
+    tuned = first_pass(make_pipe, model_folder, device="cpu", dtype="bfloat16")
+    np.testing.assert_allclose(tuned, first_pass(make_pipe, tiny.untuned().bfloat16()), atol=0.03)
+
+
+@pytest.fixture
+def forget_the_cpu():
+    def forget():
+        linear.can_pack.cache_clear()
+        int8.exact_levels.cache_clear()
+
+    yield forget
+    forget()
+
+
+@on_x86
+def test_public_operators_stand_in_for_missing_private_ones(make_pipe, tmp_path, monkeypatch, forget_the_cpu):
+    folder = tiny.save(tmp_path, "gpt2")
+    exact, rounded = first_pass(make_pipe, folder, device="cpu"), make_pipe(folder, dtype="int8")
+    before = rounded.predict(TEXTS)
+    for namespace in ("mkldnn", "onednn"):
+        monkeypatch.setattr(torch.ops, namespace, object())
+    forget_the_cpu()
+    assert linear.PackedLinear not in map(type, load_model(folder, device="cpu").model.modules())
+    np.testing.assert_allclose(first_pass(make_pipe, folder, device="cpu"), exact, atol=1e-4)
+    with pytest.warns(UserWarning, match="saves memory and no time"):
+        assert 1e-4 < np.abs(first_pass(make_pipe, folder, dtype="int8") - exact).mean() < 0.15 * exact.std()
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(rounded)).predict(TEXTS), before, atol=0.02)
+
+
+@on_x86
+def test_weights_get_all_8_bits_where_the_cpu_adds_them_exactly(monkeypatch, forget_the_cpu):
+    weight, inputs = torch.full((64, 64), 127, dtype=torch.int8), torch.full((32, 64), 255, dtype=torch.uint8)
+    assert int8._product(weight, torch.ones(64))(inputs).unique().tolist() == [64 * 127 * 127]
+    monkeypatch.setattr(int8, "_in_integers", int8._in_floats)  # as exact as VNNI
+    forget_the_cpu()
+    assert int8.Int8Linear(torch.randn(8, 32), None)._levels.abs().max() == 127
 
 
 def test_int8_is_refused_where_it_is_untested(tmp_path):
-    with pytest.raises(InputError, match="an architecture among llama"):
+    with pytest.raises(InputError, match="one of llama"):
         load_model(tiny.save(tmp_path, "mamba"), dtype="int8")
 
 
@@ -130,7 +172,7 @@ def two_threads():
 def test_passes_side_by_side_keep_the_numbers(make_pipe, tmp_path, architecture, passes, two_threads):
     pipes = (
         make_pipe(model, first_pass=passes[0], second_pass=passes[1], batch_size=2, **options)
-        for model, options in ((tiny.save(tmp_path, architecture), {"device": "cpu"}), (tiny.model(architecture), {}))
+        for model, options in ((tiny.save(tmp_path, architecture), {"device": "cpu"}), (tiny.untuned(architecture), {}))
     )
     tuned, exact = (pipe.fit(tiny.TEXTS[30:46], tiny.LABELS[30:46]).predict(TEXTS) for pipe in pipes)
     np.testing.assert_allclose(tuned, exact, atol=1e-3)
@@ -140,10 +182,11 @@ def test_lanes_share_the_threads_and_give_them_back(two_threads):
     together = threading.Barrier(2, timeout=10)
 
     def look(item):
-        together.wait()
+        if item < 8:
+            together.wait()
         return item, torch.get_num_threads(), torch.is_grad_enabled()
 
-    assert list(side_by_side(look, range(8))) == [(item, 1, False) for item in range(8)]
+    assert list(side_by_side(look, range(9))) == [*((item, 1, False) for item in range(8)), (8, 2, True)]
     with ThreadPoolExecutor(1) as new:
         assert torch.get_num_threads() == new.submit(torch.get_num_threads).result() == 2
 

@@ -49,11 +49,12 @@ def features(local, examples, queries, ends):
     return rows[np.concatenate([batch.queries for batch in batches]).argsort()]
 
 
-def check(local, examples, queries, ends=(1, 10)):
+def check(local, examples, queries, ends=(1, 10), model=None):
     output, packed_features = predict(local, examples, queries, ends), features(local, examples, queries, ends)
     shown = "".join(f"Review: {text}\nStars: {label}\n\n" for text, label in examples)
     numbers = range(ends[0], ends[1] + 1)
-    expected = [reference(local.model, local.tokenizer, f"{shown}Review: {q}\nStars:", numbers) for q in queries]
+    model = model or local.model
+    expected = [reference(model, local.tokenizer, f"{shown}Review: {q}\nStars:", numbers) for q in queries]
     np.testing.assert_allclose(output.values[0], [value for value, _ in expected], atol=1e-4)
     np.testing.assert_allclose(output.confidence[0], [mass for _, mass in expected], rtol=1e-3)
     local.packed_reach = 0
@@ -65,10 +66,10 @@ def check(local, examples, queries, ends=(1, 10)):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 @pytest.mark.parametrize("examples", [[], EXAMPLES], ids=["alone", "behind examples"])
 def test_tiny_architectures(architecture, examples):
-    local = load_model(tiny.model(architecture), tokenizer=tiny.tokenizer())
+    local = load_model(model := tiny.model(architecture), tokenizer=tiny.tokenizer())
     window = tiny.ARCHITECTURES[architecture].get("sliding_window", 2048)
     assert local.packed_reach == (0 if architecture in PLAIN_ONLY else window)
-    check(local, examples, QUERIES)
+    check(local, examples, QUERIES, model=model)
 
 
 def test_the_sliding_window_case_would_go_wrong_if_packed():
@@ -101,7 +102,7 @@ def test_accelerators(device):
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])
 def test_deep_tries_agree_between_batch_sizes_and_paths(architecture):
-    local = load_model(tiny.model(architecture), tokenizer=tiny.tokenizer())
+    local = load_model(tiny.untuned(architecture), tokenizer=tiny.tokenizer())
     whole = predict(local, EXAMPLES, QUERIES, (0, 100_000)).values
     local.packed_reach = 0
     np.testing.assert_allclose(predict(local, EXAMPLES, QUERIES, (0, 100_000), batch_size=1).values, whole, rtol=1e-4)

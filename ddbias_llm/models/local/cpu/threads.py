@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 WORKERS = 2
-MIN_ITEMS = 6  # with fewer, the worker that is idle at the end costs more than the two gain
+MIN_ITEMS = 3
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,16 +24,18 @@ def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> I
     if threads % WORKERS or len(items) < MIN_ITEMS or current_thread().name.startswith(__name__):
         yield from map(function, items)
         return
+    paired = (len(items) - 1) // WORKERS * WORKERS  # the last is often small, and would leave a worker idle
     with ThreadPoolExecutor(WORKERS, thread_name_prefix=__name__) as pool:
         ready = Barrier(WORKERS)  # so that each thread takes one of these tasks
         list(pool.map(_set_up, [threads // WORKERS] * WORKERS, [ready] * WORKERS))
         torch.set_num_threads(threads)  # a thread's count is its own, but the last one set is also the default
         running: deque[Future[Result]] = deque()
-        for item in items:
+        for item in items[:paired]:
             running.append(pool.submit(function, item))
             if len(running) > WORKERS:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
+    yield from map(function, items[paired:])
 
 
 def _set_up(threads: int, ready: Barrier) -> None:
