@@ -35,8 +35,19 @@ def main(
         write_sheet(folder / "clean.csv", CLEAN, systems=CLEAN // LABELS_EACH)
         scale = ["--scale", "1", "5", "--score-column", "judge"]
         timed([*DDBIAS, "fit", "--clean", "clean.csv", *scale, "--save", "fit"], folder)
-        predict = [*DDBIAS, "predict", "--fitted", "fit", "--input", "rows.csv", "--output", "out.csv"]
-        audit = [*DDBIAS, "audit", "rows.csv", *scale, "--system-column", "system", "--group-column", "group"]
+        predict = [
+            *DDBIAS,
+            "predict",
+            "--fitted",
+            "fit",
+            "--score-column",
+            "judge",
+            "--input",
+            "rows.csv",
+            "--output",
+            "out.csv",
+        ]
+        audit = [*DDBIAS, "audit", "rows.csv", *scale, "--system-column", "system", "--group", "group"]
         for count, systems in ((1200, 12), (rows // 10, 50), (rows, 50)):
             write_sheet(folder / "rows.csv", count, systems)
             commands = {"predict": predict, "pandas": [sys.executable, "-c", COPY], "audit": audit}

@@ -8,7 +8,7 @@ from ddbias_llm.core.learner import Array, Flags, Indices, Output
 from ddbias_llm.errors import InputError
 
 FAR = 1.25  # in squared distance
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 128
 
 
 class Geometry:
@@ -27,7 +27,7 @@ class Geometry:
         distances = []
         for view, centre, clean, norms in zip(views_of(output), self._centres, self._clean, self._norms, strict=True):
             view = view - centre
-            squared = (view**2).sum(-1)[..., None] + norms - 2 * view @ clean.mT
+            squared = np.vecdot(view, view)[..., None] + norms - 2 * (view @ clean.mT)
             unit = 2 * norms.mean(-1, keepdims=True)
             distances.append(np.divide(squared.clip(min=0), unit, out=np.zeros_like(squared), where=unit > 1e-18))
         return np.stack(distances)

@@ -57,7 +57,7 @@ class Rows:
             context = [unicodedata.normalize("NFC", text).replace("\r\n", "\n") for text in context]  # it is a category
         if covariates is not None:
             covariates = as_table(covariates, "covariates", len(texts)).set_axis(items.index)
-        names = [name if isinstance(name, int | str) else str(name) for name in items.index.tolist()]
+        names = [name if isinstance(name, (int, str)) else str(name) for name in items.index.tolist()]
         return cls(texts, names, scores, context, covariates)
 
     @classmethod
@@ -92,7 +92,7 @@ class Rows:
         return Rows(self.texts, self.names).digests
 
     def take(self, indices: Indices) -> "Rows":
-        texts, names = ([values[index] for index in indices] for values in (self.texts, self.names))
+        texts, names = (list(map(own.__getitem__, np.asarray(indices).tolist())) for own in (self.texts, self.names))
         scores, covariates = (None if one is None else one.iloc[indices] for one in (self.scores, self.covariates))
         return Rows(texts, names, scores, self.context and [self.context[index] for index in indices], covariates)
 
@@ -104,7 +104,9 @@ def as_items(values: Any, what: str) -> pd.Series:
             raise InputError(f"The columns of {what} differ in length; give each a value for every row.")
         values = pd.DataFrame(values)
     if isinstance(values, pd.DataFrame):
-        return pd.Series(values.to_dict("records"), index=values.index, dtype=object)
+        names, columns = list(values), (column.tolist() for _, column in values.items())
+        rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return pd.Series(rows or [{}] * len(values), index=values.index, dtype=object)
     if isinstance(values, pd.Series):
         return values.astype(object)
     if isinstance(values, str | Mapping | Prompt):
@@ -117,7 +119,12 @@ def as_items(values: Any, what: str) -> pd.Series:
 
 
 def as_rows(items: pd.Series, fields: Sequence[str]) -> list[Row]:
-    return [_as_row(item, fields, name) for name, item in items.items()]
+    given, names = items.tolist(), items.index.tolist()
+    if set(map(type, given)) == {dict} and all(field in item for field in fields for item in given):
+        columns: Iterable[Sequence[Any]] = ([item[field] for item in given] for field in fields)
+    else:
+        columns = zip(*(_values(item, fields, name) for name, item in zip(names, given, strict=True)), strict=True)
+    return list(zip(*(_as_field(column, names) for column in columns), strict=True))
 
 
 def as_inputs(rows: Iterable[Row]) -> Inputs:
@@ -126,7 +133,7 @@ def as_inputs(rows: Iterable[Row]) -> Inputs:
 
 
 def is_blank(row: Row) -> bool:
-    return not any(value.strip() for value in row)
+    return not any(map(str.strip, row))
 
 
 def text_key(row: Row) -> Row:
@@ -226,7 +233,7 @@ def check_filled(rows: Sequence[Row], names: Sequence[Any], what: str) -> None:
         raise InputError(f"The {what} have no text in {name_rows(blank)}; fill it in or remove the row.")
 
 
-def _as_row(item: Any, fields: Sequence[str], name: Any) -> Row:
+def _values(item: Any, fields: Sequence[str], name: Any) -> list[Any]:
     if isinstance(item, Mapping | pd.Series):
         if missing := [field for field in fields if field not in item]:
             raise InputError(
@@ -240,15 +247,25 @@ def _as_row(item: Any, fields: Sequence[str], name: Any) -> Row:
             f"The prompt names the fields {list(fields)}, but row {name} has {len(values)} value(s); "
             "pass dicts or a DataFrame with those fields."
         )
-    if any(isinstance(value, bytes) for value in values):
+    return values
+
+
+def _as_field(values: Sequence[Any], names: Sequence[Any]) -> list[str]:
+    if any(issubclass(kind, bytes) for kind in set(map(type, values))):
+        name = next(name for name, value in zip(names, values, strict=True) if isinstance(value, bytes))
         raise InputError(f"Row {name} holds bytes; decode them to text first.")
-    row = tuple(map(as_text, values))
-    if (length := max(map(len, row))) > MAX_TEXT_CHARACTERS:
-        raise InputError(f"The text in row {name} has {length:,} characters; the limit is {MAX_TEXT_CHARACTERS:,}.")
-    return row
+    texts = list(map(as_text, values))
+    if len(longest := max(texts, key=len)) > MAX_TEXT_CHARACTERS:
+        name = names[texts.index(longest)]
+        raise InputError(
+            f"The text in row {name} has {len(longest):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}."
+        )
+    return texts
 
 
 def as_text(value: Any) -> str:
+    if type(value) is str and value.isascii():
+        return value
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, float | np.floating):

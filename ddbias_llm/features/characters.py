@@ -2,8 +2,9 @@
 
 import unicodedata
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from itertools import pairwise
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +31,7 @@ _UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x3040, 0x9F
 _LAST_LISTED = 0x20000  # an ideograph, as nearly all later characters are
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _ROW_BITS = np.uint64(24)
-_PART_CHARACTERS = 200_000
+_PART_CHARACTERS = 100_000
 
 
 class Characters:
@@ -40,10 +41,10 @@ class Characters:
         texts = [normalised(text) for text in texts]
         self.lengths = np.array([len(text) for text in texts])
         points = np.frombuffer((" ".join(texts) + " ").encode("utf-32-le"), dtype=np.uint32)
-        kinds, lower = _tables()
-        listed = np.minimum(points, _LAST_LISTED)
-        self.kinds, self._lower = kinds[listed], lower[listed] + (points - listed)
-        self.rows = np.repeat(np.arange(len(texts)), self.lengths + 1)
+        listed = np.minimum(points, _LAST_LISTED).astype(np.intp)
+        kinds, to_lower = _tables(int(listed.max()).bit_length())
+        self.kinds, self._lower = kinds.take(listed), (points + to_lower.take(listed)).astype(np.uint64)
+        self.rows, self.ends = np.repeat(np.arange(len(texts)), self.lengths + 1), np.cumsum(self.lengths + 1)
 
     def count(self, rows: Indices) -> Indices:
         """How often each text occurs among the `rows`."""
@@ -53,32 +54,41 @@ class Characters:
         """The same for each of `width` bins, [texts, width]."""
         return np.bincount(rows * width + bins, minlength=len(self.lengths) * width).reshape(-1, width)
 
-    def grams(self, size: int) -> tuple[Indices, Hashes]:
-        """The text and the hash of every run of so many characters, in lower case."""
-        return _runs(self.rows, self._lower.astype(np.uint64), size)
+    def count_grams(self, size: int, bits: int) -> Indices:
+        """For each text, how many of its runs of so many characters have each hash, in lower case: [texts, 2**bits]."""
+        hashes, rows = _runs(self._lower, size), self.rows << bits
+        bins, everything = rows[: len(hashes)], len(self.lengths) << bits
+        bins += np.right_shift(hashes, np.uint64(64 - bits), out=hashes).view(np.int64)
+        straddling = (self.ends[:, None] - np.arange(1, size)).ravel()
+        bins[straddling[(straddling >= 0) & (straddling < len(bins))]] = everything
+        return np.bincount(bins, minlength=everything + 1)[:everything].reshape(len(self.lengths), -1)
 
     def phrases(self, size: int) -> tuple[Indices, Hashes]:
-        """The same for every run of so many words."""
-        return _runs(*self._words, size)
+        """The text and the hash of every run of so many words."""
+        rows, hashes = self._words[0], _runs(self._words[1], size)
+        whole = rows[: len(hashes)] == rows[size - 1 :]
+        return rows[: len(hashes)][whole], hashes[whole]
 
     def distinct_phrases(self, size: int) -> tuple[Indices, Hashes]:
         """Each once for each text. `keys` takes these hashes for the whole ones."""
         ordered = np.sort(keys(*self.phrases(size)))
-        distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]][: len(ordered)]]
+        distinct = ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(ordered)]]
         return (distinct >> (np.uint64(64) - _ROW_BITS)).astype(np.int64), distinct << _ROW_BITS
 
     def are(self, *kinds: str) -> Flags:
-        return np.isin(np.arange(len(KINDS)), [KINDS.index(kind) for kind in kinds])[self.kinds]
+        return reduce(or_, (self.kinds == KINDS.index(kind) for kind in kinds))
 
     @cached_property
     def _words(self) -> tuple[Indices, Hashes]:
         joining, alone = self.are("letter", "capital", "digit"), self.are("ideograph")
         inside = np.flatnonzero(joining | alone)
-        opens = (alone | ~np.r_[False, joining[:-1]])[inside]
-        starts = np.flatnonzero(opens)
-        place = np.arange(len(inside)) - starts[np.cumsum(opens) - 1]
-        mixed = (self._lower[inside].astype(np.uint64) + (place.astype(np.uint64) << np.uint64(21))) * _MULTIPLIER
-        return self.rows[inside[starts]], np.add.reduceat((mixed ^ mixed >> np.uint64(29)) * _MULTIPLIER, starts)
+        starts = np.flatnonzero((alone | ~np.concatenate([[False], joining[:-1]])).take(inside))
+        place = np.arange(len(inside)) - np.repeat(starts, np.diff(starts, append=len(inside)))
+        mixed = self._lower.take(inside)
+        mixed += place.view(np.uint64) << np.uint64(21)
+        mixed *= _MULTIPLIER
+        mixed ^= mixed >> np.uint64(29)
+        return self.rows[inside[starts]], np.add.reduceat(mixed, starts) * _MULTIPLIER
 
 
 def normalised(text: str) -> str:
@@ -92,30 +102,29 @@ def keys(rows: Indices, hashes: Hashes) -> Hashes:
 
 def in_parts(*columns: Sequence[str]) -> list[slice]:
     """Of the rows, each with few enough characters to stay in the processor's cache."""
-    sizes = np.cumsum([sum(map(len, row)) + 1 for row in zip(*columns, strict=True)])
+    sizes = np.cumsum(np.sum([list(map(len, column)) for column in columns], axis=0, dtype=int) + 1)
     ends = [0, *np.flatnonzero(np.diff(sizes // _PART_CHARACTERS)) + 1, len(sizes)]
     return [slice(*pair) for pair in pairwise(ends)]
 
 
-def _runs(rows: Indices, items: Hashes, size: int) -> tuple[Indices, Hashes]:
+def _runs(items: Hashes, size: int) -> Hashes:
     count = max(len(items) - size + 1, 0)
-    hashes = np.zeros(count, dtype=np.uint64)
-    for offset in range(size):
+    hashes = items[:count] * _MULTIPLIER
+    for offset in range(1, size):
         hashes += items[offset : offset + count]
         hashes *= _MULTIPLIER
-    whole = rows[:count] == rows[size - 1 :]
-    return rows[:count][whole], hashes[whole]
+    return hashes
 
 
 @cache
-def _tables() -> tuple[NDArray[np.uint8], NDArray[np.uint32]]:
-    """The kind of each code point, and its lower case."""
-    characters = list(map(chr, range(_LAST_LISTED + 1)))
+def _tables(bits: int) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
+    """The kind of each code point of up to so many `bits`, and how far off its lower case is."""
+    characters = list(map(chr, range(min(1 << bits, _LAST_LISTED + 1))))
     categories = list(map(unicodedata.category, characters))
     numbers = {one: KINDS.index(_BY_CATEGORY.get(one) or _BY_CLASS.get(one[0], "symbol")) for one in set(categories)}
     kinds = np.array([numbers[category] for category in categories], dtype=np.uint8)
     for first, last in (*_UNSPACED, (_LAST_LISTED, _LAST_LISTED)):
         kinds[first : last + 1][kinds[first : last + 1] == KINDS.index("letter")] = KINDS.index("ideograph")
     for kind, members in _NAMED.items():
-        kinds[list(map(ord, members))] = KINDS.index(kind)
-    return kinds, np.array([ord(character.lower()[0]) for character in characters], dtype=np.uint32)
+        kinds[[point for point in map(ord, members) if point < len(kinds)]] = KINDS.index(kind)
+    return kinds, np.array([ord(one.lower()[0]) - ord(one) for one in characters], dtype=np.int32)

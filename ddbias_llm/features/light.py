@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import iadd
 
 import numpy as np
 
@@ -44,11 +46,9 @@ class Light(Featurizer):
     def _of(self, texts: Characters) -> dict[str, Array]:
         vocabulary, bits = texts.count(texts.distinct_phrases(1)[0]), self.settings.bits
         style = _style(texts, vocabulary)
-        grams = [texts.grams(size) for size in self.settings.grams]
+        counts = reduce(iadd, (texts.count_grams(size, bits) for size in self.settings.grams))
         if (single := texts.lengths == 1).any():  # too short for any longer run
-            owners, pairs = texts.grams(2)
-            grams.append((owners[single[owners]], pairs[single[owners]]))
-        counts = sum(texts.count_by(rows, (hashes >> (64 - bits)).view(np.int64), 2**bits) for rows, hashes in grams)
+            counts[single] += texts.count_grams(2, bits)[single]
         return {
             "length": np.stack([np.log1p(texts.lengths), np.sqrt(texts.lengths), np.log1p(vocabulary)], axis=1),
             "style": np.stack([style[name] for name in self.settings.style], axis=1),
@@ -61,14 +61,14 @@ def _style(texts: Characters, vocabulary: Indices) -> dict[str, Array]:
     words, length = texts.count(texts.phrases(1)[0]), texts.lengths.clip(min=1)
     letters = counts["letter"] + counts["capital"] + counts["digit"] + counts["ideograph"]
     sentences = counts["stop"] + counts["question"] + counts["exclamation"]
-    items = np.r_[False, texts.are("line")[:-1]] & texts.are("dash", "markup", "digit")
+    items = texts.are("line")[:-1] & texts.are("dash", "markup", "digit")[1:]
     closing = texts.are("stop", "question", "exclamation", "quote", "bracket")
     return {
         "word variety": vocabulary / words.clip(min=1),
         "pair variety": texts.count(texts.distinct_phrases(2)[0]) / (words - 1).clip(min=1),
         "word length": np.log1p(letters / words.clip(min=1)),
         "sentence length": np.log1p(words / sentences.clip(min=1)),
-        "list items": np.sqrt(texts.count(texts.rows[items]) / length),
-        "finished": 1.0 * closing[np.cumsum(texts.lengths + 1) - 2],
+        "list items": np.sqrt(texts.count(texts.rows[1:][items]) / length),
+        "finished": 1.0 * closing[texts.ends - 2],
         **{kind: np.sqrt(counts[kind] / length) for kind in _RATED},
     }

@@ -92,9 +92,9 @@ def _results(
     pipe: DDbiasPipeline, queries: Queries, level: float, processes: Processes, skip: int
 ) -> Iterator[tuple[Table, Array]]:
     """Each part with all its results, of which this process computes its share."""
-    # Examples in a prompt are read anew for each part, which larger parts make up for.
+    # Examples in a prompt are read anew for each part, and without a model a part's upkeep is most of its cost.
     shows_examples = hasattr(pipe, "weights_") and (pipe.first_pass == "context" or pipe.weights_["prompt"])
-    rows = CHUNK_ROWS if shows_examples else PART_ROWS
+    rows = CHUNK_ROWS if shows_examples or (pipe.model is None and pipe.embedder is None) else PART_ROWS
     with progress("Predicting", initial=skip, total=queries.count, unit="row", disable=not processes.leader) as bar:
         for part in queries.parts(rows * processes.size, skip):
             own = replace(part, cells=part.cells.iloc[processes.share(len(part.cells))])

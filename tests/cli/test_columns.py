@@ -27,7 +27,7 @@ CLEAN, NEW = ROWS[:30], ROWS[30:].sort_values("system")  # so that the last part
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job, "PART_ROWS", 8)
+    monkeypatch.setattr(job, "CHUNK_ROWS", 8)
     CLEAN.to_csv("clean.csv", index=False)
     NEW.to_csv("new.csv", index=False)
 

@@ -12,6 +12,7 @@ import numpy as np
 from ddbias_llm.core.learner import Array
 
 MAX_ANCHORS = 400
+ROWS_AT_ONCE = 128  # whose differences stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Smooth:
         centre = chosen.mean(0, dtype=float)
         anchors = (chosen - centre).astype(np.result_type(block, np.float32))
         reach = max(2 * width * float((anchors.astype(float) ** 2).sum(1).mean()), 1e-12)
-        kernel = _rbf(chosen - centre, anchors, reach)
+        kernel = _rbf(chosen - centre, anchors.astype(float), reach)
         mean = kernel.mean(0)
         values, vectors = np.linalg.eigh(width * (kernel - mean - mean[:, None] + mean.mean()))
         kept = values > 1e-5 * len(values)
@@ -84,13 +85,14 @@ class Smooth:
         return cls(centre, anchors, reach, mean, np.ascontiguousarray(projection))  # as when it is loaded
 
     def __call__(self, block: Array) -> Array:
-        return (_rbf(block - self.centre, self.anchors, self.reach) - self.mean) @ self.projection
+        anchors, parts = self.anchors.astype(float), np.array_split(block, 1 + len(block) // ROWS_AT_ONCE)
+        kernel = np.concatenate([_rbf(rows - self.centre, anchors, self.reach) for rows in parts])
+        return (kernel - self.mean) @ self.projection
 
 
 Basis = Line | Levels | Smooth
 
 
 def _rbf(rows: Array, anchors: Array, reach: float) -> Array:
-    anchors = anchors.astype(float)
-    squared = np.einsum("ij,ij->i", rows, rows)[:, None] + (anchors**2).sum(1) - 2 * rows @ anchors.T
+    squared = np.vecdot(rows, rows)[:, None] + np.vecdot(anchors, anchors) - 2 * (rows @ anchors.T)
     return np.exp(-squared.clip(min=0) / reach)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import pandas as pd
@@ -69,19 +68,17 @@ def open_delimited(text: TextFile, columns: Sequence[str]) -> TableFile:
 def write_delimited(
     frames: Iterable[pd.DataFrame], file: BinaryIO, delimiter: str, escape_formulas: bool = False
 ) -> None:
-    # Python's writer quotes a line break only if it occurs in the terminator, so that holds both kinds until here.
-    lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n".encode(errors="backslashreplace")))
-    writer, live = csv.writer(lines, delimiter=delimiter, lineterminator="\r\n"), MarkedRows()
+    live = MarkedRows()
     for index, frame in enumerate(frames):
         if not index:
-            writer.writerow(map(_escaped, frame) if escape_formulas else frame)
+            file.write(_lines([[_escaped(name) if escape_formulas else name] for name in frame], delimiter))
         columns = [flattened(column) for _, column in frame.items()]
         formulas = {at: _formulas(columns[at]) for at, kind in enumerate(frame.dtypes) if kind.kind not in "fiub"}
         if escape_formulas:
             columns = [list(map(_escaped, cells)) if formulas.get(at) else cells for at, cells in enumerate(columns)]
         else:
             live.add(frame.index[sorted({row for rows in formulas.values() for row in rows})])
-        writer.writerows(zip(*columns, strict=True))
+        file.write(_lines(columns, delimiter))
         file.flush()
     if live.count:
         warn(
@@ -92,6 +89,18 @@ def write_delimited(
 
 def unescaped(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
+def _lines(columns: list[list[Any]], delimiter: str) -> bytes:
+    """What Python's writer would give. That goes character by character, which is slow for long texts."""
+
+    def spelled(cell: Any) -> str:
+        text = "" if cell is None else str(cell)
+        special = delimiter in text or '"' in text or "\n" in text or "\r" in text
+        return '"' + text.replace('"', '""') + '"' if special else text
+
+    rows = zip(*(map(spelled, cells) for cells in columns), strict=True)
+    return "".join([(delimiter.join(row) or '""') + "\n" for row in rows]).encode(errors="backslashreplace")
 
 
 def _escaped(cell: Any) -> Any:

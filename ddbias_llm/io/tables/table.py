@@ -8,6 +8,7 @@ from operator import length_hint
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ddbias_llm.data.replies import MISSING
@@ -43,8 +44,9 @@ class Table:
 
     def column(self, name: str) -> pd.Series:
         """Found whatever its header's case and outer spaces, and given as text."""
+        cells = self.cells_of(name).tolist()
         try:
-            texts = [as_text(cell.decode() if isinstance(cell, bytes) else cell) for cell in self.cells_of(name)]
+            texts = [as_text(cell.decode() if isinstance(cell, bytes) else cell) for cell in cells]
         except UnicodeError as error:
             raise InputError(f"{self.path}: the column {name!r} holds bytes that are not UTF-8 text.") from error
         return pd.Series(texts, self.cells.index, str, name)
@@ -81,7 +83,9 @@ class Table:
         """The decimal marks that some cell of a column uses beyond doubt, and `WORDS` if some cell is no numeral."""
         cells, doubtful = self._numerals(name)
         marks = {mark for mark in ",." if cells[~doubtful].str.fullmatch(rf"[+-]?\d*[{mark}]\d+").any()}
-        plain = (cells.str.fullmatch(_NUMBER) | (cells == "")).all() and Percent not in map(type, self.cells_of(name))
+        plain = (cells.str.fullmatch(_NUMBER) | (cells == "")).all() and Percent not in map(
+            type, self.cells_of(name).tolist()
+        )
         return marks if plain else marks | {WORDS}
 
     def answers(self, name: str, marks: set[str] | None = None) -> pd.Series:
@@ -135,8 +139,8 @@ class Table:
         """The cells as text, and which of them could have a thousands separator."""
         cells = self.column(name).str.strip().str.replace("\N{MINUS SIGN}", "-")
         cells = cells.mask(cells.str.upper().isin(MISSING), "")
-        written = self.cells_of(name).map(lambda cell: isinstance(cell, str)).astype(bool)
-        return cells, written & cells.str.fullmatch(_GROUPED)
+        written = [isinstance(cell, str) for cell in self.cells_of(name).tolist()]
+        return cells, cells.str.fullmatch(_GROUPED) & np.array(written, bool)
 
 
 @dataclass(frozen=True)
