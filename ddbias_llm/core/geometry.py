@@ -9,6 +9,7 @@ from ddbias_llm.errors import InputError
 
 FAR = 1.25  # in squared distance
 ROWS_AT_ONCE = 128
+FIRST_TRIED = 32  # clean examples, of which one is near enough to most queries
 
 
 class Geometry:
@@ -22,12 +23,12 @@ class Geometry:
         self._clean = [view - centre for view, centre in zip(views_of(clean), self._centres, strict=True)]
         self._norms = [(view**2).sum(-1)[:, None, :] for view in self._clean]
 
-    def distances(self, output: Output) -> Array:
-        """[views, batch, m, n]"""
+    def distances(self, output: Output, first: int | None = None) -> Array:
+        """[views, batch, m, n], or to only so many `first` clean examples."""
         distances = []
         for view, centre, clean, norms in zip(views_of(output), self._centres, self._clean, self._norms, strict=True):
             view = view - centre
-            squared = np.vecdot(view, view)[..., None] + norms - 2 * (view @ clean.mT)
+            squared = np.vecdot(view, view)[..., None] + norms[..., :first] - 2 * (view @ clean[:, :first].mT)
             unit = 2 * norms.mean(-1, keepdims=True)
             distances.append(np.divide(squared.clip(min=0), unit, out=np.zeros_like(squared), where=unit > 1e-18))
         return np.stack(distances)
@@ -40,21 +41,23 @@ class Reach:
     """
 
     def __init__(self, clean: Output, groups: Indices) -> None:
-        self._geometry = Geometry(_last_view(clean))
-        apart = np.hstack(
-            [np.where(groups[rows, None] == groups, np.inf, part).min(-1) for rows, part in self._parts(clean)]
-        )
+        self._geometry = Geometry(clean := _last_view(clean))
+        parts = self._parts(clean, np.arange(len(groups)))
+        apart = np.hstack([np.where(groups[rows, None] == groups, np.inf, part).min(-1) for rows, part in parts])
         self._limit = FAR * np.quantile(apart, 0.9, axis=-1, keepdims=True) if groups.any() else np.inf
 
     def far(self, queries: Output) -> Flags:
         """[batch, m]"""
-        return np.hstack([part.min(-1) for _, part in self._parts(queries)]) > self._limit
+        far, queries = np.ones(queries.values.shape, bool), _last_view(queries)
+        for first in (FIRST_TRIED, None):
+            if len(rows := np.flatnonzero(far.any(0))):
+                far[:, rows] = np.hstack([part.min(-1) for _, part in self._parts(queries, rows, first)]) > self._limit
+        return far
 
-    def _parts(self, output: Output) -> Iterator[tuple[Indices, Array]]:
+    def _parts(self, output: Output, rows: Indices, first: int | None = None) -> Iterator[tuple[Indices, Array]]:
         """Some of the rows, and their distances."""
-        count, output = output.values.shape[1], _last_view(output)
-        for rows in np.array_split(np.arange(count), 1 + count // ROWS_AT_ONCE):
-            yield rows, self._geometry.distances(output.take(rows))[0]
+        for part in np.array_split(rows, 1 + len(rows) // ROWS_AT_ONCE):
+            yield part, self._geometry.distances(output.take(part), first)[0]
 
 
 def _last_view(output: Output) -> Output:

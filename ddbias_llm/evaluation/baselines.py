@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from sklearn.isotonic import IsotonicRegression
-from sklearn.linear_model import LinearRegression, RidgeCV
+from sklearn.linear_model import RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
 
 from ddbias_llm.core.learner import Array, Indices, Output
@@ -50,12 +50,12 @@ def shift(clean: Seen, labels: Array, queries: Seen) -> Array:
 
 
 def affine(clean: Seen, labels: Array, queries: Seen) -> Array:
-    return LinearRegression().fit(clean.values[:, None], labels).predict(queries.values[:, None])
+    return _least_squares(clean.values[:, None], labels, queries.values[:, None])
 
 
 def affine_with_length(clean: Seen, labels: Array, queries: Seen) -> Array:
     known, new = (np.column_stack([rows.values, np.log1p(rows.lengths)]) for rows in (clean, queries))
-    return LinearRegression().fit(known, labels).predict(new)
+    return _least_squares(known, labels, new)
 
 
 def isotonic(clean: Seen, labels: Array, queries: Seen) -> Array:
@@ -74,6 +74,13 @@ def ridge(clean: Seen, labels: Array, queries: Seen) -> Array:
     features = clean.features.astype(float)
     penalties = max(features.var(0).sum(), 1e-12) * np.logspace(-3, 3, 13)
     return RidgeCV(penalties).fit(features, labels).predict(queries.features)
+
+
+def _least_squares(known: Array, labels: Array, new: Array) -> Array:
+    """scikit-learn's checks take longer than such a fit, and one is made for each held-out group."""
+    known, new = known - known[0], new - known[0]  # so that a constant column is exactly zero
+    centre = known.mean(0)
+    return labels.mean() + (new - centre) @ np.linalg.lstsq(known - centre, labels - labels.mean(), rcond=1e-6)[0]
 
 
 BASELINES: dict[str, Baseline] = {

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from filelock import SoftFileLock, Timeout
-from huggingface_hub import try_to_load_from_cache
 from safetensors.numpy import load, save
 
 from ddbias_llm.core.learner import Array, Flags, Output
@@ -266,6 +265,8 @@ def _migrate_format_1(manifest: dict[str, Any], arrays: dict[str, Any]) -> None:
 
 def _commit(name: str, revision: str | None) -> str | None:
     """The commit of a Hub model that was loaded, which is the name of its folder in the Hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
     for file in ("adapter_config.json", "config.json"):
         if isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):
             return Path(path).parent.name

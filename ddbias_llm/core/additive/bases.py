@@ -77,7 +77,7 @@ class Smooth:
         centre = chosen.mean(0, dtype=float)
         anchors = (chosen - centre).astype(np.result_type(block, np.float32))
         reach = max(2 * width * float((anchors.astype(float) ** 2).sum(1).mean()), 1e-12)
-        kernel = _rbf(chosen - centre, anchors.astype(float), reach)
+        kernel = _rbf(chosen, centre, anchors, reach)
         mean = kernel.mean(0)
         values, vectors = np.linalg.eigh(width * (kernel - mean - mean[:, None] + mean.mean()))
         kept = values > 1e-5 * len(values)
@@ -85,14 +85,23 @@ class Smooth:
         return cls(centre, anchors, reach, mean, np.ascontiguousarray(projection))  # as when it is loaded
 
     def __call__(self, block: Array) -> Array:
-        anchors, parts = self.anchors.astype(float), np.array_split(block, 1 + len(block) // ROWS_AT_ONCE)
-        kernel = np.concatenate([_rbf(rows - self.centre, anchors, self.reach) for rows in parts])
-        return (kernel - self.mean) @ self.projection
+        return (_rbf(block, self.centre, self.anchors, self.reach) - self.mean) @ self.projection
 
 
 Basis = Line | Levels | Smooth
 
 
-def _rbf(rows: Array, anchors: Array, reach: float) -> Array:
-    squared = np.vecdot(rows, rows)[:, None] + np.vecdot(anchors, anchors) - 2 * (rows @ anchors.T)
-    return np.exp(-squared.clip(min=0) / reach)
+def effect(basis: Basis, block: Array, coefficients: Array) -> Array:
+    """The columns times their coefficients. A kernel's many columns are never formed."""
+    if isinstance(basis, Smooth):
+        return replace(basis, projection=basis.projection @ coefficients)(block)
+    return basis(block) @ coefficients
+
+
+def _rbf(block: Array, centre: Array, anchors: Array, reach: float) -> Array:
+    anchors = anchors.astype(float)
+    norms, parts = np.vecdot(anchors, anchors), []
+    for rows in (part - centre for part in np.array_split(block, 1 + len(block) // ROWS_AT_ONCE)):
+        squared = np.vecdot(rows, rows)[:, None] + norms - 2 * (rows @ anchors.T)
+        parts.append(np.exp(squared.clip(min=0) / -reach))
+    return np.concatenate(parts)

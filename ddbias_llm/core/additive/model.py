@@ -6,7 +6,7 @@ from typing import Any, Self, get_args
 
 import numpy as np
 
-from ddbias_llm.core.additive.bases import Basis
+from ddbias_llm.core.additive.bases import Basis, effect
 from ddbias_llm.core.additive.links import Link
 from ddbias_llm.core.additive.terms import Term, own_blocks
 from ddbias_llm.core.learner import Array
@@ -32,7 +32,7 @@ class AdditiveModel:
         blocks = {**features, **own_blocks(start)}
         parts = {name: np.zeros(len(start)) for name in self.names}
         for term, coefficients in zip(self.terms, self.coefficients, strict=True):
-            parts[term.name] += term.basis(blocks[term.block]) @ coefficients
+            parts[term.name] += effect(term.basis, blocks[term.block], coefficients)
         # The link bends the sum, and every term is bent alike. What it does to the first pass alone is a curve.
         total = sum(parts.values())
         before, after = (self.link.expected(latent, self.deviation) for latent in (start, start + total))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 from ddbias_llm.core.learner import Array
 from ddbias_llm.data.answers import AnswerSpace
@@ -131,6 +130,8 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
     """A file of a model folder or Hub repository, if it has one."""
     if Path(name).is_dir():
         return path if (path := Path(name, filename)).is_file() else None
+    from huggingface_hub import hf_hub_download  # slow to import, and most work without a model never gets here
+
     try:
         return Path(hf_hub_download(name, filename, revision=revision))
     except (OSError, ValueError):  # if the fault is more than a missing file, loading the weights will report it
