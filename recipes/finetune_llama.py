@@ -40,6 +40,7 @@ def main(
     ] = None,
     label_column: Annotated[str, Option(help="The training table's labels.")] = "label",
     group: Annotated[str | None, Option(help="Column that marks related rows, which are excluded together.")] = None,
+    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8",
     text: TextOptions,
     prompt: PromptOptions,
     training: TrainingOptions,
@@ -49,12 +50,12 @@ def main(
         if group or label_column != "label":
             raise InputError("--group and --label-column describe a --train table, and do not apply to a --task.")
         settings, inputs, labels, held_out = built_task(task, data, settings)
-        held_out += [text.read(path, settings.fields, [])[1] for path in exclude or []]
+        held_out += [text.read(path, settings.fields, [], encoding)[1] for path in exclude or []]
         rows = training_set(inputs, labels, held_out)
     elif train and not (task or data):
         if group and not exclude:
             raise InputError("--group says which rows go with those of --exclude, but nothing is excluded.")
-        rows = own_table(train, exclude or [], label_column, group, text, settings)
+        rows = own_table(train, exclude or [], label_column, group, text, settings, encoding)
     else:
         raise InputError("Give either --task, with --data if you have it, or your own table with --train.")
 
@@ -86,12 +87,18 @@ def built_task(
 
 
 def own_table(
-    path: Path, exclude: list[Path], label_column: str, group: str | None, text: TextOptions, settings: PromptSettings
+    path: Path,
+    exclude: list[Path],
+    label_column: str,
+    group: str | None,
+    text: TextOptions,
+    settings: PromptSettings,
+    encoding: str,
 ) -> Dataset:
     grouping, fields = [group] if group else [], settings.fields
-    table, inputs = text.read(path, fields, [label_column, *grouping])
+    table, inputs = text.read(path, fields, [label_column, *grouping], encoding)
     held_out = []
-    for other, rows in (text.read(file, fields, grouping) for file in exclude):
+    for other, rows in (text.read(file, fields, grouping, encoding) for file in exclude):
         held_out.append(rows)
         if group:
             held_out.append(inputs[table.column(group).isin(set(other.column(group)) - {""})])

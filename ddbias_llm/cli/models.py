@@ -41,6 +41,7 @@ class ModelOptions:
     embedder: Annotated[str | None, Option(help="A sentence encoder to take features from, in place of it.")] = None
     tokenizer: Annotated[str | None, Option(help="Hub name or folder of the tokenizer, if not the model's.")] = None
     revision: Annotated[str | None, Option(help="Branch, tag or commit of a Hub model.")] = None
+    embedder_revision: Annotated[str | None, Option(help="The same for a sentence encoder.")] = None
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. By default the best present.")] = None
     device_map: Annotated[str | None, Option(help="auto spreads a model over several GPUs.")] = None
     dtype: Annotated[

@@ -54,7 +54,14 @@ class PipelineOptions:
         loading = self.loading.arguments()
         self.encodings.warn_if_shared([input], [self.clean, self.examples.confounded])
         if fitted:
-            decided = (self.clean, self.prompt, self.replies, self.method, self.loading.revision)
+            decided = (
+                self.clean,
+                self.prompt,
+                self.replies,
+                self.method,
+                self.loading.revision,
+                self.loading.embedder_revision,
+            )
             if decided != (None, PromptOptions(), ReplyOptions(), MethodOptions(), None):
                 raise InputError("With --fitted, the clean examples, prompt, method and revision are the saved ones.")
         elif not (loading["model"] or loading["embedder"] or self.score_column):

@@ -10,7 +10,7 @@ from ddbias_llm.io.blind_sheet import blind_sheet
 from ddbias_llm.io.labelling import read_labels
 from ddbias_llm.io.tables import read_table, write_table
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:A spreadsheet may run")
 
 TEXTS = ["Yes", "Yes", "Yes", "=1+1", "-so-so", "two\r\nlines", "4.0", "café\x01"]
 SHEET = pd.DataFrame(

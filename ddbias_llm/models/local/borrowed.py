@@ -3,7 +3,6 @@
 from typing import Any
 
 import psutil
-import torch
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.local.copies import has_hooks, register_class, shallow_copy

@@ -201,7 +201,8 @@ def _summarise(states: Sequence[Tensor], row: int, spans: Sequence[Sequence[int]
     third = max(1, (len(states) - 1) // 3)
     unit = torch.nn.functional.normalize
     top = [unit(state[row, anchors].float(), dim=-1).cpu() for state in states[-third:]]
-    pooling = torch.zeros(len(spans), states[0].shape[1])
+    # The type is named, since transformers changes the default one while another thread loads a model.
+    pooling = torch.zeros(len(spans), states[0].shape[1], dtype=torch.float32)
     for weights, span in zip(pooling, spans, strict=True):
         weights[span] = 1 / len(span) / third
     # Layers may lie on different devices.

@@ -25,12 +25,12 @@ class Pruning:
         self._on_way = _opens(trie.edges, forks).double()  # [edges, forks]
         self._in_limb = _opens(forks, trie.branches).double()  # [forks, branches]
         # A skipped branch is taken to stop, or to go on in any legal way, with equal probabilities.
-        self._guess = -(torch.bincount(trie.option_branch) + 1.0).log()[trie.option_branch]
+        self._guess = -torch.bincount(trie.option_branch).float().log1p()[trie.option_branch]
 
         # A limb that starts with a whole number keeps its probability whatever follows, and stays among its values.
         whole = {spelling.tokens for spelling in trie.spellings}
         self._is_number = torch.tensor([fork in whole for fork in forks])
-        values = torch.tensor([trie.scale.numbers[spelling.number] for spelling in trie.spellings])
+        values = torch.tensor([trie.scale.numbers[spelling.number] for spelling in trie.spellings], dtype=torch.float64)
         in_trunk = torch.isin(trie.option_branch, torch.tensor(self.trunk))
         guessed = trie.read(torch.where(in_trunk, self._on_way[trie.option_edge].T.log(), self._guess)).values
         within = _opens(forks, [spelling.tokens for spelling in trie.spellings])

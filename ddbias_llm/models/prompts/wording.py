@@ -68,6 +68,8 @@ class Wording:
         for name, text in (("template", template), ("instruction", instruction)):
             if text is not None and not (isinstance(text, str) and text.strip()):
                 raise InputError(f"{name}={text!r} must be a text that is not empty.")
+            if text and re.search("[\ud800-\udfff]", text):  # as bytes in another encoding give on the command line
+                raise InputError(f"{name}={text!a:.80} has a broken character; give it in UTF-8.")
         if template is not None:
             if not parse(template)[1]:
                 raise InputError(f"template={template!r} names no field; put {{text}} where the input belongs.")

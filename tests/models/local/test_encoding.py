@@ -105,3 +105,9 @@ def test_an_overlong_example_is_shortened_and_kept():
 def test_bad_templates(template, cause):
     with pytest.raises(InputError, match=cause):
         tokens(encoder(template=template, window=128), ("Hm",))
+
+
+@pytest.mark.parametrize("option", ["template", "instruction"])
+def test_a_broken_character_in_a_prompt_is_named(make_pipe, option):
+    with pytest.raises(InputError, match="broken character"):
+        make_pipe(**{"template": None, option: "Caf\udce9: {text}"}).predict(["Fine."])

@@ -110,11 +110,12 @@ def test_deep_tries_agree_between_batch_sizes_and_paths(architecture):
 
 def test_shared_text_is_computed_once_and_nothing_is_padded():
     model, tokenizer = tiny.model(), tiny.tokenizer()
-    local = load_model(model, tokenizer=tokenizer)
-    assert local.packed_reach
     tokens, logits = [], []
     model.get_input_embeddings().register_forward_hook(lambda _, given, __: tokens.append(given[0].numel()))
     model.lm_head.register_forward_hook(lambda _, given, __: logits.append(given[0].shape[1]))
+    local = load_model(model, tokenizer=tokenizer)
+    assert local.packed_reach
+    del tokens[:], logits[:]
     examples = [(text, 3) for text in tiny.TEXTS[:20]]
     predict(local, examples, tiny.TEXTS[20:60], (1, 5))
     prefix = tokenizer.encode("".join(f"Review: {text}\nStars: 3\n\n" for text, _ in examples) + "Review:")

@@ -130,7 +130,8 @@ def test_a_reply_that_ends_at_once_is_unread(host):
         ({"api": "grpc"}, {}, "choose from"),
         ({"concurrency": 0}, {}, "concurrency=0"),
         ({"timeout": -1}, {}, "timeout=-1"),
-        ({"api_key_env": KEY}, {}, "variable that is set"),
+        ({"api_key_env": KEY}, {}, "and not the key"),
+        ({"api_key_env": "NEVER_SET"}, {}, "variable that is set"),
         ({}, {"dtype": "int8"}, "dtype applies to a model that runs in this process"),
     ],
 )

@@ -59,7 +59,7 @@ def exact_levels() -> int:
 
     Without VNNI, two products of 8 bits by 8 overflow the 16 that hold their sum, and so a weight gets 7 bits.
     """
-    inputs, scales = torch.full((32, 64), ZERO + LEVELS, dtype=torch.uint8), torch.ones(64)
+    inputs, scales = torch.full((32, 64), ZERO + LEVELS, dtype=torch.uint8), torch.ones(64).float()
     for levels in (LEVELS, LEVELS // 2):
         weights = torch.full((64, 64), levels, dtype=torch.int8)
         try:
