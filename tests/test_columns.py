@@ -243,3 +243,9 @@ def test_one_covariate_is_not_taken_for_another():
     pipe = pipeline().fit(CLEAN["text"], CLEAN["label"], **with_covariates("system")(CLEAN))
     with pytest.raises(ValueError, match=r"\['system'\], but these are \['question'\]"):
         pipe.predict(NEW["text"], **with_covariates("question")(NEW))
+
+
+def test_a_reply_that_was_cut_within_an_emoji_is_read():
+    texts, labels = [f"Answer {number}" for number in range(12)], [1, 3, 5] * 4
+    pipe = DDbiasPipeline(None, scale=(1, 5)).fit(texts, labels, scores=labels)
+    assert pipe.predict_details(["An answer"], scores=["Score: 4 \ud83d"])["first_pass"].tolist() == [4]

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from ddbias_llm.models.prompts.settings import PromptSettings
     from ddbias_llm.pipeline import DDbiasPipeline
 
+REVISIONS = ("revision", "embedder_revision")
+
 Fitted = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
 
 
@@ -54,15 +56,8 @@ class PipelineOptions:
         loading = self.loading.arguments()
         self.encodings.warn_if_shared([input], [self.clean, self.examples.confounded])
         if fitted:
-            decided = (
-                self.clean,
-                self.prompt,
-                self.replies,
-                self.method,
-                self.loading.revision,
-                self.loading.embedder_revision,
-            )
-            if decided != (None, PromptOptions(), ReplyOptions(), MethodOptions(), None):
+            decided = (self.clean, self.prompt, self.replies, self.method, *map(loading.get, REVISIONS))
+            if decided != (None, PromptOptions(), ReplyOptions(), MethodOptions(), None, None):
                 raise InputError("With --fitted, the clean examples, prompt, method and revision are the saved ones.")
         elif not (loading["model"] or loading["embedder"] or self.score_column):
             raise InputError(
@@ -128,7 +123,7 @@ class PipelineFiles:
         source = self.source
         loading: dict[str, Any] = source.loading.arguments() | {"score_pattern": source.score_pattern}
         if self.fitted:
-            del loading["revision"]
+            loading = {name: value for name, value in loading.items() if name not in REVISIONS}
             return DDbiasPipeline.load(self.fitted, **loading), None
         pipe = DDbiasPipeline(
             **loading, **source.prompt.arguments(), **vars(source.replies), **source.method.arguments()

@@ -146,7 +146,13 @@ def as_column(values: Any, what: str, count: int) -> pd.Series:
     items = as_items(values.iloc[:, 0] if isinstance(values, pd.DataFrame) and values.shape[1] == 1 else values, what)
     if len(items) != count:
         raise InputError(f"There are {count} texts but {len(items)} {what}; give one for each.")
-    return items.map(lambda item: item.item() if getattr(item, "shape", None) in ((), (1,)) else item)
+    return items.map(_plain)
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, str):
+        return as_text(item)
+    return item.item() if getattr(item, "shape", None) in ((), (1,)) else item
 
 
 def as_table(values: Any, what: str, count: int) -> pd.DataFrame:
@@ -270,4 +276,4 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, float | np.floating):
         return str(value).removesuffix(".0")
-    return str(value).encode(errors="replace").decode()  # tokenizers refuse half of a surrogate pair
+    return str(value).encode(errors="replace").decode()  # tokenizers and pandas refuse half of a surrogate pair

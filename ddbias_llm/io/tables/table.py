@@ -93,8 +93,7 @@ class Table:
         marks = self.notations(name) if marks is None else marks
         if WORDS not in marks:
             return self.numbers(name, marks)
-        cells = self.cells_of(name).rename(name)
-        return cells.map(lambda cell: f"{100 * cell:.12g}%" if isinstance(cell, Percent) else cell).astype(object)
+        return self.cells_of(name).rename(name).map(_as_reply).astype(object)
 
     def numbers(self, name: str, marks: set[str] | None = None) -> pd.Series:
         """A column with decimal points or commas; empty cells are NaN. A part of a file needs the whole's `marks`."""
@@ -180,6 +179,12 @@ class TableFile:
                 part, characters, given = [], 0, given + len(part)
         if part or not given:
             yield self.table(part)
+
+
+def _as_reply(cell: Any) -> Any:
+    if isinstance(cell, Percent):
+        return f"{100 * cell:.12g}%"
+    return as_text(cell) if isinstance(cell, str) else cell
 
 
 def size_of(record: Record) -> int:

@@ -37,8 +37,8 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         with self._opened() as file:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
-                if len(line) == MAX_LINE_CHARACTERS:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
+                if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(f"{self.path}, line {number}: the limit is {MAX_LINE_CHARACTERS:,} characters.")
                 yield line.rstrip(_PADDING) if number > 1 else self._start(line)
 

@@ -42,7 +42,8 @@ def local():
     [
         (None, TEMPLATE),
         ("completions", TEMPLATE),
-        (None, {"instruction": "Rate this review from 1 to 10.", "scale": (1, 10)}),
+        (None, {"instruction": "Rate this review from 1 to 5.", "scale": (1, 5)}),
+        (None, {"template": "Review: {text}\nOut of 10 points, the reviewer gave it ", "scale": (1, 10)}),
     ],
 )
 def test_the_first_pass_is_the_local_one(url, local, api, prompt):
