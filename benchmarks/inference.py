@@ -50,7 +50,7 @@ def main(
 
 def fit_draws(data: JudgeSet, size: int, seeds: range) -> Iterator[Draw]:
     """The rows' features are the same in every draw, unless it has a stock text, so they are made once."""
-    table, firsts = data.table, dict[tuple[str, ...], Any]()
+    table, firsts = data.table, dict[tuple[int, ...], Any]()
     for seed in seeds:
         labelled = np.sort(np.random.default_rng([size, seed]).choice(len(table), size, replace=False))
         clean, pipe = table.iloc[labelled], DDbiasPipeline(None, scale=data.scale)

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -78,7 +79,7 @@ def label(
     drawn = draw_to_label(codes, labelled, eligible, k, seed)
     write_blind_sheet(blind_sheet(table, drawn, [*contexts, *texts], systems), output, options or _used_options(known))
 
-    flags = {
+    flags: dict[str, Sequence[object]] = {
         "--labels": [*rounds, output if output and str(output) != "-" else "FILLED"],
         "--text-column": text_column or [],
         "--context-column": contexts,

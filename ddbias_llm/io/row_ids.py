@@ -95,7 +95,7 @@ def _find_among_twins(sheet: Table, ids: list[RowId], shown: tuple[int, ...], ta
     twins = np.flatnonzero(np.isin(texts, np.array([id.texts for id in ids], np.uint64)))
     texts, cells = texts[twins], _cell_hashes(sheet.cells.iloc[twins])
     groups = pd.Series(twins).groupby(texts).indices
-    ids, found = [id for id in ids if id.texts in groups], {}
+    ids, found = [id for id in ids if id.texts in groups], dict[RowId, Found]()
     for columns in _earlier_columns(cells.shape[1]):
         if len(found) < len(ids):
             keys = zip(texts.tolist(), _row_tags(texts, cells[:, columns]).tolist(), strict=True)
@@ -168,9 +168,9 @@ def _plain(text: str) -> str:
 
 def _mix(hashes: Hashes) -> Hashes:
     """The finalizer of SplitMix64."""
-    hashes = (hashes ^ (hashes >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    hashes = (hashes ^ (hashes >> 27)) * np.uint64(0x94D049BB133111EB)
-    return hashes ^ (hashes >> 31)
+    hashes = (hashes ^ (hashes >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    hashes = (hashes ^ (hashes >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return hashes ^ (hashes >> np.uint64(31))
 
 
 def _tag(hashes: Hashes, digits: int) -> Hashes:

@@ -84,7 +84,7 @@ SAME = {
     "padded.csv": CSV + bytes(100),
     "ended.csv": CSV.strip() + b"\x1a",
     "index.csv": ",text,judge,kind\n0,Good soup,4,judge\n1,Cold fish,2,text\n",
-    "cut within an emoji.jsonl": '{"text": "Good soup", "judge": "Score: 4 \\ud83d"}\n{"text": "Cold fish", "judge": 2}',
+    "half an emoji.jsonl": '{"text": "Good soup", "judge": "Score: 4 \\ud83d"}\n{"text": "Cold fish", "judge": 2}',
     "fractions.csv": "text,judge\nGood soup,4/5\nCold fish,2/5\n",
 }
 

@@ -18,7 +18,7 @@ WORKBOOKS, PARQUET, JSON, DATASET = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".
 BINARY = (*WORKBOOKS, *PARQUET, DATASET)
 UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".7z", ".rar", ".tar", ".tgz", ".lz4")
 # Each wraps a binary file, to read or to write it. A gzip file gets no time or name, so that runs give equal bytes.
-PACKINGS: dict[str, Callable[[Any, str], Any]] = {
+PACKINGS: dict[str, Callable[..., Any]] = {
     ".gz": lambda file, mode: gzip.GzipFile("", mode, compresslevel=6, fileobj=file, mtime=0),
     ".bz2": bz2.open,
     ".xz": lzma.open,

@@ -22,12 +22,12 @@ class Originals:
 
     def taker(self) -> Callable[[Indices], dict[str, pa.ChunkedArray]]:
         """It gives the rows with some numbers, which count from 1 and are all higher than those of the call before."""
-        batches, held, start = iter(self.batches()), [], 1
+        batches, held, start = iter(self.batches()), list[pa.Table](), 1
 
         def take(numbers: Indices) -> dict[str, pa.ChunkedArray]:
             nonlocal held, start
             rows, count = numbers - start, numbers.max() + 1 - start
-            while sum(map(len, held)) < count:
+            while sum(len(batch) for batch in held) < count:
                 held.append(next(batches))
             table = pa.concat_tables(held)
             held, start = [table.slice(count)], start + count

@@ -43,7 +43,7 @@ def local():
         (None, TEMPLATE),
         ("completions", TEMPLATE),
         (None, {"instruction": "Rate this review from 1 to 5.", "scale": (1, 5)}),
-        (None, {"template": "Review: {text}\nOut of 10 points, the reviewer gave it ", "scale": (1, 10)}),
+        (None, {"template": "{text}\n1, 2, 3, 4, 5, 6, 7, 8, 9, ", "scale": (1, 10)}),
     ],
 )
 def test_the_first_pass_is_the_local_one(url, local, api, prompt):

@@ -33,7 +33,7 @@ def exact_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
     """Packed, or else PyTorch's public one."""
     if can_pack(weight.dtype):
         return PackedLinear(weight, bias)
-    linear = nn.Linear(*weight.T.shape, bias=bias is not None, device="meta").requires_grad_(False)
+    linear = nn.Linear(weight.shape[1], len(weight), bias=bias is not None, device="meta").requires_grad_(False)
     linear.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}), assign=True)
     return linear
 
