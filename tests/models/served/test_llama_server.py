@@ -49,7 +49,7 @@ def local():
 def test_the_first_pass_is_the_local_one(url, local, api, prompt):
     expected = clone(local).set_params(**prompt).predict_details(TEXTS)
     served = DDbiasPipeline(ServedModel(url, api=api), **prompt).predict_details(TEXTS)
-    np.testing.assert_allclose(served["first_pass"], expected["first_pass"], atol=0.03)
+    np.testing.assert_allclose(served["first_pass"], expected["first_pass"], atol=0.03 * np.ptp(prompt["scale"]) / 4)
     np.testing.assert_allclose(served["numeric_mass"], expected["numeric_mass"], atol=0.03)
 
 
