@@ -3,6 +3,7 @@
 python -m benchmarks.speed [--data CEBaB-v1.1.zip]      with llama-server on the PATH
 """
 
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -25,8 +26,9 @@ from benchmarks.usage import Usage, measured
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.io.tables.markdown import as_markdown
 
-SHORT, LONG, BEHIND, MANY, SCORED = 384, 48, 256, 2000, 1000
+SHORT, LONG, BEHIND, MANY, SCORED = 210, 36, 128, 500, 1000
 TURNS = 3  # the sides take turns on parts of the work, so that a noisy spell hits them all
+FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "amx_int8")
 SAMPLED = 8  # queries of a slow side are timed, and the rest extrapolated
 
 app = new_app()
@@ -36,8 +38,10 @@ app = new_app()
 def main(
     data: Annotated[Path | None, Option(help="CEBaB's zip. By default from the Hub.")] = None,
     model: str = "HuggingFaceTB/SmolLM2-135M",
-    neighbours: Annotated[bool, Option(help="Also time second_pass='prompt', for 10 more minutes.")] = True,
+    neighbours: Annotated[bool, Option(help="Also time second_pass='prompt', for 5 more minutes.")] = True,
 ) -> None:
+    present = set(Path("/proc/cpuinfo").read_text().split())
+    print("The CPU has", ", ".join(name for name in FEATURES if name in present), flush=True)
     reviews = load_reviews(data)
     texts, truth = tuple(reviews["text"][CLEAN:]), reviews["label"].to_numpy()[CLEAN : CLEAN + SCORED]
     short = Work(model, clean_examples(reviews), texts[:SHORT])
@@ -49,11 +53,16 @@ def main(
     with ExitStack() as stack:
         weights = write_gguf(model, Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf"))
         llamas = {str(setting): llama(stack, weights, setting) for setting in LLAMA_SETTINGS}
+        quantised = weights.with_name("q8.gguf")
+        subprocess.run(["llama-quantize", weights, quantised, "Q8_0"], check=True, capture_output=True)
+        rounded_llamas = {str(setting): llama(stack, quantised, setting) for setting in LLAMA_SETTINGS}
         ours = {"DDbias": InProcess(speed.ddbias), "DDbias, int8": InProcess(partial(speed.ddbias, dtype="int8"))}
+        adapted = InProcess(partial(speed.ddbias, adapted=True))
         pipeline, products = InProcess(speed.pipeline), InProcess(speed.products)
         for name, (queries, further) in lengths.items():
-            best = fastest(llamas, replace(short, queries=further))
-            sides = {**ours, "pipeline": pipeline, "llama.cpp": best, "products alone": products}
+            best, best_rounded = (fastest(own, replace(short, queries=further)) for own in (llamas, rounded_llamas))
+            sides = {**ours, "loaded, with an adapter": adapted, "pipeline": pipeline, "llama.cpp": best}
+            sides |= {"llama.cpp, Q8_0": best_rounded, "products alone": products}
             for low, high in ((1, 5), (0, 100)):
                 work = replace(short, queries=queries, scale=(low, high))
                 rows[f"{len(queries)} {name} texts, {low} to {high}"] = compare(sides, work, TURNS)
@@ -64,7 +73,9 @@ def main(
         # Each further slot would read the examples again.
         singles = (llamas[str(setting)] for setting in LLAMA_SETTINGS if setting.slots == 1)
         row["llama.cpp"] = min((extrapolated(side, behind) for side in singles), key=lambda usage: usage.seconds)
-        print(as_markdown(pd.DataFrame({work: cells(row) for work, row in rows.items()}).T.rename_axis("work")))
+        print(
+            as_markdown(pd.DataFrame({work: cells(row) for work, row in rows.items()}).rename_axis("side")), flush=True
+        )
         exact, rounded = (side(replace(short, queries=texts[:SCORED])) for side in ours.values())
 
     errors = np.abs(np.array([exact, rounded]) - truth)

@@ -94,9 +94,9 @@ class LlamaServer:
                 answer.raise_for_status()
 
 
-def ddbias(work: Work, dtype: str = "float32", second_pass: str = "solve") -> Any:
+def ddbias(work: Work, dtype: str = "float32", second_pass: str = "solve", adapted: bool = False) -> Any:
     """A whole corrected prediction; behind examples, the one pass that the peers make too."""
-    pipe = _fitted(work.model, work.clean, work.scale, dtype, second_pass)
+    pipe = _fitted(work.model, work.clean, work.scale, dtype, second_pass, adapted)
     if not work.shown:
         return pipe.predict(work.queries)
     texts, labels = zip(*work.clean, strict=True)
@@ -145,14 +145,26 @@ def generate(generator: Any, work: Work, batch_size: int) -> None:
 
 
 @cache
-def _unfitted(model: str, dtype: str) -> DDbiasPipeline:
-    return DDbiasPipeline(model, template=TEMPLATE, scale=(1, 5), label_range=(1, 5), dtype=dtype, device="cpu")
+def _unfitted(model: str, dtype: str, adapted: bool = False) -> DDbiasPipeline:
+    source = _with_adapter(model) if adapted else model
+    return DDbiasPipeline(source, template=TEMPLATE, scale=(1, 5), label_range=(1, 5), dtype=dtype, device="cpu")
 
 
 @cache
-def _fitted(model: str, clean: Any, scale: tuple[int, int], dtype: str, second_pass: str) -> DDbiasPipeline:
-    pipe = _unfitted(model, dtype).__sklearn_clone__().set_params(scale=scale, second_pass=second_pass)
+def _fitted(
+    model: str, clean: Any, scale: tuple[int, int], dtype: str, second_pass: str, adapted: bool
+) -> DDbiasPipeline:
+    pipe = _unfitted(model, dtype, adapted).__sklearn_clone__().set_params(scale=scale, second_pass=second_pass)
     return pipe.fit(*zip(*clean, strict=True))
+
+
+def _with_adapter(name: str) -> Any:
+    """Loaded, with a LoRA adapter on every layer. It is untrained, so the answers stay those of the other sides."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
 
 
 @cache

@@ -21,8 +21,8 @@ class SparseMask(Tensor):
 
     @classmethod
     def of(cls, mask: Tensor) -> "SparseMask":
-        tokens, keys = mask.shape[-2:]
-        size = BLOCK_TOKENS if keys < 2 * tokens else 3 * BLOCK_TOKENS  # behind a long prefix there is little to skip
+        tokens, prefix = mask.shape[-2], (mask[0, 0, 0] == 0).sum()
+        size = BLOCK_TOKENS if prefix <= tokens else 3 * BLOCK_TOKENS  # behind a long prefix there is little to skip
         sparse = mask.as_subclass(cls)
         sparse.blocks = []
         for rows in (slice(start, start + size) for start in range(0, tokens, size)):
