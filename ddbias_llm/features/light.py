@@ -25,6 +25,11 @@ class LightSettings:
     bits: int = 10  # of their hashes
     phrases: Sequence[int] = (1, 2, 4)  # of words, by which a text overlaps its context
 
+    def __post_init__(self) -> None:
+        sizes = (*self.grams, *self.phrases, self.bits)
+        if not (self.style and self.grams and set(self.style) <= set(STYLE) and set(sizes) <= set(range(1, 17))):
+            raise ValueError("its light features are not known")
+
 
 @dataclass
 class Light(Featurizer):

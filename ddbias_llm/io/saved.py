@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from filelock import SoftFileLock, Timeout
@@ -17,7 +17,7 @@ from safetensors.numpy import load, save
 from ddbias_llm.core.learner import Array, Flags, Output
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
-from ddbias_llm.data.schema import Schema
+from ddbias_llm.data.schema import Kind, Schema
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import check_permitted, replacing
 from ddbias_llm.methods import Format1, Method, recorded_method
@@ -244,6 +244,8 @@ def _schema(manifest: dict[str, Any]) -> Schema:
         return Schema(["0"] * manifest["scored"])
     own = manifest["schema"]
     lists = {name: list(own[name]) for name in ("judges", "numeric_fields", "stock_texts")}
+    if not (set(map(type, lists["judges"])) <= {str} and set(own["covariates"].values()) <= set(get_args(Kind))):
+        raise ValueError("its columns are not known")
     return Schema(context=own["context"], covariates=dict(own["covariates"]), **lists)
 
 

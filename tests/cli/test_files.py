@@ -85,6 +85,7 @@ SAME = {
     "ended.csv": CSV.strip() + b"\x1a",
     "index.csv": ",text,judge,kind\n0,Good soup,4,judge\n1,Cold fish,2,text\n",
     "half an emoji.jsonl": '{"text": "Good soup", "judge": "Score: 4 \\ud83d"}\n{"text": "Cold fish", "judge": 2}',
+    "full width.csv": "text,judge\nGood soup,\uff14\nCold fish,2\n",
     "fractions.csv": "text,judge\nGood soup,4/5\nCold fish,2/5\n",
 }
 

@@ -1,4 +1,5 @@
 import json
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -97,3 +98,29 @@ def test_a_hub_embedder_is_pinned_to_its_commit(tmp_path):
     manifest.write_text(manifest.read_text().replace(loaded.embedder_revision, "0" * 40))
     with pytest.raises(InputError):
         DDbiasPipeline.load(tmp_path)
+
+
+def with_one_change(value):
+    """Each field in turn, and of a list the first item, becomes something else."""
+    yield from ("other", -7, None, [])
+    if isinstance(value, dict):
+        for key, own in value.items():
+            yield from (value | {key: changed} for changed in with_one_change(own))
+    elif isinstance(value, list) and value:
+        yield from ([changed, *value[1:]] for changed in with_one_change(value[0]))
+
+
+def test_an_edited_manifest_works_or_is_refused(tmp_path):
+    fit().save(tmp_path)
+    manifest, faults = json.loads((path := tmp_path / saved.MANIFEST).read_text()), set()
+    for changed in with_one_change(manifest):
+        if isinstance(changed, dict) and changed["parameters"] != manifest["parameters"]:
+            continue  # they are checked as the constructor's arguments
+        path.write_text(json.dumps(changed))
+        try:
+            predict(DDbiasPipeline.load(tmp_path))
+        except InputError:
+            pass
+        except Exception as error:
+            faults.add(f"{error!r} in {traceback.extract_tb(error.__traceback__)[-1]}")
+    assert not faults

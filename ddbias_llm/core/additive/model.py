@@ -53,6 +53,8 @@ class AdditiveModel:
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> Self:
         terms = [Term(name, block, _rebuilt(state, f"basis.{n}")) for n, (name, block) in enumerate(state["terms"])]
+        if not all(isinstance(term.name, str) for term in terms):
+            raise ValueError("a term has no name")
         coefficients = [state[f"coefficients.{number}"] for number in range(len(terms))]
         return cls(terms, coefficients, _rebuilt(state, "link"), float(state["deviation"]), float(state["no_bias"]))
 

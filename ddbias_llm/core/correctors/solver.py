@@ -44,6 +44,7 @@ class Solver(Corrector):
     def restore(self, clean: CleanSet, state: State) -> Self:
         self.clean, self._models = clean, [AdditiveModel.restored(state)]
         self._diagnosis = Diagnosis(*(state[f"diagnosis.{name}"] for name in Diagnosis._fields))
+        self.explain(clean.inputs, clean.first.take(np.arange(1)))  # terms that do not suit the features fail here
         return self
 
     @property

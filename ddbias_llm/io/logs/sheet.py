@@ -1,6 +1,7 @@
 """The answers of several logs as one sheet."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -101,7 +102,7 @@ def _find_metric(wanted: str, metrics: list[str]) -> str:
 
 
 def _slug(name: str) -> str:
-    return re.sub(r"\W+", "_", name.casefold()).strip("_")
+    return re.sub(r"\W+", "_", unicodedata.normalize("NFC", name).casefold()).strip("_")
 
 
 def _count_unscored(answers: Sequence[Answer], metric: str) -> None:

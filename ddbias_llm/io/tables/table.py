@@ -25,7 +25,7 @@ WORDS = "words"
 Record = tuple[int, Sequence[Any]]  # a row's number and its cells
 Parts = Callable[[], Iterable[pd.DataFrame]]  # a table in one or more pieces, anew at each call
 
-_NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*\d([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: thousands, or three decimals
 _AMOUNT = re.compile(r"[-+$€£¥\s]*\d[\d.,'\s]*(%|[$€£¥]|\s[A-Za-z]{1,4})?")  # also with a unit, or digits in groups
 _BARE = "write it without a unit or a thousands separator"
