@@ -27,7 +27,8 @@ class LightSettings:
 
     def __post_init__(self) -> None:
         sizes = (*self.grams, *self.phrases, self.bits)
-        if not (self.style and self.grams and set(self.style) <= set(STYLE) and set(sizes) <= set(range(1, 17))):
+        known = set(self.style) <= set(STYLE) and set(sizes) <= set(range(1, 17))
+        if not (known and self.style and self.grams and self.phrases):
             raise ValueError("its light features are not known")
 
 

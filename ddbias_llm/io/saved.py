@@ -216,6 +216,8 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     if manifest["format"] == 1:
         _migrate_format_1(manifest, arrays)
     rows = Rows([tuple(row) for row in about["rows"]], about["names"])
+    if not all(isinstance(text, str) for row in rows.texts for text in row):
+        raise ValueError("an example is no text")
     blocks = {name.removeprefix("features.") for name in arrays if name.startswith("features.")}
     if not len(rows) == len(rows.names) == len(arrays["labels"]) or blocks != set(manifest["features"]):
         raise ValueError("the examples do not match the arrays")

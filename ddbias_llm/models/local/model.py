@@ -30,6 +30,7 @@ CPU_PACK_TOKENS = 384
 GPU_PACK_TOKENS = 4096
 SMALL_JOB_QUERIES = 64  # such jobs, as neighbourhoods make, have too few packs to share out, and are mapped whole
 # Pruning takes a second pass, which pays only where a pack holds many queries, and each has many branches.
+# Words are not pruned, since a judge's tiny probabilities of one still rank the rows.
 PRUNED_QUERY_TOKENS, PRUNED_BRANCHES = 96, 8
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -137,7 +138,7 @@ class LocalModel:
         reach, packed = self.packed_reach - max(map(len, trie.branches)), partial(run_packed, map_packs=self.map)
         plain = {index for index, one in enumerate(requests) if len(one.prefix) + len(one.body) > reach}
         rest = set(range(len(requests))) - plain
-        if self.tuned and len(trie.branches) >= PRUNED_BRANCHES:
+        if self.tuned and isinstance(trie.scale, Scale) and len(trie.branches) >= PRUNED_BRANCHES:
             short = {index for index in rest if len(requests[index].body) <= PRUNED_QUERY_TOKENS}
             rest -= short
             yield partial(packed, pruning=pruning_of(trie)), short
