@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.selection import select_unbiased
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["DDbiasPipeline", "InputError", "Prompt", "ServedModel", "audit", "select_unbiased"]
 
 # Imported on first use, so that `ddbias --help` starts at once.
