@@ -94,7 +94,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         Decides the folds wherever examples are cross-fitted.
     device, dtype, revision
         How a named model is loaded. By default on the best device, in bfloat16 on CUDA and else in float32.
-        The dtype "int8" is faster on a CPU, and less exact.
+        The dtype "int8" is faster on some CPUs, and less exact.
     device_map
         In place of `device`: "auto", or any other of transformers' device maps, spreads a model over several devices.
     batch_size

@@ -1,5 +1,6 @@
 """The `ddbias` command. Each command imports what it needs when it runs, so that `--help` starts at once."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -46,4 +47,5 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a long table's many lists would otherwise set off searches of all that is imported
     run(app)
