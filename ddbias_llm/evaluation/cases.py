@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from sklearn.model_selection import GroupKFold
+from threadpoolctl import threadpool_limits
 
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.correctors.solver import Solver
@@ -34,9 +35,10 @@ class Cases:
         predictions = {name: clean.values.copy() for name in BASELINES}
         if (count := fit.clean.group_count) > 1:
             folds = GroupKFold(count if count <= MAX_GROUPS_LEFT_OUT_SINGLY else 10)
-            for rest, held in folds.split(groups, groups=groups):
-                for name, values in _baselines(fit, clean.take(rest), labels[rest], clean.take(held)):
-                    predictions[name][held] = values
+            with threadpool_limits(1):  # in such small fits, OpenMP's and BLAS's threads mostly wait for each other
+                for rest, held in folds.split(groups, groups=groups):
+                    for name, values in _baselines(fit, clean.take(rest), labels[rest], clean.take(held)):
+                        predictions[name][held] = values
         return cls(labels, groups, fit.clean.first, {OURS: labels - fit.errors[0], **predictions}, cross_fitted=True)
 
     @classmethod

@@ -1,7 +1,6 @@
 """Features of a text that need no model: its length, its style and its content, in any script."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import reduce
 from operator import iadd
@@ -12,8 +11,6 @@ from ddbias_llm.core.learner import Array, Indices, Output
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.features.characters import KINDS, Characters, in_parts, normalised
-
-THREADS = 2  # numpy lets go of the interpreter for most of this work, but not for enough to keep more of them busy
 
 _RATED = ("capital", "digit", "line", "question", "exclamation", "comma", "quote", "bracket", "markup", "symbol")
 STYLE = ("word variety", "pair variety", "word length", "sentence length", "list items", "finished", *_RATED)
@@ -45,8 +42,7 @@ class Light(Featurizer):
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
         fields = [field for number, field in enumerate(zip(*rows.texts, strict=True)) if number not in self.numeric]
         texts = ["\n".join(row) for row in zip(*fields, strict=True)] or [""] * len(rows)
-        with ThreadPoolExecutor(THREADS) as pool:
-            parts = list(pool.map(lambda part: self._of(Characters(texts[part])), in_parts(texts)))
+        parts = [self._of(Characters(texts[part])) for part in in_parts(texts)]
         blocks = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         if len(fields) > 1:
             lengths = np.log1p([[len(normalised(value)) for value in field] for field in fields]).T
