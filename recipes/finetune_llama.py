@@ -93,7 +93,7 @@ def own_table(
     group: str | None,
     text: TextOptions,
     settings: PromptSettings,
-    encoding: str,
+    encoding: str = "utf-8",
 ) -> Dataset:
     grouping, fields = [group] if group else [], settings.fields
     table, inputs = text.read(path, fields, [label_column, *grouping], encoding)

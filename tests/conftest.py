@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # with torch and transformers imported, full collections are slow
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,9 @@
 """Pipelines in other processes and threads."""
 
 import pickle
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 
-import joblib
 import numpy as np
 import pytest
 import torch
@@ -22,9 +22,8 @@ def test_a_pickled_pipeline_predicts_the_same_in_a_new_process(model_folder, mak
     pipes = [pipe.fit(*CLEAN) for pipe in (make_pipe(), *named)]
     expected = [pipe.predict(NEW) for pipe in pipes]
     np.testing.assert_allclose([pickle.loads(pickle.dumps(pipe)).predict(NEW) for pipe in pipes], expected, atol=1e-4)
-    np.testing.assert_allclose(
-        joblib.Parallel(2)(joblib.delayed(one.predict)(NEW) for one in pipes), expected, atol=1e-4
-    )
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        np.testing.assert_allclose([pool.submit(one.predict, NEW).result() for one in pipes], expected, atol=1e-4)
 
 
 def test_a_function_as_embedder_is_pickled():

@@ -246,7 +246,8 @@ def _schema(manifest: dict[str, Any]) -> Schema:
         return Schema(["0"] * manifest["scored"])
     own = manifest["schema"]
     lists = {name: list(own[name]) for name in ("judges", "numeric_fields", "stock_texts")}
-    if not (set(map(type, lists["judges"])) <= {str} and set(own["covariates"].values()) <= set(get_args(Kind))):
+    typed = set(map(type, lists["judges"])) <= {str} and set(map(type, lists["numeric_fields"])) <= {int}
+    if not (typed and set(own["covariates"].values()) <= set(get_args(Kind))):
         raise ValueError("its columns are not known")
     return Schema(context=own["context"], covariates=dict(own["covariates"]), **lists)
 

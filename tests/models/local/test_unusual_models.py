@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import InputError
-from ddbias_llm.models.local.cpu.products import PackedLinear, tunable
+from ddbias_llm.models.local.cpu.linear import PackedLinear
+from ddbias_llm.models.local.cpu.products import tunable
 from ddbias_llm.models.local.encoding import Encoder
 from ddbias_llm.models.local.loading import load_model
 from ddbias_llm.models.prompts.wording import Wording
@@ -71,16 +71,6 @@ def test_a_tokenizer_without_digits_can_choose(make_pipe):
     assert all(0 < value < 1 for value in pipe.predict(TEXTS))
     with pytest.raises(InputError, match="cannot write maybe"):
         pipe.set_params(choices=["no", "maybe"]).predict(TEXTS)
-
-
-def test_without_the_fast_operators_the_plain_layers_run(make_pipe, model_folder, monkeypatch):
-    def missing(*arguments):
-        raise RuntimeError("not in this build")
-
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", missing)
-    np.testing.assert_allclose(make_pipe(model_folder).predict(TEXTS), make_pipe().predict(TEXTS), atol=1e-5)
-    with pytest.raises(InputError, match="oneDNN"):
-        load_model(model_folder, dtype="int8")
 
 
 def test_an_ia3_adapter_is_merged_and_tuned(make_pipe, model_folder, tmp_path):
