@@ -61,6 +61,7 @@ def test_a_file_that_is_no_zip(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(protocol, "PROMPT_DRAWS", 1)
     monkeypatch.setattr("benchmarks.cebab.calibration.DRAWS_FACTOR", 3)

@@ -1,5 +1,6 @@
 import io
 import re
+import sys
 
 import numpy as np
 import pandas as pd
@@ -63,7 +64,7 @@ def test_a_mistake_is_one_message_and_status_2(ddbias, command, extra, cause):
 def test_demo(ddbias, model_folder, tmp_path, monkeypatch):
     """CI also runs it with its real model, from the wheel."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ddbias_llm.cli.demo.MODEL", str(model_folder))
+    monkeypatch.setattr(sys.modules["ddbias_llm.cli.demo"], "MODEL", str(model_folder))
     status, out, _ = ddbias("demo")
     before, after = (float(re.search(rf"{when}:.* (\d\.\d\d)\n", out)[1]) for when in ("before", "after"))
     assert status == 0
@@ -72,6 +73,7 @@ def test_demo(ddbias, model_folder, tmp_path, monkeypatch):
     assert re.search("Verdict: [a-z ]+", out)[0] in (tmp_path / "ddbias-demo.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_real_reviews(ddbias, test_data):
     files = ["--clean", test_data / "reviews/clean.csv", "--input", test_data / "reviews/new.csv"]
     wording = ["--template", r"Restaurant review: {text}\nOn a scale of 1 to 5 stars, the reviewer gave it "]

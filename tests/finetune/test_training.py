@@ -97,6 +97,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
         assert len(steps) == 5 + (8 - 3)
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_processs_weights(model_folder, tmp_path):
     tiny.DEMO[:32].to_csv(tmp_path / "train.csv")
     with socket.socket() as free:

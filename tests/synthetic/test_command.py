@@ -12,6 +12,7 @@ from synthetic.__main__ import app
 from synthetic.training import LinearSchedule, NonlinearSchedule
 
 
+@pytest.mark.slow
 def test_every_experiment_writes_its_files_and_a_second_run_trains_nothing(tmp_path, monkeypatch):
     small = LinearSchedule(steps=60, batch=200, pool=400)
     changes = {"prompts": 30, "linear": small, "instruments": small, "nonlinear": NonlinearSchedule(20, 8, 8, 1)}

@@ -34,7 +34,7 @@ def test_the_parts_are_disjoint(built):
     assert set(task.balanced.index) <= set(task.test.index)
 
 
-@pytest.mark.parametrize(("task", "flags"), [("rpi", []), ("ror", ["--literal"])])
+@pytest.mark.parametrize(("task", "flags"), [("rpi", []), pytest.param("ror", ["--literal"], marks=pytest.mark.slow)])
 def test_a_run_gives_the_table_and_resumes_without_the_model(ddbias, built, model_folder, monkeypatch, task, flags):
     command = [
         "yelp",

@@ -76,6 +76,7 @@ def test_a_long_text_is_shortened_to_the_servers_window(url):
         assert 1 <= DDbiasPipeline(ServedModel(url), **TEMPLATE).predict(["Good food. " * 400])[0] <= 5
 
 
+@pytest.mark.slow
 def test_without_hidden_states_light_features_or_an_embedder_serve(weights, url):
     texts, labels = map(list, zip(*CLEAN, strict=True))
     with serving(weights, "--threads", "1", "--ctx-size", "512") as bare:
