@@ -34,6 +34,9 @@ def main(
     data: Annotated[
         Path | None, Option(help="CEBaB's zip (by default from the Hub), or the folder of `ddbias yelp build`.")
     ] = None,
+    biased_sample: Annotated[
+        bool, Option(help="For rpi and ror: train on the half of the restaurants that a hidden factor favours.")
+    ] = False,
     train: Annotated[Path | None, Option(help="In place of a task: your own table of texts and labels.")] = None,
     exclude: Annotated[
         list[Path] | None, Option(help="A table of clean or test rows to keep out of training. May be repeated.")
@@ -46,10 +49,12 @@ def main(
     training: TrainingOptions,
 ) -> None:
     settings = PromptSettings(**prompt.arguments())
+    if biased_sample and task not in yelp.TASKS:
+        raise InputError("--biased-sample applies to --task rpi and --task ror only.")
     if task and not train:
         if group or label_column != "label":
             raise InputError("--group and --label-column describe a --train table, and do not apply to a --task.")
-        settings, inputs, labels, held_out = built_task(task, data, settings)
+        settings, inputs, labels, held_out = built_task(task, data, settings, biased_sample)
         held_out += [text.read(path, settings.fields, [], encoding)[1] for path in exclude or []]
         rows = training_set(inputs, labels, held_out)
     elif train and not (task or data):
@@ -66,7 +71,7 @@ def main(
 
 
 def built_task(
-    name: str, data: Path | None, given: PromptSettings
+    name: str, data: Path | None, given: PromptSettings, biased: bool = False
 ) -> tuple[PromptSettings, pd.DataFrame, pd.Series, list[pd.DataFrame]]:
     check_choice("--task", name, [*cebab.TASKS, *yelp.TASKS])
     task: cebab.CebabTask | yelp.YelpTask
@@ -74,7 +79,7 @@ def built_task(
         task = cebab.load_task(name, data)
         held_out = [task.dev, task.test]
     elif data:
-        task = yelp.load_task(name, data)
+        task = yelp.load_task(name, data, biased=biased)
         held_out = [task.clean, task.test]
     else:
         raise InputError(f"--task {name} needs --data, the folder that `ddbias yelp build` wrote.")

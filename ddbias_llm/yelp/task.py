@@ -16,6 +16,7 @@ from ddbias_llm.io.tables import read_table
 from ddbias_llm.models.prompts.settings import PromptSettings
 from ddbias_llm.selection.unbiased import select_unbiased
 from ddbias_llm.yelp.aspects import ASPECTS, SCORES
+from ddbias_llm.yelp.biased_sample import biased_sample
 
 # The model reads deciles: one digit each, and alike informative whatever range a score takes. Percentages need twice
 # the tokens, and a small model is slow to learn their sizes. For the same reason it writes popularity in tens.
@@ -64,7 +65,8 @@ def save_tables(tables: Mapping[str, pd.DataFrame], folder: Path) -> None:
         card.write_text(f"---\nconfigs:\n{configs}---\n{_CARD_MARK} {terms}\n", encoding="utf-8")
 
 
-def load_task(name: str, folder: Path) -> YelpTask:
+def load_task(name: str, folder: Path, *, biased: bool = False) -> YelpTask:
+    """Read a built table and divide it. With `biased`, the training rows are a biased sample, and the others as ever."""
     check_choice("task", name, TASKS)
     path = folder / name / "data.parquet"
     if not path.is_file():
@@ -80,6 +82,8 @@ def load_task(name: str, folder: Path) -> YelpTask:
     table = table.set_index("business_id")
     split = _kept_split(table, folder / "cache")
     parts = {part: table.iloc[split[part]] for part in ("train", "clean", "test", "balanced")}
+    if biased:
+        parts["train"] = biased_sample(parts["train"])
     return YelpTask(name, TASKS[name], **parts, dependence=tuple(split["dependence"]))
 
 
