@@ -14,7 +14,7 @@ from typer import Option
 from benchmarks.encoders import embed
 from benchmarks.judges.protocol import run_set
 from benchmarks.judges.report import results_page
-from benchmarks.judges.sets import load_sets
+from benchmarks.judges.sets import SCALES, load_sets
 from ddbias_llm.cli.running import new_app, run
 
 app = new_app()
@@ -29,7 +29,7 @@ def main(
     draws: Annotated[int, Option(min=1, help="Of the clean set, at each size.")] = 20,
     workers: Annotated[int, Option(help="Processes. By default one for each core.")] = -1,
 ) -> None:
-    sets = load_sets(data)
+    sets = load_sets(data, SCALES)
     texts = sorted({text for one in sets for text in one.table["text"]})
     vectors = None if embedder == "none" else embed(embedder, texts, runs)
     results = Parallel(workers)(delayed(run_set)(one, draws, vectors) for one in sets)

@@ -1,5 +1,6 @@
-"""The ten sets, and draws of clean and test rows from them."""
+"""The sets of real judges, and draws of clean and test rows from them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,12 @@ SCALES = {
     "answers": (0, 1),
     "politeness": (0, 1),
     "code-python": (0, 1),
+    "nq301": (0, 1),
+    "xstest": (0, 1),
+    "hanna": (1, 5),
 }
+HELD_OUT = ("nq301", "xstest", "hanna")  # No setting of the solver was chosen on these.
+DEVELOPMENT = tuple(name for name in SCALES if name not in HELD_OUT)
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,9 @@ class JudgeSet:
         return self.table[half].sample(min(size, half.sum()), random_state=rng), self.table[~half]
 
 
-def load_sets(folder: Path) -> list[JudgeSet]:
-    """Those that the folder has."""
-    paths = [path for name in SCALES if (path := folder / f"{name}.parquet").exists()]
+def load_sets(folder: Path, names: Iterable[str] = DEVELOPMENT) -> list[JudgeSet]:
+    """Load those of the named sets that the folder has."""
+    paths = [path for name in names if (path := folder / f"{name}.parquet").exists()]
     if not paths:
         raise InputError(f"{folder} has none of the judge sets, such as stars.parquet.")
     return [JudgeSet(path.stem, pd.read_parquet(path).reset_index(drop=True)) for path in paths]
