@@ -168,7 +168,8 @@ class Audit:
         ]
         self.biases = biases_table(self._terms, judged, level, self._places)
         self.agreement = agreement_of(self._sheet.ratings)
-        self.notes = list(sentences.notes(judged, self.means, len(self._sheet) - len(judged.labels), len(empty)))
+        lost = len(self._sheet) - len(judged.labels)
+        self.notes = list(sentences.notes(judged, self.means, pipeline.label_range_, lost, len(empty)))
         for note in self.notes:
             warn(note)
 
@@ -184,7 +185,7 @@ class Audit:
     def summary(self) -> list[str]:
         return [
             sentences.ranking(self.means, self.differences, self._judged.paired, self._places),
-            sentences.biases(self.biases, len(self._judged.labelled)),
+            sentences.biases(self.biases, len(self._judged.compared)),
             sentences.correction(self.verdict, self._evaluation.errors, self._places),
         ]
 

@@ -9,10 +9,13 @@ from ddbias_llm.core.correctors import format_1
 from ddbias_llm.core.correctors.base import Corrector
 from ddbias_llm.core.correctors.blend import Blend, Screened
 from ddbias_llm.core.correctors.format_1.solver import KernelSolver
+from ddbias_llm.core.correctors.format_2 import LatentSolver
 from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.core.two_passes import EVEN_NOISE
 from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.schema import Schema
+from ddbias_llm.data.stand_ins import Conversion, find_conversions
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.features.columns import GivenColumns
 from ddbias_llm.features.light import Light, LightSettings
@@ -26,7 +29,7 @@ SECOND_PASSES = ("auto", "prompt", "solve")
 class Method:
     """Today's. Its fields can be tuned freely, since they are saved; any other change needs a new `number`."""
 
-    number: ClassVar[int] = 2
+    number: ClassVar[int] = 3
     mean_pooling: ClassVar[bool] = False  # of a sentence encoder, whatever its publisher set out
 
     tuning: Tuning = field(default_factory=Tuning)
@@ -39,6 +42,10 @@ class Method:
     def without_twins(self, examples: Examples) -> Examples:
         """So that no held-out row has a copy among the others."""
         return examples.with_copies_together()
+
+    def stand_ins(self, clean: Rows, scale: tuple[float, float]) -> list[Conversion]:
+        """Find how each further judge's scores are put on the first judge's scale, where that has none."""
+        return [] if clean.scores is None else find_conversions(clean.scores, scale)
 
     def wants_states(self, backend: Backend) -> bool:
         return backend.has_states
@@ -60,7 +67,21 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Format1(Method):
+class Format2(Method):
+    """That of releases 0.2 and 0.3."""
+
+    number = 2
+
+    def stand_ins(self, clean: Rows, scale: tuple[float, float]) -> list[Conversion]:
+        """Further judges stand in as they are."""
+        return []
+
+    def solver(self) -> Corrector:
+        return LatentSolver(self.tuning)
+
+
+@dataclass(frozen=True)
+class Format1(Format2):
     """That of release 0.1."""
 
     number = 1
@@ -91,4 +112,5 @@ class Format1(Method):
 def recorded_method(record: Mapping[str, Any]) -> Method:
     if record["number"] == Format1.number:
         return Format1()
-    return Method(Tuning.of(record["tuning"]), LightSettings(**record["light"]), record["even_noise"])
+    kind = Format2 if record["number"] == Format2.number else Method
+    return kind(Tuning.of(record["tuning"]), LightSettings(**record["light"]), record["even_noise"])

@@ -298,7 +298,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         predictions = self._details(parts)["prediction"].dropna().to_numpy()
         if len(predictions) < 2:
             raise InputError("The mean of a population needs at least two texts from it.")
-        if fit.clean.narrow[0]:
+        if fit.clean.one_sided[0]:
             warn("The clean labels come from one part of the scale; unless the texts do too, this estimate is wrong.")
         return fit.mean(predictions, level, np.any([examples.common_in(rows) for _, rows, _ in parts], axis=0))
 
@@ -400,8 +400,12 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         prompt = settings.resolve(examples.labels, self._once())
         check_within(examples.labels, examples.rows.names, *prompt.label_range)
         # A scale that was guessed from the labels sets no bounds to the scores.
-        steps = self._build(examples, schema, prompt=prompt, seen=np.array([] if settings.states_range else _ANY))
+        seen = np.array([] if settings.states_range else _ANY)
+        steps = self._build(examples, schema, prompt=prompt, seen=seen)
         examples = steps.prepared(examples)
+        stand_ins = steps.method.stand_ins(examples.rows, (prompt.scale.low, prompt.scale.high))
+        schema = replace(schema, stand_ins=stand_ins)
+        steps = replace(steps, schema=schema, scorer=self._scorer(steps.scorer.model, prompt, examples, schema, seen))
         examples, scored = examples.answered(steps.scorer.score_clean(examples))
         steps = replace(
             steps,
@@ -463,7 +467,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self, model: LanguageModel, prompt: Resolved, examples: Examples | None, schema: Schema, seen: Array | None
     ) -> Scorer:
         if schema.judges:
-            return GivenScores(model, prompt, np.zeros(0) if seen is None else seen)
+            return GivenScores(model, prompt, np.zeros(0) if seen is None else seen, schema.stand_ins)
         return InContext(model, examples, self.seed) if examples and self.first_pass == "context" else Alone(model)
 
     def _corrector(self, steps: Steps) -> Corrector:

@@ -10,6 +10,7 @@ from ddbias_llm.core.learner import Array, Indices, Output
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.details import FLAGS, RowWarnings, as_details
 from ddbias_llm.data.rows import Rows, as_items
+from ddbias_llm.data.stand_ins import STAND_IN
 from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation.audit.judged import BLIND, Judged
 from ddbias_llm.evaluation.audit.terms import text_measures
@@ -61,13 +62,14 @@ class SheetFit:
 
         def measure(own: Rows, first: Output) -> dict[str, Array]:
             blind = {} if self.blind is steps.fit else {BLIND: self.blind.predict(own.inputs, first)[0]}
-            return text_measures(first, steps.method.light.style) | blind
+            stand_in = first.notes.get(STAND_IN, np.zeros(first.values.shape))[0]
+            return text_measures(first, steps.method.light.style) | blind | {STAND_IN: stand_in}
 
         table = as_details(steps.details(rows, level, False, set(), measure).set_axis(sheet.table.cells.index))
         RowWarnings().add(table, np.zeros(len(table), bool)).warn(steps.scorer.model.window)
         columns = [name for name in steps.columns(explain=False) if name not in FLAGS]
-        traits = [name for name in table if name not in (*columns, *FLAGS, BLIND)]
-        measures = table[["first_pass", "prediction", "far", *traits]].reset_index(drop=True)
+        traits = [name for name in table if name not in (*columns, *FLAGS, BLIND, STAND_IN)]
+        measures = table.reindex(columns=["first_pass", "prediction", "far", STAND_IN, *traits]).reset_index(drop=True)
         measures[BLIND] = table.get(BLIND, table["prediction"]).to_numpy(copy=True)
         if sheet is self.sheet:
             for name, fit in {"prediction": steps.fit, BLIND: self.blind}.items():

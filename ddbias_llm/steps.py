@@ -9,7 +9,15 @@ import pandas as pd
 
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.core.two_passes import Fit
-from ddbias_llm.data.details import COLUMNS, FLAGS, TERM_PREFIX, warn_of_fit, warn_of_mass, warn_of_shortening
+from ddbias_llm.data.details import (
+    COLUMNS,
+    FLAGS,
+    TERM_PREFIX,
+    warn_of_fit,
+    warn_of_mass,
+    warn_of_reach,
+    warn_of_shortening,
+)
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.schema import Schema
@@ -63,6 +71,8 @@ class Steps:
         if len(rows):
             warn_of_fit(len(self.examples.rows) if self.examples else 0, level, once)
             warn_of_mass(table["numeric_mass"].to_numpy(), once)
+        if self.fit and parts:
+            warn_of_reach(self.fit, table["first_pass"].dropna().to_numpy()[None], once)
         return table
 
     def _columns(self, rows: Rows, first: Output, level: float | None, once: set[str]) -> dict[str, Any]:

@@ -8,8 +8,11 @@ from ddbias_llm.core.folds import group_codes
 from ddbias_llm.core.learner import Array, Flags, Indices, Inputs, Output
 
 # Honest samples often miss the last sixth of a range at either end. Labels that cover less than this much of the rest
-# come from one part of the scale, and say nothing about how the first pass should be stretched.
+# are narrow. That is no fault in itself, since the rows to predict may be just as narrow.
 MIN_LABEL_SPAN = 0.7
+# Values reach beyond some others if more than this share of them lie outside those by this share of the range.
+MANY_BEYOND = 0.2
+MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,26 @@ class CleanSet:
     def two_valued(self) -> Flags:
         """[batch], whether every label is at one end of the range or the other."""
         return np.asarray(np.isin(self.labels, self.label_range).all(1))
+
+    @property
+    def one_sided(self) -> Flags:
+        """Say for each problem whether its labels look picked from one end of the range.
+
+        They do if they are narrow, lie all in one half of it, and the first pass puts many of their rows elsewhere.
+        """
+        middle = sum(self.label_range) / 2
+        in_one_half = (self.labels > middle).all(1) | (self.labels < middle).all(1)
+        return self.narrow & in_one_half & self._reaches_beyond(self.first.values, self.labels)
+
+    def too_narrow_for(self, first_pass: Array) -> Flags:
+        """Say for each problem whether its labels are narrow and queries with this first pass reach beyond its rows."""
+        return self.narrow & self._reaches_beyond(first_pass, self.first.values)
+
+    def _reaches_beyond(self, values: Array, known: Array) -> Flags:
+        low, high = self.label_range
+        margin = MARGIN * (high - low)
+        beyond = (values < known.min(1, keepdims=True) - margin) | (values > known.max(1, keepdims=True) + margin)
+        return beyond.mean(1) > MANY_BEYOND
 
     @property
     def group_count(self) -> int:

@@ -102,11 +102,23 @@ def warn_of_mass(masses: Array | None, once: set[str]) -> None:
         )
 
 
+def warn_of_reach(fit: Fit, first_pass: Array, once: set[str]) -> None:
+    """Warn if the labels are narrow beside rows with this first pass. The fit has warned of one-sided labels."""
+    clean = fit.clean
+    if clean.too_narrow_for(first_pass)[0] and not clean.one_sided[0]:
+        warn(
+            f"The clean labels span only {clean.labels.min():g} to {clean.labels.max():g}, and the first pass puts "
+            "many of these texts beyond every clean example. Predictions and intervals there cannot be trusted, and "
+            "the verdict does not cover them. Add examples from that part of the scale.",
+            once=once,
+        )
+
+
 def warn_of_labels(fit: Fit, names: Sequence[Any]) -> None:
     labels, (low, high) = fit.clean.labels, fit.clean.label_range
     if fit.clean.group_count == 1:
         warn("The clean examples are all one text or one group, so the correction cannot be checked on any other.")
-    if fit.clean.narrow[0]:
+    if fit.clean.one_sided[0]:
         warn(
             f"The clean labels span only {labels.min():g} to {labels.max():g} of the range {low:g} to {high:g}. "
             "The first pass's slope is kept, and predictions and intervals for texts that belong elsewhere on the "

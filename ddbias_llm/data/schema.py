@@ -10,6 +10,7 @@ import pandas as pd
 from ddbias_llm.data.proxy import MAX_CODES
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_numbers, as_text, name_rows, numbers_in, unread
+from ddbias_llm.data.stand_ins import Conversion
 from ddbias_llm.errors import InputError, warn
 
 Kind = Literal["number", "category", "code"]  # a code is both: a whole number with few values
@@ -22,6 +23,7 @@ class Schema:
     covariates: Mapping[str, Kind] = field(default_factory=dict)
     numeric_fields: Sequence[int] = ()  # among the prompt's
     stock_texts: Sequence[int] = ()  # the digests of those that several clean examples have
+    stand_ins: Sequence[Conversion] = ()  # for each further judge; without any, their scores stand in as they are
 
     @classmethod
     def of(cls, clean: Rows) -> Self:

@@ -17,6 +17,7 @@ from ddbias_llm.core.learner import Indices
 from ddbias_llm.core.mean import standard_error
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.off_scale import scale_warning
 from ddbias_llm.data.rows import as_column, as_text
 from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation import sentences
@@ -62,7 +63,7 @@ class Evaluation:
         self._comparison = _against(FIRST_PASS, cases, power=1 + self._two_valued)
 
         # Labels picked from one end of the scale differ from any model's, in a way that the correction then fits.
-        one_sided = cases.cross_fitted and bool(fit.clean.narrow[0])
+        one_sided = cases.cross_fitted and bool(fit.clean.one_sided[0])
         self.verdict: Verdict = "cannot tell" if one_sided else self._comparison.verdict(labels)
         self._one_sided = one_sided
         self.bias_p_value = None
@@ -82,6 +83,11 @@ class Evaluation:
     def sentence(self) -> str:
         measure = "Brier score" if self._two_valued else "mean error"
         verdict = sentences.verdict(self.verdict, self._deciding, measure, len(self._cases.labels), self._one_sided)
+        clean = self._fit.clean
+        if self._cases.cross_fitted and clean.narrow[0] and not self._one_sided:
+            verdict += sentences.reach(clean.labels.min(), clean.labels.max())
+        if other_scale := scale_warning(self._cases.first.values[0], *clean.label_range):
+            verdict = f"{other_scale} {verdict}"
         return verdict + sentences.fallback(self._fit.corrector.weights.get("median", [0])[0])
 
     @cached_property

@@ -37,6 +37,10 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, o
     return f"{opening}: {figures} {baseline} {how}, at {best['error']:.3g}."
 
 
+def reach(lowest: float, highest: float) -> str:
+    return f" This holds for texts like the labelled ones, whose labels run from {lowest:g} to {highest:g}."
+
+
 def fallback(median_weight: float) -> str:
     if median_weight < 0.5:
         return ""

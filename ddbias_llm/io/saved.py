@@ -18,6 +18,7 @@ from ddbias_llm.core.learner import Array, Flags, Output
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.schema import Kind, Schema
+from ddbias_llm.data.stand_ins import Conversion
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import check_permitted, replacing
 from ddbias_llm.methods import Format1, Method, recorded_method
@@ -25,7 +26,7 @@ from ddbias_llm.models.prompts.settings import PromptSettings
 from ddbias_llm.models.served.keys import Keyless, confirm, has_own_key
 from ddbias_llm.models.served.model import ServedModel, describe
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "pipeline.json"
 OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
 ANOTHER_MODEL = 3
@@ -215,6 +216,8 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     arrays, about, parameters = load(data), manifest["examples"], manifest["parameters"]
     if manifest["format"] == 1:
         _migrate_format_1(manifest, arrays)
+    elif manifest["format"] == 2:  # Its coefficients already allow for the weight of no bias.
+        manifest["corrector"]["applied"] = 1.0
     rows = Rows([tuple(row) for row in about["rows"]], about["names"])
     if not all(isinstance(text, str) for row in rows.texts for text in row):
         raise ValueError("an example is no text")
@@ -249,7 +252,8 @@ def _schema(manifest: dict[str, Any]) -> Schema:
     typed = set(map(type, lists["judges"])) <= {str} and set(map(type, lists["numeric_fields"])) <= {int}
     if not (typed and set(own["covariates"].values()) <= set(get_args(Kind))):
         raise ValueError("its columns are not known")
-    return Schema(context=own["context"], covariates=dict(own["covariates"]), **lists)
+    stand_ins = [Conversion(*map(float, pair)) for pair in own["stand_ins"]] if manifest["format"] > 2 else []
+    return Schema(context=own["context"], covariates=dict(own["covariates"]), stand_ins=stand_ins, **lists)
 
 
 def _migrate_format_1(manifest: dict[str, Any], arrays: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from ddbias_llm.io.files import replacing
 from ddbias_llm.jobs.identity import Identity
 from ddbias_llm.methods import Format1, Method, recorded_method
 
-FORMAT = 2  # the first had no `method`
+FORMAT = 3  # The first had no `method`, and releases that wrote the second know only methods 1 and 2.
 
 
 def journal_of(output: Path) -> Path:

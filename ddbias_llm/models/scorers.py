@@ -1,6 +1,7 @@
 """The first passes. Each kind is a `Scorer`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,9 @@ import pandas as pd
 from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.off_scale import scale_warning
 from ddbias_llm.data.rows import Rows, name_rows
+from ddbias_llm.data.stand_ins import STAND_IN, Conversion, stand_in_scores
 from ddbias_llm.errors import warn
 from ddbias_llm.models.language_model import LanguageModel
 from ddbias_llm.models.prompts.settings import Resolved
@@ -79,26 +82,31 @@ class GivenScores(Scorer):
 
     prompt: Resolved
     seen: Array  # in the labels' units
+    stand_ins: Sequence[Conversion] = ()
 
     def score(self, rows: Rows) -> Output:
-        """The first judge's, and where that is missing the mean of the others."""
+        """Return the first judge's scores. Where one is missing the further judges stand in, and a note says so."""
         assert rows.scores is not None
-        first, scale = self._on_scale(rows.scores.iloc[:, 0]), self.prompt.scale
-        if (missing := np.isnan(first)).any():
-            others = rows.scores.iloc[:, 1:].mean(axis=1).clip(scale.low, scale.high).to_numpy(float)
-            first = np.where(missing, others, first)
-            if len(names := rows.scores.index[missing & ~np.isnan(others)]):
-                warn(
-                    f"The first judge has no score in {name_rows(names)}, "
-                    "so the first pass there is the mean of the other judges."
-                )
-        return Output(self.prompt.in_label_units(first)[None])
+        scores, scale = self._on_scale(rows.scores.iloc[:, 0]), self.prompt.scale
+        stands_in = np.zeros(len(scores), dtype=bool)
+        if (missing := np.isnan(scores)).any():
+            others = stand_in_scores(rows.scores, self.stand_ins).clip(scale.low, scale.high)
+            stands_in = missing & ~np.isnan(others)
+            scores = np.where(stands_in, others, scores)
+        if stands_in.any():
+            warn(
+                f"The first judge has no score in {name_rows(rows.scores.index[stands_in])}, "
+                "so the first pass there is the mean of the other judges, on the first one's scale."
+            )
+        return Output(self.prompt.in_label_units(scores)[None], notes={STAND_IN: stands_in.astype(float)[None]})
 
     def read(self, rows: Rows) -> Output:
         return (self.model if self.model.gives_states else LanguageModel()).read(rows)
 
     def _on_scale(self, given: pd.Series) -> Array:
         scores, known = given.to_numpy(), np.r_[self.prompt.label_range, self.seen]
+        if other_scale := scale_warning(scores, self.prompt.scale.low, self.prompt.scale.high):
+            warn(other_scale)
         values = self.prompt.in_label_units(scores)
         beyond = np.fmax(known.min() - values, values - known.max()) / np.ptp(known)
         lost = beyond >= MOST_BEYOND

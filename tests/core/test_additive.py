@@ -36,7 +36,7 @@ def only(seen, rows):
 def test_one_draw_without_censoring_is_kernel_ridge():
     columns, seen, prior = problem(20, "exact")
     variances = np.linspace(0.2, 3, 7)
-    one = Draws(np.zeros((1, 7)), variances[None], np.zeros(1), np.zeros(1, bool), variances, prior.owners)
+    one = Draws(np.zeros((1, 7)), variances[None], np.zeros(1), variances, prior.owners)
     kernel = columns * variances @ columns.T
     expected = KernelRidge(alpha=1, kernel="precomputed").fit(kernel, seen.target).predict(kernel)
     np.testing.assert_allclose(columns @ fit_averaged(columns, seen, one, np.arange(20)).coefficients, expected)

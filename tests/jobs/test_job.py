@@ -94,7 +94,7 @@ def edit(name, old, new):
         (lambda: ["--level", "0.8"], "the fit"),
         (lambda: ["--template", "Text: {text}\nStars: "], "the fit"),
         (lambda: ["--model", tiny.save(Path("other"), seed=1)], "the fit"),
-        (lambda: edit("out.csv.partial", '"format": 2', '"format": 3'), "this release did not write"),
+        (lambda: edit("out.csv.partial", '"format": 3', '"format": 4'), "this release did not write"),
     ],
 )
 def test_resume_refuses_a_change(ddbias, killed, command, change, named):

@@ -7,7 +7,7 @@ evidence in closed form, so the held-out predictions are nested: not even the we
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from ddbias_llm.core.additive.links import Observations
 from ddbias_llm.core.additive.priors import Draws
@@ -18,12 +18,21 @@ NEWTON_STEPS = 6
 CLOSE_ENOUGH = 0.03  # in deviations of the noise
 
 
+class Evidence(NamedTuple):
+    """The log of the labels' marginal likelihood, up to a constant that depends on the observations alone."""
+
+    whole: float
+    held_out: Array  # [n], of the labels outside each one's group
+
+
 class Posterior(NamedTuple):
+    seen: Observations  # to which it was fitted
     coefficients: Array  # [columns]
     held_out: Array  # [n], each latent residual as predicted without its group
     deviation: Array  # [n], of the error of that
     noise: float  # the part of it that more examples would not remove
-    no_bias: float = 0.0  # the weight of no correction
+    weights: Array  # [draws], or empty where one estimate stands for them
+    evidence: Evidence | None  # where there are such weights
 
 
 def fit_averaged(columns: Array, seen: Observations, draws: Draws, groups: Indices) -> Posterior:
@@ -43,30 +52,35 @@ def fit_averaged(columns: Array, seen: Observations, draws: Draws, groups: Indic
             break
 
     def evidence(forms: Array, rest: Array, exact_rows: Array) -> tuple[Array, Array]:
-        """Each draw's weight, and its noise's deviation."""
+        """Return the log of each draw's prior times its likelihood, and its noise's deviation."""
         h = seen.precision(forms[..., 0, 0], forms[..., 0, 1], exact_rows)
         misfit = h**2 * forms[..., 0, 0] - 2 * h * forms[..., 0, 1] + forms[..., 1, 1]
-        return softmax(rest + exact_rows * np.log(h) - misfit / 2, axis=0), 1 / h
+        return rest + exact_rows * np.log(h) - misfit / 2, 1 / h
 
     inverse, by_row = np.linalg.inv(covariance), height - np.log(curvature) / 2
     rest = draws.log_weights + by_row.sum(1) - np.linalg.slogdet(covariance).logabsdet / 2
-    weights, noise = evidence(forms, rest, exact.sum())
-    coefficients = weights @ (draws.means + draws.variances * (noise[:, None] * dual @ columns))
-    summary = float(weights @ noise), float(weights @ draws.unbiased)
+    log_joint, noise = evidence(forms, rest, exact.sum())
+    draw_weights, whole_evidence = softmax(log_joint), float(logsumexp(log_joint))
+    coefficients = draw_weights @ (draws.means + draws.variances * (noise[:, None] * dual @ columns))
+    mean_noise = float(draw_weights @ noise)
 
-    held_out, deviation = np.zeros(n), np.zeros(n)
+    held_out, deviation, held_out_evidence = np.zeros((3, n))
     for rows in members_by_size(groups):  # [groups, size]
         block = inverse[:, rows[:, :, None], rows[:, None]]
         spread = np.linalg.inv(block)  # of the group's errors, [draws, groups, size, size]
         missed = spread @ solved[:, rows]
-        weights, noise = evidence(
+        log_joint, noise = evidence(
             forms[:, None] - solved[:, rows].mT @ missed,
             rest[:, None] - by_row[:, rows].sum(-1) - np.linalg.slogdet(block).logabsdet / 2,
             exact.sum() - exact[rows].sum(-1),
         )
-        weights, noise, fitted = weights[..., None], noise[..., None], sides[:, rows] - missed
+        held_out_evidence[rows] = logsumexp(log_joint, axis=0)[:, None]
+        weights = softmax(log_joint, axis=0)[..., None]
+        noise, fitted = noise[..., None], sides[:, rows] - missed
         means = expected[:, rows] + fitted[..., 0] - noise * fitted[..., 1]
         variances = noise**2 * (1 + (np.einsum("dgii->dgi", spread) - 1 / curvature[:, rows]).clip(min=0))
         held_out[rows] = (weights * means).sum(0)
         deviation[rows] = np.sqrt((weights * (variances + (means - held_out[rows]) ** 2)).sum(0))
-    return Posterior(coefficients, held_out, deviation, *summary)
+    return Posterior(
+        seen, coefficients, held_out, deviation, mean_noise, draw_weights, Evidence(whole_evidence, held_out_evidence)
+    )

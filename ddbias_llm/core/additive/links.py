@@ -1,12 +1,18 @@
 """How a label comes from a latent number, which is the first pass plus the terms plus normal noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import log_ndtr, ndtr, ndtri
 
 from ddbias_llm.core.learner import Array
+
+# Censoring hides a part of the noise. So its deviation is tried at these multiples of the one that the residuals show.
+NOISE_MULTIPLES = (1.0, 1.5)
+MOST_BEYOND_AN_END = 2.5  # in deviations of the noise, for a first pass that lies right at that end
+BISECTION_STEPS = 20
+LEAST_DOUBT = 0.002  # that a probability is taken to have where it has no bias
 
 
 class Observations(NamedTuple):
@@ -69,6 +75,19 @@ class Censored:
 
         return latent + beyond(self.low - latent) - beyond(latent - self.high)
 
+    def unbiased_latents(self, first_pass: Array, seen: Observations) -> Array:
+        """Return the latent numbers whose expected label is the first pass, as an array [sizes of the noise, rows]."""
+        residual_deviation = max(np.sqrt(np.mean(seen.target**2)), 1e-12)
+        return np.stack([self._inverse(first_pass, multiple * residual_deviation) for multiple in NOISE_MULTIPLES])
+
+    def _inverse(self, means: Array, deviation: float) -> Array:
+        """Invert `expected` by bisection."""
+        latent, step = means, MOST_BEYOND_AN_END * deviation
+        for _ in range(BISECTION_STEPS):
+            step /= 2
+            latent = latent + step * np.sign(means - self.expected(latent, deviation))
+        return latent
+
 
 @dataclass(frozen=True)
 class Probit:
@@ -91,6 +110,10 @@ class Probit:
 
     def expected(self, latent: Array, deviation: float) -> Array:
         return self.low + (self.high - self.low) * ndtr(latent / deviation)
+
+    def unbiased_latents(self, first_pass: Array, seen: Observations) -> Array:
+        """Return the latent numbers whose expected label is the first pass, as an array [1, rows]."""
+        return replace(self, doubt=LEAST_DOUBT).latent(first_pass)[None]
 
 
 Link = Censored | Probit

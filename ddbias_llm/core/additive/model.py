@@ -20,7 +20,8 @@ class AdditiveModel:
     coefficients: list[Array]
     link: Link
     deviation: float  # of a new latent label around its prediction
-    no_bias: float  # the weight of no correction, which is already in the coefficients
+    no_bias: float = 0.0  # the weight of no correction
+    applied: float = 1.0  # the share of the correction that is made; 1 where `no_bias` is already in the coefficients
 
     @property
     def names(self) -> list[str]:
@@ -38,13 +39,15 @@ class AdditiveModel:
         before, after = (self.link.expected(latent, self.deviation) for latent in (start, start + total))
         bend = np.divide(after - before, total, out=np.ones(len(start)), where=np.abs(total) > 1e-12)
         parts = {name: bend * part for name, part in parts.items()}
-        return parts | {"curve": parts["curve"] + before - first_pass}
+        parts["curve"] += before - first_pass
+        return {name: self.applied * part for name, part in parts.items()}
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {
             "terms": [term[:2] for term in self.terms],
             "deviation": self.deviation,
             "no_bias": self.no_bias,
+            "applied": self.applied,
         }
         for number, (term, coefficients) in enumerate(zip(self.terms, self.coefficients, strict=True)):
             state |= {f"coefficients.{number}": coefficients, **_flattened(term.basis, f"basis.{number}")}
@@ -56,7 +59,14 @@ class AdditiveModel:
         if not all(isinstance(term.name, str) for term in terms):
             raise ValueError("a term has no name")
         coefficients = [state[f"coefficients.{number}"] for number in range(len(terms))]
-        return cls(terms, coefficients, _rebuilt(state, "link"), float(state["deviation"]), float(state["no_bias"]))
+        return cls(
+            terms,
+            coefficients,
+            _rebuilt(state, "link"),
+            float(state["deviation"]),
+            float(state["no_bias"]),
+            float(state["applied"]),
+        )
 
 
 def _flattened(part: Basis | Link, prefix: str) -> dict[str, Any]:

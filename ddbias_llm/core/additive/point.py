@@ -40,9 +40,8 @@ def fit_point(columns: Array, seen: Observations, draws: Draws, groups: Indices)
             factor = cho_factor(matrix - _gram(own, curvature[held]))
             held_out[held] = own @ cho_solve(factor, moments @ [precision, -1] - own.T @ pulls[held])
             variance[held] += np.einsum("ij,ji->i", own, cho_solve(factor, own.T))
-    return Posterior(
-        coefficients / precision, held_out / precision, np.sqrt(variance) / precision, float(1 / precision)
-    )
+    noise = float(1 / precision)
+    return Posterior(seen, noise * coefficients, noise * held_out, noise * np.sqrt(variance), noise, np.zeros(0), None)
 
 
 def _gram(columns: Array, weights: Array) -> Array:

@@ -55,8 +55,18 @@ BESIDE_STATES = {
 }
 # Where a row is only numbers, they can do no more than restate those, along with the bias that the model has learned.
 WITHOUT_TEXT = {"hidden": Prior(0.01, 2.2, 1), "hidden: text": Prior(0.001, 2.2, 1)}
-ENDS = {"floor": -1, "ceiling": 1}  # a first pass at an end of the scale may stand for any number beyond it
 NUISANCES = ("group", "proxy")  # they explain labels, and are no part of a prediction
+RECALIBRATING = ("shift", "slope")
+DRAWS_FOR_EACH_RECALIBRATION = 4
+
+
+class Belief(NamedTuple):
+    """What is believed of one problem, given the features that it has and its number of examples."""
+
+    priors: Mapping[str, Prior]
+    no_bias: float  # the probability that the first pass needs no correction
+    faint_share: float = 0.0  # of the draws, in which the hidden states tell little
+    recalibration: float = 0.0  # the probability that a bias is only a shift and a slope
 
 
 @dataclass(frozen=True)
@@ -69,13 +79,18 @@ class Tuning:
     draws: int = 64
     no_bias: float = 0.5  # the prior probability that the first pass needs no correction
     no_bias_beside_states: float = 0.4  # their wide prior already makes a bias hard to prove
-    # Past this many examples a faint bias can be told from none, as it must where labels are noisy. So with hidden
-    # states the odds of no bias then fall, and up to a share of the draws take the states to tell little.
+    # Past this many examples a faint bias can be told from none, as it must where labels are noisy. So the odds of no
+    # bias then fall, and up to a share of the draws take any hidden states to tell little.
     few: int = 15
     faint_share: float = 1 / 6
     faintness: float = 0.04
     shrinkage: float = 0.5  # up to this share of the first pass's spread is expected to be noise
-    beyond_ends: float = 2.5  # deviations of the residuals, by which a first pass at an end may lie past it
+    least_no_bias: float = 0.3  # Without hidden states, the probability of no bias falls no lower than this.
+    # From `few` to `many` examples, terms that tell nothing begin to fit noise. So the probability that a shift and a
+    # slope are all that is needed rises from zero to this. The prior on that slope has a share of its usual variance.
+    many: int = 60
+    recalibration: float = 0.7
+    recalibration_slope: float = 0.4
     line_limit: float = 3.0  # in deviations
     curve_width: float = 0.3  # of the kernel on the first pass, in mean squared distances
     width: float = 3.0  # of the other kernels
@@ -88,17 +103,28 @@ class Tuning:
         """From `asdict`, by way of JSON."""
         tables = {name: value for name, value in record.items() if isinstance(value, Mapping)}
         priors = {name: {kind: Prior(*prior) for kind, prior in table.items()} for name, table in tables.items()}
-        return cls(**{**record, **priors})
+        # Method 2 also recorded `beyond_ends`, which no release let differ from its constant.
+        numbers = {name: value for name, value in record.items() if name != "beyond_ends"}
+        return cls(**{**numbers, **priors})
 
-    def priors_for(self, present: Collection[str], examples: int) -> tuple[Mapping[str, Prior], float, float]:
-        """The terms' priors, that of no bias, and the share of faint draws, given the kinds of terms that vary."""
-        if "fields" in present and "content" not in present:
-            return {**self.priors, **self.without_text}, self.no_bias, 0
-        if "hidden" in present:
-            scarcity = min(self.few / examples, 1)
-            odds = scarcity**2 * self.no_bias_beside_states / (1 - self.no_bias_beside_states)
-            return {**self.priors, **self.beside_states}, odds / (1 + odds), self.faint_share * (1 - scarcity)
-        return self.priors, self.no_bias, 0
+    def belief(self, kinds: Sequence[str], columns: Sequence[Array]) -> Belief:
+        """Return the belief for terms of these `kinds`, with these `columns` on the clean set."""
+        varying = {kind for kind, block in zip(kinds, columns, strict=True) if block.any()}
+        examples = len(columns[0])
+        scarcity = min(self.few / examples, 1)
+        no_bias = max(_with_odds_times(scarcity**2, self.no_bias), self.least_no_bias)
+        recalibration = float(np.interp(examples, [self.few, self.many], [0, self.recalibration]))
+        if "fields" in varying and "content" not in varying:
+            return Belief({**self.priors, **self.without_text}, no_bias, recalibration=recalibration)
+        if "hidden" in varying:
+            no_bias = _with_odds_times(scarcity**2, self.no_bias_beside_states)
+            return Belief({**self.priors, **self.beside_states}, no_bias, self.faint_share * (1 - scarcity))
+        return Belief(self.priors, no_bias, recalibration=recalibration)
+
+
+def _with_odds_times(factor: float, probability: float) -> float:
+    odds = factor * probability / (1 - probability)
+    return odds / (1 + odds)
 
 
 class Draws(NamedTuple):
@@ -107,50 +133,61 @@ class Draws(NamedTuple):
     means: Array  # [draws, columns]
     variances: Array  # [draws, columns]
     log_weights: Array  # [draws]
-    unbiased: Flags  # [draws], whether it stands for a first pass without bias
     typical: Array  # [columns], the median variances
     owners: Indices  # [columns], the number of each one's term
 
+    def of_kinds(self, kinds: Sequence[str], wanted: Collection[str]) -> Flags:
+        """Say which columns belong to a term of a `wanted` kind. `kinds` has the kind of every term."""
+        return np.array([kind in wanted for kind in kinds])[self.owners]
 
-def draw_priors(
-    kinds: Sequence[str], columns: Sequence[Array], tuning: Tuning, spread: float, noise: float = 0
-) -> Draws:
-    """For terms of these `kinds`, with these `columns` on the clean set.
+    def mixed_with(self, means: Array, variances: Array, share: float) -> "Draws":
+        """Add another family of draws, which together get this `share` of the prior probability."""
+        log_weights = np.r_[self.log_weights + np.log1p(-share), np.full(len(means), np.log(share / len(means)))]
+        return self._replace(
+            means=np.vstack([self.means, means]),
+            variances=np.vstack([self.variances, variances]),
+            log_weights=log_weights,
+        )
 
-    `spread` is the first pass's deviation, and `noise` that of its residuals.
+
+def draw_priors(kinds: Sequence[str], columns: Sequence[Array], tuning: Tuning, spread: float) -> Draws:
+    """Draw a biased model's priors, for terms of these `kinds` with these `columns` on the clean set.
+
+    `spread` is the first pass's deviation.
     """
     points = Sobol(2 + 2 * len(kinds), seed=0).random(tuning.draws)
     kept, to_jury = 1 - tuning.shrinkage * points[:, 0], points[:, 1] * ("jury" in kinds)
     # Of what is kept of the first pass, any share may be better told by the other judges.
     expected = {"slope": spread * (kept * (1 - to_jury) - 1), "jury": spread * kept * to_jury}
-    present = {kind for kind, own in zip(kinds, columns, strict=True) if own.any()}
-    priors, no_bias, faint = tuning.priors_for(present, len(columns[0]))
+    belief = tuning.belief(kinds, columns)
     means, variances, typical = [], [], []
     for number, (kind, own) in enumerate(zip(kinds, columns, strict=True)):
-        prior, sizes, powers = priors[kind], points[:, 2 + number], points[:, 2 + len(kinds) + number]
+        prior, sizes, powers = belief.priors[kind], points[:, 2 + number], points[:, 2 + len(kinds) + number]
         median = prior.median / np.sqrt(kinds.count(kind))  # of many covariates, most matter little
         strength = (own**2).mean(0) + 1e-12
         shape = strength ** (prior.leading * powers[:, None])
         shape *= strength.sum() / (shape @ strength).clip(min=1e-300)[:, None]
         if kind_of(kind) == "hidden":
-            shape[round((1 - faint) * tuning.draws) :] *= tuning.faintness
+            shape[round((1 - belief.faint_share) * tuning.draws) :] *= tuning.faintness
         variances.append(shape * median * np.exp(prior.log_deviation * ndtri(sizes))[:, None])
         means.append(np.outer(expected.get(kind, np.zeros(tuning.draws)), np.ones(own.shape[1])))
         typical.append(np.full(own.shape[1], median))
 
-    # The first eighth of the draws are used again with the nuisances alone, to stand for a first pass without bias.
-    owners, again = np.repeat(np.arange(len(kinds)), [own.shape[1] for own in columns]), tuning.draws // 8
-    biased = np.hstack(variances)
-    unbiased = biased[:again] * np.isin(kinds, NUISANCES)[owners]
-    # In half of them a score at an end is sure of its label, and in the others as noisy as any.
-    sides = np.array([ENDS.get(kind, 0) for kind in kinds])[owners]
-    beyond = np.outer(np.arange(again) % 2, tuning.beyond_ends * noise * sides)
-    weights = np.repeat([(1 - no_bias) / tuning.draws, no_bias / again], [tuning.draws, again])
-    return Draws(
-        np.vstack([np.hstack(means), beyond]),
-        np.vstack([biased, unbiased]),
-        np.log(weights),
-        np.arange(len(weights)) >= tuning.draws,
-        np.concatenate(typical),
-        owners,
-    )
+    owners = np.repeat(np.arange(len(kinds)), [block.shape[1] for block in columns])
+    log_weights = np.full(tuning.draws, -np.log(tuning.draws))
+    return Draws(np.hstack(means), np.hstack(variances), log_weights, np.concatenate(typical), owners)
+
+
+def with_recalibration(draws: Draws, kinds: Sequence[str], tuning: Tuning, spread: float, share: float) -> Draws:
+    """Add draws in which the bias is a shift and a slope alone, as affine recalibration has it.
+
+    They keep anything from all of the first pass's `spread` to none of it, which suits a judge that says little.
+    """
+    if not share:
+        return draws
+    count = tuning.draws // DRAWS_FOR_EACH_RECALIBRATION
+    is_slope = draws.of_kinds(kinds, ["slope"])
+    lost_spread = spread * (np.arange(count) + 0.5) / count
+    variances = draws.variances[:count] * draws.of_kinds(kinds, (*RECALIBRATING, *NUISANCES))
+    variances[:, is_slope] *= tuning.recalibration_slope
+    return draws.mixed_with(np.outer(-lost_spread, is_slope), variances, share)

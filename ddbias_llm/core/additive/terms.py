@@ -1,6 +1,6 @@
 """Which terms a fit has: one or two for each block of features, by the block's kind."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -25,17 +25,38 @@ def own_blocks(latent: Array) -> dict[str, Array]:
     return {"shift": np.ones((len(latent), 1)), FIRST_PASS: latent[:, None]}
 
 
-def make_terms(blocks: Mapping[str, Array], link: Link, tuning: Tuning) -> Iterator[tuple[str, Term]]:
-    """Each with the name of its prior."""
+FirstPassTerms = Callable[[Array, Link, Tuning], Iterator[tuple[str, Term]]]
+
+
+def free_slope(latent: Array, link: Link, tuning: Tuning, limit: float = np.inf) -> Iterator[tuple[str, Term]]:
+    """Give the first pass a line, clipped at `limit` deviations, a curve, and a step at each end that it reaches."""
+    yield "slope", Term("slope", FIRST_PASS, Line.of(latent, limit))
+    yield "curve", Term("curve", FIRST_PASS, Smooth.of(latent, tuning.curve_width))
+    for end, value in link.ends.items():
+        if end in tuning.priors and (latent == value).any():
+            yield end, Term("curve", FIRST_PASS, Levels(np.array([value])))
+
+
+def slope_within_examples(latent: Array, link: Link, tuning: Tuning) -> Iterator[tuple[str, Term]]:
+    """Give the same terms, but let the first pass keep its own slope further out than any example lies."""
+    furthest = float(np.abs(Line.of(latent)(latent)).max())
+    return free_slope(latent, link, tuning, furthest)
+
+
+def kept_slope(latent: Array, link: Link, tuning: Tuning) -> Iterator[tuple[str, Term]]:
+    """Give no terms, for labels that say nothing of how the first pass should be stretched."""
+    return iter(())
+
+
+def make_terms(
+    blocks: Mapping[str, Array], link: Link, tuning: Tuning, first_pass_terms: FirstPassTerms
+) -> Iterator[tuple[str, Term]]:
+    """Give each block its terms, each with the name of its prior."""
     categories = sum(kind_of(name) == "category" for name in blocks)
     for name, block in blocks.items():
         kind = kind_of(name)
         if name == FIRST_PASS:
-            yield "slope", Term("slope", name, Line.of(block))
-            yield "curve", Term("curve", name, Smooth.of(block, tuning.curve_width))
-            for end, value in link.ends.items():
-                if end in tuning.priors and (block == value).any():
-                    yield end, Term("curve", name, Levels(np.array([value])))
+            yield from first_pass_terms(block, link, tuning)
         elif kind in (*VIEW_KINDS, "content"):
             yield name if name in tuning.priors else kind, Term(kind, name, Smooth.of(block, tuning.width))
         elif kind == "judges":

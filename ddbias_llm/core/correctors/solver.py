@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from ddbias_llm.core.additive.fitting import Diagnosis, fit_additive
+from ddbias_llm.core.additive.design import Diagnosis
+from ddbias_llm.core.additive.fitting import fit_additive
 from ddbias_llm.core.additive.model import AdditiveModel
 from ddbias_llm.core.additive.priors import Tuning
 from ddbias_llm.core.clean_set import CleanSet
@@ -20,12 +21,15 @@ class Solver(Corrector):
     name = "solve"
 
     def __init__(self, tuning: Tuning | None = None) -> None:
-        self._tuning = tuning or Tuning()
+        self.tuning = tuning or Tuning()
 
     def fit(self, clean: CleanSet) -> Self:
-        models, diagnoses = zip(*(fit_additive(clean, n, self._tuning) for n in range(len(clean.labels))), strict=True)
+        models, diagnoses = zip(*(self.fit_problem(clean, n) for n in range(len(clean.labels))), strict=True)
         self.clean, self._models, self._diagnosis = clean, list(models), Diagnosis(*np.stack(diagnoses, axis=1))
         return self
+
+    def fit_problem(self, clean: CleanSet, problem: int) -> tuple[AdditiveModel, Diagnosis]:
+        return fit_additive(clean, problem, self.tuning)
 
     def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
         parts = [model.explain(*first.of_problem(number)) for number, model in enumerate(self._models)]

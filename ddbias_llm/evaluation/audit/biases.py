@@ -36,7 +36,7 @@ class _Estimate(NamedTuple):
 
 def biases_table(terms: Sequence[Term], judged: Judged, level: float, places: int) -> pd.DataFrame:
     """Sentences have so many decimal `places`."""
-    rows = np.random.default_rng(0).permutation(judged.labelled)[:MAX_ROWS]
+    rows = np.random.default_rng(0).permutation(judged.compared)[:MAX_ROWS]
     tests = _Tests(terms, rows, judged.errors[rows], judged.groups[rows])
     found, records = tests.found(level), {}
     for number, term in enumerate(terms):
@@ -119,8 +119,8 @@ class _Tests:
     def _estimate(self, number: int, columns: list[int], weights: Array) -> _Estimate:
         """Of a weighted sum of the coefficients, with the larger of its classical and its robust standard error."""
         design, values = self._seen[:, columns], self._seen[:, number + 1]
-        freedom = min(len(design) - len(columns), self._groups.max())
-        unusual = len(values) - np.unique(values, return_counts=True)[1].max()
+        freedom = min(len(design) - len(columns), self._groups.max(initial=0))
+        unusual = len(values) - np.unique(values, return_counts=True)[1].max(initial=0)
         if freedom < MIN_FREEDOM or (self._place(number) and unusual < MIN_ROWS):
             return _Estimate()
         inverse = np.linalg.pinv(design)

@@ -59,7 +59,7 @@ class BiasPlot(NamedTuple):
 
 def bias_plot(term: Term, effect: float, judged: Judged, pairs: bool) -> BiasPlot:
     """The line goes through the middle of the labelled rows, and rises by the `effect`."""
-    rng, values, errors = np.random.default_rng(0), term.values[judged.labelled], judged.errors[judged.labelled]
+    rng, values, errors = np.random.default_rng(0), term.values[judged.compared], judged.errors[judged.compared]
     shown, categories = _sample(values, rng), _categories(term, pairs)
     places = values[shown] + rng.uniform(-JITTER, JITTER, len(shown)) * bool(categories)
     if term.family == "position":

@@ -85,7 +85,7 @@ def _tests(old: Judged, new: Judged) -> Iterator[_Test]:
     def of(name: str) -> list[pd.Series]:
         return [old.measures[name], new.measures[name]]
 
-    scores = of("first_pass")
+    scores = [pd.Series(sheet.scores) for sheet in (old, new)]
     yield test(8, "the judge's mean score rose from {means}", "the judge's mean score fell from {means}", scores)
     spreads = [(own - own.mean()).abs() for own in scores]
     yield test(2, "the scores are more spread out", "the scores are less spread out", spreads)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.data.stand_ins import STAND_IN
 
 BLIND = "blind"  # the prediction of a fit that does not know the systems
 
@@ -15,7 +16,7 @@ BLIND = "blind"  # the prediction of a fit that does not know the systems
 @dataclass(frozen=True)
 class Judged:
     positions: Indices  # in the sheet
-    # first_pass, prediction, BLIND, far and the `traits`. The predictions of labelled rows are held out.
+    # first_pass, prediction, BLIND, far, STAND_IN and the `traits`. The predictions of labelled rows are held out.
     measures: pd.DataFrame
     traits: Sequence[str]  # of the texts, length first
     labels: Array  # NaN in most rows
@@ -30,9 +31,19 @@ class Judged:
         return np.flatnonzero(~np.isnan(self.labels))
 
     @property
+    def scores(self) -> Array:
+        """The audited judge's own score of each row, which is NaN where other judges stood in for it."""
+        return self.measures["first_pass"].mask(self.measures[STAND_IN] == 1).to_numpy()
+
+    @property
     def errors(self) -> Array:
-        """By how much the judge overrates each labelled row."""
-        return self.measures["first_pass"].to_numpy() - self.labels
+        """By how much the judge overrates each row, which is NaN unless the row has its score and a label."""
+        return self.scores - self.labels
+
+    @property
+    def compared(self) -> Indices:
+        """The rows in which the judge's error is known."""
+        return np.flatnonzero(~np.isnan(self.errors))
 
     @property
     def paired(self) -> bool:

@@ -16,7 +16,7 @@ class Ranking:
         self._tails, low, span = ((1 - level) / 2, (1 + level) / 2), label_range[0], float(np.ptp(label_range))
         present, sides = np.unique(judged.sides, return_inverse=True)
         self._sides = sides.reshape(judged.sides.shape)
-        measures = judged.measures["first_pass"], judged.measures[BLIND], judged.labels
+        measures = judged.scores, judged.measures[BLIND], judged.labels
         scores, predictions, labels = ((np.asarray(values) - low) / span for values in measures)
         if judged.paired:
             self._posterior = win_rates(predictions, labels, self._sides, judged.groups, seed)
@@ -29,7 +29,7 @@ class Ranking:
         known = {
             "rows": rows,
             "labelled": np.bincount(self._sides[judged.labelled].ravel(), minlength=len(rows)),
-            "judge": low + span * np.bincount(self._sides.ravel(), scores.ravel()) / rows,
+            "judge": low + span * pd.Series(scores.ravel()).groupby(self._sides.ravel()).mean().to_numpy(),
         }
         names = pd.Index(judged.names, name="system")
         means = pd.DataFrame(known | self._estimates(), names[present])

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ddbias_llm.data.off_scale import scale_warning
 from ddbias_llm.evaluation.audit.judged import Judged
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
 from ddbias_llm.evaluation.verdict import MIN_USEFUL_GAIN
@@ -26,7 +27,7 @@ def ranking(means: pd.DataFrame, differences: pd.DataFrame, paired: bool, places
     if len(means) == 1:
         return f"The labels point to a {what}, where the judge says {figure(best.judge)}."
     rivals = differences.loc[(differences["a"] == best.Index) & (differences["lower"] <= 0), "b"].tolist()
-    favourite = means["judge"].idxmax()
+    favourite = means["judge"].fillna(-np.inf).idxmax()
     alone = f"; the judge alone would pick {favourite}" if means.loc[favourite, "judge"] > best.judge else ""
     if not rivals:
         return f"{best.Index} is ahead of every other system, with a {what}{alone}."
@@ -55,8 +56,12 @@ def correction(verdict: str, errors: pd.DataFrame, places: int) -> str:
     return f"{opening}: their {name} goes from {before:.{places}f} to {after:.{places}f}{rival}."
 
 
-def notes(judged: Judged, means: pd.DataFrame, lost: int, empty: int) -> Iterator[str]:
+def notes(
+    judged: Judged, means: pd.DataFrame, label_range: tuple[float, float], lost: int, empty: int
+) -> Iterator[str]:
     """`lost` rows have no score, and `empty` ones no text."""
+    if other_scale := scale_warning(judged.scores, *label_range):
+        yield other_scale
     if names := means.index[means["rows"] == 0].tolist():
         yield f"No row of {listed(names)} has a score, so there is no mean."
     if names := means.index[(means["labelled"] == 0) & (means["rows"] > 0)].tolist():
@@ -75,6 +80,11 @@ def notes(judged: Judged, means: pd.DataFrame, lost: int, empty: int) -> Iterato
             break
     if lost:
         yield f"{_rows(lost)} no score that can be used, and the means leave such rows out."
+    if stand_ins := int(np.isnan(judged.scores).sum()):
+        yield (
+            f"{_rows(stand_ins)} no score from the first judge. The other judges stand in there for the means, "
+            "but not for the judge's own mean or its biases."
+        )
     if empty:
         yield f"{_rows(empty)} an empty text. Such rows count in the means by their score or label."
 
