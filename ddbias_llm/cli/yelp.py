@@ -10,7 +10,7 @@ from ddbias_llm.cli.options import with_groups
 from ddbias_llm.cli.running import new_app
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
-from ddbias_llm.yelp.options import BuildOptions
+from ddbias_llm.yelp.options import BuildOptions, ComparisonOptions
 
 app = new_app(help="The paper's RPI and ROR tasks, on your copy of the Yelp Open Dataset.")
 
@@ -51,19 +51,21 @@ def run(
     model: Annotated[
         str, Option(help="A causal LM to fine-tune, or a folder that the recipe fine-tuned on this task.")
     ] = DEFAULT_MODEL,
-    literal: Annotated[
-        bool, Option(help="The paper's form: clean examples in the first pass, and all in the residual prompt.")
+    biased_sample: Annotated[
+        bool, Option(help="Train on the half of the restaurants that a hidden factor favours. The test is on all.")
     ] = False,
     truth: Annotated[
         Path | None, Option(help="Unconfounded answers to score against too: business_id and a column rpi or ror.")
     ] = None,
+    comparison: ComparisonOptions,
     training: TrainingOptions,
 ) -> None:
     """Select by location, fine-tune on the rest, debias, and print every method's error. Run it again to resume."""
     from ddbias_llm.io.tables.markdown import as_markdown
+    from ddbias_llm.yelp.results import as_cells
     from ddbias_llm.yelp.task import load_task, read_by_business
 
-    parts = load_task(task, folder)
+    parts = load_task(task, folder, biased=biased_sample)
     answers = read_by_business(truth, task, parts.settings.resolve().label_range) if truth else None
     if answers is not None and not answers.index.isin(parts.test.index).any():
         raise InputError(f"No business_id in {truth} is one of the test restaurants.")
@@ -76,9 +78,8 @@ def run(
 
     from ddbias_llm.yelp.run import biased_model, compare
 
-    results = compare(parts, biased_model(parts, model, folder, training), folder, literal=literal, truth=answers)
-    results.to_csv(folder / f"results-{task}{'-literal' * literal}.csv", index=False)
-    digits = 1 if task == "rpi" else 3
-    results["cell"] = [f"{row.error:.{digits}f} ± {row.margin:.{digits}f}" for row in results.itertuples()]
-    print(f"{task.upper()}: mean absolute error, ± a 95% interval over the test restaurants\n")
-    print(as_markdown(results.set_index(["method", "against"])["cell"].unstack(sort=False)))
+    results = compare(parts, biased_model(parts, model, folder, training), folder, comparison, answers)
+    results.to_csv(folder / f"results-{parts.variant}{'-literal' * comparison.literal}.csv", index=False)
+    print(f"{task.upper()}: mean absolute error, ± a 95% interval over the test restaurants.")
+    print("The spread is the standard deviation, over the clean sets, of the ratio to the fine-tuned model.\n")
+    print(as_markdown(as_cells(results, digits=1 if task == "rpi" else 3)))

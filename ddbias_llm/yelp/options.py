@@ -1,4 +1,4 @@
-"""How to build the tasks. The annotations make these the flags of `ddbias yelp build`."""
+"""How to build the tasks and to compare methods. The annotations make these the flags of `ddbias yelp`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,3 +24,16 @@ class BuildOptions:
         "distilled"
     )
     workers: Annotated[int | None, Option(min=1, help="Processes. By default one for each core.")] = None
+
+
+@dataclass(frozen=True)
+class ComparisonOptions:
+    literal: Annotated[
+        bool, Option(help="The paper's form: clean examples in the first pass, and all in the residual prompt.")
+    ] = False
+    clean_sets: Annotated[
+        int, Option(min=1, max=1000, help="How many to try. Methods that run the model again get the first three.")
+    ] = 20
+    test_rows: Annotated[
+        int | None, Option(min=20, help="Score only so many random test restaurants, to save time. By default all.")
+    ] = None

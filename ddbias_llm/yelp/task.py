@@ -46,6 +46,17 @@ class YelpTask:
     test: pd.DataFrame
     balanced: pd.DataFrame
     dependence: tuple[float, float]  # before and after choosing the clean rows
+    biased: bool = False  # whether `train` is a biased sample
+
+    @property
+    def variant(self) -> str:
+        """The name under which its models and results are kept."""
+        return f"{self.name}-biased" if self.biased else self.name
+
+    @property
+    def unseen(self) -> pd.DataFrame:
+        """The restaurants that no model of this task is trained on."""
+        return pd.concat([self.clean, self.test])
 
 
 def save_tables(tables: Mapping[str, pd.DataFrame], folder: Path) -> None:
@@ -66,7 +77,7 @@ def save_tables(tables: Mapping[str, pd.DataFrame], folder: Path) -> None:
 
 
 def load_task(name: str, folder: Path, *, biased: bool = False) -> YelpTask:
-    """Read a built table and divide it. With `biased`, the training rows are a biased sample, and the others as ever."""
+    """Read a built table and divide it. With `biased`, only the training rows are a biased sample."""
     check_choice("task", name, TASKS)
     path = folder / name / "data.parquet"
     if not path.is_file():
@@ -84,7 +95,7 @@ def load_task(name: str, folder: Path, *, biased: bool = False) -> YelpTask:
     parts = {part: table.iloc[split[part]] for part in ("train", "clean", "test", "balanced")}
     if biased:
         parts["train"] = biased_sample(parts["train"])
-    return YelpTask(name, TASKS[name], **parts, dependence=tuple(split["dependence"]))
+    return YelpTask(name, TASKS[name], **parts, dependence=tuple(split["dependence"]), biased=biased)
 
 
 def read_by_business(path: Path, column: str, within: tuple[float, float]) -> pd.Series:

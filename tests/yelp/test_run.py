@@ -2,9 +2,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ddbias_llm import InputError
 from ddbias_llm.yelp import simulation
+from ddbias_llm.yelp.biased_sample import biased_sample
 from ddbias_llm.yelp.build import build
+from ddbias_llm.yelp.clean_sets import random_sets, selected_sets
 from ddbias_llm.yelp.options import BuildOptions
+from ddbias_llm.yelp.results import REFERENCE, summarise
 from ddbias_llm.yelp.task import load_task
 from recipes import finetune_llama
 from tests import tiny
@@ -46,6 +50,8 @@ def test_a_run_gives_the_table_and_resumes_without_the_model(ddbias, built, mode
         model_folder,
         "--truth",
         built / "dump/truth.csv",
+        "--clean-sets",
+        2,
         *flags,
     ]
     status, out, _ = ddbias(*command)
@@ -53,7 +59,8 @@ def test_a_run_gives_the_table_and_resumes_without_the_model(ddbias, built, mode
     assert "| method | test | balanced test | truth |" in out
     for method in ("fine-tuned model", "DMCEE-style", "SC-style", "DDbias 15", "DDbias 30", "DDbias 60", "affine"):
         assert f"| {method}" in out
-    assert "nan" not in out
+    assert "nan" not in out and "over 2 sets" in out
+    assert ("| DDbias 60, residual prompt" in out) != bool(flags)
     assert ("literal" in out) == bool(flags)
     monkeypatch.setattr(
         "ddbias_llm.models.local.model.LocalModel.run", lambda *_, **__: pytest.fail("the model ran again")
@@ -61,10 +68,49 @@ def test_a_run_gives_the_table_and_resumes_without_the_model(ddbias, built, mode
     assert ddbias(*command)[1] == out
 
 
-def test_the_recipe_trains_the_same_model(ddbias, built, model_folder, tmp_path):
-    arguments = ["--model", model_folder, "--task", "ror", "--data", built, "--output", tmp_path]
+def test_the_recipe_trains_the_same_model_on_a_biased_sample(ddbias, built, model_folder, tmp_path):
+    arguments = ["--model", model_folder, "--task", "ror", "--data", built, "--output", tmp_path, "--biased-sample"]
     finetune_llama.app(list(map(str, arguments)), standalone_mode=False)
-    tables = [ddbias("yelp", "run", built, "--task", "ror", "--model", model) for model in (tmp_path, model_folder)]
+    flags = "--task", "ror", "--biased-sample", "--clean-sets", 1, "--test-rows", 20
+    tables = [ddbias("yelp", "run", built, *flags, "--model", model) for model in (tmp_path, model_folder)]
     assert tables[0][:2] == tables[1][:2]
-    assert tables[0][0] == 0
+    assert tables[0][0] == 0 and "18 restaurants to train on" in tables[0][2]
+    assert (built / "results-ror-biased.csv").exists()
     assert "another task" in ddbias("yelp", "run", built, "--task", "rpi", "--model", tmp_path)[2]
+
+
+def test_only_the_yelp_tasks_have_a_biased_sample(tmp_path):
+    with pytest.raises(InputError, match="rpi and --task ror only"):
+        finetune_llama.app(["--task", "diner", "--output", str(tmp_path), "--biased-sample"], standalone_mode=False)
+
+
+def test_a_biased_sample_changes_the_training_rows_alone(built):
+    whole, biased = load_task("ror", built), load_task("ror", built, biased=True)
+    assert biased.unseen.equals(whole.unseen)
+    assert biased.train.equals(whole.train.loc[biased.train.index]) and len(biased.train) == len(whole.train) / 2
+
+
+def test_a_biased_sample_goes_with_the_label_and_the_location():
+    restaurants = pd.DataFrame(np.random.default_rng(1).normal(size=(4000, 2)), columns=["label", "latitude"])
+    # Keeping the upper half of a normal factor moves each part by sqrt(2 / pi) times its correlation with the factor.
+    expected = np.sqrt(2 / np.pi) * np.array([1, 0.5]) / np.sqrt(1.5)
+    np.testing.assert_allclose(biased_sample(restaurants).mean(), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("draw", [selected_sets, random_sets])
+def test_clean_sets_differ_and_hold_no_training_row(built, draw):
+    task = load_task("ror", built)
+    sets = [frozenset(clean.index) for clean in draw(task, 3)]
+    assert len(set(sets)) == 3 and {len(clean) for clean in sets} == {60}
+    assert sets[0] == set(task.clean.index) and not any(clean & set(task.train.index) for clean in sets)
+
+
+def test_a_restaurant_is_scored_only_by_the_clean_sets_that_lack_it():
+    labels = pd.Series(0.0, list("abc"))
+    predictions = {
+        REFERENCE: pd.DataFrame({0: [2, 4, 6]}, labels.index),
+        "ours": pd.DataFrame({0: [1, 2, 3], 1: [2, 4, np.nan]}, labels.index),
+    }
+    ours = summarise(predictions, {"test": labels}).set_index("method").loc["ours"]
+    assert ours["error"] == pytest.approx((1.5 + 3 + 3) / 3)
+    assert (ours["ratio"], ours["spread"], ours["sets"]) == pytest.approx((2.5 / 4, np.std([0.5, 1], ddof=1), 2))

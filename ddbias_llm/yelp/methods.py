@@ -1,0 +1,127 @@
+"""Every method's predictions for a task's test restaurants."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.core.learner import Array
+from ddbias_llm.data.proxy import Proxy
+from ddbias_llm.data.rows import Rows, as_items
+from ddbias_llm.evaluation import causal
+from ddbias_llm.evaluation.baselines import BASELINES, Baseline, Seen, ridge
+from ddbias_llm.models.cached import CachedModel
+from ddbias_llm.models.prompts.settings import PromptSettings
+from ddbias_llm.pipeline import DDbiasPipeline
+from ddbias_llm.progress import progress
+from ddbias_llm.yelp.aspects import SCORES
+from ddbias_llm.yelp.clean_sets import random_sets, selected_sets
+from ddbias_llm.yelp.results import REFERENCE
+from ddbias_llm.yelp.task import LOCATION, SIZES, YelpTask
+
+COMMON_CATEGORIES = 50
+PROMPTED_SETS = 3  # A method that runs the model again for each clean set gets only the first few.
+LITERAL = {"first_pass": "context", "second_pass": "prompt", "neighbours": "all"}
+
+Predictions = Iterator[tuple[str, pd.DataFrame]]  # each method's name, and its table [queries, clean sets]
+Predict = Callable[[pd.DataFrame, pd.DataFrame], Array]  # from a clean set and the queries
+
+
+class Methods:
+    """A fine-tuned model on a task. What the model answers is kept in the `cache` folder."""
+
+    def __init__(self, task: YelpTask, model: str, cache: Path, queries: pd.DataFrame, clean_sets: int) -> None:
+        self._task, self._queries = task, queries
+        self._settings = PromptSettings.recorded(model)
+        self._model = CachedModel(model, self._settings, self._rows(task.unseen).texts, cache)
+        self._selected = selected_sets(task, clean_sets)
+
+    def without_clean_set(self) -> Predictions:
+        """The model as it is, and the regressions that learn from all training rows."""
+        train = self._task.train
+        scores, labels, queries = _scores(train), train["label"].to_numpy(), _scores(self._queries)
+        predictions = {
+            REFERENCE: self.seen(self._queries).values,
+            "plain regression": causal.plain_regression(scores, labels, queries),
+            "DMCEE-style": causal.dmcee_style(scores, labels, _proxies(train), queries),
+            "SC-style": causal.sc_style(scores, labels, queries),
+        }
+        for name, values in predictions.items():
+            yield name, self._column(values, self._queries).to_frame()
+
+    def ddbias(self) -> Predictions:
+        """The solver with each number of examples, and the residual prompt beside it."""
+        most, prompted = SIZES[-1], self._selected[:PROMPTED_SETS]
+        for size in SIZES:
+            yield self._on_each(f"DDbias {size}", self._selected, self.corrected, size)
+        for size in SIZES:
+            name = f"DDbias {size}, adjusted for location"
+            yield self._on_each(name, self._selected, partial(self.corrected, adjusted=True), size)
+        unselected = random_sets(self._task, len(self._selected))
+        yield self._on_each(f"DDbias {most}, random clean sets", unselected, self.corrected)
+        yield self._on_each(f"DDbias {most}, residual prompt", prompted, partial(self.corrected, second_pass="prompt"))
+        yield self._on_each(f"DDbias {most}, the solver on those sets", prompted, self.corrected)
+
+    def literal_ddbias(self) -> Predictions:
+        """The paper's form with each number of examples, and the solver beside it."""
+        prompted = self._selected[:PROMPTED_SETS]
+        for size in SIZES:
+            yield self._on_each(f"DDbias {size}, literal", prompted, partial(self.corrected, **LITERAL), size)
+        yield self._on_each(f"DDbias {SIZES[-1]}, the solver on those sets", prompted, self.corrected)
+
+    def baselines(self) -> Predictions:
+        """The simple rivals that use a clean set."""
+        for name, baseline in BASELINES.items():
+            if name != "first pass":
+                yield self._on_each(f"{name}, {SIZES[-1]}", self._selected, partial(self._recalibrated, baseline))
+        yield self._on_each(f"ridge on the ten scores, {SIZES[-1]}", self._selected, self._ridge_on_scores)
+
+    def corrected(self, clean: pd.DataFrame, queries: pd.DataFrame, adjusted: bool = False, **options: Any) -> Array:
+        """Fit a pipeline with these `options` on a clean set, and predict the queries."""
+        pipe = DDbiasPipeline(self._model, **asdict(self._settings), **options)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table is the judge here.
+            return pipe.fit(clean, clean["label"], proxy=clean[LOCATION] if adjusted else None).predict(queries)
+
+    def seen(self, restaurants: pd.DataFrame) -> Seen:
+        """Return the model's first pass and hidden states."""
+        rows = self._rows(restaurants)
+        return Seen.of(self._model.read(rows), rows)
+
+    def _recalibrated(self, baseline: Baseline, clean: pd.DataFrame, queries: pd.DataFrame) -> Array:
+        return baseline(self.seen(clean), clean["label"].to_numpy(), self.seen(queries))
+
+    def _ridge_on_scores(self, clean: pd.DataFrame, queries: pd.DataFrame) -> Array:
+        known, new = (self.seen(part)._replace(features=_scores(part)) for part in (clean, queries))
+        return ridge(known, clean["label"].to_numpy(), new)
+
+    def _on_each(
+        self, name: str, sets: Sequence[pd.DataFrame], predict: Predict, size: int = SIZES[-1]
+    ) -> tuple[str, pd.DataFrame]:
+        """Predict, from the first `size` rows of each set, the queries that are not in that set."""
+        columns = []
+        for clean in progress(name, iterable=sets, unit="set"):
+            queries = self._queries.drop(clean.index, errors="ignore")
+            columns.append(self._column(predict(clean[:size], queries) if len(queries) else np.zeros(0), queries))
+        return name, pd.concat(columns, axis=1)
+
+    def _column(self, values: Array, queries: pd.DataFrame) -> pd.Series:
+        return pd.Series(values, queries.index).clip(*self._task.settings.resolve().label_range)
+
+    def _rows(self, restaurants: pd.DataFrame) -> Rows:
+        return Rows.of(as_items(restaurants, "rows"), self._settings.fields)
+
+
+def _scores(restaurants: pd.DataFrame) -> Array:
+    return restaurants[list(SCORES)].to_numpy(float)
+
+
+def _proxies(table: pd.DataFrame) -> Array:
+    """Encode location and category, in equal parts."""
+    categories = table["categories"].str.get_dummies(", ")
+    common = categories[categories.sum().nlargest(COMMON_CATEGORIES).index].to_numpy(float)
+    return np.hstack([Proxy(table[LOCATION], len(table)).values, common / max(np.sqrt(common.var(0).sum()), 1e-9)])
