@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,8 @@ def _unbiased(data: JudgeSet, size: int, draw: int) -> Iterator[Record]:
     """The real texts and scores, with labels whose expected value is the judge's score."""
     rng, (low, high) = np.random.default_rng([size, draw, 1]), data.scale
     ratings = 1 if data.table["label"].nunique() == 2 else RATINGS
+    if data.table["judge"].nunique() == 2:  # A bare 0 or 1 would leave no error, so it becomes its rows' mean label.
+        data = replace(data, table=data.table.assign(judge=data.table.groupby("judge")["label"].transform("mean")))
     clean, test = (
         rows.assign(label=low + (high - low) * rng.binomial(ratings, (rows["judge"] - low) / (high - low)) / ratings)
         for rows in data.draw(size, draw)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.judges.protocol import EVERY_COLUMN, RATINGS
-from benchmarks.judges.sets import SIZES
+from benchmarks.judges.sets import HELD_OUT, SIZES
 from ddbias_llm.io.tables.markdown import as_markdown
 
 PAGE = Template("""\
@@ -16,12 +16,16 @@ Written by `python -m benchmarks.judges`; [benchmarks.md](../../docs/benchmarks.
 what the figures mean. Each has $draws draws of the clean set behind it. An error is given as a share of affine
 recalibration's, so lower is better.
 
-## Over all sets
+## Averaged over sets
 
 The geometric mean, by the number of labels. "Every column" adds the other judges, the context and the system, where a
-set has them.
+set has them. First come the sets on which the solver was developed.
 
-$overall
+$developed
+
+No setting was chosen on $held_out_names.
+
+$held_out
 
 ## Each set
 
@@ -40,7 +44,8 @@ $trust
 ## A judge without bias
 
 The real texts and scores, with simulated labels whose expected value is the judge's score: one draw of 0 or 1 where the
-real labels are such, and else the mean of $ratings. Errors are a share of the judge's own.
+real labels are such, and else the mean of $ratings. A judge that says only 0 or 1 gives the mean label of such rows
+instead. Errors are a share of the judge's own.
 
 $unbiased
 """)
@@ -49,8 +54,7 @@ $unbiased
 def results_page(records: pd.DataFrame) -> str:
     real, unbiased = (records[records["labels"] == kind] for kind in ("real", "unbiased"))
     ratios, costs = _ratios(real, "affine"), _ratios(unbiased, "the judge as it is").loc[EVERY_COLUMN]
-    overall = np.exp(np.log(ratios).groupby(["method", "size"], sort=False).mean()).unstack("size", sort=False)
-    overall.columns = [f"{measure}, {size}" for measure, size in overall.columns]
+    held_out = ratios.index.get_level_values("set").isin(HELD_OUT)
     by_set = ratios["RMSE"].xs(SIZES[-1], level="size").unstack("method", sort=False).drop(columns="affine")
     ours, fair = (_means(part).loc[EVERY_COLUMN] for part in (real, unbiased))
     trust = {
@@ -65,11 +69,22 @@ def results_page(records: pd.DataFrame) -> str:
         most=SIZES[-1],
         sizes=", ".join(map(str, SIZES)),
         ratings=RATINGS,
-        overall=as_markdown(overall.drop("affine").map("{:.3f}".format)),
+        developed=_averaged(ratios[~held_out]),
+        held_out=_averaged(ratios[held_out]),
+        held_out_names=", ".join(f"`{name}`" for name in HELD_OUT),
         sets=as_markdown(by_set.map("{:.3f}".format)),
         trust=as_markdown(pd.DataFrame(trust).rename_axis("set")),
         unbiased=as_markdown(pd.DataFrame(cost).rename_axis("set")),
     )
+
+
+def _averaged(ratios: pd.DataFrame) -> str:
+    """Return the table of geometric means over these sets."""
+    if ratios.empty:
+        return "The folder has none of them."
+    means = np.exp(np.log(ratios).groupby(["method", "size"], sort=False).mean()).unstack("size", sort=False)
+    means.columns = [f"{measure}, {size}" for measure, size in means.columns]
+    return as_markdown(means.drop("affine").map("{:.3f}".format))
 
 
 def _means(records: pd.DataFrame) -> pd.DataFrame:
