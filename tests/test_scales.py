@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.verdicts import evaluate_without_baselines
 from ddbias_llm import DDbiasPipeline, InputError, audit
 from tests import judged
 from tests.judged import pipeline
@@ -26,7 +27,7 @@ def narrow_fit(low, high):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("span", [(3, 4.5), (3.8, 4.6), (1.2, 2.4)])
+@pytest.mark.parametrize("span", [(3, 4.5), (3.8, 4.6), (2, 3.4)])
 def test_labels_as_narrow_as_the_queries_get_a_verdict_and_no_warning(span):
     pipe, scores = narrow_fit(*span)
     evaluation = pipe.evaluate()
@@ -47,6 +48,29 @@ def test_labels_picked_from_one_end_get_no_verdict():
     with pytest.warns(UserWarning, match="span only 4 to 5"):
         pipe = pipeline().fit(TEXTS[:30], rng.choice([4, 4.5, 5], 30), scores=rng.uniform(2.5, 5, 30))
     assert pipe.evaluate().verdict == "cannot tell"
+
+
+@pytest.mark.filterwarnings("ignore:The clean labels span only")
+@pytest.mark.parametrize("end", [1, -1], ids=["top", "bottom"])
+def test_picked_labels_seldom_make_a_fair_judge_look_biased(end):
+    verdicts = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        scores = rng.uniform(1.3, 4.7, 400)
+        labels = (scores + rng.normal(0, 0.5, 400)).clip(1, 5)
+        picked = np.flatnonzero(end * labels > np.quantile(end * labels, 0.7))[:60]
+        pipe = pipeline().fit(TEXTS[:60], labels[picked], scores=scores[picked])
+        verdicts.append(evaluate_without_baselines(pipe).verdict)
+    assert verdicts.count("helps") <= 1
+
+
+def test_prices_at_the_bottom_of_a_wide_scale_still_teach_a_slope():
+    rng = np.random.default_rng(0)
+    prices = rng.lognormal(4, 0.6, 200)
+    scores = 2 * prices * rng.lognormal(0, 0.1, 200)
+    pipe = pipeline(scale=(0, 10_000)).fit(TEXTS[:60], prices[:60], scores=scores[:60])
+    assert pipe.evaluate().verdict == "helps"
+    assert np.median(np.abs(pipe.predict(TEXTS[60:200], scores=scores[60:]) / prices[60:] - 1)) < 0.1
 
 
 # Further judges in place of the first
