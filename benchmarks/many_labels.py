@@ -14,8 +14,8 @@ import pandas as pd
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.io.tables.markdown import as_markdown
-from ddbias_llm.methods import Format1, Method
 from ddbias_llm.pipeline import use_method
+from ddbias_llm.steps.methods import Format1, Method
 
 WORDS, WIDTH, MOST, QUERIES = 100, 384, 5000, 1000
 CASES = {

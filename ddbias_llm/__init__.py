@@ -6,22 +6,25 @@ from typing import TYPE_CHECKING, Any
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
-    from ddbias_llm.auditing import Audit, audit
+    from ddbias_llm.auditing.labelling.draw import draw_labels
+    from ddbias_llm.auditing.result import Audit
+    from ddbias_llm.auditing.running import audit
     from ddbias_llm.data.rows import Prompt
     from ddbias_llm.models.served.model import ServedModel
     from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.selection import select_unbiased
 
 __version__ = "0.3.0"
-__all__ = ["Audit", "DDbiasPipeline", "InputError", "Prompt", "ServedModel", "audit", "select_unbiased"]
+__all__ = ["Audit", "DDbiasPipeline", "InputError", "Prompt", "ServedModel", "audit", "draw_labels", "select_unbiased"]
 
 # Imported on first use, so that `ddbias --help` starts at once.
 _HOMES = {
-    "Audit": "auditing",
+    "Audit": "auditing.result",
     "DDbiasPipeline": "pipeline",
     "Prompt": "data.rows",
     "ServedModel": "models.served.model",
-    "audit": "auditing",
+    "audit": "auditing.running",
+    "draw_labels": "auditing.labelling.draw",
     "select_unbiased": "selection",
 }
 

@@ -16,7 +16,7 @@ from sklearn.utils.metadata_routing import UNUSED
 
 from ddbias_llm.core.correctors.base import Corrector
 from ddbias_llm.core.correctors.prompt import ResidualPrompt
-from ddbias_llm.core.intervals import examples_needed
+from ddbias_llm.core.intervals import check_level
 from ddbias_llm.core.learner import Array, Indices, Output
 from ddbias_llm.core.mean import MeanEstimate
 from ddbias_llm.core.two_passes import Fit
@@ -33,17 +33,17 @@ from ddbias_llm.features.confounded import ConfoundedDirection
 from ddbias_llm.features.embedder import load_embedder
 from ddbias_llm.features.hidden import HiddenStates
 from ddbias_llm.io import saved
-from ddbias_llm.methods import SECOND_PASSES, Method
 from ddbias_llm.models.backend import Backend
 from ddbias_llm.models.language_model import MODELS, LanguageModel
-from ddbias_llm.models.prompts.settings import PromptSettings, Resolved
+from ddbias_llm.models.prompts.settings import PromptSettings, ResolvedPrompt
 from ddbias_llm.models.replying import ReplySettings
 from ddbias_llm.models.scorers import FIRST_PASSES, Alone, GivenScores, InContext, Scorer
 from ddbias_llm.models.served.model import ServedModel
 from ddbias_llm.models.served.server import Server
-from ddbias_llm.pairs import make_order, with_sides
 from ddbias_llm.selection.suggestion import candidates, most_informative
-from ddbias_llm.steps import Steps
+from ddbias_llm.steps.methods import SECOND_PASSES, Method
+from ddbias_llm.steps.pairs import choose_ordering, with_sides
+from ddbias_llm.steps.steps import Steps
 
 Loaded = TypeVar("Loaded")
 
@@ -220,7 +220,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         `shortened`, in place of the warnings about rows, for a caller that predicts in parts and counts them itself.
         `explain` adds the columns of the method of that name, as `correction_length` and so on.
         """
-        examples_needed(level)
+        check_level(level)
         details = self._details(self._rows(texts, scores, context, covariates), level, explain, quiet=flag_rows)
         return details.drop(columns=[] if flag_rows else ["shortened"] if flag_far else FLAGS)
 
@@ -274,7 +274,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         test = steps.prepared(test).without(clean)
         test, scored = test.answered(steps.scorer.score(test.rows))
         cases = Cases.of_test_set(fit, clean, test, steps.with_features(test.rows, scored))
-        steps.warn_of_shortening()
+        steps.warn_of_shortening(cases.shortened)
         return Evaluation(fit, cases, clean, test, by, steps.parameters["seed"])
 
     def suggest(self, texts: Any, k: int = 10) -> Indices:
@@ -284,15 +284,16 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         pool = Rows.of(as_items(texts, "texts"), steps.prompt.wording.fields)
         known = steps.examples.rows.texts if steps.examples else []
         chosen = candidates(pool.texts, known, k, self.seed)
-        parts = [*([steps.fit.clean.first] if steps.fit else []), steps.read(pool.take(chosen))]
-        steps.warn_of_shortening()
+        read = steps.read(pool.take(chosen))
+        steps.warn_of_shortening(read.shortened)
+        parts = [steps.fit.clean.first, read] if steps.fit else [read]
         return chosen[most_informative(Output.joined([Output(one.values, one.views) for one in parts]), len(known), k)]
 
     def estimate_mean(
         self, texts: Any, level: float = 0.9, *, scores: Any = None, context: Any = None, covariates: Any = None
     ) -> MeanEstimate:
         """The (mean, lower, upper) label of the population from which the texts and the clean examples were drawn."""
-        examples_needed(level)
+        check_level(level)
         _, examples, fit = self._fitted("estimate_mean")
         parts = list(self._rows(texts, scores, context, covariates))
         predictions = self._details(parts)["prediction"].dropna().to_numpy()
@@ -336,7 +337,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         clean = replace(kept.examples.as_clean_set(kept.first, steps.prompt.label_range), narrow=kept.narrow)
         with saved.blaming(folder):
             corrector = pipe._corrector(steps).restore(clean, kept.corrector)
-            return pipe._adopt(replace(steps, fit=steps.order.fit(corrector, kept.method.even_noise)))
+            return pipe._adopt(replace(steps, fit=steps.ordering.fit(corrector, kept.method.even_noise)))
 
     def __sklearn_clone__(self) -> Self:
         """Clones share the model, however late it is loaded, where the default would copy it."""
@@ -380,7 +381,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         for steps, rows, positions in parts:
             tables.append(as_details(steps.details(rows, level, explain, self._once()).set_axis(positions.index)))
             if not quiet:
-                RowWarnings().add(tables[-1], rows.blank).warn(steps.scorer.model.window)
+                RowWarnings().add(tables[-1], rows.blank).warn(steps.model.window)
             order += list(positions)
         return pd.concat(tables).iloc[np.argsort(order)]
 
@@ -405,27 +406,30 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         examples = steps.prepared(examples)
         stand_ins = steps.method.stand_ins(examples.rows, (prompt.scale.low, prompt.scale.high))
         schema = replace(schema, stand_ins=stand_ins)
-        steps = replace(steps, schema=schema, scorer=self._scorer(steps.scorer.model, prompt, examples, schema, seen))
+        steps = replace(steps, schema=schema, scorer=self._scorer(steps.model, prompt, examples, schema, seen))
         examples, scored = examples.answered(steps.scorer.score_clean(examples))
         steps = replace(
             steps,
             examples=examples,
-            scorer=self._scorer(steps.scorer.model, prompt, examples, schema, scored.values[0]),
+            scorer=self._scorer(steps.model, prompt, examples, schema, scored.values[0]),
         )
+        shortened = scored.shortened
         if confounded is not None:
             plenty = Confounded.of(confounded, *self._layout(), examples, self.seed)
-            steps.featurizers.append(ConfoundedDirection.learn(steps.read(plenty.rows), plenty.labels[None]))
+            read = steps.read(plenty.rows)
+            shortened |= read.shortened
+            steps.featurizers.append(ConfoundedDirection.learn(read, plenty.labels[None]))
         first = steps.with_features(examples.rows, scored)
         corrector = self._corrector(steps).fit(examples.as_clean_set(first, prompt.label_range))
-        fit = steps.order.fit(corrector, steps.method.even_noise)
+        fit = steps.ordering.fit(corrector, steps.method.even_noise)
         warn_of_labels(fit, examples.rows.names)
         warn_of_mass(first.confidence, self._once())
-        steps.warn_of_shortening()
+        steps.warn_of_shortening(shortened | first.shortened | corrector.shortened)
         return replace(steps, fit=fit)
 
     def _adopt(self, steps: Steps) -> Self:
         assert steps.fit is not None
-        self._steps, self.window_ = steps, steps.scorer.model.window
+        self._steps, self.window_ = steps, steps.model.window
         self.scale_, self.label_range_ = (steps.prompt.scale.low, steps.prompt.scale.high), steps.prompt.label_range
         weights = {name: float(weight[0]) for name, weight in steps.fit.corrector.weights.items()}
         self.weights_ = dict.fromkeys(("none", "solve", "prompt", "median"), 0.0) | weights
@@ -444,7 +448,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         examples: Examples | None,
         schema: Schema,
         method: Method | None = None,
-        prompt: Resolved | None = None,
+        prompt: ResolvedPrompt | None = None,
         seen: Array | None = None,
     ) -> Steps:
         """`seen` is the clean examples' first pass."""
@@ -452,32 +456,37 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         if prompt is None:
             self._check(schema)
             prompt = settings.resolve(None, self._once())
-        order = make_order(self.swap, prompt, schema)
-        model = order.model(self._language_model(prompt, method, fitting=examples is not None))
+        ordering = choose_ordering(self.swap, prompt, schema)
+        model = ordering.model(self._language_model(prompt, method, fitting=examples is not None))
         vectors: Featurizer = HiddenStates(model)
         if self.embedder is not None:
             options = {"device": self.device, "mean_pooling": method.mean_pooling, "revision": self.embedder_revision}
-            vectors = order.featurizer(self._load(load_embedder, self.embedder, **options))
-        featurizers = [vectors, *map(order.featurizer, method.featurizers(schema))]
+            vectors = ordering.featurizer(self._load(load_embedder, self.embedder, **options))
+        featurizers = [vectors, *map(ordering.featurizer, method.featurizers(schema))]
         parameters = self.get_params(deep=False) | asdict(prompt.as_settings(settings))
         scorer = self._scorer(model, prompt, examples, schema, seen)
-        return Steps(parameters, method, prompt, schema, order, scorer, featurizers, examples)
+        return Steps(parameters, method, prompt, schema, ordering, model, scorer, featurizers, examples)
 
     def _scorer(
-        self, model: LanguageModel, prompt: Resolved, examples: Examples | None, schema: Schema, seen: Array | None
+        self,
+        model: LanguageModel,
+        prompt: ResolvedPrompt,
+        examples: Examples | None,
+        schema: Schema,
+        seen: Array | None,
     ) -> Scorer:
         if schema.judges:
             return GivenScores(model, prompt, np.zeros(0) if seen is None else seen, schema.stand_ins)
         return InContext(model, examples, self.seed) if examples and self.first_pass == "context" else Alone(model)
 
     def _corrector(self, steps: Steps) -> Corrector:
-        model, prompts = steps.scorer.model, []
-        if model.residual_learner and (self.second_pass == "prompt" or not model.frugal):
+        model, prompts = steps.model, []
+        if model.residual_learner and (self.second_pass == "prompt" or not model.has_costly_replies):
             options: dict[str, Any] = {"neighbours": self.neighbours, "balance_signs": True, "seed": self.seed}
             prompts.append(ResidualPrompt(model.residual_learner, **options))
         elif self.second_pass == "prompt":
             raise InputError("This tokenizer cannot write the digits 0 to 6 of a residual prompt; use 'solve'.")
-        return steps.order.corrector(steps.method.corrector(self.second_pass, *prompts))
+        return steps.ordering.corrector(steps.method.corrector(self.second_pass, *prompts))
 
     def _settings(self) -> PromptSettings:
         return with_sides(self._worded(), self.swap)
@@ -494,7 +503,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     def _replies(self) -> ReplySettings:
         return ReplySettings(self.reply, self.max_reply_tokens, self.score_pattern)
 
-    def _language_model(self, prompt: Resolved, method: Method, fitting: bool) -> LanguageModel:
+    def _language_model(self, prompt: ResolvedPrompt, method: Method, fitting: bool) -> LanguageModel:
         if self.model is None or isinstance(self.model, LanguageModel):
             return self.model or LanguageModel()
         backend: Backend
@@ -565,5 +574,9 @@ def steps_of(pipe: DDbiasPipeline) -> Steps:
     return getattr(pipe, "_steps", None) or pipe._build(None, Schema())
 
 
-def layout_of(pipe: DDbiasPipeline) -> tuple[Sequence[str], ReplyReader]:
-    return pipe._layout()
+def prompt_fields_of(pipe: DDbiasPipeline) -> Sequence[str]:
+    return pipe._settings().fields
+
+
+def label_reader_of(pipe: DDbiasPipeline) -> ReplyReader:
+    return pipe._settings().label_reader

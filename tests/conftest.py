@@ -7,9 +7,9 @@ from hypothesis import settings
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.core.additive.priors import Tuning
-from ddbias_llm.features.light import LightSettings
+from ddbias_llm.features.settings import LightSettings
 from ddbias_llm.jobs.journal import Journal
-from ddbias_llm.methods import Method
+from ddbias_llm.steps.methods import Method
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -56,7 +56,7 @@ def ddbias(monkeypatch, capsys):
 @pytest.fixture
 def retune(monkeypatch):
     """Call it to change every default of the method, as a later release might."""
-    priors = {kind: prior._replace(median=prior.median / 5) for kind, prior in Tuning().priors.items()}
+    priors = {kind: prior._replace(median=prior.median / 5) for kind, prior in Method().tuning.priors.items()}
     tuning = Tuning(priors, draws=16, line_limit=1, curve_width=3, width=1, moderation=0, doubt=0.2)
     light = LightSettings(style=["finished"], grams=[2], bits=6, phrases=[3])
 

@@ -1,15 +1,17 @@
 """A first pass that is right on average is left alone, whatever the labels' shape, and a weak one is flattened."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from benchmarks.no_harm.shapes import SHAPES
 from ddbias_llm.core.additive.links import Censored
-from ddbias_llm.core.additive.priors import Tuning
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.core.learner import Output
 from ddbias_llm.core.two_passes import Fit
+from ddbias_llm.steps.methods import default_tuning
 from tests import judged
 from tests.judged import rmse
 
@@ -21,11 +23,15 @@ def first_pass(values, rng):
     return Output(values, {"style": rng.normal(size=(*values.shape, 8))})
 
 
-def corrected(values, labels, examples, scale, tuning=None):
+def corrected(values, labels, examples, scale, **tuning):
     """Fit each problem on its first rows. Returns the fit, and the other rows' first pass, predictions and labels."""
     first = first_pass(values, np.random.default_rng(1))
     clean, new = first.take(np.arange(examples)), first.take(np.arange(examples, values.shape[1]))
-    fit = Fit(Solver(tuning).fit(CleanSet.of(None, clean, labels[:, :examples], label_range=scale)))
+    fit = Fit(
+        Solver(replace(default_tuning(), **tuning)).fit(
+            CleanSet.of(None, clean, labels[:, :examples], label_range=scale)
+        )
+    )
     return fit, new.values, fit.predict(None, new), labels[:, examples:]
 
 
@@ -45,7 +51,7 @@ def test_a_first_pass_without_bias_loses_at_most_two_percent(name):
 
 @pytest.mark.parametrize("name", ["piled up: cut off at 0", "piled up: mostly 5", "two-valued: mostly sure"])
 def test_no_bias_leaves_the_first_pass_as_it_is_under_every_link(name):
-    fit, before, after, _ = corrected(*unbiased(name, 60, draws=3), Tuning(no_bias=1 - 1e-12))
+    fit, before, after, _ = corrected(*unbiased(name, 60, draws=3), no_bias=1 - 1e-12)
     assert fit.corrector.weights["none"].min() > 0.999
     np.testing.assert_allclose(after, before, atol=1e-4)
     np.testing.assert_allclose(fit.corrector.held_out, 0, atol=1e-4)

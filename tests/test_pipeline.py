@@ -54,7 +54,7 @@ def test_a_shift_is_removed(make_pipe, second_pass):
 def test_long_inputs_go_through_in_chunks(make_pipe, monkeypatch):
     pipe = make_pipe().fit(CLEAN, LABELS)
     whole = pipe.predict(NEW)
-    monkeypatch.setattr("ddbias_llm.steps.CHUNK_ROWS", 3)
+    monkeypatch.setattr("ddbias_llm.steps.steps.CHUNK_ROWS", 3)
     np.testing.assert_allclose(pipe.predict(NEW), whole, atol=1e-4)
     assert pipe.predict([]).shape == (0,)
 

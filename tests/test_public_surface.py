@@ -20,7 +20,7 @@ def calls():
     found = {name: getattr(ddbias_llm, name) for name in ddbias_llm.__all__}
     for name, value in list(found.items()):
         own = [key for key in vars(value) if not key.startswith("_")] if inspect.isclass(value) else []
-        found |= {f"{name}.{key}": getattr(value, key) for key in own if inspect.isroutine(getattr(value, key))}
+        found |= {f"{name}.{key}": getattr(value, key) for key in own if callable(getattr(value, key))}
     return {
         name: {
             parameter.name: {

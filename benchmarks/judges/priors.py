@@ -5,6 +5,7 @@ python -m benchmarks.judges.priors --data FOLDER
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,7 @@ from benchmarks.judges.protocol import errors, rival
 from benchmarks.judges.sets import SIZES, JudgeSet, every_column, load_sets
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.core.additive.priors import PRIORS, Tuning
+from ddbias_llm.core.additive.priors import Tuning
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.core.learner import Array
@@ -25,6 +26,7 @@ from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.io.tables.markdown import as_markdown
 from ddbias_llm.pipeline import steps_of
+from ddbias_llm.steps.methods import default_tuning
 
 # The medians from which the search starts. Each is tried alone at a third of that, and at three times.
 START = {"shift": 1, "slope": 0.4, "curve": 0.02, "length": 0.04, "style": 0.06, "content": 0.15, "fit": 0.06}
@@ -65,7 +67,9 @@ def chosen(gains: pd.DataFrame) -> list[Change]:
 
 def tuning_with(changes: Iterable[Change]) -> Tuning:
     medians = START | {kind: START[kind] * factor for kind, factor in changes}
-    return Tuning(PRIORS | {kind: PRIORS[kind]._replace(median=median) for kind, median in medians.items()})
+    tuning = default_tuning()
+    changed = {kind: tuning.priors[kind]._replace(median=median) for kind, median in medians.items()}
+    return replace(tuning, priors={**tuning.priors, **changed})
 
 
 def log_ratios(data: JudgeSet, tunings: list[Tuning], draws: int) -> Array:

@@ -22,7 +22,7 @@ from benchmarks.speed.sides import TEMPLATE, Work, generate, new_generator
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.io.tables.markdown import as_markdown
-from ddbias_llm.models.local import model as local
+from ddbias_llm.models.local import runner as local
 from ddbias_llm.models.local.loading import choose_device, load_model
 
 LONG = 512

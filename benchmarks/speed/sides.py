@@ -101,7 +101,7 @@ def ddbias(work: Work, dtype: str = "float32", second_pass: str = "solve", adapt
         return pipe.predict(work.queries)
     texts, labels = zip(*work.clean, strict=True)
     # No public call makes this pass alone: first_pass="context" makes a second one, for the hidden states.
-    return pipe._steps.scorer.model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
+    return pipe._steps.model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
 
 
 def first_pass(work: Work) -> Any:

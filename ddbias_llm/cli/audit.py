@@ -42,12 +42,13 @@ def audit(
     loading: ModelOptions,
 ) -> None:
     """Rank the systems in a sheet of judged rows, and name the judge's biases."""
-    from ddbias_llm.auditing import Audit, sheet_columns
+    from ddbias_llm.auditing.analyses.base import Settings
+    from ddbias_llm.auditing.arguments import as_filled_sheets
+    from ddbias_llm.auditing.running import audit_table
+    from ddbias_llm.auditing.scoring import Judge
     from ddbias_llm.io import saved
     from ddbias_llm.io.files import check_output
-    from ddbias_llm.io.labelling import read_labels
     from ddbias_llm.io.tables import check_writable, read_table, write_table
-    from ddbias_llm.pipeline import DDbiasPipeline
 
     inputs = [sheet, new, *(labels or []), prompt.template_file, prompt.instruction_file]
     check_output(output, inputs)
@@ -57,22 +58,21 @@ def audit(
     encodings.warn_if_shared([sheet, new], labels or [])
     if save:
         saved.check_destination(save)
-    pipeline = DDbiasPipeline(**loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
-    columns = sheet_columns(
-        pipeline, text_column or "text", score_column, system_column, context_column, group, covariate
+    judge = Judge(**loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
+    columns = judge.columns(
+        text_column or "text", score_column, system_column, context_column, group, covariate, label_column or []
     )
-    raters = label_column or ["label"]
-    table = read_table(sheet, [*columns.names, *([] if labels else label_column or [])], encodings.of_input)
-    later = new and read_table(new, columns.names, encodings.of_input)
+    table = read_table(sheet, columns.needed(has_filled_sheets=bool(labels)), encodings.of_input)
+    later = new and read_table(new, columns.unlabelled, encodings.of_input)
     check_writable(table.cells, output)
-    joined = read_labels(table, labels, label_column or [], encodings.of_clean) if labels else None
+    filled_sheets = as_filled_sheets(labels, encodings.of_clean)
 
-    result = Audit(pipeline, table, columns, raters, level, joined)
+    result = audit_table(judge, table, columns, filled_sheets, Settings(level, seed))
     drift = result.drift(later) if later else None
     if save:
         result.pipeline.save(save)
     if output:
-        changed = [*result.rows.columns[table.cells.shape[1] :], *raters[:1] * bool(labels)]
+        changed = [*result.rows.columns[table.cells.shape[1] :], *(columns.raters[:1] if labels else [])]
         write_table(result.rows, output, True, table.originals and table.originals.without(changed))
     if report:
         result.save_report(report, drift=drift)

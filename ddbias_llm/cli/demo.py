@@ -34,7 +34,7 @@ def demo(
 def _judge(report: Path) -> None:
     import pandas as pd
 
-    from ddbias_llm.auditing import audit
+    from ddbias_llm.auditing.running import audit
 
     sheet = pd.read_csv(JUDGED)
     full = sheet.groupby("system")["full_label"].mean()

@@ -18,8 +18,8 @@ def import_results(
     ] = None,
 ) -> None:
     """Turn the results of promptfoo, Inspect or DeepEval into a sheet to label and audit."""
+    from ddbias_llm.auditing.importers import check_unlabelled, import_logs
     from ddbias_llm.io.files import check_output
-    from ddbias_llm.io.logs import check_unlabelled, import_logs
     from ddbias_llm.io.tables import write_table
 
     check_output(output, logs)

@@ -29,7 +29,7 @@ def predict(
     from ddbias_llm.jobs.processes import Processes
     from ddbias_llm.jobs.queries import Queries
     from ddbias_llm.jobs.reply_log import keeping_replies
-    from ddbias_llm.pairs import POSITION_BIAS
+    from ddbias_llm.steps.pairs import POSITION_BIAS
 
     examples_needed(level)
     with Processes.joined() as processes:

@@ -22,9 +22,9 @@ from ddbias_llm.errors import InputError
 if TYPE_CHECKING:
     from ddbias_llm.io.tables import Table
     from ddbias_llm.io.tables.columns import InputColumns
-    from ddbias_llm.methods import Method
     from ddbias_llm.models.prompts.settings import PromptSettings
     from ddbias_llm.pipeline import DDbiasPipeline
+    from ddbias_llm.steps.methods import Method
 
 REVISIONS = ("revision", "embedder_revision")
 
@@ -155,7 +155,7 @@ class PipelineFiles:
     def _layout(self) -> tuple["PromptSettings", bool]:
         from ddbias_llm.io import saved
         from ddbias_llm.models.prompts.settings import PromptSettings
-        from ddbias_llm.pairs import with_sides
+        from ddbias_llm.steps.pairs import with_sides
 
         if self.fitted:
             return saved.layout(self.fitted)

@@ -16,14 +16,18 @@ PRIOR_ROWS = 2  # a band's noise is the common one, as if so many errors had sho
 _SLACK = 1e-9  # 0.9 * 10 is a hair over 9 in floating point
 
 
+def check_level(level: float) -> None:
+    if not (isinstance(level, Real) and 0 < level < 1):
+        raise InputError(f"level={level!r} must lie between 0 and 1, such as 0.9.")
+
+
 def examples_needed(level: float) -> int:
     """The fewest clean examples that give a bounded interval.
 
     >>> examples_needed(0.9), examples_needed(0.99)
     (9, 99)
     """
-    if not (isinstance(level, Real) and 0 < level < 1):
-        raise InputError(f"level={level!r} must lie between 0 and 1, such as 0.9.")
+    check_level(level)
     return max(1, math.ceil(level / (1 - level) - _SLACK))
 
 

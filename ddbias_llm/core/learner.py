@@ -27,6 +27,7 @@ class Output:
     features: Mapping[str, Array] = field(default_factory=dict)  # each [batch, m, width]
     confidence: Array | None = None  # [batch, m], passed on to the caller untouched
     notes: Mapping[str, Array] = field(default_factory=dict)  # further columns of that kind
+    shortened: frozenset[Any] = frozenset()  # the inputs, of queries or of examples, that were cut to fit the learner
 
     @property
     def views(self) -> dict[str, Array]:
@@ -46,12 +47,14 @@ class Output:
         confidence = [part.confidence for part in parts if part.confidence is not None]
         values = np.concatenate([part.values for part in parts], 1)
         notes = {name: np.concatenate([part.notes[name] for part in parts], 1) for name in parts[0].notes}
-        return cls(values, features, np.concatenate(confidence, 1) if len(confidence) == len(parts) else None, notes)
+        whole_confidence = np.concatenate(confidence, 1) if len(confidence) == len(parts) else None
+        shortened = frozenset[Any]().union(*(part.shortened for part in parts))
+        return cls(values, features, whole_confidence, notes, shortened)
 
     def take(self, rows: Indices) -> "Output":
         features, notes = ({name: part[:, rows] for name, part in own.items()} for own in (self.features, self.notes))
         confidence = None if self.confidence is None else self.confidence[:, rows]
-        return Output(self.values[:, rows], features, confidence, notes)
+        return Output(self.values[:, rows], features, confidence, notes, self.shortened)
 
     def of_problem(self, number: int) -> tuple[Array, dict[str, Array]]:
         """The values and features of one problem of the batch."""

@@ -42,16 +42,21 @@ class Fit:
         return self.corrector.clean
 
     def predict(self, queries: Inputs, first: Output) -> Array:
-        return self.corrected(first, self.corrector.explain(queries, first))
+        return self.corrected(first, self.corrector.explain(queries, first).terms)
 
     def corrected(self, first: Output, terms: Mapping[str, Array]) -> Array:
         return np.clip(first.values + sum(terms.values()), *self.clean.label_range)
 
     @cached_property
+    def held_out(self) -> Array:
+        """Each clean example's label as predicted without its group, [batch, n]."""
+        predictions = self.clean.first.values + self.corrector.held_out + self.corrector.proxy_effect
+        return np.clip(predictions, *self.clean.label_range)
+
+    @property
     def errors(self) -> Array:
-        """Label minus prediction for each clean example, fitted without its group, [batch, n]."""
-        held_out = self.clean.first.values + self.corrector.held_out + self.corrector.proxy_effect
-        return self.clean.labels - np.clip(held_out, *self.clean.label_range)
+        """Each clean label less that prediction, [batch, n]."""
+        return self.clean.labels - self.held_out
 
     def interval(self, first: Output, values: Array, level: float) -> tuple[Array, Array]:
         """Bounds around predictions [batch, m] that hold a new clean label with probability `level`."""

@@ -9,11 +9,12 @@ from sklearn.model_selection import GroupKFold
 from threadpoolctl import threadpool_limits
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.core.learner import Array, Indices, Output
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import Row
 from ddbias_llm.evaluation.baselines import BASELINES, Seen
+from ddbias_llm.steps.methods import Method
 
 OURS = "DDbias"
 FIRST_PASS = "first pass"
@@ -28,6 +29,7 @@ class Cases:
     first: Output  # a batch of one
     predictions: dict[str, Array]
     cross_fitted: bool
+    shortened: frozenset[Row] = frozenset()  # the rows that were cut to fit a prompt
 
     @classmethod
     def of_clean_set(cls, fit: Fit, examples: Examples) -> "Cases":
@@ -46,8 +48,10 @@ class Cases:
         rivals = dict(
             _baselines(fit, Seen.of(fit.clean.first, clean.rows), _clean_labels(fit), Seen.of(first, test.rows))
         )
-        ours = fit.predict(test.rows.inputs, first)[0]
-        return cls(test.labels, test.groups, first, {OURS: ours, **rivals}, cross_fitted=False)
+        explanation = fit.corrector.explain(test.rows.inputs, first)
+        predictions = {OURS: fit.corrected(first, explanation.terms)[0], **rivals}
+        shortened = first.shortened | explanation.shortened
+        return cls(test.labels, test.groups, first, predictions, cross_fitted=False, shortened=shortened)
 
 
 class Trial(NamedTuple):
@@ -73,7 +77,7 @@ def refits(fit: Fit, groups: int) -> Iterator[Trial]:
             clean.label_range,
             copies=clean.copies[shown],
         )
-        refit, first = Fit(Solver().fit(subset)), clean.first.take(rest)
+        refit, first = Fit(Method().solver().fit(subset)), clean.first.take(rest)
         yield Trial(refit, first, refit.predict(None, first), labels[:, rest])
 
 

@@ -17,7 +17,7 @@ from ddbias_llm.core.learner import Indices
 from ddbias_llm.core.mean import standard_error
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.examples import Examples
-from ddbias_llm.data.off_scale import scale_warning
+from ddbias_llm.data.off_scale import is_off_scale, off_scale_warning
 from ddbias_llm.data.rows import as_column, as_text
 from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation import sentences
@@ -86,8 +86,8 @@ class Evaluation:
         clean = self._fit.clean
         if self._cases.cross_fitted and clean.narrow[0] and not self._one_sided:
             verdict += sentences.reach(clean.labels.min(), clean.labels.max())
-        if other_scale := scale_warning(self._cases.first.values[0], *clean.label_range):
-            verdict = f"{other_scale} {verdict}"
+        if is_off_scale(self._cases.first.values[0], *clean.label_range):
+            verdict = f"{off_scale_warning(*clean.label_range)} {verdict}"
         return verdict + sentences.fallback(self._fit.corrector.weights.get("median", [0])[0])
 
     @cached_property

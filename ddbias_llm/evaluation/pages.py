@@ -1,5 +1,6 @@
 """Writing a report: a template that extends page.html, with every value escaped."""
 
+import math
 import re
 import sys
 from pathlib import Path
@@ -8,11 +9,24 @@ from typing import Any
 from ddbias_llm.io.files import replacing
 
 
+def decimal_places(label_range: tuple[float, float]) -> int:
+    """Return the decimal places that show a hundredth of the range.
+
+    >>> decimal_places((1, 5)), decimal_places((0, 100))
+    (2, 0)
+    """
+    low, high = label_range
+    return max(0, 2 - math.floor(math.log10(high - low)))
+
+
 def write_page(path: Path, template: str, places: int, **values: Any) -> None:
-    """The filter `number` shows so many decimal `places`. The path "-" is standard output."""
+    """Fill a template, named by its path within the package, and write it. The path "-" is standard output.
+
+    The filter `number` shows so many decimal `places`.
+    """
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    pages = Environment(loader=PackageLoader("ddbias_llm", "."), autoescape=True, undefined=StrictUndefined)
     pages.filters["number"] = lambda value, sign="": "" if value is None else f"{value:{sign}z,.{places}f}"
     pages.filters["short"] = _short
     page = pages.get_template(template).render(values).encode(errors="replace")

@@ -1,23 +1,53 @@
 """What every source of features can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar, Self
 
+from ddbias_llm.core.additive.priors import Prior
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.schema import Schema
+from ddbias_llm.features.settings import LightSettings
 from ddbias_llm.models.backend import ROUNDING
 
 
 class Featurizer(ABC):
+    """Gives rows named blocks of features. The solver makes a term of each block, by default a line on its columns.
+
+    A block is named after its kind, as in "length" or "category: system". `priors` says for each kind how large its
+    term may be, and `priors_beside_states` where that differs in a fit that also has a model's hidden states.
+    """
+
+    priors: ClassVar[Mapping[str, Prior]] = {}
+    priors_beside_states: ClassVar[Mapping[str, Prior]] = {}
     rounding = ROUNDING["float32"]  # how far its features may move between runs
+
+    @classmethod
+    def for_fit(cls, schema: Schema, settings: LightSettings) -> Self:
+        """Make one for a fit that has these columns and these settings."""
+        return cls()
 
     @abstractmethod
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
-        """Named blocks, each [1, rows, width]. `first` is the rows' first pass, with the features so far."""
+        """Return named blocks, each [1, rows, width]. `first` is the rows' first pass, with the features so far."""
+
+    def add_to(self, first: Output, rows: Rows) -> Output:
+        """Return the rows' first pass with these features added."""
+        return replace(first, features={**first.features, **self(rows, first)})
+
+    @property
+    def column_names(self) -> Mapping[str, Sequence[str]]:
+        """The names of the leading columns of those blocks whose columns mean something singly."""
+        return {}
+
+    def blocks_of(self, term: str) -> list[str]:
+        """Return the names of the blocks that may make up a term of `explain`, if it is one of this featurizer's."""
+        return [term] if term in self.priors else []
 
 
 def with_features(featurizers: Iterable[Featurizer], rows: Rows, first: Output) -> Output:
     for featurizer in featurizers:
-        first = replace(first, features={**first.features, **featurizer(rows, first)})
+        first = featurizer.add_to(first, rows)
     return first

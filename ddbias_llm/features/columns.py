@@ -2,21 +2,43 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from ddbias_llm.core.additive.priors import Prior
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.rows import Rows, digest, numbers_in
 from ddbias_llm.data.schema import Schema
 from ddbias_llm.features.base import Featurizer
+from ddbias_llm.features.settings import LightSettings
 
 
 @dataclass
 class GivenColumns(Featurizer):
     """For rows that conform to the `schema`, or have only their texts. What is missing is NaN."""
 
+    priors: ClassVar = {
+        "repeats": Prior(1, 2.2),
+        "category": Prior(0.12, 1.7),
+        "number": Prior(0.06, 2.2),
+        "fields": Prior(1, 1.7),
+        "jury": Prior(0.3, 1.5),
+        "judges": Prior(0.08, 1.5),
+    }
+
     schema: Schema
+
+    @classmethod
+    def for_fit(cls, schema: Schema, settings: LightSettings) -> Self:
+        return cls(schema)
+
+    def blocks_of(self, term: str) -> list[str]:
+        return self._covariate_blocks(term) if term in self.schema.covariates else super().blocks_of(term)
+
+    def _covariate_blocks(self, name: str) -> list[str]:
+        kind = self.schema.covariates[name]
+        return [f"number: {name}", f"category: {name}"] if kind == "code" else [f"{kind}: {name}"]
 
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
         blocks: dict[str, Any] = {}
@@ -32,5 +54,5 @@ class GivenColumns(Featurizer):
                 column = rows.covariates[name]
                 if kind == "category":
                     column = column.map({level: digest(level) for level in set(column) if level})
-                blocks |= {f"{own}: {name}": [column] for own in (("number", "category") if kind == "code" else [kind])}
+                blocks |= {block: [column] for block in self._covariate_blocks(name)}
         return {name: np.array(block, dtype=float).T[None] for name, block in blocks.items()}

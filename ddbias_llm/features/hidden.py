@@ -1,7 +1,7 @@
 """A language model's hidden states."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.rows import Rows
@@ -16,4 +16,11 @@ class HiddenStates(Featurizer):
     model: LanguageModel
 
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
-        return first.views or (self.model.read(rows).views if self.model.gives_states else {})
+        return self._read(rows, first).views
+
+    def add_to(self, first: Output, rows: Rows) -> Output:
+        read = self._read(rows, first)
+        return replace(first, features={**first.features, **read.views}, shortened=first.shortened | read.shortened)
+
+    def _read(self, rows: Rows, first: Output) -> Output:
+        return self.model.read(rows) if self.model.gives_states and not first.views else first

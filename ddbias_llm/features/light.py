@@ -4,40 +4,43 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import iadd
+from typing import ClassVar, Self
 
 import numpy as np
 
+from ddbias_llm.core.additive.priors import Prior
 from ddbias_llm.core.learner import Array, Indices, Output
 from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.schema import Schema
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.features.characters import KINDS, Characters, in_parts, normalised
+from ddbias_llm.features.settings import RATED, LightSettings
 
-_RATED = ("capital", "digit", "line", "question", "exclamation", "comma", "quote", "bracket", "markup", "symbol")
-STYLE = ("word variety", "pair variety", "word length", "sentence length", "list items", "finished", *_RATED)
-
-
-@dataclass(frozen=True)
-class LightSettings:
-    """Saved fits record theirs. What a name stands for must never change; a new measure gets a new name."""
-
-    style: Sequence[str] = STYLE
-    grams: Sequence[int] = (3, 4)  # of characters
-    bits: int = 10  # of their hashes
-    phrases: Sequence[int] = (1, 2, 4)  # of words, by which a text overlaps its context
-
-    def __post_init__(self) -> None:
-        sizes = (*self.grams, *self.phrases, self.bits)
-        known = set(self.style) <= set(STYLE) and set(sizes) <= set(range(1, 17))
-        if not (known and self.style and self.grams and self.phrases):
-            raise ValueError("its light features are not known")
+LENGTHS = ("log characters", "root characters", "log distinct words")
 
 
 @dataclass
 class Light(Featurizer):
     """A prompt's `numeric` fields are no text. Of the others, each has its own length."""
 
+    priors: ClassVar = {"length": Prior(0.04, 2.2), "style": Prior(0.02, 1.7), "content": Prior(0.15, 1.7)}
+    # Hidden states see most of what these features see.
+    priors_beside_states: ClassVar = {
+        "length": Prior(0.01, 2.2),
+        "style": Prior(0.015, 1.7),
+        "content": Prior(0.04, 1.7),
+    }
+
     settings: LightSettings
     numeric: Sequence[int]
+
+    @classmethod
+    def for_fit(cls, schema: Schema, settings: LightSettings) -> Self:
+        return cls(settings, schema.numeric_fields)
+
+    @property
+    def column_names(self) -> Mapping[str, Sequence[str]]:
+        return {"length": LENGTHS, "style": self.settings.style}
 
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
         fields = [field for number, field in enumerate(zip(*rows.texts, strict=True)) if number not in self.numeric]
@@ -76,5 +79,5 @@ def _style(texts: Characters, vocabulary: Indices) -> dict[str, Array]:
         "sentence length": np.log1p(words / sentences.clip(min=1)),
         "list items": np.sqrt(texts.count(texts.rows[1:][items]) / length),
         "finished": 1.0 * closing[texts.ends - 2],
-        **{kind: np.sqrt(counts[kind] / length) for kind in _RATED},
+        **{kind: np.sqrt(counts[kind] / length) for kind in RATED},
     }

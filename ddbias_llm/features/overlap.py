@@ -2,14 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.core.additive.priors import Prior
 from ddbias_llm.core.learner import Array, Indices, Output
 from ddbias_llm.data.rows import Rows, digest
+from ddbias_llm.data.schema import Schema
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.features.characters import Characters, Hashes, in_parts, keys
+from ddbias_llm.features.settings import LightSettings
+
+OVERLAP = "fit"  # The name that saved fits and `explain` give to how a text overlaps its context.
 
 
 @dataclass
@@ -19,16 +25,28 @@ class Overlap(Featurizer):
     A context is also a category, for the rows that share one. Where it is empty, all of this is missing.
     """
 
+    priors: ClassVar = {OVERLAP: Prior(0.06, 1.7), "context": Prior(0.1, 1.5)}
+
     phrases: Sequence[int]
+
+    @classmethod
+    def for_fit(cls, schema: Schema, settings: LightSettings) -> Self:
+        return cls(settings.phrases)
+
+    @property
+    def column_names(self) -> Mapping[str, Sequence[str]]:
+        shares = [f"shared runs of {size}" for size in self.phrases]
+        return {OVERLAP: [*shares, "context covered", "log context characters"]}
 
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
         if rows.context is None:
             return {}
         texts = rows.joined
-        fit = np.concatenate([self._of(texts[part], rows.context[part]) for part in in_parts(texts, rows.context)])
+        parts = in_parts(texts, rows.context)
+        overlap = np.concatenate([self._of(texts[part], rows.context[part]) for part in parts])
         codes = np.array([[digest(context)] for context in rows.context], dtype=float)
         empty = np.array([[not context] for context in rows.context])
-        return {"fit": np.where(empty, np.nan, fit)[None], "context": np.where(empty, np.nan, codes)[None]}
+        return {OVERLAP: np.where(empty, np.nan, overlap)[None], "context": np.where(empty, np.nan, codes)[None]}
 
     def _of(self, joined: list[str], given: list[str]) -> Array:
         context_of, distinct = pd.factorize(np.array(given, dtype=object))

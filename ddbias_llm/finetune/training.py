@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +66,8 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
     run.train(Objective(local, encoder.trie).train(), batches, rate)
 
     if accelerator.is_main_process:
-        if encoder.shortened:
-            warn(f"{len(encoder.shortened)} rows were too long for the model's {local.window} tokens, and shortened.")
+        if run.shortened:
+            warn(f"{len(run.shortened)} rows were too long for the model's {local.window} tokens, and shortened.")
         adapted.save_pretrained(output)
         local.tokenizer.save_pretrained(output)
         with replacing(output / RECORD) as draft:  # last, since it marks the run as finished
@@ -85,6 +85,7 @@ class _Run:
     encoder: Encoder
     rows: Dataset
     targets: torch.Tensor
+    shortened: set[int] = field(default_factory=set)  # the rows that were cut to fit, so far
 
     def train(self, objective: Any, batches: np.ndarray, rate: float) -> None:
         accelerator, steps = self.accelerator, len(batches)
@@ -111,6 +112,7 @@ class _Run:
         total = 0.0
         for count, batch in enumerate(batches, start=1):
             requests = self.encoder.requests([], [tuple(row) for row in self.rows[batch]["row"]])
+            self.shortened.update(row for row, request in zip(batch, requests, strict=True) if request.shortened)
             with nullcontext() if count == len(batches) else self.accelerator.no_sync(objective):
                 loss = objective(requests, self.targets[batch]) / len(batches)
                 self.accelerator.backward(loss)

@@ -21,10 +21,10 @@ from ddbias_llm.data.schema import Kind, Schema
 from ddbias_llm.data.stand_ins import Conversion
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import check_permitted, replacing
-from ddbias_llm.methods import Format1, Method, recorded_method
 from ddbias_llm.models.prompts.settings import PromptSettings
 from ddbias_llm.models.served.keys import Keyless, confirm, has_own_key
 from ddbias_llm.models.served.model import ServedModel, describe
+from ddbias_llm.steps.methods import Format1, Method, recorded_method
 
 FORMAT = 3
 MANIFEST = "pipeline.json"

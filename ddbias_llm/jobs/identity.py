@@ -8,7 +8,7 @@ import numpy as np
 
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.models.served.model import ServedModel, describe
-from ddbias_llm.steps import Steps
+from ddbias_llm.steps.steps import Steps
 
 
 class Identity(NamedTuple):
@@ -27,12 +27,11 @@ class Identity(NamedTuple):
     def of(cls, steps: Steps, input_digest: str, level: float) -> "Identity":
         wording, scale, label_range = steps.prompt
         probe = steps.read(Rows.of_texts([("A text by which to know the model.",) * len(wording.fields)]))
-        steps.scorer.model.take_shortened()
         scored, numbers = bool(steps.schema.judges), probe.values[0]
         settings: list[object] = [astuple(wording), astuple(cast(Any, scale)), label_range, scored]
         settings += [steps.rounding, level]
         settings += filter(None, (steps.parameters[name] for name in ("swap", "max_reply_tokens", "score_pattern")))
-        if steps.scorer.model.frugal:  # it was not asked, so only its name tells it from another
+        if steps.model.has_costly_replies:  # it was not asked, so only its name tells it from another
             model = steps.parameters["model"]
             settings.append(describe(model) if isinstance(model, ServedModel) else "written")
         if steps.examples and (fit := steps.fit):

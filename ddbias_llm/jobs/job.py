@@ -21,10 +21,10 @@ from ddbias_llm.jobs.journal import Journal, journal_of, method_of
 from ddbias_llm.jobs.processes import Processes
 from ddbias_llm.jobs.queries import Queries
 from ddbias_llm.jobs.reply_log import log_of
-from ddbias_llm.methods import Method
 from ddbias_llm.pipeline import DDbiasPipeline, steps_of
 from ddbias_llm.progress import progress
-from ddbias_llm.steps import CHUNK_ROWS, Steps
+from ddbias_llm.steps.methods import Method
+from ddbias_llm.steps.steps import CHUNK_ROWS, Steps
 
 PART_ROWS = 512  # for each process; a kill loses at most one part
 
@@ -116,4 +116,4 @@ def _joined(steps: Steps, queries: Queries, results: Iterator[tuple[Table, Array
         details = as_details(pd.DataFrame(table.reshape(-1, len(names)), part.cells.index, names))
         warnings.add(details, queries.blank(part, details["prediction"].isna().to_numpy()))
         yield pd.concat([part.cells, details[shown]], axis=1)
-    warnings.warn(steps.scorer.model.window)
+    warnings.warn(steps.model.window)

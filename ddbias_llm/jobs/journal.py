@@ -15,7 +15,7 @@ from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import replacing
 from ddbias_llm.jobs.identity import Identity
-from ddbias_llm.methods import Format1, Method, recorded_method
+from ddbias_llm.steps.methods import Format1, Method, recorded_method
 
 FORMAT = 3  # The first had no `method`, and releases that wrote the second know only methods 1 and 2.
 

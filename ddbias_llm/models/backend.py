@@ -33,6 +33,7 @@ class Answers(NamedTuple):
     mass: Array
     states: Mapping[str, Array]  # named blocks, each [queries, width]; none unless they were asked for
     remark: str = ""  # for a warning, such as why a reply has no answer
+    shortened: Sequence[Row] = ()  # the queries that were cut to fit their prompts
 
     @classmethod
     def of_one(cls, job: int, query: int, reading: Reading, **states: Array) -> "Answers":

@@ -14,7 +14,7 @@ from ddbias_llm.data.rows import Row, Rows, as_inputs
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import warn
 from ddbias_llm.models.backend import ROUNDING, Backend, CannotWrite, Job
-from ddbias_llm.models.prompts.settings import Resolved
+from ddbias_llm.models.prompts.settings import ResolvedPrompt
 from ddbias_llm.models.prompts.wording import Example, Wording, escape
 from ddbias_llm.models.replying import ReplySettings
 from ddbias_llm.progress import progress
@@ -30,7 +30,7 @@ class LanguageModel:
     rounding = ROUNDING["float32"]
     gives_states = False
     residual_learner: Learner | None = None
-    frugal = False  # whether a reply costs so much that none is asked for unless the user wants it
+    has_costly_replies = False  # whether a reply costs so much that none is asked for unless the user wants it
 
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         """As a learner of the labels."""
@@ -44,10 +44,6 @@ class LanguageModel:
         """The same for rows whose features are wanted, and whose answers only if they come at no further cost."""
         return self.answer(rows)
 
-    def take_shortened(self) -> set[Row]:
-        """The rows that were cut to fit a prompt since the last call."""
-        return set()
-
 
 class PromptedModel(LanguageModel):
     """Its answer is the expected one, under the probabilities of its next tokens."""
@@ -55,7 +51,7 @@ class PromptedModel(LanguageModel):
     def __init__(
         self,
         backend: Backend,
-        prompt: Resolved,
+        prompt: ResolvedPrompt,
         replies: ReplySettings = BY_PROBABILITIES,
         *,
         states: bool = True,
@@ -65,30 +61,23 @@ class PromptedModel(LanguageModel):
         options: dict[str, Any] = {"label_range": prompt.label_range, "batch_size": batch_size}
         self._learner = partial(NumberLearner, backend, prompt.wording, prompt.scale, **options)
         self._labels = self._learner(replies=replies, features=states)
-        self._prompts = [self._labels.prompts]
         with suppress(CannotWrite):  # the codes
-            self.residual_learner = residuals = ResidualLearner(backend, prompt.wording.fields, batch_size=batch_size)
-            self._prompts.append(residuals.reader.prompts)
+            self.residual_learner = ResidualLearner(backend, prompt.wording.fields, batch_size=batch_size)
 
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         return self._labels(inputs, labels, queries)
-
-    def take_shortened(self) -> set[Row]:
-        rows = {row for prompts in self._prompts for row in prompts.shortened}
-        for prompts in self._prompts:
-            prompts.shortened.clear()
-        return rows
 
 
 class WritingModel(PromptedModel):
     """It writes a reply, from which its answer is read. Hidden states take a pass of their own."""
 
-    frugal = True
+    has_costly_replies = True
 
     def read(self, rows: Rows) -> Output:
         if not self.gives_states:
             return LanguageModel().read(rows)
-        return Output(np.zeros((1, len(rows))), self._states(as_inputs([]), np.zeros((1, 0)), rows.inputs).features)
+        read = self._states(as_inputs([]), np.zeros((1, 0)), rows.inputs)
+        return Output(np.zeros((1, len(rows))), read.features, shortened=read.shortened)
 
     @cached_property
     def _states(self) -> "NumberLearner":
@@ -135,13 +124,17 @@ class NumberLearner:
         read = self._read(slots, total, self.features and not labels.shape[1])
         assert read.confidence is not None
         states = {name: block[order] for name, block in read.features.items()}
-        return Output(np.interp(read.values, ends, self.label_range)[order], states, read.confidence[order])
+        values = np.interp(read.values, ends, self.label_range)[order]
+        return Output(values, states, read.confidence[order], shortened=read.shortened)
 
     def _read(self, slots: dict[tuple[Example, ...], dict[Row, int]], total: int, features: bool) -> Output:
         """One entry for each slot. Where the examples need several contexts, their answers are averaged."""
         jobs, places = [], []
+        shortened: set[Row] = set()
         for examples, slot_of in slots.items():
-            for context in self.prompts.contexts(examples):
+            contexts = self.prompts.contexts(examples)
+            shortened.update(contexts.shortened)
+            for context in contexts.dealt:
                 jobs.append(Job(context, list(slot_of)))
                 places.append((np.array(list(slot_of.values())), len(context) / len(examples) if examples else 1.0))
         values, mass = np.zeros(total), np.zeros(total)
@@ -158,10 +151,11 @@ class NumberLearner:
                     if name not in states:
                         states[name] = np.zeros((total, block.shape[1]), np.float32)
                     states[name][chosen] = block
+                shortened.update(answers.shortened)
                 if answers.remark:
                     warn(answers.remark, once=remarks)
                 bar.update(min(share * len(chosen), total - bar.n))
-        return Output(values, states, mass)
+        return Output(values, states, mass, shortened=frozenset(shortened))
 
 
 class ResidualLearner:
@@ -175,9 +169,11 @@ class ResidualLearner:
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         shown = residual_shares(labels)
-        shares = self.reader(inputs, shown, queries).values
-        shares = np.where(np.isnan(shares), shown.mean(1, keepdims=True), shares)  # no answer adds nothing to the mean
-        return Output(labels.min(1, keepdims=True) + np.ptp(labels, axis=1, keepdims=True) * shares)
+        read = self.reader(inputs, shown, queries)
+        # A reply without an answer adds nothing to the mean.
+        shares = np.where(np.isnan(read.values), shown.mean(1, keepdims=True), read.values)
+        residuals = labels.min(1, keepdims=True) + np.ptp(labels, axis=1, keepdims=True) * shares
+        return Output(residuals, shortened=read.shortened)
 
 
 def residual_wording(fields: Sequence[str]) -> Wording:

@@ -10,12 +10,12 @@ import pandas as pd
 from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.examples import Examples
-from ddbias_llm.data.off_scale import scale_warning
+from ddbias_llm.data.off_scale import is_off_scale, off_scale_warning
 from ddbias_llm.data.rows import Rows, name_rows
 from ddbias_llm.data.stand_ins import STAND_IN, Conversion, stand_in_scores
 from ddbias_llm.errors import warn
 from ddbias_llm.models.language_model import LanguageModel
-from ddbias_llm.models.prompts.settings import Resolved
+from ddbias_llm.models.prompts.settings import ResolvedPrompt
 
 FIRST_PASSES = ("alone", "context")
 MOST_BEYOND = 0.5  # of the scale's span
@@ -55,7 +55,7 @@ class Alone(Scorer):
 
     @property
     def reads_first_pass(self) -> bool:
-        return not self.model.frugal
+        return not self.model.has_costly_replies
 
 
 @dataclass
@@ -80,7 +80,7 @@ class GivenScores(Scorer):
     that lies further off is a code such as -1, or on another scale.
     """
 
-    prompt: Resolved
+    prompt: ResolvedPrompt
     seen: Array  # in the labels' units
     stand_ins: Sequence[Conversion] = ()
 
@@ -105,8 +105,8 @@ class GivenScores(Scorer):
 
     def _on_scale(self, given: pd.Series) -> Array:
         scores, known = given.to_numpy(), np.r_[self.prompt.label_range, self.seen]
-        if other_scale := scale_warning(scores, self.prompt.scale.low, self.prompt.scale.high):
-            warn(other_scale)
+        if is_off_scale(scores, self.prompt.scale.low, self.prompt.scale.high):
+            warn(off_scale_warning(self.prompt.scale.low, self.prompt.scale.high))
         values = self.prompt.in_label_units(scores)
         beyond = np.fmax(known.min() - values, values - known.max()) / np.ptp(known)
         lost = beyond >= MOST_BEYOND

@@ -1,4 +1,4 @@
-"""Choosing rows: those to trust, and those to label next."""
+"""Choosing rows: those to trust, and those whose labels would teach a correction most."""
 
 from ddbias_llm.selection.unbiased import select_unbiased
 

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from openpyxl import load_workbook
 
-from ddbias_llm.io.labelling import read_labels
+from ddbias_llm.auditing.arguments import as_filled_sheets
+from ddbias_llm.auditing.labelling.join import join_labels
 from ddbias_llm.io.tables import read_table, write_table
 
 SHEET = pd.DataFrame(
@@ -47,7 +48,7 @@ def test_two_rounds_are_blind_even_and_joined_back(label, suffix):
     write_table(cells(first).assign(label=rows(first)), Path(first))
     assert label(f"-k 8 --output {second} --system-column system --labels {first}")[0] == 0
     write_table(cells(second).assign(label=rows(second)), Path(second))
-    labels = read_labels(read_table(Path("sheet.csv"), ["text"]), [Path(first), Path(second)], [], "utf-8")
+    labels = join_labels(read_table(Path("sheet.csv"), ["text"]), as_filled_sheets([first, second]), [])
     labels = labels.label.reset_index(drop=True).dropna()
     assert labels.tolist() == labels.index.tolist() and SHEET.system[labels.index].value_counts().tolist() == [5] * 3
 
@@ -64,10 +65,11 @@ def test_an_id_has_no_part_that_marks_a_system(label):
     assert all(cells("a.csv").id.str[start : start + 4].nunique() > 25 for start in range(8, 30))
 
 
-def test_labelled_and_blank_rows_are_not_drawn(label):
-    sheet = SHEET.assign(label=["good", "Bad"] * 13 + ["", "N/A", "", ""], text=[*SHEET.text[:29], " "])
-    _, _, err = label("--output a.xlsx", sheet)
-    assert sorted(rows("a.xlsx")) == [26, 27, 28] and "Only 3 rows are left" in err
+def test_an_empty_answer_is_drawn_unless_it_has_no_score_either(label):
+    sheet = SHEET.assign(label=["good", "Bad"] * 13 + ["", "N/A", "", ""], text=[*SHEET.text[:28], "", " "])
+    _, _, err = label("--output a.xlsx", sheet.assign(judge=[*SHEET.judge[:29], None]))
+    drawn = read_table(Path("a.xlsx"), ["text"]).column("text")
+    assert sorted(drawn) == ["", "answer 26", "answer 27"] and "Only 3 rows are left" in err
     assert load_workbook("a.xlsx").active.data_validations.dataValidation[0].formula1 == '"Bad,good"'
 
 
@@ -112,7 +114,7 @@ def test_any_text_fits_a_workbook_and_comes_back(label):
         assert text.data_type == "s" and len(text.value.encode("utf-16-le")) <= 2 * 32_767
         answer.value = "=al\N{GRINNING FACE}_".index(text.value[0])
     book.save("a.xlsx")
-    labels = read_labels(read_table(Path("sheet.csv"), ["text"]), [Path("a.xlsx")], [], "utf-8")
+    labels = join_labels(read_table(Path("sheet.csv"), ["text"]), as_filled_sheets("a.xlsx"), [])
     assert labels.label.tolist() == [0, 1, 2, 3, 4]
 
 

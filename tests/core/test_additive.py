@@ -5,7 +5,8 @@ from sklearn.kernel_ridge import KernelRidge
 from ddbias_llm.core.additive.averaged import fit_averaged
 from ddbias_llm.core.additive.links import Censored, Probit
 from ddbias_llm.core.additive.point import fit_point
-from ddbias_llm.core.additive.priors import Draws, Tuning, draw_priors
+from ddbias_llm.core.additive.priors import Draws, draw_priors
+from ddbias_llm.steps.methods import Method
 from tests.core.test_statistics import draws, error, first_pass, fit
 from tests.judged import rmse
 
@@ -26,7 +27,7 @@ def problem(n, kind):
     else:
         seen = link.observe((latent + rng.normal(0, 0.4, n)).clip(link.low, link.high), start)
     blocks = [np.ones((n, 1)), start[:, None] / start.std(), features]
-    return np.hstack(blocks), seen, draw_priors(["shift", "slope", "style"], blocks, Tuning(), start.std())
+    return np.hstack(blocks), seen, draw_priors(["shift", "slope", "style"], blocks, Method().tuning, start.std())
 
 
 def only(seen, rows):

@@ -8,7 +8,7 @@ from ddbias_llm.core.learner import Output
 from ddbias_llm.core.two_passes import Fit, two_passes
 from ddbias_llm.features.base import with_features
 from ddbias_llm.features.confounded import ConfoundedDirection
-from ddbias_llm.methods import Method
+from ddbias_llm.steps.methods import Method
 
 
 def first_pass(queries):

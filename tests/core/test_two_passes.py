@@ -12,7 +12,7 @@ from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Output
 from ddbias_llm.core.two_passes import Fit, two_passes
 from ddbias_llm.errors import InputError
-from ddbias_llm.methods import Method
+from ddbias_llm.steps.methods import Method
 
 
 def gradient_step(inputs, labels, queries):

@@ -10,7 +10,7 @@ from ddbias_llm.core.mean import powered_mean
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.evaluation.independence import hsic_p_value
 from ddbias_llm.evaluation.verdict import Comparison
-from ddbias_llm.methods import Method
+from ddbias_llm.steps.methods import Method
 
 DRAWS, N = 400, 30
 ROWS = np.arange(N)

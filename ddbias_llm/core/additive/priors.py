@@ -21,38 +21,22 @@ class Prior(NamedTuple):
     leading: float = 0.0
 
 
+# The terms that any learner may have. A featurizer declares the priors of its own.
 PRIORS = {
     "shift": Prior(1, 1.5),
     "slope": Prior(0.133, 1.5),
     "curve": Prior(0.02, 1.5),
     "floor": Prior(0.02, 1.5),
     "ceiling": Prior(0.02, 1.5),
-    "length": Prior(0.04, 2.2),
-    "style": Prior(0.02, 1.7),
-    "content": Prior(0.15, 1.7),
-    "fit": Prior(0.06, 1.7),
     "group": Prior(0.3, 1.5),
-    "context": Prior(0.1, 1.5),
-    "repeats": Prior(1, 2.2),
-    "category": Prior(0.12, 1.7),
-    "number": Prior(0.06, 2.2),
-    "fields": Prior(1, 1.7),
-    "jury": Prior(0.3, 1.5),
-    "judges": Prior(0.08, 1.5),
     "embedding": Prior(0.3, 2.2, 1),
     "hidden": Prior(12, 1.1, 1),
     "hidden: text": Prior(0.7, 1.6, 1),
     "confounded": Prior(1, 1.7),
     "proxy": Prior(3, 1.7),
 }
-# Hidden states see most of what the light features see, and leave less noise.
-BESIDE_STATES = {
-    "slope": Prior(0.03, 1.5),
-    "curve": Prior(0.3, 1.5),
-    "length": Prior(0.01, 2.2),
-    "style": Prior(0.015, 1.7),
-    "content": Prior(0.04, 1.7),
-}
+# Hidden states see most of what the first pass sees, and leave less noise.
+BESIDE_STATES = {"slope": Prior(0.03, 1.5), "curve": Prior(0.3, 1.5)}
 # Where a row is only numbers, they can do no more than restate those, along with the bias that the model has learned.
 WITHOUT_TEXT = {"hidden": Prior(0.01, 2.2, 1), "hidden: text": Prior(0.001, 2.2, 1)}
 NUISANCES = ("group", "proxy")  # they explain labels, and are no part of a prediction

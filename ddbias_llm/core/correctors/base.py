@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +10,13 @@ from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.learner import Array, Flags, Inputs, Output
 
 State = Mapping[str, Any]  # named arrays, and what JSON can hold
+
+
+class Explanation(NamedTuple):
+    """Some queries' residuals, as a sum of named terms that are each an array [batch, m]."""
+
+    terms: Mapping[str, Array]
+    shortened: frozenset[Any] = frozenset()  # the inputs that were cut to fit a prompt
 
 
 class Corrector(ABC):
@@ -22,16 +29,12 @@ class Corrector(ABC):
     def fit(self, clean: CleanSet) -> Self: ...
 
     @abstractmethod
-    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
-        """The queries' residuals, in named parts."""
-
-    def predict(self, queries: Inputs, first: Output) -> Array:
-        """Their sum."""
-        return sum(self.explain(queries, first).values(), np.zeros(first.values.shape))
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        """Predict the queries' residuals, term by term. `first` is their first pass, with their features."""
 
     @property
     def terms(self) -> list[str]:
-        """The names of those parts."""
+        """The names of the terms that `explain` gives."""
         return [self.name]
 
     @property
@@ -60,6 +63,11 @@ class Corrector(ABC):
     def suspect(self) -> Flags:
         """Labels that the other examples contradict."""
         return np.zeros(self.clean.labels.shape, dtype=bool)
+
+    @property
+    def shortened(self) -> frozenset[Any]:
+        """The clean inputs that were cut to fit a prompt while fitting."""
+        return frozenset()
 
     @property
     def proxy_effect(self) -> Array:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import softmax
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.base import Corrector, State
+from ddbias_llm.core.correctors.base import Corrector, Explanation, State
 from ddbias_llm.core.learner import Array, Flags, Indices, Inputs, Output
 
 MIN_WEIGHT = 0.15  # a candidate with less is not run
@@ -34,12 +34,15 @@ class Blend(Corrector):
         self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups, self._power)
         return self
 
-    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
-        return {
-            name: self._weights.get(candidate.name, np.zeros(1))[:, None] * part
-            for candidate in [self._solver, *self._used_others()]
-            for name, part in candidate.explain(queries, first).items()
-        }
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        terms: dict[str, Array] = {}
+        shortened: frozenset[Any] = frozenset()
+        for candidate in [self._solver, *self._used_others()]:
+            explanation = candidate.explain(queries, first)
+            weight = self._weights.get(candidate.name, np.zeros(1))[:, None]
+            terms |= {name: weight * part for name, part in explanation.terms.items()}
+            shortened |= explanation.shortened
+        return Explanation(terms, shortened)
 
     @property
     def terms(self) -> list[str]:
@@ -70,6 +73,10 @@ class Blend(Corrector):
     @property
     def suspect(self) -> Flags:
         return self._solver.suspect
+
+    @property
+    def shortened(self) -> frozenset[Any]:
+        return frozenset[Any]().union(*(other.shortened for other in self._others.values()))
 
     @property
     def proxy_effect(self) -> Array:

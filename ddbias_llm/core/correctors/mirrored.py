@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.base import Corrector, State
+from ddbias_llm.core.correctors.base import Corrector, Explanation, State
 from ddbias_llm.core.learner import Array, Flags, Inputs, Output
 
 
@@ -32,10 +32,11 @@ class Mirrored(Corrector):
         self.inner.restore(self._turned(clean), state)
         return self
 
-    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
         given = self.inner.explain(queries, first)
         exchanged = self.inner.explain(self.exchange(queries), self._mirrored(first, -np.ones(first.values.shape)))
-        return {name: (given[name] - exchanged[name]) / 2 for name in given}
+        terms = {name: (given.terms[name] - exchanged.terms[name]) / 2 for name in given.terms}
+        return Explanation(terms, given.shortened | exchanged.shortened)
 
     def state(self) -> State:
         return self.inner.state()
@@ -55,6 +56,10 @@ class Mirrored(Corrector):
     @property
     def suspect(self) -> Flags:
         return self.inner.suspect
+
+    @property
+    def shortened(self) -> frozenset[Any]:
+        return self.inner.shortened
 
     @property
     def proxy_effect(self) -> Array:

@@ -1,13 +1,12 @@
 """The residual prompt: the learner is shown residuals in place of labels."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal, Self
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.base import Corrector
+from ddbias_llm.core.correctors.base import Corrector, Explanation
 from ddbias_llm.core.correctors.neighbours import Neighbours
 from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Array, Indices, Inputs, Learner, Output
@@ -40,6 +39,7 @@ class ResidualPrompt(Corrector):
     choose_step: bool = False
     in_sample: bool = False
     seed: int = 0
+    _held_out: dict[int, Output] = field(default_factory=dict, init=False)  # of each pass, once it has been needed
 
     def fit(self, clean: CleanSet) -> Self:
         self.clean, inputs, residuals = clean, clean.inputs, clean.residuals
@@ -48,7 +48,7 @@ class ResidualPrompt(Corrector):
             self._neighbours, residuals = Neighbours(clean.first, clean.groups, self.neighbours), _bounded(clean)
         self._targets: list[Array] = []
         self._steps: list[Array] = []
-        self._held_out: dict[int, Array] = {}
+        self._held_out = {}
         for index in range(self.passes):
             self._targets.append(residuals)
             step: Array = np.ones((len(residuals), 1))
@@ -79,43 +79,52 @@ class ResidualPrompt(Corrector):
     def held_out(self) -> Array:
         return np.sum([step * self._held_out_of(index) for index, step in enumerate(self._steps)], axis=0)
 
-    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
+    @property
+    def shortened(self) -> frozenset[Any]:
+        return frozenset[Any]().union(*(output.shortened for output in self._held_out.values()))
+
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
         shown = self._neighbours.of(first) if self._neighbours else None
         total = np.zeros(first.values.shape)
+        shortened: frozenset[Any] = frozenset()
         for residuals, step in zip(self._targets, self._steps, strict=True):
             if not step.any():
                 continue
             if shown is None:
-                total += step * self._ask(self.clean.inputs, residuals, queries).values
+                answers = self._ask(self.clean.inputs, residuals, queries)
             else:
-                total += step * self._ask_each(shown, residuals, queries)
-        return {self.name: total}
+                answers = self._ask_each(shown, residuals, queries)
+            total += step * answers.values
+            shortened |= answers.shortened
+        return Explanation({self.name: total}, shortened)
 
     def _held_out_of(self, index: int) -> Array:
+        """Return one pass's answer for each clean example, from a prompt that lacks its group."""
         if index not in self._held_out:
             inputs, residuals = self.clean.inputs, self._targets[index]
             if self._neighbours:
-                values = self._ask_each(self._neighbours.held_out, residuals, inputs)
+                self._held_out[index] = self._ask_each(self._neighbours.held_out, residuals, inputs)
             else:
-                values = cross_fit(self._ask, inputs, residuals, self.clean.groups, self.seed).values
-            self._held_out[index] = values
-        return self._held_out[index]
+                self._held_out[index] = cross_fit(self._ask, inputs, residuals, self.clean.groups, self.seed)
+        return self._held_out[index].values
 
-    def _ask_each(self, shown: Indices, residuals: Array, queries: Inputs) -> Array:
-        """One prompt for each query, with the examples `shown` [batch, m, count]."""
+    def _ask_each(self, shown: Indices, residuals: Array, queries: Inputs) -> Output:
+        """Ask one prompt for each query, with the examples that are `shown` to it, [batch, m, count]."""
         batch, m, count = shown.shape
         problem, query = np.divmod(np.arange(batch * m)[:, None], m)
         rows = shown.reshape(batch * m, count).copy()  # torch cannot index with a reversed view
         output = self._ask(self.clean.inputs[problem, rows], residuals[problem, rows], queries[problem, query])
-        return output.values.reshape(batch, m)
+        return replace(output, values=output.values.reshape(batch, m))
 
     def _ask(self, inputs: Inputs, residuals: Array, queries: Inputs) -> Output:
+        """Ask one prompt for each problem, with all these examples."""
         if not residuals.shape[1]:
             return Output(np.zeros(queries.shape[:2]))
-        values = self.learner(inputs, residuals, queries).values
-        if self.balance_signs:
-            values = (values - self.learner(inputs, -residuals, queries).values) / 2
-        return Output(values)
+        given = self.learner(inputs, residuals, queries)
+        if not self.balance_signs:
+            return Output(given.values, shortened=given.shortened)
+        negated = self.learner(inputs, -residuals, queries)
+        return Output((given.values - negated.values) / 2, shortened=given.shortened | negated.shortened)
 
 
 def _bounded(clean: CleanSet) -> Array:

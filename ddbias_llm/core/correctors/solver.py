@@ -11,7 +11,7 @@ from ddbias_llm.core.additive.fitting import fit_additive
 from ddbias_llm.core.additive.model import AdditiveModel
 from ddbias_llm.core.additive.priors import Tuning
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.base import Corrector, State
+from ddbias_llm.core.correctors.base import Corrector, Explanation, State
 from ddbias_llm.core.learner import Array, Flags, Inputs, Output
 
 SUSPECT_TRUST = 0.75
@@ -31,10 +31,10 @@ class Solver(Corrector):
     def fit_problem(self, clean: CleanSet, problem: int) -> tuple[AdditiveModel, Diagnosis]:
         return fit_additive(clean, problem, self.tuning)
 
-    def explain(self, queries: Inputs, first: Output) -> Mapping[str, Array]:
-        parts = [model.explain(*first.of_problem(number)) for number, model in enumerate(self._models)]
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        by_problem = [model.explain(*first.of_problem(number)) for number, model in enumerate(self._models)]
         nothing = np.zeros(first.values.shape[1])
-        return {name: np.stack([own.get(name, nothing) for own in parts]) for name in self.terms}
+        return Explanation({name: np.stack([terms.get(name, nothing) for terms in by_problem]) for name in self.terms})
 
     @property
     def terms(self) -> list[str]:

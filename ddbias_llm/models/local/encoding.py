@@ -16,6 +16,7 @@ _PLACEHOLDER = "\ue000"  # a private-use character, which marks where the query 
 class Request(NamedTuple):
     prefix: Tokens  # what every query behind the same examples has in common
     body: Tokens  # never empty
+    shortened: bool = False  # whether the query was cut to fit
 
 
 class TokenPrompts(Prompts):
@@ -25,10 +26,12 @@ class TokenPrompts(Prompts):
         markup = (token for token in tokenizer.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token))
         super().__init__(wording, room, any_of([*tokenizer.all_special_tokens, *markup]))
 
-    def fitted(self, examples: Sequence[Example], query: Row) -> Tokens:
-        """The prompt behind one of the `contexts`, shortened if it must be."""
+    def fitted(self, examples: Sequence[Example], query: Row) -> tuple[Tokens, bool]:
+        """Return the prompt behind one of the `contexts`, and whether the query had to be shortened for it."""
         tokens = self._tokens(examples, self.as_text(query))
-        return tokens if len(tokens) <= self.room else self._tokens(examples, self.shorten(examples, query))
+        if len(tokens) <= self.room:
+            return tokens, False
+        return self._tokens(examples, self.shorten(examples, query)), True
 
     def length(self, examples: Sequence[Example], query: Row) -> int:
         return len(self._tokens(examples, query))
@@ -54,9 +57,9 @@ class Encoder(TokenPrompts):
         opening = self._encode(marked.rsplit(_PLACEHOLDER, self.wording.slots)[0].rstrip())
         requests = []
         for query in queries:
-            tokens = self.fitted(examples, query)
+            tokens, shortened = self.fitted(examples, query)
             split = shared_length(opening, tokens[:-1])
-            requests.append(Request(tokens[:split], tokens[split:]))
+            requests.append(Request(tokens[:split], tokens[split:], shortened))
         return requests
 
     def _tokens(self, examples: Sequence[Example], query: Row) -> Tokens:

@@ -1,7 +1,6 @@
 """A local model that writes a reply, always with its likeliest token."""
 
-from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,11 +11,9 @@ from ddbias_llm.models.backend import Answers, Job
 from ddbias_llm.models.local.encoding import TokenPrompts
 from ddbias_llm.models.local.forward import input_device
 from ddbias_llm.models.local.numbers import Tokens
+from ddbias_llm.models.local.runner import Runner
 from ddbias_llm.models.prompts.wording import Wording
 from ddbias_llm.models.replying import Reading, ReplySettings, current_log, read_reply
-
-if TYPE_CHECKING:
-    from ddbias_llm.models.local.model import LocalModel
 
 BATCH_TEXTS = 8
 # In place of what a model's folder prefers. A penalty would count the padding, so a reply would depend on its batch.
@@ -32,7 +29,7 @@ GREEDY = {
 
 
 class LocalWriter:
-    def __init__(self, local: "LocalModel", wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
+    def __init__(self, local: Runner, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
         self._local, self._reader = local, scale.reader(replies.pattern)
         self._tokens = replies.tokens_within(local.window)
         self.prompts = TokenPrompts(local.tokenizer, wording, local.window - self._tokens)
@@ -44,16 +41,25 @@ class LocalWriter:
         self._local.refresh()
         size = (batch_size or BATCH_TEXTS) if self._local.packed_reach else 1  # the others may ignore padding's mask
         for number, job in enumerate(jobs):
-            waiting: dict[int, Tokens] = {}
-            for index, query in enumerate(job.queries):
-                if reading := current_log.get().recall(self._key(prompt := self.prompts.fitted(job.context, query))):
-                    yield Answers.of_one(number, index, reading)
-                else:
-                    waiting[index] = prompt
-            by_length = sorted(waiting, key=lambda index: len(waiting[index]))
-            for batch in (by_length[start : start + size] for start in range(0, len(by_length), size)):
-                for index, reading in zip(batch, self._in_memory([waiting[index] for index in batch]), strict=True):
-                    yield Answers.of_one(number, index, current_log.get().record(self._key(waiting[index]), reading))
+            fitted = [self.prompts.fitted(job.context, query) for query in job.queries]
+            for index, reading in self._readings([prompt for prompt, _ in fitted], size):
+                _, was_shortened = fitted[index]
+                shortened = [job.queries[index]] if was_shortened else []
+                yield Answers.of_one(number, index, reading)._replace(shortened=shortened)
+
+    def _readings(self, prompts: list[Tokens], batch_size: int) -> Iterator[tuple[int, Reading]]:
+        """Give each prompt's position and its reading: first those in the log, and then the others by length."""
+        log, waiting = current_log.get(), []
+        for index, prompt in enumerate(prompts):
+            if reading := log.recall(self._key(prompt)):
+                yield index, reading
+            else:
+                waiting.append(index)
+        waiting.sort(key=lambda index: len(prompts[index]))
+        for start in range(0, len(waiting), batch_size):
+            batch = waiting[start : start + batch_size]
+            for index, reading in zip(batch, self._in_memory([prompts[index] for index in batch]), strict=True):
+                yield index, log.record(self._key(prompts[index]), reading)
 
     def _key(self, prompt: Tokens) -> str:
         return ascii([self._local.model.name_or_path, self._tokens, self._reader, prompt])

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ddbias_llm.data.rows import Row
 from ddbias_llm.errors import InputError
@@ -12,12 +13,18 @@ from ddbias_llm.models.prompts.wording import Example, Wording
 EXAMPLE_SHARE = 0.75
 
 
+class Contexts(NamedTuple):
+    """Examples, dealt into lists that each fit a prompt."""
+
+    dealt: list[list[Example]]
+    shortened: Sequence[Row] = ()  # the rows that were too long even alone
+
+
 class Prompts(ABC):
-    """A prompt may have `room` tokens, and `control` finds control tokens. `shortened` collects rows that were cut."""
+    """A prompt may have `room` tokens, and `control` finds control tokens."""
 
     def __init__(self, wording: Wording, room: int, control: re.Pattern[str]) -> None:
         self.wording, self.room, self._control = wording, room, control
-        self.shortened: set[Row] = set()
         # A run of spaces is tried once, from its start, and never given back, so the time is linear.
         openings = any_of(wording.line_openings()).pattern
         self._forged_line = re.compile(rf"(?<!\s)[^\S\r\n]*+[\r\n]\s*+(?={openings})")
@@ -26,25 +33,26 @@ class Prompts(ABC):
     def length(self, examples: Sequence[Example], query: Row) -> int:
         """Of the whole prompt, in tokens."""
 
-    def contexts(self, examples: Sequence[Example]) -> list[list[Example]]:
+    def contexts(self, examples: Sequence[Example]) -> Contexts:
         """Deal the examples into as few contexts as hold them all."""
         if not examples:
-            return [[]]
+            return Contexts([[]])
         blank = ("",) * len(self.wording.fields)
         empty = self.length([], blank)
         room = empty + int((self.room - empty) * EXAMPLE_SHARE)
         shown = [(self.as_text(row), number) for row, number in examples]
         if self.length(shown, blank) <= room:
-            return [shown]
+            return Contexts([shown])
+        shortened = []
         for index, (row, number) in enumerate(shown):
             if self.length([(row, number)], blank) > room:
-                self.shortened.add(examples[index][0])
+                shortened.append(examples[index][0])
                 shown[index] = self._cut([(blank, number)], row, room), number
         for count in range(2, len(shown)):
             dealt = [shown[start::count] for start in range(count)]
             if all(self.length(context, blank) <= room for context in dealt):
-                return dealt
-        return [[example] for example in shown]
+                return Contexts(dealt, shortened)
+        return Contexts([[example] for example in shown], shortened)
 
     def as_text(self, row: Row) -> Row:
         """Break the spelling of control tokens with a space, and join lines that imitate the prompt's own."""
@@ -53,7 +61,6 @@ class Prompts(ABC):
 
     def shorten(self, examples: Sequence[Example], query: Row) -> Row:
         """`as_text` of a query that is too long."""
-        self.shortened.add(query)
         return self._cut(examples, self.as_text(query), self.room)
 
     def _cut(self, examples: Sequence[Example], row: Row, room: int) -> Row:

@@ -23,7 +23,7 @@ RECORD = "ddbias_prompt.json"
 RECORD_FORMAT = 2  # it adds `choices`; a record without them is still written in the first
 
 
-class Resolved(NamedTuple):
+class ResolvedPrompt(NamedTuple):
     wording: Wording
     scale: AnswerSpace
     label_range: tuple[float, float]
@@ -100,7 +100,7 @@ class PromptSettings:
         words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
         return ReplyReader(*prompt.label_range, words)
 
-    def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> Resolved:
+    def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> ResolvedPrompt:
         scale: AnswerSpace
         if self.choices is None:
             scale = Scale.of(self._guess_scale(labels, warned) if self.scale is None else self.scale, self.step)
@@ -110,7 +110,7 @@ class PromptSettings:
             raise InputError("choices take the place of scale and step; give one or the other.")
         ends = (scale.low, scale.high)
         label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
-        return Resolved(Wording.of(self.template, self.instruction, scale), scale, label_range)
+        return ResolvedPrompt(Wording.of(self.template, self.instruction, scale), scale, label_range)
 
     def _guess_scale(self, labels: Array | None, warned: set[str] | None) -> tuple[float, float]:
         low, high = map(float, DEFAULT_SCALE)

@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -18,12 +18,10 @@ from ddbias_llm.models.prompts.wording import Example, Messages, Wording
 from ddbias_llm.models.replying import DEFAULT_REPLY_TOKENS, Reading, ReplySettings, current_log, no_answer, read_reply
 from ddbias_llm.models.served.api import Written
 from ddbias_llm.models.served.client import Filtered, TooLong
+from ddbias_llm.models.served.connection import Connection
 from ddbias_llm.models.served.llama_cpp import LlamaCpp
 from ddbias_llm.models.served.model import describe
 from ddbias_llm.models.served.numerals import Numerals, Step, from_place
-
-if TYPE_CHECKING:
-    from ddbias_llm.models.served.server import Server
 
 Result = TypeVar("Result")
 
@@ -44,7 +42,7 @@ _CONTROL = re.compile(
 class ServedQuestioner(Prompts):
     weighs: ClassVar[bool]  # whether it needs probabilities
 
-    def __init__(self, server: "Server", wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
+    def __init__(self, server: Connection, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
         self._server, self._api, self._scale, self._replies = server, server.api, scale, replies
         self._reader, self.prompts = scale.reader(replies.pattern), self
         super().__init__(wording, self._room(), _CONTROL)
@@ -61,12 +59,16 @@ class ServedQuestioner(Prompts):
         has_states = features and self.weighs and self._server.has_states
 
         def answer(place: tuple[int, int]) -> Answers:
-            sending = partial(self._sending, jobs[place[0]].context, jobs[place[0]].queries[place[1]])
-            reading = sending(self._read_unless_filtered)
-            if not (features and self.weighs):
-                return Answers.of_one(*place, reading)
-            # Without hidden states, the number is all that tells two texts apart.
-            return Answers.of_one(*place, reading, hidden=sending(self._state) if has_states else np.c_[reading.value])
+            job = jobs[place[0]]
+            query = job.queries[place[1]]
+            reading, was_shortened = self._sending(job.context, query, self._read_unless_filtered)
+            states: dict[str, Array] = {}
+            if has_states:
+                states["hidden"], shortened_for_state = self._sending(job.context, query, self._state)
+                was_shortened |= shortened_for_state
+            elif features and self.weighs:  # Without hidden states, the number is all that tells two texts apart.
+                states["hidden"] = np.c_[reading.value]
+            return Answers.of_one(*place, reading, **states)._replace(shortened=[query] if was_shortened else [])
 
         return self._api.client.each(answer, places)
 
@@ -90,19 +92,24 @@ class ServedQuestioner(Prompts):
         assert isinstance(self._api, LlamaCpp) and isinstance(prompt, str)
         return self._api.hidden_state(prompt)[None]
 
-    def _sending(self, examples: Sequence[Example], query: Row, send: Callable[[str | Messages], Result]) -> Result:
-        """The query is cut to the window as we count it, and further for as long as the server finds it too long."""
+    def _sending(
+        self, examples: Sequence[Example], query: Row, send: Callable[[str | Messages], Result]
+    ) -> tuple[Result, bool]:
+        """Send a prompt, and return the result and whether the query was shortened.
+
+        The query is cut to the window as we count it, and further for as long as the server finds it too long.
+        """
         row = self.as_text(query)
-        if self.length(examples, row) > self.room:
+        if shortened := self.length(examples, row) > self.room:
             row = self.shorten(examples, query)
         while True:
             try:
-                return send(self._prompt(examples, row))
+                return send(self._prompt(examples, row)), shortened
             except TooLong:
                 if (length := max(map(len, row)) * 2 // 3) < SHORTEST_CUT:
                     raise
                 row = tuple(value[:length] for value in row)
-                self.shortened.add(query)
+                shortened = True
 
 
 class Weigher(ServedQuestioner):

@@ -13,7 +13,7 @@ def encoder(tokenizer=None, template=None, instruction=None, window=2048):
 
 
 def tokens(encoder, query, examples=()):
-    (context,) = encoder.contexts(examples)
+    (context,) = encoder.contexts(examples).dealt
     (request,) = encoder.requests(context, [query])
     return request.prefix + request.body
 
@@ -77,25 +77,26 @@ def test_only_the_longest_field_is_shortened():
     assert 75 <= len(tokens(short, row)) <= 79
     assert prompt(short, row).startswith("Q: Is it good?\nA: very very")
     assert prompt(short, row).endswith("\nStars:")
-    assert short.shortened == {row}
+    assert [request.shortened for request in short.requests([], [row, ("Good?", "Yes.")])] == [True, False]
 
 
 def test_examples_are_spread_over_contexts():
     small = encoder(window=256)
     examples = [((text,), "3") for text in tiny.TEXTS[:40]]
-    contexts = small.contexts(examples)
+    contexts, shortened = small.contexts(examples)
     assert len(contexts) > 1
     assert sorted(example for context in contexts for example in context) == sorted(examples)
     for context in contexts:
-        assert sum(map(len, small.requests(context, [(tiny.TEXTS[50],)])[0])) < 256
-    assert not small.shortened
+        (request,) = small.requests(context, [(tiny.TEXTS[50],)])
+        assert len(request.prefix + request.body) < 256 and not request.shortened
+    assert not shortened
 
 
 def test_an_overlong_example_is_shortened_and_kept():
     small = encoder(window=128)
-    contexts = small.contexts([(("very " * 500,), "1"), (("Fine.",), "3")])
+    contexts, shortened = small.contexts([(("very " * 500,), "1"), (("Fine.",), "3")])
     assert [number for context in contexts for _, number in context] == ["1", "3"]
-    assert len(small.shortened) == 1
+    assert shortened == [("very " * 500,)]
 
 
 @pytest.mark.parametrize(

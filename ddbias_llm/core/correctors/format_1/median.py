@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.base import Corrector
+from ddbias_llm.core.correctors.base import Corrector, Explanation
 from ddbias_llm.core.learner import Array, Indices, Inputs, Output
 
 PRIOR = 0.5
@@ -19,8 +19,8 @@ class Median(Corrector):
         self.clean = clean
         return self
 
-    def explain(self, queries: Inputs, first: Output) -> dict[str, Array]:
-        return {self.name: np.median(self.clean.labels, axis=1, keepdims=True) - first.values}
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        return Explanation({self.name: np.median(self.clean.labels, axis=1, keepdims=True) - first.values})
 
     @property
     def held_out(self) -> Array:

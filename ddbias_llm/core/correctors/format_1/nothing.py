@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.base import Corrector
+from ddbias_llm.core.correctors.base import Corrector, Explanation
 from ddbias_llm.core.learner import Array, Inputs, Output
 
 PRIOR = 0.1
@@ -18,8 +18,8 @@ class NoCorrection(Corrector):
         self.clean = clean
         return self
 
-    def explain(self, queries: Inputs, first: Output) -> dict[str, Array]:
-        return {self.name: np.zeros(first.values.shape)}
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        return Explanation({self.name: np.zeros(first.values.shape)})
 
     @property
     def held_out(self) -> Array:

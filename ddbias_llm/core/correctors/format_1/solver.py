@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import median_abs_deviation
 
 from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.base import Corrector, State
+from ddbias_llm.core.correctors.base import Corrector, Explanation, State
 from ddbias_llm.core.correctors.format_1.ridge import AveragedRidge
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.learner import Array, Flags, Inputs, Output
@@ -60,10 +60,10 @@ class KernelSolver(Corrector):
         self._solution = _Solution(dual, held_out - effect, winsorised - effect, suspect, effect)
         return self
 
-    def explain(self, queries: Inputs, first: Output) -> dict[str, Array]:
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
         pairs = zip(self._kernels.of(first), self._solution.dual, strict=True)
         total = sum(np.einsum("bmn,bn->bm", kernel, dual) for kernel, dual in pairs)
-        return {self.name: total - self.proxy_effect.mean(1, keepdims=True)}
+        return Explanation({self.name: total - self.proxy_effect.mean(1, keepdims=True)})
 
     def state(self) -> State:
         return {f"solution.{name}": part for name, part in self._solution._asdict().items()}

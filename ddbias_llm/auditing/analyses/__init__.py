@@ -1,0 +1,39 @@
+"""The analyses. Each is a function from scored rows and settings to a frozen `Result`, in a file of its own.
+
+Those in `ANALYSES` are part of every audit. `drift` and `regression` need a further argument, and run on request.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar, cast
+
+from ddbias_llm.auditing.analyses import biases, caveats, correction, ranking, raters
+from ddbias_llm.auditing.analyses.base import Result, Settings
+from ddbias_llm.auditing.scored import ScoredRows
+
+Analysis = Callable[[ScoredRows, Settings], Result]
+Found = TypeVar("Found", bound=Result)
+
+# The order is that of the summary and of the printed remarks.
+ANALYSES: list[Analysis] = [
+    caveats.find_caveats,
+    ranking.rank_systems,
+    biases.find_biases,
+    correction.judge_correction,
+    raters.compare_raters,
+]
+
+
+class Results:
+    """The results of all analyses on some rows. Each is worked out when it is first needed."""
+
+    def __init__(self, rows: ScoredRows, settings: Settings) -> None:
+        self._rows, self._settings = rows, settings
+        self._known: dict[Analysis, Result] = {}
+
+    def __iter__(self) -> Iterator[Result]:
+        return map(self.of, ANALYSES)
+
+    def of(self, analysis: Callable[[ScoredRows, Settings], Found]) -> Found:
+        if analysis not in self._known:
+            self._known[analysis] = analysis(self._rows, self._settings)
+        return cast(Found, self._known[analysis])

@@ -1,0 +1,35 @@
+"""What every analysis takes besides the scored rows, and what it gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddbias_llm.auditing.findings import Finding
+from ddbias_llm.core.intervals import check_level
+
+
+@dataclass(frozen=True)
+class Settings:
+    level: float  # the probability with which each interval holds
+    seed: int
+
+    def __post_init__(self) -> None:
+        check_level(self.level)
+
+    @property
+    def tails(self) -> tuple[float, float]:
+        """The quantiles at which an interval ends."""
+        return (1 - self.level) / 2, (1 + self.level) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The `attributes` become those of the audit, and fields of its JSON.
+
+    Each may be a plain value, a dataclass or a table. Findings among them, also in a table's column `finding`, get
+    their words on the way.
+    """
+
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    headline: Finding | None = None  # for the summary
+    remarks: Sequence[Finding] = ()  # that are printed below it

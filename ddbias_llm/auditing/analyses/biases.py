@@ -1,0 +1,181 @@
+"""How much a judge overrates each kind of row, by least squares on its errors in the labelled rows.
+
+    judge's score - label = intercept + effect * trait + (effects of the traits already found) + noise
+
+Traits go together, as when one system writes all the long answers. So the plainest bias is named first, and another
+only if it still shows beside those: this is forward selection, with Bonferroni's limits on the p-values. A trait's
+reported effect remains its plain contrast over the whole sheet. A standard error is the larger of the classical one and
+one that is robust to groups, with residuals enlarged as in the HC3 estimator of MacKinnon and White (1985).
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtr, stdtrit
+
+from ddbias_llm.auditing.analyses.base import Result, Settings
+from ddbias_llm.auditing.analyses.traits import Trait, traits_of
+from ddbias_llm.auditing.findings import Finding
+from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.core.learner import Array, Indices
+
+FALSE_FINDINGS = 0.5  # The chance of any false finding is this share of 1 - level.
+# That chance is shared out so among the families that a sheet has, and evenly within each.
+FAMILY_SHARES = {"length": 4, "position": 2, "system": 3, "covariate": 3, "style": 1}
+MIN_ROWS = 2  # on either side of a contrast
+MIN_FREEDOM = 3
+MAX_ROWS = 10_000  # Of more, a sample is taken.
+MAX_LEVERAGE = 0.9
+ROUNDING = 1e-9  # of the largest error, which a standard error is never below
+INTERCEPT = 0  # its column in the design; each trait's is its number plus one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Biases(Result):
+    traits: Sequence[Trait]
+
+
+def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
+    traits = traits_of(rows)
+    regression = _ErrorRegression(traits, rows)
+    selected = _select(traits, regression, settings.level)
+
+    records = {}
+    for number, trait in enumerate(traits):
+        effect, standard_error, freedom = regression.plain_contrast(number, selected)
+        lower, upper = effect + stdtrit(freedom, settings.tails) * standard_error
+        shows = lower * upper > 0
+        if np.isnan(effect):
+            code = "bias unknown"
+        elif not shows:
+            code = "bias not seen"
+        elif number in selected:
+            code = "bias found"
+        elif selected and regression.slope_beside(number, selected).p_value > 1 - settings.level:
+            code = "bias explained"
+        else:
+            code = "bias possible"
+        finding = Finding.of(code, subject=trait.subject, effect=effect, lower=lower, upper=upper)
+        records[trait.name] = effect, lower, upper, code == "bias found", finding
+
+    table = pd.DataFrame(records.values(), list(records), ["effect", "lower", "upper", "found", "finding"])
+    table = table.astype({"found": bool}).rename_axis("term").sort_values("found", ascending=False, kind="stable")
+    return Biases(
+        attributes={"biases": table},
+        headline=Finding.of("biases", found=table.loc[table["found"], "finding"].tolist(), labels=len(rows.compared)),
+        remarks=table.loc[table["lower"] * table["upper"] > 0, "finding"].tolist(),
+        traits=traits,
+    )
+
+
+class _Estimate(NamedTuple):
+    value: float = np.nan
+    standard_error: float = np.nan
+    freedom: int = 1
+
+    @property
+    def p_value(self) -> float:
+        """The two-sided one of Student's test, or 1 where there is no estimate."""
+        t = abs(self.value) / self.standard_error
+        return float(np.nan_to_num(2 * stdtr(self.freedom, -t), nan=1))
+
+
+class _ErrorRegression:
+    """Regressions of the judge's errors on some of the traits, which are known by their numbers."""
+
+    def __init__(self, traits: Sequence[Trait], rows: ScoredRows) -> None:
+        compared = np.random.default_rng(0).permutation(rows.compared)[:MAX_ROWS]
+        sample = np.random.default_rng(0).permutation(len(rows))[:MAX_ROWS]
+        self._traits = traits
+        self._errors = rows.judge_errors[compared]
+        self._groups = pd.factorize(rows.groups[compared])[0]
+        self._labelled_design = self._design(compared)
+        self._sheet_design = self._design(sample)
+
+    def slope_beside(self, number: int, selected: list[int]) -> _Estimate:
+        """Estimate a trait's slope with the `selected` traits held fixed."""
+        columns = self._columns(number, selected)
+        only_this = np.eye(len(columns))[len(self._columns_alone(number)) - 1]
+        return self._estimate(number, columns, only_this)
+
+    def plain_contrast(self, number: int, selected: list[int]) -> _Estimate:
+        """Estimate the slope that a trait has alone, over all rows of the sheet.
+
+        That is its own slope plus a part of each selected trait's. The whole sheet shows how large those parts are,
+        and better than the labelled rows could.
+        """
+        columns = self._columns(number, selected)
+        alone = self._sheet_design[:, self._columns_alone(number)]
+        parts = np.linalg.lstsq(alone, self._sheet_design[:, columns])[0][-1]
+        return self._estimate(number, columns, parts)
+
+    def _design(self, rows: Indices) -> Array:
+        return np.column_stack([np.ones(len(rows)), *(trait.values[rows] / trait.span for trait in self._traits)])
+
+    def _columns_alone(self, number: int) -> list[int]:
+        """Return the columns of a regression on this trait alone. A pair's position is itself the intercept."""
+        return [INTERCEPT] if self._traits[number].family == "position" else [INTERCEPT, number + 1]
+
+    def _columns(self, number: int, selected: list[int]) -> list[int]:
+        """Add to those the columns of the selected traits, unless they follow from the ones before."""
+        columns = self._columns_alone(number)
+        for other in selected:
+            if np.linalg.matrix_rank(self._labelled_design[:, [*columns, other + 1]]) > len(columns):
+                columns.append(other + 1)
+        return columns
+
+    def _has_contrast(self, number: int) -> bool:
+        """Say whether enough labelled rows differ in this trait from most."""
+        if self._traits[number].family == "position":
+            return True
+        _, counts = np.unique(self._labelled_design[:, number + 1], return_counts=True)
+        return counts.sum() - counts.max(initial=0) >= MIN_ROWS
+
+    def _estimate(self, number: int, columns: list[int], weights: Array) -> _Estimate:
+        """Estimate a weighted sum of the coefficients of these columns."""
+        design, errors = self._labelled_design[:, columns], self._errors
+        residual_freedom = len(design) - len(columns)
+        freedom = min(residual_freedom, self._groups.max(initial=0))
+        if freedom < MIN_FREEDOM or not self._has_contrast(number):
+            return _Estimate()
+
+        inverse = np.linalg.pinv(design)
+        influence = weights @ inverse  # of each row's error on the estimate
+        residuals = errors - design @ (inverse @ errors)
+        classical_variance = influence @ influence * (residuals @ residuals) / residual_freedom
+
+        leverage = np.einsum("ij,ji->i", design, inverse).clip(max=MAX_LEVERAGE)
+        by_group = np.bincount(self._groups, influence * residuals / (1 - leverage))
+        robust_variance = by_group @ by_group
+
+        standard_error = np.sqrt(max(classical_variance, robust_variance)) + ROUNDING * (np.abs(errors).max() or 1)
+        return _Estimate(float(influence @ errors), float(standard_error), int(freedom))
+
+
+def _select(traits: Sequence[Trait], regression: _ErrorRegression, level: float) -> list[int]:
+    """Add the clearest trait while one passes its limit, with style last. Then drop what later ones explain."""
+    limits = _p_value_limits(traits, level)
+    plain = [number for number, trait in enumerate(traits) if trait.family != "style"]
+    stylistic = [number for number, trait in enumerate(traits) if trait.family == "style"]
+    selected: list[int] = []
+    for waiting in (plain, stylistic):
+        while waiting:
+            shares_of_limit = [regression.slope_beside(number, selected).p_value / limits[number] for number in waiting]
+            if min(shares_of_limit) > 1:
+                break
+            selected.append(waiting.pop(int(np.argmin(shares_of_limit))))
+    for number in list(selected):
+        if regression.slope_beside(number, selected).p_value > 1 - level:
+            selected.remove(number)
+    return selected
+
+
+def _p_value_limits(traits: Sequence[Trait], level: float) -> list[float]:
+    family_sizes = Counter(trait.family for trait in traits)
+    all_shares = sum(FAMILY_SHARES[family] for family in family_sizes)
+    chance = FALSE_FINDINGS * (1 - level)
+    return [chance * FAMILY_SHARES[trait.family] / all_shares / family_sizes[trait.family] for trait in traits]

@@ -1,0 +1,105 @@
+"""The sheet that people fill in. It shows them the texts, and nothing that could sway a label."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from openpyxl.cell import WriteOnlyCell
+from openpyxl.styles import Alignment, Font
+from openpyxl.utils import get_column_letter
+from openpyxl.worksheet.datavalidation import DataValidation
+
+from ddbias_llm.auditing.labelling.ids import RowId, make_ids
+from ddbias_llm.core.learner import Indices
+from ddbias_llm.data.rows import as_text
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.files import is_stream, replacing
+from ddbias_llm.io.tables import Table, check_writable, read_table, workbook, write_table
+from ddbias_llm.io.tables.header import header_key
+
+ID, LABEL, NOTES = "id", "label", "notes"
+
+_CUT = " [... cut: too long for a cell]"
+_MAX_LIST_CHARACTERS = 255  # Excel's, for a drop-down's list that is written out
+# The widths of the columns, in characters.
+_WIDTHS = {ID: 6, LABEL: 12, NOTES: 30}
+_WIDTH_OF_ALL_TEXTS = 130
+_MAX_TEXT_WIDTH = 90
+
+
+def shown_header(name: str) -> str:
+    """Return the header under which a column is shown, which must not be one of the blind sheet's own."""
+    return f"{name} (text)" if header_key(name) in (ID, LABEL, NOTES) else name
+
+
+def blind_sheet(sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str]) -> pd.DataFrame:
+    """Make the sheet for the rows at these positions. Their `systems` go only into the ids."""
+    drawn = Table(sheet.path, sheet.cells.iloc[positions])
+    texts = {shown_header(name): drawn.column(name).tolist() for name in shown}
+    return pd.DataFrame({ID: make_ids(sheet, positions, shown, systems), **texts, LABEL: None, NOTES: None})
+
+
+def check_unfilled(output: Path | None) -> None:
+    """Refuse to replace anything but a blind sheet in which nothing has been typed."""
+    if output is None or str(output) == "-" or is_stream(output) or not (output.exists() and output.stat().st_size):
+        return
+    try:
+        file = read_table(output, [ID, LABEL, NOTES])
+    except InputError as error:
+        raise InputError(f"{output} exists and may hold labels; choose another name, or delete it.") from error
+    ids = map(RowId.parse, file.column(ID))
+    other_columns = len(file.cells.columns) - len(_WIDTHS)
+    has_only_its_own_columns = all(row_id and len(row_id.names) == other_columns for row_id in ids)
+    if not has_only_its_own_columns or file.filled(LABEL).any() or file.filled(NOTES).any():
+        raise InputError(
+            f"{output} has been filled in, and would be overwritten. "
+            f"For another round, choose another name and pass --labels {output}."
+        )
+
+
+def write_blind_sheet(frame: pd.DataFrame, output: Path | None, options: Sequence[str | float]) -> None:
+    """Write the sheet. A workbook offers the `options` in a drop-down, and takes other labels too."""
+    if output is None or output.suffix.lower() != ".xlsx":
+        write_table(frame, output, escape_formulas=True)
+        return
+    fitted = frame.map(lambda cell: workbook.cut_to_fit(as_text(cell), _CUT))
+    check_writable(fitted, output)
+    if cut := (fitted != frame.map(as_text)).sum(axis=None):
+        warn(f"{cut:,} texts are too long for a workbook's cell, and are shown cut; a .csv would hold them whole.")
+    with replacing(output) as draft, draft.open("wb") as file, workbook.new_workbook(file) as book:
+        _fill(book, fitted, options)
+
+
+def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float]) -> None:
+    sheet = book.create_sheet("to label")
+    letters = {name: get_column_letter(number) for number, name in enumerate(frame.columns, 1)}
+    text_width = min(_MAX_TEXT_WIDTH, _WIDTH_OF_ALL_TEXTS // (len(letters) - len(_WIDTHS)))
+    for name, letter in letters.items():
+        sheet.column_dimensions[letter].width = _WIDTHS.get(name, text_width)
+    sheet.freeze_panes = "A2"
+    sheet.auto_filter.ref = f"A1:{letters[NOTES]}{len(frame) + 1}"
+    drop_down = DataValidation("list", _listed(book, options), allow_blank=True, showErrorMessage=False)
+    drop_down.add(f"{letters[LABEL]}2:{letters[LABEL]}{len(frame) + 1}")
+    sheet.data_validations.append(drop_down)
+    for index, row in enumerate((frame.columns, *frame.to_numpy())):
+        cells = [workbook.as_cell(sheet, text) if text else WriteOnlyCell(sheet) for text in row]
+        for name, cell in zip(letters, cells, strict=True):
+            cell.alignment = Alignment(vertical="top", wrap_text=name != ID)
+            if not index:
+                cell.font = Font(name="Calibri", size=11, bold=True)
+        sheet.append(cells)
+
+
+def _listed(book: Any, options: Sequence[str | float]) -> str:
+    """Return a drop-down's formula. Options with punctuation, which locales read differently, go on a hidden sheet."""
+    texts = list(map(as_text, options))
+    listed = ",".join(texts)
+    if len(listed) <= _MAX_LIST_CHARACTERS and all(re.fullmatch(r"[\w ]+|-\d+", text) for text in texts):
+        return f'"{listed}"'
+    sheet = book.create_sheet("options")
+    sheet.sheet_state = "hidden"
+    for option in options:
+        sheet.append([workbook.as_cell(sheet, option)])
+    return f"options!$A$1:$A${len(options)}"

@@ -1,0 +1,126 @@
+"""`draw_labels`: a blind sheet of random rows for people to label."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.auditing.arguments import (
+    DEFAULT_SCORE_COLUMN,
+    Names,
+    as_filled_sheets,
+    as_names,
+    as_table,
+    chosen_raters,
+)
+from ddbias_llm.auditing.labelling.blind_sheet import LABEL, blind_sheet
+from ddbias_llm.auditing.labelling.join import join_labels
+from ddbias_llm.auditing.labelling.sampler import queue_evenly
+from ddbias_llm.auditing.systems import read_systems, strata_of
+from ddbias_llm.core.learner import Flags
+from ddbias_llm.errors import InputError
+from ddbias_llm.io.tables import Table
+
+DEFAULT_CONTEXT_COLUMN = "context"
+
+
+def draw_labels(
+    table: Any,
+    k: int = 60,
+    *,
+    system: Names | None = None,
+    labels: Any = None,
+    text: Names = "text",
+    context: str | None = None,
+    label: Names = "label",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems.
+
+    The sheet has the columns `id`, the context, the text, `label` and `notes`. When it is filled in, give it to `audit`
+    as `labels`.
+
+    Parameters
+    ----------
+    table
+        A DataFrame or a file's path.
+    k
+        How many rows to draw. They are random within each system, and go to the systems with the fewest labels first.
+    text, system
+        The columns of the judged text and of the system that wrote it. For pairs, two each.
+    labels
+        The filled sheets of earlier rounds, whose rows are not drawn again: a path, a DataFrame, or a list.
+    context
+        A column that is shown before the text, by default "context" if there is one.
+    label
+        The columns of labels that the table has already.
+    seed
+        The same seed draws the same rows.
+    """
+    if not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise InputError(f"seed={seed!r} must be a whole number of at least 0.")
+    columns = DrawColumns(as_names(text, "text"), context, as_names(system, "system"), chosen_raters(label))
+    filled_sheets = as_filled_sheets(labels)
+    table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
+    return draw_from_table(table, columns, filled_sheets, k, seed).sheet
+
+
+@dataclass(frozen=True)
+class DrawColumns:
+    texts: Sequence[str]
+    context: str | None
+    systems: Sequence[str]
+    chosen_raters: Sequence[str]  # the columns of labels, if the user named any
+
+    def __post_init__(self) -> None:
+        if len(self.texts) not in (1, 2) or len(self.systems) > len(self.texts):
+            raise InputError("Give text (--text-column) once, or twice for pairs, and system no more often.")
+
+    def needed(self, has_filled_sheets: bool) -> list[str]:
+        """Return the columns that the table must have. Chosen raters may be in filled sheets instead."""
+        raters = [] if has_filled_sheets else self.chosen_raters
+        return [*filter(None, [self.context]), *self.texts, *self.systems, *raters]
+
+
+class Draw(NamedTuple):
+    sheet: pd.DataFrame
+    context: str | None  # the column that it shows as that
+    known_labels: list[pd.Series]  # each rater's so far, with NaN where there is none
+
+
+def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], k: int, seed: int) -> Draw:
+    raters = [name for name in columns.chosen_raters or [LABEL] if table.has(name)]
+    named = [table.position(name) for name in (*columns.needed(has_filled_sheets=True), *raters)]
+    if len(set(named)) < len(named):
+        raise InputError("The text, context, system and label columns must all be different ones.")
+    context = columns.context
+    if not context and table.has(DEFAULT_CONTEXT_COLUMN) and table.position(DEFAULT_CONTEXT_COLUMN) not in named:
+        context = DEFAULT_CONTEXT_COLUMN
+
+    joined = join_labels(table, filled_sheets, columns.chosen_raters)
+    for name in columns.chosen_raters:
+        if name not in raters and name.strip() not in joined:
+            raise InputError(f"Neither {table.path} nor a file of --labels has labels in a column {name!r}.")
+    known_labels = [table.column(name).where(table.filled(name).to_numpy()) for name in raters]
+    known_labels += [labels for _, labels in joined.items()]
+    is_labelled = np.zeros(len(table.cells), dtype=bool)
+    for labels in known_labels:
+        is_labelled |= labels.notna().to_numpy()
+
+    strata = strata_of(read_systems(table, columns.systems)[0])
+    queue = queue_evenly(strata, is_labelled, seed, ~_is_failed_run(table, columns.texts))
+    if not len(queue.rows):
+        raise InputError(f"{table.path} has no answer without a label, so there is nothing to draw.")
+    shown = [*filter(None, [context]), *columns.texts]
+    return Draw(blind_sheet(table, queue.draw(k), shown, columns.systems), context, known_labels)
+
+
+def _is_failed_run(table: Table, texts: Sequence[str]) -> Flags:
+    """Say which rows have neither a text nor a score. An empty answer that was scored counts in an audit like any."""
+    if not table.has(DEFAULT_SCORE_COLUMN):
+        return np.zeros(len(table.cells), dtype=bool)
+    is_empty = np.all([table.column(name).str.strip() == "" for name in texts], axis=0)
+    return is_empty & ~table.filled(DEFAULT_SCORE_COLUMN).to_numpy()

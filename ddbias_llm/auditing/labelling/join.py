@@ -1,0 +1,123 @@
+"""The labels that people filled in on blind sheets, joined back to the sheet that the rows were drawn from."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date, time
+
+import pandas as pd
+
+from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, shown_header
+from ddbias_llm.auditing.labelling.ids import Found, RowId, find_rows, text_hashes
+from ddbias_llm.auditing.labelling.rater_columns import find_raters
+from ddbias_llm.data.rows import as_text
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.tables import Table
+from ddbias_llm.io.tables.header import header_key
+
+FoundRows = Mapping[int, Found]  # For the number of a filled sheet's row, where its id leads in the judged sheet.
+
+
+def join_labels(sheet: Table, filled_sheets: Sequence[Table], chosen_raters: Sequence[str]) -> pd.DataFrame:
+    """Return a column for each rater, indexed like the judged `sheet`, with NaN where a row is not labelled.
+
+    Columns of one name in several filled sheets are one rater's rounds, unless they label the same rows.
+    """
+    ids_by_file = [filled.column(ID).map(RowId.parse).dropna() for filled in filled_sheets]
+    found = find_rows(sheet, (row_id for ids in ids_by_file for row_id in ids)) if filled_sheets else {}
+    raters: dict[str, pd.Series] = {}
+    for filled, ids in zip(filled_sheets, ids_by_file, strict=True):
+        rows = {number: found[row_id] for number, row_id in ids.items() if row_id in found}
+        for name, labels in _labels_by_rater(sheet, filled, rows, chosen_raters).items():
+            rater = _rater_without_these_rows(name.strip(), labels, raters)
+            raters[rater] = pd.concat([raters[rater], labels]) if rater in raters else labels
+    positions = range(len(sheet.cells))
+    columns = {name: labels.reindex(positions) for name, labels in raters.items()}
+    return pd.DataFrame(columns, index=positions).set_axis(sheet.cells.index)
+
+
+def _rater_without_these_rows(name: str, labels: pd.Series, raters: Mapping[str, pd.Series]) -> str:
+    """Return the first of "name", "name (2)" and so on who has labelled none of these rows yet."""
+    rater, count = name, 1
+    while rater in raters and raters[rater].index.isin(labels.index).any():
+        count += 1
+        rater = f"{name} ({count})"
+    return rater
+
+
+def _labels_by_rater(
+    sheet: Table, filled: Table, rows: FoundRows, chosen_raters: Sequence[str]
+) -> dict[str, pd.Series]:
+    """Check one filled sheet, and return each of its raters' labels by their positions in the judged sheet."""
+    if len(filled.cells) and not rows:
+        raise _unknown_id(sheet, filled, filled.cells.index[0])
+    shown_columns = dict.fromkeys(row.shown for row in rows.values())
+    shown_headers = [[shown_header(sheet.cells.columns[column]) for column in columns] for columns in shown_columns]
+
+    raters = [name for name in chosen_raters if filled.has(name) and filled.filled(name).any()]
+    raters = raters or find_raters(filled, [header for headers in shown_headers for header in headers])
+    if not raters:
+        raise InputError(f"{filled.path} holds no labels; fill in its column {LABEL!r}, and save it.")
+    labels_by_rater = {name: _given_labels(filled, name) for name in raters}
+
+    labelled = sorted({number for labels in labels_by_rater.values() for number in labels.index})
+    for number in labelled:
+        if number not in rows:
+            raise _unknown_id(sheet, filled, number)
+    for headers in shown_headers:
+        if all(map(filled.has, headers)):
+            _check_texts_beside_ids(filled, headers)
+    if doubtful := [number for number in labelled if not rows[number].certain]:
+        warn(
+            f"{sheet.path} has changed, so {len(doubtful):,} labels of {filled.path} (first in row {doubtful[0]}) went "
+            "to a row with the same texts that may not be the one drawn."
+        )
+    return {name: _by_position(filled, labels, rows) for name, labels in labels_by_rater.items()}
+
+
+def _given_labels(filled: Table, rater: str) -> pd.Series:
+    labels = filled.answers(rater)[filled.filled(rater)]
+    for number, label in labels.items():
+        if isinstance(label, date | time):
+            raise InputError(
+                f"{filled.path}, row {number}: {rater} is the date {label}, as a spreadsheet may read 4/5 or 3.5; "
+                "type it again as a plain number."
+            )
+    return labels
+
+
+def _check_texts_beside_ids(filled: Table, headers: Sequence[str]) -> None:
+    """A spreadsheet may alter a text, but one that belongs to another id shows that not all columns were sorted."""
+    hashes_in_ids = [row_id and row_id.texts for row_id in map(RowId.parse, filled.column(ID))]
+    hashes_of_texts = text_hashes(filled.cells.iloc[:, [filled.position(header) for header in headers]]).tolist()
+    drawn = set(hashes_in_ids)
+    for number, in_id, of_text in zip(filled.cells.index, hashes_in_ids, hashes_of_texts, strict=True):
+        if in_id not in (None, of_text) and of_text in drawn:
+            raise InputError(
+                f"{filled.path}, row {number}: the text belongs to another row's id. "
+                "Some columns were sorted or pasted without the others; undo that."
+            )
+
+
+def _by_position(filled: Table, labels: pd.Series, rows: FoundRows) -> pd.Series:
+    """Index one rater's labels by their positions in the judged sheet. A row may be there twice with the same label."""
+    first_number_at: dict[int, int] = {}
+    for number, label in labels.items():
+        earlier = first_number_at.setdefault(rows[number].position, number)
+        if header_key(labels[earlier]) != header_key(label):
+            raise InputError(
+                f"{filled.path}, rows {earlier} and {number}: one row has two labels, {as_text(labels[earlier])!r:.40} "
+                f"and {as_text(label)!r:.40}. Keep one, or give each rater a column or a file."
+            )
+    return labels.loc[list(first_number_at.values())].set_axis(list(first_number_at))
+
+
+def _unknown_id(sheet: Table, filled: Table, number: int) -> InputError:
+    text = filled.column(ID)[number]
+    if not RowId.parse(text):
+        return InputError(
+            f"{filled.path}, row {number}: {text!r:.60} is not an id that `ddbias label` wrote; "
+            "restore the id, or delete the row."
+        )
+    return InputError(
+        f"{filled.path}, row {number}: no row of {sheet.path} has the id {text}. The labels were drawn from another "
+        "sheet, or the row has since been deleted, its text or system edited, or a shown column renamed."
+    )

@@ -1,0 +1,114 @@
+"""The words and the forms of numbers that depend on a sheet's layout and on its scale."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ddbias_llm.auditing.layouts import Answers, Layout, Matches, Pairs
+from ddbias_llm.evaluation.pages import decimal_places
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The wording for single answers. Those for the other layouts change what they must."""
+
+    places: int  # decimal ones, that suit the labels' range
+
+    row: ClassVar = "row"
+    quantity: ClassVar = "mean"  # a system's figure
+    overrates: ClassVar = "is too generous"  # what the judge does where its score lies above the label
+    high_score: ClassVar = ""  # what that means, if it needs saying
+    share_of_yes: ClassVar = "A mean is the share of rows with the higher of the two labels, such as “yes”."
+    about_quantity: ClassVar = ""
+    about_counts: ClassVar = ""
+    # What stands for the user's columns in a command.
+    text_columns: ClassVar[tuple[str, ...]] = ()
+    system_columns: ClassVar[tuple[str, ...]] = ("SYSTEM",)
+    # The ends of a plot's axis for a trait of style.
+    style_ends: ClassVar = ("low", "high")
+
+    @property
+    def figure_places(self) -> int:
+        """The decimal places of a system's figure in a table."""
+        return self.places
+
+    @property
+    def width_places(self) -> int:
+        """The decimal places to which `width` shows a number."""
+        return self.places
+
+    def number(self, value: float, sign: str = "") -> str:
+        """Show a number in the labels' units."""
+        return f"{value:{sign}z.{self.places}f}"
+
+    def figure(self, value: float, separator: str = "") -> str:
+        """Show a system's figure, with a `separator` of thousands."""
+        return f"{value:z{separator}.{self.places}f}"
+
+    def width(self, value: float) -> str:
+        """Show the width of the interval on a system's figure."""
+        return self.figure(value, ",")
+
+    def tick(self, value: float, sign: str = "") -> str:
+        """Show a round number on an axis. Zero gets no sign."""
+        return f"{value:{sign if value else ''}z,.10g}"
+
+    def figure_tick(self, value: float) -> str:
+        return self.tick(value)
+
+    def system_categories(self, subject: str) -> list[str]:
+        """Name the places on a plot's axis for a system's trait, from its lowest value to 1."""
+        return ["the other rows", subject]
+
+    def length_ends(self, log_lengths: np.ndarray) -> list[str]:
+        """Name the ends of a plot's axis for the texts' length."""
+        return [f"{np.expm1(end):,.0f} characters" for end in log_lengths]
+
+
+class PairWording(Wording):
+    row = "pair"
+    overrates = "favours the second answer too much"
+    high_score = "; a high score favours the second answer"
+    share_of_yes = ""
+    text_columns = ("TEXT_A", "TEXT_B")
+    style_ends = ("more in the first", "more in the second")
+
+    def length_ends(self, log_lengths: np.ndarray) -> list[str]:
+        return ["first is longer", "second is longer"]
+
+
+class MatchWording(PairWording):
+    """A win rate is shown as a whole percentage, and as a share with one more place in a printed table."""
+
+    quantity = "win rate"
+    about_quantity = "A win rate is against the opponents that the system met in this sheet."
+    about_counts = ", and a pair counts for both of its systems"
+    system_columns = ("SYSTEM_A", "SYSTEM_B")
+
+    @property
+    def figure_places(self) -> int:
+        return self.places + 1
+
+    @property
+    def width_places(self) -> int:
+        return 2
+
+    def figure(self, value: float, separator: str = "") -> str:
+        return f"{value:.0%}"
+
+    def width(self, value: float) -> str:
+        return f"{100 * value:.0f} points"
+
+    def figure_tick(self, value: float) -> str:
+        return f"{self.tick(100 * value)}%"
+
+    def system_categories(self, subject: str) -> list[str]:
+        return ["it is first", "it is absent", "it is second"]
+
+
+WORDINGS: dict[type[Layout], type[Wording]] = {Answers: Wording, Pairs: PairWording, Matches: MatchWording}
+
+
+def wording_for(layout: Layout, label_range: tuple[float, float]) -> Wording:
+    return WORDINGS[type(layout)](decimal_places(label_range))

@@ -1,0 +1,139 @@
+"""`Audit`, which holds what the analyses found and answers further questions."""
+
+import os
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ddbias_llm.auditing.analyses import Results
+from ddbias_llm.auditing.analyses.base import Settings
+from ddbias_llm.auditing.analyses.drift import find_drift
+from ddbias_llm.auditing.analyses.ranking import rank_systems
+from ddbias_llm.auditing.analyses.regression import regress
+from ddbias_llm.auditing.arguments import Names, as_names, as_table
+from ddbias_llm.auditing.labelling.sampler import Queue
+from ddbias_llm.auditing.render import page, plain
+from ddbias_llm.auditing.render.attributes import Agreement, Drift, worded
+from ddbias_llm.auditing.render.sentences import say
+from ddbias_llm.auditing.render.wording import wording_for
+from ddbias_llm.auditing.scoring import FittedJudge, Scoring
+from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.core.learner import Indices
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.evaluation.verdict import Verdict
+
+
+class Audit:
+    """What `audit` found. Print it for a summary. Figures are in the labels' units, or win rates for pairs.
+
+    Only `audit` makes one.
+
+    Attributes
+    ----------
+    summary, notes
+        The answer in three sentences, and what to bear in mind.
+    verdict, sentence
+        Whether correcting single scores helps, as `DDbiasPipeline.evaluate` says it.
+    means
+        Best first, each system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between
+        `lower` and `upper`, and its `best_rank` and `worst_rank`. The mean is that over the sheet's rows.
+    differences
+        For each two systems, the mean of `a` less that of `b`.
+    biases
+        For each term, the `effect` by which the judge overrates, its interval, whether it is `found` in spite of
+        the number of terms, and a `sentence`.
+    agreement
+        With several raters, their mean `difference` and the `floor` that it sets to the error. Otherwise None.
+    rows, pipeline
+        The table with the columns of `predict_details`, and the fit that made them.
+    """
+
+    notes: list[str]
+    verdict: Verdict
+    sentence: str
+    means: pd.DataFrame
+    differences: pd.DataFrame
+    biases: pd.DataFrame
+    agreement: Agreement | None
+
+    def __init__(self, judge: FittedJudge, scoring: Scoring, settings: Settings) -> None:
+        self.pipeline = judge.pipeline
+        self._judge, self._sheet, self._settings = judge, judge.sheet, settings
+        self._details, self._scored = scoring
+        self._results = Results(self._scored, settings)
+        self._wording = wording_for(self._scored.layout, self._scored.label_range)
+
+    def __getattr__(self, name: str) -> Any:
+        """Give an attribute that one of the analyses offers, with its findings in words, and keep it."""
+        if not name.startswith("_"):
+            for result in self._results:
+                if name in result.attributes:
+                    return vars(self).setdefault(name, worded(result.attributes[name], self._wording))
+        raise AttributeError(f"An audit has no attribute {name!r}.")
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self._attributes()})
+
+    @property
+    def summary(self) -> list[str]:
+        return [say(result.headline, self._wording) for result in self._results if result.headline]
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """Labels from other files are filled in. A column that has one of the new names gets `_before` added."""
+        cells = self._sheet.table.cells
+        if self._sheet.has_joined_labels:
+            cells = cells.assign(**{self._sheet.columns.raters[0]: self._sheet.labels})
+        cells = cells.rename(columns={name: f"{name}_before" for name in self._details})
+        return pd.concat([cells, self._details], axis=1)
+
+    def regress(self, columns: Names) -> pd.DataFrame:
+        """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`."""
+        values = self._sheet.table.values(as_names(columns, "regress")).iloc[self._scored.positions]
+        regression = regress(self._scored, self._settings, values)
+        for remark in regression.remarks:
+            warn(say(remark, self._wording))
+        return regression.coefficients
+
+    def labels_needed(self, width: float = 0.2) -> int:
+        """Estimate how many more labels, chosen by `to_label`, make every mean's interval at most so wide."""
+        if not (isinstance(width, Real) and width > 0):
+            raise InputError(f"width={width!r} must be a number above zero, in the units of the means.")
+        return self._queue.count_above(width)
+
+    def to_label(self, k: int = 30) -> Indices:
+        """Return the positions of `k` rows to label next: random ones, of the systems whose intervals are widest."""
+        return self._scored.positions[self._queue.draw(k)]
+
+    def drift(self, table: Any) -> Drift:
+        """Say whether a later sheet with the same columns has `drifted` so far that the fit needs new labels."""
+        columns = self._sheet.columns
+        later = Sheet.of(as_table(table, columns.unlabelled), columns, self._judge.label_reader)
+        result = find_drift(self._scored, self._settings, self._judge.score(later, level=None).rows)
+        return Drift(result.drifted, say(result.finding, self._wording))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the attributes but for `rows` and `pipeline`, in JSON's types. Each table is a list of records."""
+        about = {"summary": self.summary, "level": self._settings.level, "labels": len(self._scored.labelled)}
+        return plain.as_json(about | self._attributes())
+
+    def save_report(self, path: str | os.PathLike[str], *, drift: Drift | None = None) -> None:
+        """Write one self-contained HTML page, with a later sheet's `drift` if given. It quotes some of the texts."""
+        report = page.Report(self.to_dict(), self._sheet, self._scored, self._results, self._queue, self._wording)
+        report.write(Path(path), drift)
+
+    def __str__(self) -> str:
+        remarks = [say(remark, self._wording) for result in self._results for remark in result.remarks]
+        return plain.as_text(self.summary, self.means, remarks, self.notes, self._settings.level, self._wording)
+
+    __repr__ = __str__
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for result in self._results for name in result.attributes}
+
+    @cached_property
+    def _queue(self) -> Queue:
+        return self._results.of(rank_systems).queue_to_narrow(self._scored, self._settings)

@@ -1,0 +1,74 @@
+"""`audit`: from one sheet of judged rows, a few of them labelled, the better system and the judge's biases."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ddbias_llm.auditing.analyses.base import Settings
+from ddbias_llm.auditing.arguments import Names, as_filled_sheets, as_table, chosen_raters
+from ddbias_llm.auditing.result import Audit
+from ddbias_llm.auditing.scoring import Judge
+from ddbias_llm.auditing.sheet import Sheet, SheetColumns
+from ddbias_llm.errors import warn
+from ddbias_llm.io.tables import Table
+
+
+def audit(
+    table: Any,
+    *,
+    text: Names = "text",
+    label: Names = "label",
+    score: Names | None = None,
+    scale: tuple[float, float] | None = None,
+    system: Names | None = None,
+    context: str | None = None,
+    group: str | None = None,
+    covariates: Names | None = None,
+    labels: Any = None,
+    choices: Sequence[str] | Mapping[str, float] | None = None,
+    label_range: tuple[float, float] | None = None,
+    model: Any = None,
+    embedder: Any = None,
+    level: float = 0.9,
+    seed: int = 0,
+    **options: Any,
+) -> Audit:
+    """Rank the systems in a sheet of judged rows, and name the judge's biases. The arguments name its columns.
+
+    Parameters
+    ----------
+    table
+        A DataFrame or a file's path.
+    text, system
+        The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
+    label
+        Empty in most rows. The labelled rows must be drawn at random within each system. Several raters are averaged.
+    score
+        The judge's scores or replies, by default "judge"; or several judges', the audited one first. Without it, a
+        `model` is the judge.
+    context, group, covariates
+        As in `DDbiasPipeline.fit`. The judge is tested for a bias by each covariate.
+    labels
+        Blind sheets from `draw_labels` or `ddbias label` that people have filled in: a path, a DataFrame, or a list.
+    level
+        The probability with which each interval holds.
+    scale, choices, label_range, model, embedder, seed, options
+        The arguments of `DDbiasPipeline`.
+    """
+    settings = Settings(level, seed)
+    judge = Judge(model, scale=scale, choices=choices, label_range=label_range, embedder=embedder, seed=seed, **options)
+    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label))
+    filled_sheets = as_filled_sheets(labels)
+    table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
+    return audit_table(judge, table, columns, filled_sheets, settings)
+
+
+def audit_table(
+    judge: Judge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
+) -> Audit:
+    """Audit a table whose columns are known, and warn of what the result's notes say."""
+    sheet = Sheet.of(table, columns, judge.label_reader, filled_sheets)
+    fitted = judge.fit(sheet)
+    result = Audit(fitted, fitted.score(sheet, settings.level), settings)
+    for note in result.notes:
+        warn(note)
+    return result

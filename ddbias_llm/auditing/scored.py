@@ -1,0 +1,75 @@
+"""The rows of a sheet that have a score, with all that an analysis may need of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.auditing.layouts import Layout
+from ddbias_llm.auditing.systems import strata_of
+from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.evaluation.evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """Arrays have an entry for each scored row, and numbers are in the labels' units.
+
+    A labelled row's corrected scores come from a fit that has not seen its label.
+    """
+
+    layout: Layout
+    label_range: tuple[float, float]
+    positions: Indices  # in the sheet
+    labels: Array  # NaN in most rows
+
+    first_pass: Array  # the judge's score, or the other judges' where they stand in for it
+    scores: Array  # the judge's own score, which is NaN where others stand in
+    corrected: Array
+    corrected_without_system: Array  # by a fit that does not know which system wrote a row
+
+    text_traits: pd.DataFrame  # measures of the texts, with "length" first
+    covariates: Mapping[str, pd.Series]  # as numbers or as text
+    is_far: Flags  # whether a text is unlike every labelled one
+    is_empty: Flags  # whether a row has no text
+
+    systems: Indices  # [rows, sides], as positions among the `system_names`
+    system_names: Sequence[Any]  # also of systems that have no scored row
+    groups: Indices  # Rows of one group may err together.
+    clusters: Indices  # the groups, or failing those the contexts
+
+    sheet_ratings: Array  # [rows of the sheet, raters], mostly NaN
+    evaluate_correction: Callable[[], Evaluation]  # It takes a while, so it is left to the analysis that wants it.
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def unscored_count(self) -> int:
+        """How many of the sheet's rows are not among these."""
+        return len(self.sheet_ratings) - len(self)
+
+    @property
+    def labelled(self) -> Indices:
+        return np.flatnonzero(~np.isnan(self.labels))
+
+    @property
+    def judge_errors(self) -> Array:
+        """By how much the judge overrates each row, which is NaN unless the row has its score and a label."""
+        return self.scores - self.labels
+
+    @property
+    def compared(self) -> Indices:
+        """The rows in which the judge's error is known."""
+        return np.flatnonzero(~np.isnan(self.judge_errors))
+
+    @property
+    def strata(self) -> Indices:
+        """Codes for the sets of rows within which labels are drawn at random."""
+        return strata_of(self.systems)
+
+    def count_by_system(self, rows: Indices | slice = slice(None)) -> Indices:
+        """Count for each system how many of these rows it is in."""
+        return np.bincount(self.systems[rows].ravel(), minlength=len(self.system_names))

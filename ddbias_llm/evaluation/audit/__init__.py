@@ -1,1 +1,0 @@
-"""An audit's statistics and its report."""

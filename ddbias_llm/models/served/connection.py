@@ -1,0 +1,53 @@
+"""Finding out which API a server speaks, how long a prompt it takes, and whether it gives hidden states."""
+
+from functools import cached_property
+
+from ddbias_llm.data.rows import MAX_PROMPT_TOKENS
+from ddbias_llm.models.served.api import DEFAULT_WINDOW, Api, split_url
+from ddbias_llm.models.served.client import Client, Refused
+from ddbias_llm.models.served.llama_cpp import LlamaCpp
+from ddbias_llm.models.served.model import ServedModel
+from ddbias_llm.models.served.openai_style import OpenAiStyle
+
+API_OF_ENDPOINT = {"/chat/completions": "chat", "/completions": "completions", "/completion": "llama.cpp"}
+WRONG_API_STATUSES = (400, 404, 405, 422, 501)
+
+
+class Connection:
+    """`context` is how many tokens a prompt and its reply may have together, if that is known."""
+
+    def __init__(self, served: ServedModel, needs_probabilities: bool) -> None:
+        self.served = served
+        self.api = _find_api(served, needs_probabilities)
+        self.context = served.window or self.api.context
+        self.window = served.window or min(self.context or DEFAULT_WINDOW, MAX_PROMPT_TOKENS)
+
+    @cached_property
+    def has_states(self) -> bool:
+        """Finding out costs a request, as does each state."""
+        try:
+            return isinstance(self.api, LlamaCpp) and bool(self.api.hidden_state("1").size)
+        except Refused:  # It was started without --embeddings.
+            return False
+
+
+def _find_api(served: ServedModel, needs_probabilities: bool) -> Api:
+    """Completions suit probabilities best, since they can be continued. A chat suits a written reply."""
+    client = Client(served, "model")
+    named = served.api or API_OF_ENDPOINT.get(split_url(served.url)[1])
+    if named in (None, "llama.cpp"):
+        native = LlamaCpp(served, client)
+        if named or native.context:
+            return native
+    api = OpenAiStyle(served, client, chat=named == "chat" if named else not needs_probabilities)
+    try:
+        api.try_out(needs_probabilities)
+    except Refused as refusal:
+        if named or refusal.status not in WRONG_API_STATUSES:
+            raise
+        api = OpenAiStyle(served, client, chat=not api.chat)
+        try:
+            api.try_out(needs_probabilities)
+        except Refused as other:
+            raise (refusal if other.status == 404 else other) from None
+    return api

@@ -1,0 +1,1 @@
+"""The steps of a prediction, and what chooses them: the `methods` of each release, and the order of `pairs`."""

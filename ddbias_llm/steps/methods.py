@@ -1,0 +1,127 @@
+"""All that differs between releases in how a fit is made. A saved fit, or an unfinished run, keeps its own for good."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+from ddbias_llm.core.additive.priors import BESIDE_STATES, PRIORS, Tuning
+from ddbias_llm.core.correctors import format_1
+from ddbias_llm.core.correctors.base import Corrector
+from ddbias_llm.core.correctors.blend import Blend, Screened
+from ddbias_llm.core.correctors.format_1.solver import KernelSolver
+from ddbias_llm.core.correctors.format_2 import LatentSolver
+from ddbias_llm.core.correctors.solver import Solver
+from ddbias_llm.core.two_passes import EVEN_NOISE
+from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.schema import Schema
+from ddbias_llm.data.stand_ins import Conversion, find_conversions
+from ddbias_llm.features.base import Featurizer
+from ddbias_llm.features.registry import FEATURIZERS
+from ddbias_llm.features.settings import LightSettings
+from ddbias_llm.models.backend import Backend
+
+SECOND_PASSES = ("auto", "prompt", "solve")
+
+
+def default_tuning() -> Tuning:
+    """Return the solver's own priors, together with those that the featurizers declare."""
+    priors, beside_states = dict(PRIORS), dict(BESIDE_STATES)
+    for featurizer in FEATURIZERS:
+        priors |= featurizer.priors
+        beside_states |= featurizer.priors_beside_states
+    return Tuning(priors, beside_states)
+
+
+@dataclass(frozen=True)
+class Method:
+    """Today's method. Its fields can be tuned freely, since they are saved. Any other change needs a new `number`."""
+
+    number: ClassVar[int] = 3
+    mean_pooling: ClassVar[bool] = False  # of a sentence encoder, whatever its publisher set out
+
+    tuning: Tuning = field(default_factory=default_tuning)
+    light: LightSettings = field(default_factory=LightSettings)
+    even_noise: float = EVEN_NOISE
+
+    def record(self) -> dict[str, Any]:
+        """Return what is saved of it, which `recorded_method` reads."""
+        return {"number": self.number, **asdict(self)}
+
+    def without_twins(self, examples: Examples) -> Examples:
+        """See to it that no held-out example has a copy among the others."""
+        return examples.with_copies_together()
+
+    def stand_ins(self, clean: Rows, scale: tuple[float, float]) -> list[Conversion]:
+        """Find how each further judge's scores are put on the first judge's scale, where that has none."""
+        return [] if clean.scores is None else find_conversions(clean.scores, scale)
+
+    def wants_states(self, backend: Backend) -> bool:
+        return backend.has_states
+
+    def featurizers(self, schema: Schema) -> list[Featurizer]:
+        """Make the featurizers that need no model. A saved method has no priors for later ones, and goes without."""
+        known = [kind for kind in FEATURIZERS if set(kind.priors) <= set(self.tuning.priors)]
+        return [kind.for_fit(schema, self.light) for kind in known]
+
+    def corrector(self, second_pass: str, *prompts: Corrector) -> Corrector:
+        """Make the second pass of this name. `prompts` has the residual prompt, if the model can read one."""
+        if second_pass == "solve":
+            return self.solver()
+        return Screened(self.solver(), *prompts) if second_pass == "prompt" else self.blend(*prompts)
+
+    def solver(self) -> Corrector:
+        return Solver(self.tuning)
+
+    def blend(self, *prompts: Corrector) -> Corrector:
+        return Blend(self.solver(), *prompts)
+
+
+@dataclass(frozen=True)
+class Format2(Method):
+    """The method of releases 0.2 and 0.3."""
+
+    number = 2
+
+    def stand_ins(self, clean: Rows, scale: tuple[float, float]) -> list[Conversion]:
+        """Further judges stand in as they are."""
+        return []
+
+    def solver(self) -> Corrector:
+        return LatentSolver(self.tuning)
+
+
+@dataclass(frozen=True)
+class Format1(Format2):
+    """The method of release 0.1."""
+
+    number = 1
+    mean_pooling = True
+
+    even_noise: float = 1.0
+
+    def record(self) -> dict[str, Any]:
+        return {"number": self.number}
+
+    def without_twins(self, examples: Examples) -> Examples:
+        return examples.merged()
+
+    def wants_states(self, backend: Backend) -> bool:
+        """A server without hidden states gives its number in their place."""
+        return True
+
+    def featurizers(self, schema: Schema) -> list[Featurizer]:
+        return []
+
+    def solver(self) -> Corrector:
+        return KernelSolver()
+
+    def blend(self, *prompts: Corrector) -> Corrector:
+        return format_1.make_blend(*prompts)
+
+
+def recorded_method(record: Mapping[str, Any]) -> Method:
+    if record["number"] == Format1.number:
+        return Format1()
+    kind = Format2 if record["number"] == Format2.number else Method
+    return kind(Tuning.of(record["tuning"]), LightSettings(**record["light"]), record["even_noise"])
