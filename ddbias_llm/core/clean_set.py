@@ -44,7 +44,7 @@ class CleanSet:
 
     @property
     def two_valued(self) -> Flags:
-        """[batch], whether every label is at one end of the range or the other."""
+        """For each problem, whether every label is at one end of the range or the other."""
         return np.asarray(np.isin(self.labels, self.label_range).all(1))
 
     @property

@@ -9,14 +9,16 @@ FOLDS = 5
 
 
 def group_codes(groups: Indices | None, n: int) -> Indices:
-    """Groups numbered from zero. Without any, each row is its own."""
+    """Number the groups from zero. Without any, each row is its own."""
     return np.arange(n) if groups is None else np.unique(groups, return_inverse=True)[1]
 
 
 def members_by_size(groups: Indices) -> list[Indices]:
-    """The groups' rows, as one [groups, size] array for each size that occurs."""
-    order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
-    return [order[sizes[groups[order]] == size].reshape(-1, size) for size in np.unique(sizes)]
+    """Return the groups' rows, as one array [groups, size] for each size that occurs."""
+    sizes = np.bincount(groups)
+    by_group = np.argsort(groups, kind="stable")
+    size_of_its_group = sizes[groups[by_group]]
+    return [by_group[size_of_its_group == size].reshape(-1, size) for size in np.unique(sizes)]
 
 
 def cross_fit(learner: Learner, inputs: Inputs, labels: Array, groups: Indices, seed: int) -> Output:
@@ -26,4 +28,5 @@ def cross_fit(learner: Learner, inputs: Inputs, labels: Array, groups: Indices, 
         return learner(inputs[:, :0], labels[:, :0], inputs)
     splits = list(GroupKFold(count, shuffle=True, random_state=seed).split(groups, groups=groups))
     outputs = [learner(inputs[:, shown], labels[:, shown], inputs[:, held]) for shown, held in splits]
-    return Output.joined(outputs).take(np.argsort(np.concatenate([held for _, held in splits])))
+    in_fold_order = np.concatenate([held for _, held in splits])
+    return Output.joined(outputs).take(np.argsort(in_fold_order))

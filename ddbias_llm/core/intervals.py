@@ -1,7 +1,14 @@
-"""Prediction intervals from out-of-sample errors: the jackknife, with the conformal rank."""
+"""Prediction intervals from out-of-sample errors: the jackknife, with the conformal rank.
+
+A half-width is the ⌈(n + 1) * level⌉-th smallest of the held-out errors, each divided by the noise at its place, times
+the noise at the query. This is the locally weighted form in Lei et al. (2018), "Distribution-free predictive inference
+for regression". The noise is Laplace's, and is either even or different within one band of values. Its scale has a
+conjugate prior, so each of those cases can be weighed by its evidence.
+"""
 
 import math
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import gammaln, softmax
@@ -10,10 +17,10 @@ from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError
 
 # Saved fits depend on these two.
-CUTS = 24
-PRIOR_ROWS = 2  # a band's noise is the common one, as if so many errors had shown it
+QUANTILES = 24  # into which an axis is cut
+PRIOR_ROWS = 2  # A band's noise starts as the common one, as if so many errors had shown it.
 
-_SLACK = 1e-9  # 0.9 * 10 is a hair over 9 in floating point
+SLACK = 1e-9  # 0.9 * 10 is a hair over 9 in floating point.
 
 
 def check_level(level: float) -> None:
@@ -22,61 +29,87 @@ def check_level(level: float) -> None:
 
 
 def examples_needed(level: float) -> int:
-    """The fewest clean examples that give a bounded interval.
+    """Return the fewest clean examples that give a bounded interval.
 
     >>> examples_needed(0.9), examples_needed(0.99)
     (9, 99)
     """
     check_level(level)
-    return max(1, math.ceil(level / (1 - level) - _SLACK))
+    return max(1, math.ceil(level / (1 - level) - SLACK))
+
+
+class _Noise(NamedTuple):
+    """Each part is an array [bands, cases]. The logs are of the noise over the common one."""
+
+    weights: Array  # What they lack of 1 is the weight of even noise.
+    log_inside: Array
+    log_outside: Array
 
 
 class Intervals:
     """Half-widths that follow the noise, where the errors show it to be different in some band.
 
-    A band is a range of one of the `axes` [axes, n], such as the first pass. Each band, and the case that there is
-    none, is weighed by its evidence under Laplace noise; `even_noise` is the prior probability of the latter.
+    A band is a range of one of the `axes` [axes, n], such as the first pass. `even_noise` is the prior probability that
+    no band differs.
     """
 
     def __init__(self, errors: Array, axes: Array, even_noise: float) -> None:
-        self._cuts = [np.unique(np.quantile(axis, np.arange(1, CUTS) / CUTS, method="lower")) for axis in axes]
-        self._prior = even_noise
-        self._bands = [(k, i, j) for k, cuts in enumerate(self._cuts) for j in range(len(cuts) + 1) for i in range(j)]
-        sizes, inside = np.abs(errors) / (np.abs(errors).mean() or 1), self._inside(axes)
+        shares = np.arange(1, QUANTILES) / QUANTILES
+        self._cuts = [np.unique(np.quantile(axis, shares, method="lower")) for axis in axes]
+        self._bands = np.array(  # Each is an axis, its first bin, and the bin after its last.
+            [
+                (axis, start, stop)
+                for axis, cuts in enumerate(self._cuts)
+                for stop in range(len(cuts) + 1)
+                for start in range(stop)
+            ]
+        )
+        self._even_noise = even_noise
+
+        sizes = np.abs(errors) / (np.abs(errors).mean() or 1)
+        inside = self._inside(axes)
         counts, totals = inside.sum(1, keepdims=True), inside @ sizes[:, None]
-        self._weights, self._within, self._without = self._noise(counts, totals, len(sizes), sizes.sum())
+        self._noise = self._weigh_bands(counts, totals, len(sizes), sizes.sum())
+
         # Each error is measured against the noise that the others show.
-        weights, *noises = self._noise(counts - inside, totals - inside * sizes, len(sizes) - 1, sizes.sum() - sizes)
-        self._scores = np.sort(np.abs(errors) / np.exp((weights * np.where(inside, *noises)).sum(0)))
+        others = self._weigh_bands(counts - inside, totals - inside * sizes, len(sizes) - 1, sizes.sum() - sizes)
+        log_noise = (others.weights * np.where(inside, others.log_inside, others.log_outside)).sum(0)
+        self._scores = np.sort(np.abs(errors) / np.exp(log_noise))
 
     def half_widths(self, axes: Array, level: float) -> Array:
-        """[m], infinite where the errors are too few."""
-        n = len(self._scores)
-        if n < examples_needed(level):
+        """Return the half-width for each query, which is infinite where the errors are too few."""
+        count = len(self._scores)
+        if count < examples_needed(level):
             return np.full(axes.shape[1], np.inf)
-        log_noise = (self._weights * (self._within - self._without)).T @ self._inside(axes)
-        log_noise += (self._weights * self._without).sum()
-        return np.exp(log_noise[0]) * self._scores[min(math.ceil((n + 1) * level - _SLACK), n) - 1]
+        weights, log_inside, log_outside = self._noise
+        log_noise = (weights * (log_inside - log_outside)).T @ self._inside(axes) + (weights * log_outside).sum()
+        rank = min(math.ceil((count + 1) * level - SLACK), count)
+        return np.exp(log_noise[0]) * self._scores[rank - 1]
 
     def _inside(self, axes: Array) -> Array:
-        """[bands, m]"""
-        bins = np.stack([np.searchsorted(cuts, axis) for cuts, axis in zip(self._cuts, axes, strict=True)])
-        axis, first, last = np.array(self._bands).T
-        return 1.0 * ((first[:, None] <= bins[axis]) & (bins[axis] < last[:, None]))
+        """Return 1 where a row is in a band and 0 elsewhere, as an array [bands, rows]."""
+        bins = np.stack([np.searchsorted(cuts, values) for cuts, values in zip(self._cuts, axes, strict=True)])
+        axis, start, stop = self._bands.T
+        return 1.0 * ((start[:, None] <= bins[axis]) & (bins[axis] < stop[:, None]))
 
-    def _noise(self, counts: Array, totals: Array, count: int, total: Array) -> tuple[Array, Array, Array]:
-        """Each band's weight, and the log of the noise within and without it over the common noise, [bands, cases]."""
+    def _weigh_bands(self, counts: Array, totals: Array, all_count: int, all_total: Array) -> _Noise:
+        """Weigh the bands, given the number of errors and the total of their sizes within each, and over all rows."""
+        inside_evidence, log_inside = _laplace_fit(counts, totals)
+        outside_evidence, log_outside = _laplace_fit(all_count - counts, all_total - totals)
+        even_evidence, log_common = _laplace_fit(all_count, all_total)
+        log_factors = inside_evidence + outside_evidence - even_evidence
 
-        def fit(rows: Array | int, sizes: Array) -> tuple[Array, Array]:
-            rows, sizes = rows + PRIOR_ROWS, sizes + PRIOR_ROWS
-            constant = PRIOR_ROWS * np.log(PRIOR_ROWS) - gammaln(PRIOR_ROWS)
-            return constant + gammaln(rows) - rows * np.log(sizes), np.log(sizes / rows)
-
-        (inner, within), (outer, without) = fit(counts, totals), fit(count - counts, total - totals)
-        even, common = fit(count, total)
         # A band from the lowest value up is a step, and the few of those are together as likely as all the others.
-        steps = np.array([first == 0 for _, first, _ in self._bands])
-        prior = np.r_[self._prior, (1 - self._prior) / 2 / np.where(steps, steps.sum(), (~steps).sum())]
+        is_step = self._bands[:, 1] == 0
+        band_priors = (1 - self._even_noise) / 2 / np.where(is_step, is_step.sum(), (~is_step).sum())
         with np.errstate(divide="ignore"):
-            weights = softmax(np.log(prior)[:, None] + np.vstack([0 * inner[0], inner + outer - even]), axis=0)
-        return weights[1:], within - common, without - common
+            log_priors = np.log(np.r_[self._even_noise, band_priors])
+        weights = softmax(log_priors[:, None] + np.vstack([np.zeros(log_factors.shape[1]), log_factors]), axis=0)
+        return _Noise(weights[1:], log_inside - log_common, log_outside - log_common)
+
+
+def _laplace_fit(count: Array | int, total: Array) -> tuple[Array, Array]:
+    """Return the log evidence of so many errors with this total size, and the log of their mean size."""
+    count, total = count + PRIOR_ROWS, total + PRIOR_ROWS
+    prior_constant = PRIOR_ROWS * np.log(PRIOR_ROWS) - gammaln(PRIOR_ROWS)
+    return prior_constant + gammaln(count) - count * np.log(total), np.log(total / count)

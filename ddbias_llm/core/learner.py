@@ -42,7 +42,7 @@ class Output:
 
     @classmethod
     def joined(cls, parts: Sequence["Output"]) -> "Output":
-        """The rows of one part after those of another."""
+        """Put the rows of one part after those of another."""
         features = {name: np.concatenate([part.features[name] for part in parts], 1) for name in parts[0].features}
         confidence = [part.confidence for part in parts if part.confidence is not None]
         values = np.concatenate([part.values for part in parts], 1)
@@ -52,12 +52,13 @@ class Output:
         return cls(values, features, whole_confidence, notes, shortened)
 
     def take(self, rows: Indices) -> "Output":
-        features, notes = ({name: part[:, rows] for name, part in own.items()} for own in (self.features, self.notes))
+        features = {name: block[:, rows] for name, block in self.features.items()}
+        notes = {name: column[:, rows] for name, column in self.notes.items()}
         confidence = None if self.confidence is None else self.confidence[:, rows]
         return Output(self.values[:, rows], features, confidence, notes, self.shortened)
 
     def of_problem(self, number: int) -> tuple[Array, dict[str, Array]]:
-        """The values and features of one problem of the batch."""
+        """Return the values and the features of one problem of the batch."""
         features = {name: np.asarray(block[number]) for name, block in self.features.items()}
         return self.values[number].astype(float), features
 

@@ -1,4 +1,9 @@
-"""A population's mean label from predictions for all of it and clean labels for a few: prediction-powered inference."""
+"""A population's mean label, from predictions for all of it and clean labels for a few.
+
+    mean = share * mean(predictions) + mean(labels - share * held-out predictions)
+
+This is prediction-powered inference with power tuning: Angelopoulos, Duchi and Zrnic (2023), "PPI++".
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +12,8 @@ from scipy import stats
 
 from ddbias_llm.core.learner import Array, Indices
 
-TAIL_FACTOR = 3  # a small sample shows only a part of a long tail's skew
+TAIL_FACTOR = 3  # A small sample shows only a part of a long tail's skew.
+ROUNDING = 1e-6  # Errors that vary by less than this share of their size have no skew.
 
 
 class MeanEstimate(NamedTuple):
@@ -17,7 +23,7 @@ class MeanEstimate(NamedTuple):
 
 
 def standard_error(values: Array, groups: Indices) -> tuple[float, int]:
-    """Of the values' mean, where rows of a group may be correlated; and its degrees of freedom."""
+    """Return the standard error of a mean where rows of a group may be correlated, and its degrees of freedom."""
     totals = np.bincount(groups, values - values.mean())[np.unique(groups)]
     freedom = len(totals) - 1
     if not freedom:
@@ -28,22 +34,32 @@ def standard_error(values: Array, groups: Indices) -> tuple[float, int]:
 def powered_mean(
     predictions: Array, held_out: Array, labels: Array, groups: Indices, level: float, step: float = 0
 ) -> MeanEstimate:
-    """The labels' mean, plus a share of what the population's `predictions` differ from the labelled rows' `held_out`.
+    """Estimate the mean from the population's `predictions`, and the labelled rows' `held_out` ones.
 
     The share is the one that makes it most precise, and the interval is Student's. Few labels miss rare errors, and it
     allows for that twice. It leans to the side of the errors' long tail. And it is wide enough for errors of one `step`
     of the labels, in as many rows as could go unseen.
     """
-    cost = held_out.var() + predictions.var() * len(labels) / len(predictions)
-    share = np.clip(np.cov(held_out, labels, ddof=0)[0, 1] / cost, 0, 1) if cost else 1.0
+    variance_of_predictions = held_out.var() + predictions.var() * len(labels) / len(predictions)
+    covariance = np.cov(held_out, labels, ddof=0)[0, 1]
+    share = np.clip(covariance / variance_of_predictions, 0, 1) if variance_of_predictions else 1.0
     errors = labels - share * held_out
-    spread, freedom = standard_error(errors, groups)
-    quantile, count = stats.t.ppf((1 + level) / 2, freedom), freedom + 1
-    # The Cornish-Fisher term for a t statistic, on the skew that chance does not explain.
-    skew = stats.skew(errors) if errors.std() > 1e-6 * np.abs(errors).max() else 0.0
-    tails = (np.array([-skew, skew]) - np.sqrt(6 / count)).clip(min=0) * (2 * quantile**2 + 1) / (6 * np.sqrt(count))
-    quantiles = np.maximum(quantile + TAIL_FACTOR * tails - tails[::-1], quantile / 2)
-    unseen = step * (1 - ((1 - level) / 2) ** (1 / len(errors)))
-    margins = np.hypot(np.maximum(quantiles * spread, unseen), quantile * share * stats.sem(predictions))
     mean = share * predictions.mean() + errors.mean()
-    return MeanEstimate(float(mean), float(mean - margins[0]), float(mean + margins[1]))
+
+    spread, freedom = standard_error(errors, groups)
+    quantile = stats.t.ppf((1 + level) / 2, freedom)
+    unseen_share = 1 - ((1 - level) / 2) ** (1 / len(errors))  # the exact binomial bound for none in so many
+    from_labels = np.maximum(_leaning_quantiles(errors, quantile, freedom + 1) * spread, step * unseen_share)
+    below, above = np.hypot(from_labels, quantile * share * stats.sem(predictions))
+    return MeanEstimate(float(mean), float(mean - below), float(mean + above))
+
+
+def _leaning_quantiles(errors: Array, quantile: float, count: int) -> Array:
+    """Return the quantile for below and for above, by the Cornish-Fisher term of a t statistic (Johnson 1978).
+
+    Only the skew that chance does not explain counts.
+    """
+    skew = stats.skew(errors) if errors.std() > ROUNDING * np.abs(errors).max() else 0.0
+    skew_to_each_side = (np.array([-skew, skew]) - np.sqrt(6 / count)).clip(min=0)
+    shifts = skew_to_each_side * (2 * quantile**2 + 1) / (6 * np.sqrt(count))
+    return np.maximum(quantile + TAIL_FACTOR * shifts - shifts[::-1], quantile / 2)

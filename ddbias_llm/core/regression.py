@@ -1,70 +1,104 @@
-"""Least squares of the label on some columns, from predictions for all rows and labels for a few (PPI++)."""
+"""Least squares of the label on some columns, from predictions for all rows and labels for a few.
+
+    coefficient = that of the labels + share * (that of the predictions on all rows - that on the labelled rows)
+
+This is prediction-powered inference with power tuning: Angelopoulos, Duchi and Zrnic (2023), "PPI++". Each coefficient
+takes the share that makes it most precise. The standard errors are robust to groups, with the correction for leverage
+of Bell and McCaffrey (2002), and degrees of freedom in Satterthwaite's manner.
+"""
 
 import numpy as np
 from scipy import stats
 
-from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.learner import Array, Flags, Indices
 
 TINY = 1e-10
+LEAST_FREEDOM = 0.5  # With less, an interval is infinite.
 
 
 def powered_regression(
     design: Array, predictions: Array, labelled: Indices, labels: Array, groups: Indices, strata: Indices, level: float
 ) -> tuple[Array, Array, Array]:
-    """The population's coefficients, and their lower and upper bounds, each [p].
+    """Return the population's coefficients, and their lower and upper bounds, each [p].
 
     `design` [N, p] has full rank. `predictions` [N] are held-out ones at the `labelled` rows [n], which were drawn at
-    random within `strata` [N]; those of one of the `groups` [n] may be correlated.
-
-    A coefficient is that of the labels, plus a share of what the predictions' coefficient on all rows differs from
-    theirs on the labelled rows. Each takes the share that makes it most precise. A coefficient that the labelled rows
+    random within `strata` [N]. Those of one of the `groups` [n] may be correlated. A coefficient that the labelled rows
     cannot determine is that of the predictions, and has infinite bounds.
     """
+    # An influence says how much each row's value adds to each coefficient.
     basis, triangle = np.linalg.qr(design)  # so that no tolerance depends on the columns' units
-    inverse, weights = np.linalg.inv(triangle), _weights(labelled, strata)
-    root = np.sqrt(weights)[:, None]
-    left, sizes, right = np.linalg.svd(root * basis[labelled], full_matrices=False)
-    left, sizes, right = (part[..., sizes**2 > TINY] for part in (left, sizes, right.T))
-    seen = ((inverse @ right) ** 2).sum(1) > (1 - TINY) * (inverse**2).sum(1)
+    to_coefficients = np.linalg.inv(triangle)
+    influence_of_all = basis @ to_coefficients.T
+    root_weights = np.sqrt(_rows_stood_for(labelled, strata))[:, None]
+    labelled_basis, influence, is_determined = _labelled_fit(root_weights * basis[labelled], to_coefficients)
 
-    everywhere, sampled = basis @ inverse.T, left / sizes @ (inverse @ right).T  # each row's part in each coefficient
-    known = root * np.c_[labels, predictions[labelled]]
-    residuals, (of_labels, of_predictions) = known - left @ (left.T @ known), known.T @ sampled
-    unlabelled = np.delete(everywhere * (predictions - basis @ (basis.T @ predictions))[:, None], labelled, axis=0)
+    outcomes = root_weights * np.column_stack([labels, predictions[labelled]])
+    of_labels, of_labelled_predictions = outcomes.T @ influence
+    of_all_predictions = predictions @ influence_of_all
 
+    # Each group's part in the error of the labels' coefficients, and in that of the predictions' difference.
     groups = np.unique(groups, return_inverse=True)[1]
-    enlarged = _undo_leverage(sampled, left, groups)
-    own = _totals(enlarged * residuals[:, :1], groups)
-    borrowed = _totals(enlarged * residuals[:, 1:] * (1 - 1 / root**2), groups)
-    rest = (unlabelled**2).sum(0)
-    cost = (borrowed**2).sum(0) + rest
-    share = np.divide((own * borrowed).sum(0), cost, out=np.zeros_like(cost), where=cost > 0).clip(0, 1)
-    share[~seen] = 1
+    residuals = outcomes - labelled_basis @ (labelled_basis.T @ outcomes)
+    enlarged = _undo_leverage(influence, labelled_basis, groups)
+    label_parts = _group_totals(enlarged * residuals[:, :1], groups)
+    prediction_parts = _group_totals(enlarged * residuals[:, 1:] * (1 - 1 / root_weights**2), groups)
+    prediction_residuals = predictions - basis @ (basis.T @ predictions)
+    unlabelled_parts = np.delete(influence_of_all * prediction_residuals[:, None], labelled, axis=0)
+    unlabelled_variance = (unlabelled_parts**2).sum(0)
 
-    coefficients = of_labels + share * (predictions @ everywhere - of_predictions)
-    spread = np.sqrt(((own - share * borrowed) ** 2).sum(0) + share**2 * rest)
-    parts = _totals((root * sampled) ** 2, groups)[:, seen]
-    freedom = np.zeros(len(seen))
-    freedom[seen] = parts.sum(0) ** 3 / (parts**2).sum(0) / ((root * enlarged[:, seen]) ** 2).sum(0)
-    margins = np.where(freedom > 0.5, stats.t.ppf((1 + level) / 2, freedom.clip(0.5)) * spread, np.inf)
+    covariance = (label_parts * prediction_parts).sum(0)
+    variance = (prediction_parts**2).sum(0) + unlabelled_variance
+    share = np.divide(covariance, variance, out=np.zeros_like(variance), where=variance > 0).clip(0, 1)
+    share[~is_determined] = 1
+    coefficients = of_labels + share * (of_all_predictions - of_labelled_predictions)
+    standard_errors = np.sqrt(((label_parts - share * prediction_parts) ** 2).sum(0) + share**2 * unlabelled_variance)
+
+    freedom = np.zeros(len(coefficients))
+    freedom[is_determined] = _freedom(
+        root_weights * influence[:, is_determined], root_weights * enlarged[:, is_determined], groups
+    )
+    quantiles = stats.t.ppf((1 + level) / 2, freedom.clip(LEAST_FREEDOM))
+    margins = np.where(freedom > LEAST_FREEDOM, quantiles * standard_errors, np.inf)
     return coefficients, coefficients - margins, coefficients + margins
 
 
-def _weights(labelled: Indices, strata: Indices) -> Array:
-    """How many rows each labelled one stands for."""
-    _, strata, rows = np.unique(strata, return_inverse=True, return_counts=True)
-    drawn = np.bincount(strata[labelled], minlength=len(rows))
-    return (rows / drawn)[strata[labelled]] if drawn.all() else np.full(len(labelled), len(strata) / len(labelled))
+def _rows_stood_for(labelled: Indices, strata: Indices) -> Array:
+    """Return how many rows each labelled one stands for. If a stratum has no label, all count alike."""
+    _, strata, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    drawn = np.bincount(strata[labelled], minlength=len(sizes))
+    if not drawn.all():
+        return np.full(len(labelled), len(strata) / len(labelled))
+    return (sizes / drawn)[strata[labelled]]
 
 
-def _undo_leverage(parts: Array, basis: Array, groups: Indices) -> Array:
-    """Enlarge each group's parts by as much as the fit shrinks its residuals: Bell and McCaffrey's CR2."""
-    enlarged = parts.copy()
+def _labelled_fit(weighted_basis: Array, to_coefficients: Array) -> tuple[Array, Array, Flags]:
+    """Return an orthonormal basis of the labelled rows, their influence, and which coefficients they determine."""
+    left, singular_values, right = np.linalg.svd(weighted_basis, full_matrices=False)
+    kept = singular_values**2 > TINY
+    directions = to_coefficients @ right[kept].T  # in which those rows can move the coefficients
+    is_determined = (directions**2).sum(1) > (1 - TINY) * (to_coefficients**2).sum(1)
+    return left[:, kept], left[:, kept] / singular_values[kept] @ directions.T, is_determined
+
+
+def _undo_leverage(influence: Array, basis: Array, groups: Indices) -> Array:
+    """Enlarge each group's influence by as much as the fit shrinks its residuals, which is known as CR2."""
+    enlarged = influence.copy()
     for rows in np.split(np.argsort(groups), np.bincount(groups).cumsum()[:-1]):
-        axes, sizes, _ = np.linalg.svd(basis[rows], full_matrices=False)
-        enlarged[rows] += axes * ((1 - sizes**2).clip(TINY) ** -0.5 - 1) @ (axes.T @ parts[rows])
+        axes, singular_values, _ = np.linalg.svd(basis[rows], full_matrices=False)
+        growth = (1 - singular_values**2).clip(TINY) ** -0.5 - 1
+        enlarged[rows] += axes * growth @ (axes.T @ influence[rows])
     return enlarged
 
 
-def _totals(values: Array, groups: Indices) -> Array:
-    return np.column_stack([np.bincount(groups, column) for column in values.T])
+def _freedom(influence: Array, enlarged: Array, groups: Indices) -> Array:
+    """Return the effective number of groups behind each coefficient, less the part that the fit has used up."""
+    by_group = _group_totals(influence**2, groups)
+    effective_groups = by_group.sum(0) ** 2 / (by_group**2).sum(0)
+    return effective_groups * by_group.sum(0) / (enlarged**2).sum(0)
+
+
+def _group_totals(values: Array, groups: Indices) -> Array:
+    """Sum an array [rows, columns] within each group."""
+    totals = np.zeros((groups.max() + 1, values.shape[1]))
+    np.add.at(totals, groups, values)
+    return totals

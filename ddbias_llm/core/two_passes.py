@@ -19,7 +19,7 @@ EVEN_NOISE = 0.5  # the prior probability that one width of interval suits all r
 def two_passes(
     first_pass: Callable[[Inputs], Output], corrector: Corrector, inputs: Inputs, labels: Array, queries: Inputs
 ) -> Array:
-    """The whole method in one go. A pipeline runs the first line in `fit`, and the second in `predict`.
+    """Run the whole method in one go. A pipeline runs the first line in `fit`, and the second in `predict`.
 
     >>> from ddbias_llm.core.correctors.solver import Solver
     >>> x = np.linspace(0, 1, 20).reshape(1, 20, 1)
@@ -45,6 +45,7 @@ class Fit:
         return self.corrected(first, self.corrector.explain(queries, first).terms)
 
     def corrected(self, first: Output, terms: Mapping[str, Array]) -> Array:
+        """Add the terms of a correction to a first pass, and keep the sum within the range."""
         return np.clip(first.values + sum(terms.values()), *self.clean.label_range)
 
     @cached_property
@@ -59,18 +60,19 @@ class Fit:
         return self.clean.labels - self.held_out
 
     def interval(self, first: Output, values: Array, level: float) -> tuple[Array, Array]:
-        """Bounds around predictions [batch, m] that hold a new clean label with probability `level`."""
+        """Return bounds around predictions [batch, m] that hold a new clean label with probability `level`."""
         problems = zip(self._intervals, np.stack([first.values, values], axis=1), strict=True)
         width = np.stack([intervals.half_widths(axes, level) for intervals, axes in problems])
         return np.clip(values - width, *self.clean.label_range), np.clip(values + width, *self.clean.label_range)
 
     def mean(self, predictions: Array, level: float, common: Flags) -> MeanEstimate:
-        """The mean label of the population that has these predictions, for a batch of one.
+        """Estimate the mean label of the population that has these predictions, for a batch of one.
 
         Clean rows with `common` [n] have copies both here and in the population. Those are predicted by a fit that has
         seen them, so their errors must be too, and they count singly.
         """
-        clean, groups = self.clean, self.clean.groups.copy()
+        clean = self.clean
+        groups = clean.groups.copy()
         labels = (clean.labels - self.corrector.proxy_effect)[0]
         held_out = labels - self.errors[0]
         if len(rows := np.flatnonzero(common)):
@@ -86,5 +88,7 @@ class Fit:
 
     @cached_property
     def _intervals(self) -> list[Intervals]:
+        """Each problem's intervals, whose noise may depend on the first pass or on the prediction."""
         axes = np.stack([self.clean.first.values, self.clean.labels - self.errors], axis=1)
-        return [Intervals(errors, own, self.even_noise) for errors, own in zip(self.errors, axes, strict=True)]
+        problems = zip(self.errors, axes, strict=True)
+        return [Intervals(errors, problem_axes, self.even_noise) for errors, problem_axes in problems]

@@ -31,13 +31,13 @@ def problem(n, kind):
 
 
 def only(seen, rows):
-    return seen._replace(target=seen.target[rows], side=seen.side[rows], weight=seen.weight[rows])
+    return seen._replace(target=seen.target[rows], censoring=seen.censoring[rows], weight=seen.weight[rows])
 
 
 def test_one_draw_without_censoring_is_kernel_ridge():
     columns, seen, prior = problem(20, "exact")
     variances = np.linspace(0.2, 3, 7)
-    one = Draws(np.zeros((1, 7)), variances[None], np.zeros(1), variances, prior.owners)
+    one = Draws(np.zeros((1, 7)), variances[None], np.zeros(1), variances, prior.term_of_column)
     kernel = columns * variances @ columns.T
     expected = KernelRidge(alpha=1, kernel="precomputed").fit(kernel, seen.target).predict(kernel)
     np.testing.assert_allclose(columns @ fit_averaged(columns, seen, one, np.arange(20)).coefficients, expected)
@@ -47,7 +47,7 @@ def test_one_draw_without_censoring_is_kernel_ridge():
 @pytest.mark.parametrize(("kind", "tolerance"), [("exact", 1e-8), ("censored", 0.05), ("two-valued", 0.08)])
 def test_held_out_predictions_equal_refitting_without_the_group(kind, tolerance, grouping):
     (columns, seen, prior), groups = problem(40, kind), GROUPINGS[grouping]
-    assert seen.side.any() == (kind != "exact")
+    assert seen.censoring.any() == (kind != "exact")
     held_out = fit_averaged(columns, seen, prior, groups).held_out
     for group in np.unique(groups)[-12:]:
         rest, own = groups != group, groups == group

@@ -13,6 +13,9 @@ from ddbias_llm.core.learner import Array
 
 MAX_ANCHORS = 400
 ROWS_AT_ONCE = 128  # whose differences stay in the processor's cache
+ROUNDING = 1e-9  # A feature that varies by less than this share of its size is constant.
+LEAST_AGREEMENT = 1e-3  # that a pooled feature counts by
+LEAST_COMPONENT = 1e-5  # the variance below which a kernel's component is dropped
 
 
 @dataclass(frozen=True)
@@ -27,21 +30,25 @@ class Line:
     @classmethod
     def of(cls, block: Array, limit: float = np.inf) -> Self:
         known = np.ma.masked_invalid(block.astype(float))
-        centre, spread = known.mean(0).filled(0), known.std(0).filled(0)
-        varies = spread > 1e-9 * (1 + np.abs(centre))
-        per_unit, count = np.divide(1, spread, out=np.zeros_like(spread), where=varies), max(varies.sum(), 1)
-        return cls(centre, per_unit, limit, np.eye(len(centre)) / np.sqrt(count))
+        centre = known.mean(0).filled(0)
+        deviation = known.std(0).filled(0)
+        varies = deviation > ROUNDING * (1 + np.abs(centre))
+        per_unit = np.divide(1, deviation, out=np.zeros_like(deviation), where=varies)
+        return cls(centre, per_unit, limit, np.eye(len(centre)) / np.sqrt(max(varies.sum(), 1)))
 
     @classmethod
     def pooled(cls, block: Array, limit: float) -> Self:
-        """One column: the features' mean, in which each counts by how far it agrees with the others."""
+        """Make one column: the features' mean, in which each counts by how far it agrees with the others."""
         line = cls.of(block, limit)
         columns = line(block)
-        agreement = (columns * (columns.sum(1, keepdims=True) - columns)).mean(0).clip(min=0) + 1e-3
-        return replace(line, mixing=line.mixing @ agreement[:, None] / ((columns @ agreement).std() or 1))
+        sum_of_others = columns.sum(1, keepdims=True) - columns
+        agreement = (columns * sum_of_others).mean(0).clip(min=0) + LEAST_AGREEMENT
+        pooled_deviation = (columns @ agreement).std() or 1
+        return replace(line, mixing=line.mixing @ agreement[:, None] / pooled_deviation)
 
     def __call__(self, block: Array) -> Array:
-        return np.nan_to_num((block - self.centre) * self.per_unit).clip(-self.limit, self.limit) @ self.mixing
+        standardised = np.nan_to_num((block - self.centre) * self.per_unit)
+        return standardised.clip(-self.limit, self.limit) @ self.mixing
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,10 @@ class Levels:
 
 @dataclass(frozen=True)
 class Smooth:
-    """The principal components of an RBF kernel: exact up to `MAX_ANCHORS` examples, and past that Nyström's."""
+    """The principal components of an RBF kernel (Schölkopf, Smola and Müller 1998).
+
+    They are exact up to `MAX_ANCHORS` examples. Past that they are Nyström's approximation from so many.
+    """
 
     centre: Array
     anchors: Array  # [anchors, width], less the centre
@@ -79,8 +89,9 @@ class Smooth:
         reach = max(2 * width * float((anchors.astype(float) ** 2).sum(1).mean()), 1e-12)
         kernel = _rbf(chosen, centre, anchors, reach)
         mean = kernel.mean(0)
-        values, vectors = np.linalg.eigh(width * (kernel - mean - mean[:, None] + mean.mean()))
-        kept = values > 1e-5 * len(values)
+        centred = kernel - mean - mean[:, None] + mean.mean()
+        values, vectors = np.linalg.eigh(width * centred)
+        kept = values > LEAST_COMPONENT * len(values)
         projection = width * vectors[:, kept] / np.sqrt(values[kept])
         return cls(centre, anchors, reach, mean, np.ascontiguousarray(projection))  # as when it is loaded
 
@@ -92,16 +103,19 @@ Basis = Line | Levels | Smooth
 
 
 def effect(basis: Basis, block: Array, coefficients: Array) -> Array:
-    """The columns times their coefficients. A kernel's many columns are never formed."""
+    """Return the columns times their coefficients. A kernel's many columns are never formed."""
     if isinstance(basis, Smooth):
         return replace(basis, projection=basis.projection @ coefficients)(block)
     return basis(block) @ coefficients
 
 
 def _rbf(block: Array, centre: Array, anchors: Array, reach: float) -> Array:
+    """Return the kernel between each row and each anchor."""
     anchors = anchors.astype(float)
-    norms, parts = np.vecdot(anchors, anchors), []
-    for rows in (part - centre for part in np.array_split(block, 1 + len(block) // ROWS_AT_ONCE)):
+    norms = np.vecdot(anchors, anchors)
+    parts = []
+    for part in np.array_split(block, 1 + len(block) // ROWS_AT_ONCE):
+        rows = part - centre
         squared = np.vecdot(rows, rows)[:, None] + norms - 2 * (rows @ anchors.T)
         parts.append(np.exp(squared.clip(min=0) / -reach))
     return np.concatenate(parts)

@@ -7,17 +7,19 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core.additive.averaged import Posterior, fit_averaged
+from ddbias_llm.core.additive.averaged import fit_averaged
 from ddbias_llm.core.additive.links import Censored, Link, Observations, Probit
 from ddbias_llm.core.additive.model import AdditiveModel
 from ddbias_llm.core.additive.outliers import fit_robustly
 from ddbias_llm.core.additive.point import fit_point
+from ddbias_llm.core.additive.posterior import Posterior
 from ddbias_llm.core.additive.priors import NUISANCES, Draws, Tuning
-from ddbias_llm.core.additive.terms import FirstPassTerms, Term, make_terms, own_blocks
+from ddbias_llm.core.additive.terms import FirstPassTerms, Term, first_pass_blocks, make_terms
 from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.learner import Array, Indices
 
 MANY_EXAMPLES = 200
+CENSORINGS = 3  # A label may be exact, or at either end.
 MIN_EXAMPLES_FOR_OUTLIERS = 8
 
 
@@ -54,7 +56,7 @@ class Design:
         link = Probit(*ends, tuning.doubt) if clean.two_valued[problem] else Censored.of(labels, *ends)
         seen, rows, observation_of = _merge_copies(link.observe(labels, first_pass), clean.copies)
 
-        blocks = own_blocks(link.latent(first_pass)) | features
+        blocks = first_pass_blocks(link.latent(first_pass)) | features
         blocks["group"] = _shared_groups(clean)
         proxy = None if clean.proxy is None else clean.proxy[problem]
         if proxy is not None:  # Copies may differ in it, so it is averaged like their labels.
@@ -138,7 +140,7 @@ def _merge_copies(seen: Observations, copies: Indices) -> tuple[Observations, In
 
     Also return an example for each observation, and the observation of each example.
     """
-    observation_of = pd.factorize(3 * copies + seen.side)[0]
+    observation_of = pd.factorize(CENSORINGS * copies + seen.censoring)[0]
     _, rows, counts = np.unique(observation_of, return_index=True, return_counts=True)
     target = np.bincount(observation_of, seen.target) / counts
-    return Observations(target, seen.side[rows], counts / counts.min(), seen.free_noise), rows, observation_of
+    return Observations(target, seen.censoring[rows], counts / counts.min(), seen.has_free_noise), rows, observation_of

@@ -8,7 +8,7 @@ import numpy as np
 
 from ddbias_llm.core.additive.bases import Basis, effect
 from ddbias_llm.core.additive.links import Link
-from ddbias_llm.core.additive.terms import Term, own_blocks
+from ddbias_llm.core.additive.terms import Term, first_pass_blocks
 from ddbias_llm.core.learner import Array
 
 _PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link))}  # saved fits use these names
@@ -28,21 +28,24 @@ class AdditiveModel:
         return list(dict.fromkeys([*(term.name for term in self.terms), "curve"]))
 
     def explain(self, first_pass: Array, features: Mapping[str, Array]) -> dict[str, Array]:
-        """Each term's part of the correction, in the labels' units."""
-        start = self.link.latent(first_pass)
-        blocks = {**features, **own_blocks(start)}
-        parts = {name: np.zeros(len(start)) for name in self.names}
+        """Return each term's part of the correction, in the labels' units."""
+        latent = self.link.latent(first_pass)
+        blocks = {**features, **first_pass_blocks(latent)}
+        parts = {name: np.zeros(len(latent)) for name in self.names}
         for term, coefficients in zip(self.terms, self.coefficients, strict=True):
             parts[term.name] += effect(term.basis, blocks[term.block], coefficients)
+
         # The link bends the sum, and every term is bent alike. What it does to the first pass alone is a curve.
         total = sum(parts.values())
-        before, after = (self.link.expected(latent, self.deviation) for latent in (start, start + total))
-        bend = np.divide(after - before, total, out=np.ones(len(start)), where=np.abs(total) > 1e-12)
+        without_terms = self.link.expected(latent, self.deviation)
+        with_terms = self.link.expected(latent + total, self.deviation)
+        bend = np.divide(with_terms - without_terms, total, out=np.ones(len(latent)), where=np.abs(total) > 1e-12)
         parts = {name: bend * part for name, part in parts.items()}
-        parts["curve"] += before - first_pass
+        parts["curve"] += without_terms - first_pass
         return {name: self.applied * part for name, part in parts.items()}
 
     def state(self) -> dict[str, Any]:
+        """Return what is saved, as arrays and plain values under flat names."""
         state: dict[str, Any] = {
             "terms": [term[:2] for term in self.terms],
             "deviation": self.deviation,
@@ -70,7 +73,7 @@ class AdditiveModel:
 
 
 def _flattened(part: Basis | Link, prefix: str) -> dict[str, Any]:
-    """Numbers become arrays too, since JSON has no infinity."""
+    """Return a part's class and fields under a prefix. Numbers become arrays too, since JSON has no infinity."""
     return {prefix: type(part).__name__} | {f"{prefix}.{name}": np.asarray(value) for name, value in vars(part).items()}
 
 

@@ -7,9 +7,10 @@ them is where they put the labels' mean, and not how well they describe the nois
 import numpy as np
 from scipy.special import expit, logit
 
-from ddbias_llm.core.additive.averaged import Evidence, Posterior, fit_averaged
+from ddbias_llm.core.additive.averaged import fit_averaged
 from ddbias_llm.core.additive.design import Design, Diagnosis
 from ddbias_llm.core.additive.links import Observations
+from ddbias_llm.core.additive.posterior import Evidence, Posterior
 from ddbias_llm.core.additive.priors import NUISANCES, Draws
 from ddbias_llm.core.learner import Array
 

@@ -21,7 +21,7 @@ def noise_weights(seen: Observations, held_out: Array, levels: Array) -> Array:
     `held_out` has the latent residuals as predicted without their groups, and `levels` the first pass's height above
     the bottom of the range.
     """
-    exact = seen.side == 0
+    exact = seen.is_exact
     levels = levels.clip(min=0)
     if np.mean(~exact) > MAX_CENSORED_SHARE or not 0 < levels.mean() < np.inf:
         return np.ones(len(levels))

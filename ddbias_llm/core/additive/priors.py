@@ -79,12 +79,12 @@ class Tuning:
     curve_width: float = 0.3  # of the kernel on the first pass, in mean squared distances
     width: float = 3.0  # of the other kernels
     moderation: float = 0.5  # how much of the fit's own uncertainty draws a prediction away from the scale's ends
-    doubt: float = 0.03  # the least that a first pass is taken to have, as a probability
+    doubt: float = 0.03  # the least probability that a first pass is taken to give either of two labels
     outlier: float = 3.5  # in deviations
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Self:
-        """From `asdict`, by way of JSON."""
+        """Read what `asdict` made of a tuning, after it has been through JSON."""
         tables = {name: value for name, value in record.items() if isinstance(value, Mapping)}
         priors = {name: {kind: Prior(*prior) for kind, prior in table.items()} for name, table in tables.items()}
         # Method 2 also recorded `beyond_ends`, which no release let differ from its constant.
@@ -112,17 +112,17 @@ def _with_odds_times(factor: float, probability: float) -> float:
 
 
 class Draws(NamedTuple):
-    """Of the prior on the coefficients, whose variances are in units of the noise's."""
+    """Draws of the prior on the coefficients, whose variances are in units of the noise's."""
 
     means: Array  # [draws, columns]
     variances: Array  # [draws, columns]
     log_weights: Array  # [draws]
-    typical: Array  # [columns], the median variances
-    owners: Indices  # [columns], the number of each one's term
+    median_variances: Array  # [columns]
+    term_of_column: Indices  # [columns]
 
     def of_kinds(self, kinds: Sequence[str], wanted: Collection[str]) -> Flags:
         """Say which columns belong to a term of a `wanted` kind. `kinds` has the kind of every term."""
-        return np.array([kind in wanted for kind in kinds])[self.owners]
+        return np.array([kind in wanted for kind in kinds])[self.term_of_column]
 
     def mixed_with(self, means: Array, variances: Array, share: float) -> "Draws":
         """Add another family of draws, which together get this `share` of the prior probability."""
@@ -139,27 +139,39 @@ def draw_priors(kinds: Sequence[str], columns: Sequence[Array], tuning: Tuning, 
 
     `spread` is the first pass's deviation.
     """
-    points = Sobol(2 + 2 * len(kinds), seed=0).random(tuning.draws)
-    kept, to_jury = 1 - tuning.shrinkage * points[:, 0], points[:, 1] * ("jury" in kinds)
-    # Of what is kept of the first pass, any share may be better told by the other judges.
-    expected = {"slope": spread * (kept * (1 - to_jury) - 1), "jury": spread * kept * to_jury}
     belief = tuning.belief(kinds, columns)
-    means, variances, typical = [], [], []
-    for number, (kind, own) in enumerate(zip(kinds, columns, strict=True)):
-        prior, sizes, powers = belief.priors[kind], points[:, 2 + number], points[:, 2 + len(kinds) + number]
-        median = prior.median / np.sqrt(kinds.count(kind))  # of many covariates, most matter little
-        strength = (own**2).mean(0) + 1e-12
-        shape = strength ** (prior.leading * powers[:, None])
-        shape *= strength.sum() / (shape @ strength).clip(min=1e-300)[:, None]
-        if kind_of(kind) == "hidden":
-            shape[round((1 - belief.faint_share) * tuning.draws) :] *= tuning.faintness
-        variances.append(shape * median * np.exp(prior.log_deviation * ndtri(sizes))[:, None])
-        means.append(np.outer(expected.get(kind, np.zeros(tuning.draws)), np.ones(own.shape[1])))
-        typical.append(np.full(own.shape[1], median))
+    uniforms = Sobol(2 + 2 * len(kinds), seed=0).random(tuning.draws).T
+    for_shrinkage, for_jury = uniforms[:2]
+    for_sizes, for_powers = np.split(uniforms[2:], 2)
 
-    owners = np.repeat(np.arange(len(kinds)), [block.shape[1] for block in columns])
+    # A share of the first pass is expected to be noise. Of what is kept, any share may be better told by other judges.
+    kept = 1 - tuning.shrinkage * for_shrinkage
+    to_jury = for_jury if "jury" in kinds else 0
+    prior_means = {"slope": spread * (kept * (1 - to_jury) - 1), "jury": spread * kept * to_jury}
+
+    means, variances, medians = [], [], []
+    for kind, block, for_size, for_power in zip(kinds, columns, for_sizes, for_powers, strict=True):
+        prior, width = belief.priors[kind], block.shape[1]
+        median = prior.median / np.sqrt(kinds.count(kind))  # Of many covariates, most matter little.
+        shares = _column_shares(block, prior.leading * for_power)
+        if kind_of(kind) == "hidden":
+            first_faint_draw = round((1 - belief.faint_share) * tuning.draws)
+            shares[first_faint_draw:] *= tuning.faintness
+        variances.append(shares * median * np.exp(prior.log_deviation * ndtri(for_size))[:, None])
+        means.append(np.outer(prior_means.get(kind, np.zeros(tuning.draws)), np.ones(width)))
+        medians.append(np.full(width, median))
+
+    term_of_column = np.repeat(np.arange(len(kinds)), [block.shape[1] for block in columns])
     log_weights = np.full(tuning.draws, -np.log(tuning.draws))
-    return Draws(np.hstack(means), np.hstack(variances), log_weights, np.concatenate(typical), owners)
+    return Draws(np.hstack(means), np.hstack(variances), log_weights, np.concatenate(medians), term_of_column)
+
+
+def _column_shares(block: Array, powers: Array) -> Array:
+    """Share a term's variance among its columns by a power of their own, and keep its total. Returns [draws, width]."""
+    column_variances = (block**2).mean(0) + 1e-12
+    shares = column_variances ** powers[:, None]
+    totals = (shares @ column_variances).clip(min=1e-300)
+    return shares * (column_variances.sum() / totals)[:, None]
 
 
 def with_recalibration(draws: Draws, kinds: Sequence[str], tuning: Tuning, spread: float, share: float) -> Draws:

@@ -11,7 +11,8 @@ from ddbias_llm.core.additive.priors import Tuning
 from ddbias_llm.core.learner import VIEW_KINDS, Array, kind_of
 
 FIRST_PASS = "first pass"  # the name of its block
-MAX_LEVELS, MAX_LEVELS_IN_ALL = 200, 1000
+MAX_LEVELS = 200  # of one category
+MAX_LEVELS_IN_ALL = 1000  # of all covariates together
 
 
 class Term(NamedTuple):
@@ -20,8 +21,8 @@ class Term(NamedTuple):
     basis: Basis
 
 
-def own_blocks(latent: Array) -> dict[str, Array]:
-    """Those that come from the first pass, in the link's latent units."""
+def first_pass_blocks(latent: Array) -> dict[str, Array]:
+    """Return the blocks that come from the first pass, in the link's latent units."""
     return {"shift": np.ones((len(latent), 1)), FIRST_PASS: latent[:, None]}
 
 
@@ -79,6 +80,7 @@ def make_terms(
 
 
 def _covariate(block: str, tuning: Tuning) -> str:
-    """Its own name, unless a built-in term has that."""
+    """Name a covariate's term after the covariate, unless a built-in term has that name."""
     name = block.partition(": ")[2]
-    return f"covariate {name}" if name in {*tuning.priors, "prompt"} - {"category", "number", "group"} else name
+    built_in = {*tuning.priors, "prompt"} - {"category", "number", "group"}  # Those three name no column of `explain`.
+    return f"covariate {name}" if name in built_in else name

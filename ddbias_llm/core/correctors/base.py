@@ -40,28 +40,28 @@ class Corrector(ABC):
     @property
     @abstractmethod
     def held_out(self) -> Array:
-        """Each clean residual as predicted without its group, less the `proxy_effect`."""
+        """Each clean residual as it is predicted without its group, less the `proxy_effect`."""
 
     def state(self) -> State:
-        """What `restore` needs besides the clean set."""
+        """Return what `restore` needs besides the clean set."""
         return {}
 
     def restore(self, clean: CleanSet, state: State) -> Self:
-        """As it was after `fit`, without asking a learner."""
+        """Become as it was after `fit`, without asking a learner."""
         return self.fit(clean)
 
     def prior(self, clean: CleanSet, rival: Array) -> Array:
-        """Its odds against a `rival`'s held-out residuals before it is fitted, [batch]. At zero it is not tried."""
+        """Return its odds [batch] against a `rival`'s held-out residuals, before it is fitted. At 0 it is not tried."""
         return np.ones(len(rival))
 
     @property
     def weights(self) -> Mapping[str, Array]:
-        """Of each kind in the correction, [batch]."""
+        """The weight [batch] that each kind of second pass has in the correction."""
         return {self.name: np.ones(len(self.clean.labels))}
 
     @property
     def suspect(self) -> Flags:
-        """Labels that the other examples contradict."""
+        """Whether the other examples contradict each label."""
         return np.zeros(self.clean.labels.shape, dtype=bool)
 
     @property
@@ -71,6 +71,7 @@ class Corrector(ABC):
 
     @property
     def proxy_effect(self) -> Array:
+        """How far the proxy for a confounder has moved each clean label."""
         return np.zeros(self.clean.labels.shape)
 
     @property

@@ -1,4 +1,8 @@
-"""The `auto` second pass: a solver and other correctors, weighed by their out-of-sample error."""
+"""The `auto` second pass: a solver and other correctors, weighed by their out-of-sample error.
+
+A weight is proportional to a prior times the likelihood of the held-out errors. This is pseudo-Bayesian model averaging
+(Geisser and Eddy 1979).
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -26,7 +30,9 @@ class Blend(Corrector):
         self._solver, self._others, self._power = solver, {other.name: other for other in others}, power
 
     def fit(self, clean: CleanSet) -> Self:
-        self.clean, solved, screened = clean, self._solver.fit(clean).held_out, self._solver.screened
+        self.clean = clean
+        solved = self._solver.fit(clean).held_out
+        screened = self._solver.screened
         candidates: dict[str, tuple[Array, Array]] = {self._solver.name: (solved, np.ones(len(solved)))}
         for name, other in self._others.items():
             if (prior := other.prior(screened, solved)).any():
@@ -46,7 +52,7 @@ class Blend(Corrector):
 
     @property
     def terms(self) -> list[str]:
-        """The solver's are there also where it has no weight."""
+        """The solver's terms are there also where it has no weight."""
         return [term for candidate in [self._solver, *self._used_others()] for term in candidate.terms]
 
     def state(self) -> State:
@@ -91,19 +97,21 @@ class Screened(Blend):
 
     def fit(self, clean: CleanSet) -> Self:
         (self._only,) = self._others.values()
-        self.clean, self._weights = clean, self._only.fit(self._solver.fit(clean).screened).weights
+        self.clean = clean
+        screened = self._solver.fit(clean).screened
+        self._weights = self._only.fit(screened).weights
         return self
 
     @cached_property
     def _held_out(self) -> Array:  # type: ignore[override]
-        """Put off until it is needed, since a residual prompt has to run the model for it."""
+        """This is put off until it is needed, since a residual prompt has to run the model for it."""
         return self._only.held_out
 
 
 def _blend(
     candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices, power: int
 ) -> tuple[dict[str, Array], Array]:
-    """Each candidate's weight [batch], and the blend's held-out predictions [batch, n].
+    """Return each candidate's weight [batch], and the blend's held-out predictions [batch, n].
 
     `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used. Weights
     are the held-out errors' likelihood: under Laplace noise at the `power` of 1, and under normal noise at 2.
@@ -113,12 +121,14 @@ def _blend(
     total = errors.sum(-1, keepdims=True)
     weights = dict(zip(candidates, _weigh(total, len(groups) / power, prior)[..., 0], strict=True))
     # Choosing weights is part of the fit, so each example is scored under weights chosen without its group.
-    by_group = np.apply_along_axis(lambda own: np.bincount(groups, own), -1, errors)
-    nested = _weigh(total - by_group, (len(groups) - np.bincount(groups)) / power, prior)[..., groups]
+    by_group = np.apply_along_axis(lambda row_errors: np.bincount(groups, row_errors), -1, errors)
+    other_rows = len(groups) - np.bincount(groups)
+    nested = _weigh(total - by_group, other_rows / power, prior)[..., groups]
     return weights, (nested * predictions).sum(0)
 
 
 def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
+    """Weigh the candidates by prior * total_error ** -count, which is their likelihood at the likeliest noise."""
     with np.errstate(divide="ignore"):
         weights = softmax(np.log(prior)[..., None] - count * np.log(total_error.clip(min=1e-300)), axis=0)
     weights[weights < MIN_WEIGHT] = 0

@@ -13,7 +13,7 @@ from ddbias_llm.core.learner import Array, Flags, Inputs, Output
 
 @dataclass(eq=False)
 class Mirrored(Corrector):
-    """For features that are one side's less the other's.
+    """This is for features that are one side's less the other's.
 
     The `inner` corrector sees each clean pair once, since both orders would count its label twice. It sees the pairs
     that are `backward` turned round: which those are must follow from a pair's sides alone, and not from its label.
@@ -66,7 +66,9 @@ class Mirrored(Corrector):
         return self._signs * self.inner.proxy_effect
 
     def _turned(self, clean: CleanSet) -> CleanSet:
-        backward, self._middle = self.backward(clean.inputs), sum(clean.label_range) / 2
+        """Return the clean set with its backward pairs turned round, and remember which those are."""
+        backward = self.backward(clean.inputs)
+        self._middle = sum(clean.label_range) / 2
         self._signs = np.where(backward, -1.0, 1.0)
         low, high = clean.label_range
         labels = np.where(backward, np.interp(clean.labels, [low, high], [high, low]), clean.labels)
@@ -83,5 +85,6 @@ class Mirrored(Corrector):
         return turned
 
     def _mirrored(self, first: Output, signs: Array) -> Output:
+        """Mirror the first pass and the features of the rows whose sign is -1."""
         features = {name: block * signs[..., None].astype(block.dtype) for name, block in first.features.items()}
         return Output(self._middle + signs * (first.values - self._middle), features)

@@ -5,7 +5,8 @@ import numpy as np
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.learner import Array, Indices, Output
 
-LATER_VIEW_SHARE = 0.15
+LATER_VIEW_SHARE = 0.15  # of a distance, for all views but the first together
+TIE = 1e-9  # the share by which equal distances may differ
 
 
 class Neighbours:
@@ -20,23 +21,28 @@ class Neighbours:
         self._around = _nearest_last(between, count)
         self._members = np.zeros_like(between)  # [batch, example, neighbourhood]
         np.put_along_axis(self._members.mT, self._around, 1, axis=-1)
-        # The same rule for each clean example, as if its group were not there.
-        others = groups[:, None] != groups
-        barred = np.where(others, 0, np.inf)
-        centre = ((between * others) @ self._members / (others @ self._members).clip(min=1) + barred).argmin(-1)
-        around_centre = np.take_along_axis(between, centre[..., None], axis=1) + barred
-        self.held_out = _nearest_last(around_centre, min(count, len(groups) - np.bincount(groups).max()))
+
+        # Each clean example gets a neighbourhood by the same rule as a query, as if its group were not there.
+        in_other_group = groups[:, None] != groups
+        barred = np.where(in_other_group, 0, np.inf)
+        usable_members = (in_other_group @ self._members).clip(min=1)
+        mean_distances = (between * in_other_group) @ self._members / usable_members
+        centre = (mean_distances + barred).argmin(-1)
+        from_centre = np.take_along_axis(between, centre[..., None], axis=1) + barred
+        outside_largest_group = len(groups) - np.bincount(groups).max()
+        self.held_out = _nearest_last(from_centre, min(count, outside_largest_group))
 
     def of(self, queries: Output) -> Indices:
-        """[batch, m, count]"""
+        """Return the examples that each query is shown, as an array [batch, m, count]."""
         distances = self._distances(queries)
         totals = distances @ self._members
         # Neighbourhoods with the same members tie, and the one whose last example is nearest wins.
-        centre = np.where(totals <= totals.min(-1, keepdims=True) * (1 + 1e-9), distances, np.inf).argmin(-1)
+        is_nearest = totals <= totals.min(-1, keepdims=True) * (1 + TIE)
+        centre = np.where(is_nearest, distances, np.inf).argmin(-1)
         return np.take_along_axis(self._around, centre[..., None], axis=1)
 
     def mean(self, residuals: Array) -> Array:
-        """The mean residual around each clean example, without its group, [batch, n]."""
+        """Return the mean residual around each clean example, without its group, as an array [batch, n]."""
         shown = np.take_along_axis(residuals[:, None], self.held_out, axis=-1)
         return shown.sum(-1) / max(shown.shape[-1], 1)
 

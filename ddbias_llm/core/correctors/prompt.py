@@ -42,10 +42,12 @@ class ResidualPrompt(Corrector):
     _held_out: dict[int, Output] = field(default_factory=dict, init=False)  # of each pass, once it has been needed
 
     def fit(self, clean: CleanSet) -> Self:
-        self.clean, inputs, residuals = clean, clean.inputs, clean.residuals
+        self.clean = clean
+        inputs, residuals = clean.inputs, clean.residuals
         self._neighbours = None
         if self.neighbours != "all":
-            self._neighbours, residuals = Neighbours(clean.first, clean.groups, self.neighbours), _bounded(clean)
+            self._neighbours = Neighbours(clean.first, clean.groups, self.neighbours)
+            residuals = _bounded(clean)
         self._targets: list[Array] = []
         self._steps: list[Array] = []
         self._held_out = {}
@@ -128,10 +130,11 @@ class ResidualPrompt(Corrector):
 
 
 def _bounded(clean: CleanSet) -> Array:
+    """Return the residuals with their outliers pulled in, if a solver has looked for those."""
     return clean.residuals if clean.bounded is None else clean.bounded
 
 
 def _best_step(fitted: Array, residuals: Array) -> Array:
-    """The least-squares multiple of a pass's answers, between none and all of them, [batch, 1]."""
+    """Return the least-squares multiple of a pass's answers, between none and all of them, [batch, 1]."""
     power = (fitted**2).sum(1, keepdims=True)
     return np.clip((fitted * residuals).sum(1, keepdims=True) / np.maximum(power, 1e-300), 0, 1)

@@ -14,7 +14,7 @@ from ddbias_llm.core.clean_set import CleanSet
 from ddbias_llm.core.correctors.base import Corrector, Explanation, State
 from ddbias_llm.core.learner import Array, Flags, Inputs, Output
 
-SUSPECT_TRUST = 0.75
+SUSPECT_TRUST = 0.75  # A label that keeps less of its weight than this is named as suspect.
 
 
 class Solver(Corrector):
@@ -24,8 +24,10 @@ class Solver(Corrector):
         self.tuning = tuning or Tuning()
 
     def fit(self, clean: CleanSet) -> Self:
-        models, diagnoses = zip(*(self.fit_problem(clean, n) for n in range(len(clean.labels))), strict=True)
-        self.clean, self._models, self._diagnosis = clean, list(models), Diagnosis(*np.stack(diagnoses, axis=1))
+        fits = [self.fit_problem(clean, problem) for problem in range(len(clean.labels))]
+        self.clean = clean
+        self._models = [model for model, _ in fits]
+        self._diagnosis = Diagnosis(*np.stack([diagnosis for _, diagnosis in fits], axis=1))
         return self
 
     def fit_problem(self, clean: CleanSet, problem: int) -> tuple[AdditiveModel, Diagnosis]:
@@ -41,7 +43,7 @@ class Solver(Corrector):
         return list(dict.fromkeys(name for model in self._models for name in model.names))
 
     def state(self) -> State:
-        """Of a batch of one."""
+        """Only a batch of one problem can be saved."""
         (model,) = self._models
         return {**model.state(), **{f"diagnosis.{name}": part for name, part in self._diagnosis._asdict().items()}}
 
