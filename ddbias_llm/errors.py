@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection
+from importlib.util import find_spec
 from numbers import Integral
 
 
@@ -31,3 +32,16 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def first_line(error: BaseException) -> str:
     """What another library's error says, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+class NeedsFullInstall(InputError, ImportError):
+    """The light install lacks a library for what was asked."""
+
+
+def require(library: str, purpose: str) -> None:
+    """Refuse, with the install that has it, if a library that the light install leaves out is missing."""
+    if find_spec(library) is None:
+        raise NeedsFullInstall(
+            f"{purpose} needs the library {library}, which the light install leaves out. For the full one, run "
+            "`pip uninstall ddbias-llm-lite`, and then `pip install .` in a clone of ddbias-llm."
+        )

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option
 
+from ddbias_llm.errors import require
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "Rate this restaurant review from 1 to 5 stars."
 REVIEWS = Path(__file__).parents[1] / "data" / "demo_reviews.csv"
@@ -57,6 +59,7 @@ def _judge(report: Path) -> None:
 
 
 def _reviews(report: Path) -> None:
+    require("torch", "This demo, unlike `ddbias demo judge`,")
     import numpy as np
     import pandas as pd
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ddbias_llm.cli.options import with_groups
 from ddbias_llm.cli.running import new_app
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError, require, warn
 from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
 from ddbias_llm.yelp.options import BuildOptions, ComparisonOptions
 
@@ -24,6 +24,7 @@ def build(
     options: BuildOptions,
 ) -> None:
     """Score the restaurants' reviews, and write the RPI and ROR tables."""
+    require("tzfpy", "Building the Yelp tasks")
     from ddbias_llm.yelp.build import build as build_tables
 
     report = build_tables(dump, output, options)
@@ -61,6 +62,7 @@ def run(
     training: TrainingOptions,
 ) -> None:
     """Select by location, fine-tune on the rest, debias, and print every method's error. Run it again to resume."""
+    require("torch", "Running the Yelp tasks")
     from ddbias_llm.io.tables.markdown import as_markdown
     from ddbias_llm.yelp.results import as_cells
     from ddbias_llm.yelp.task import load_task, read_by_business

@@ -1,81 +1,108 @@
-"""The report's charts, as images that need no other file."""
+"""Where the marks of the report's charts go, in percent of a chart's size. The template draws them as inline SVG."""
 
-import base64
-import io
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from ddbias_llm.core.intervals import examples_needed
+from ddbias_llm.core.learner import Array
 from ddbias_llm.core.two_passes import Fit
-from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases, Trial, refits
+from ddbias_llm.evaluation.axis import Axis
+from ddbias_llm.evaluation.cases import OURS, Cases, Trial, refits
 
-BEFORE, AFTER = "#D55E00", "#0072B2"
 LEVELS = (0.5, 0.7, 0.8, 0.9, 0.95)
+PERCENT_RANGE = (40, 100)  # that the chart of coverage always shows
+MAX_POINTS = 2000  # Of more rows, a sample is shown.
+
+# The solver is fitted again on parts of the clean set, of so many sizes.
+SUBSET_SIZES = 5
 MIN_GROUPS_TO_SUBSET = 9
-MAX_SUBSET = 240
+SMALLEST_SUBSET = 3  # groups
+LARGEST_SHARE = 0.8  # of the groups
+MAX_SUBSET_ROWS = 240
 
 
-def against_truth(cases: Cases, method: str, label_range: tuple[float, float]) -> str:
-    axes = _axes(xlabel="label", ylabel="prediction")
-    axes.plot(label_range, label_range, color="0.6", linewidth=1)
-    colour = AFTER if method == OURS else BEFORE
-    axes.scatter(cases.labels, cases.predictions[method], s=22, alpha=0.6, color=colour, linewidths=0)
-    return _image(axes)
+class Series(NamedTuple):
+    """Some marks. The template gives each `role` its colour."""
+
+    role: Literal["before", "after", "ideal"]
+    x: Sequence[float] | Array
+    y: Sequence[float] | Array
+    has_dots: bool = True
+    has_line: bool = False
 
 
-def error_by_labels(fit: Fit) -> str | None:
+class Chart(NamedTuple):
+    x_name: str
+    y_name: str
+    across: Axis
+    up: Axis
+    series: Sequence[Series]
+
+    @classmethod
+    def around(cls, x_name: str, y_name: str, *series: Series, y_from: Sequence[float] = ()) -> "Chart":
+        """Make a chart whose axes hold all the series, and the values `y_from`."""
+        across = Axis.around(np.concatenate([one.x for one in series]))
+        up = Axis.around(np.concatenate([y_from, *(one.y for one in series)]))
+        return cls(x_name, y_name, across, up, series)
+
+    def places(self, series: Series) -> list[list[float]]:
+        """Return each mark's place. Heights count from the top, as in SVG."""
+        x, y = self.across(np.asarray(series.x)), 100 - self.up(np.asarray(series.y))
+        return np.column_stack([x, y]).round(1).tolist()
+
+
+def against_truth(cases: Cases, method: str, label_range: tuple[float, float]) -> Chart:
+    """Plot a method's predictions against the labels."""
+    shown = np.random.default_rng(0).permutation(len(cases.labels))[:MAX_POINTS]
+    dots = Series("after" if method == OURS else "before", cases.labels[shown], cases.predictions[method][shown])
+    return Chart.around("label", "prediction", _diagonal(label_range), dots)
+
+
+def error_by_labels(fit: Fit) -> Chart | None:
+    """Plot the solver's error against the number of labels that it is fitted on, if there are enough to split."""
     largest = _largest_subset(fit)
     if largest is None:
         return None
-    sizes = np.unique(np.linspace(3, largest, 5).round().astype(int))
-    errors = [np.mean([np.abs(one.values - one.labels).mean() for one in refits(fit, size)]) for size in sizes]
-    first = np.abs(fit.clean.labels - fit.corrector.proxy_effect - fit.clean.first.values).mean()
-    axes = _axes(xlabel="labels used", ylabel="mean absolute error", ylim=(0, 1.15 * max(first, *errors, 1e-9)))
-    axes.axhline(first, color=BEFORE, linestyle="--", label=FIRST_PASS)
-    rows_each = len(fit.clean.groups) / fit.clean.group_count
-    axes.plot(sizes * rows_each, errors, "o-", color=AFTER, label="corrected")
-    axes.legend(frameon=False, loc="lower left")
-    return _image(axes)
+    sizes = np.unique(np.linspace(SMALLEST_SUBSET, largest, SUBSET_SIZES).round().astype(int))
+    errors = [np.mean([np.abs(trial.values - trial.labels).mean() for trial in refits(fit, size)]) for size in sizes]
+    labels_used = sizes * len(fit.clean.groups) / fit.clean.group_count
+    uncorrected = np.abs(fit.clean.residuals - fit.corrector.proxy_effect).mean()
+    before = Series("before", labels_used[[0, -1]], [uncorrected, uncorrected], has_dots=False, has_line=True)
+    after = Series("after", labels_used, np.array(errors), has_line=True)
+    return Chart.around("labels used", "mean absolute error", before, after, y_from=[0])
 
 
-def coverage(fit: Fit, cases: Cases) -> str | None:
-    """On the test set, or else on rows left out of refits: on the clean set itself it is exact by construction."""
-    trials: list[Trial] = [Trial(fit, cases.first, cases.predictions[OURS][None], cases.labels[None])]
+def coverage(fit: Fit, cases: Cases) -> Chart | None:
+    """Plot how often intervals hold, on the test set or else on rows left out of refits.
+
+    On the clean set itself that would be exact by construction.
+    """
+    trials = [Trial(fit, cases.first, cases.predictions[OURS][None], cases.labels[None])]
     if cases.cross_fitted:
         size = _largest_subset(fit)
         trials = list(refits(fit, size)) if size else []
     levels = [level for level in LEVELS if trials and examples_needed(level) <= trials[0].fit.clean.labels.size]
     if not levels:
         return None
+    covered = [np.mean([_covered_share(trial, level) for trial in trials]) for level in levels]
+    measured = Series("after", 100 * np.array(levels), 100 * np.array(covered), has_line=True)
+    return Chart.around("the interval's level (%)", "labels inside it (%)", _diagonal(PERCENT_RANGE), measured)
 
-    def covered(level: float) -> Any:
-        bounds = ((*one.fit.interval(one.first, one.values, level), one.labels) for one in trials)
-        return np.mean([np.mean((lower <= labels) & (labels <= upper)) for lower, upper, labels in bounds])
 
-    axes = _axes(xlabel="the interval's level (%)", ylabel="labels inside it (%)")
-    axes.plot([40, 100], [40, 100], color="0.6", linewidth=1)
-    axes.plot(100 * np.array(levels), [100 * covered(level) for level in levels], "o-", color=AFTER)
-    return _image(axes)
+def _covered_share(trial: Trial, level: float) -> float:
+    lower, upper = trial.fit.interval(trial.first, trial.values, level)
+    return float(np.mean((lower <= trial.labels) & (trial.labels <= upper)))
+
+
+def _diagonal(ends: tuple[float, float]) -> Series:
+    return Series("ideal", ends, ends, has_dots=False, has_line=True)
 
 
 def _largest_subset(fit: Fit) -> int | None:
+    """Return the most groups to fit again on, or None if there are too few to split."""
     groups = fit.clean.group_count
     if groups < MIN_GROUPS_TO_SUBSET:
         return None
-    return min(round(0.8 * groups), MAX_SUBSET * groups // len(fit.clean.groups)) or None
-
-
-def _axes(**settings: Any) -> Axes:
-    axes = Figure(figsize=(4.2, 3.3), layout="constrained").subplots()
-    axes.set(**settings)
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
-def _image(axes: Axes) -> str:
-    assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(buffer := io.BytesIO(), format="png", dpi=200)
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return min(round(LARGEST_SHARE * groups), MAX_SUBSET_ROWS * groups // len(fit.clean.groups)) or None

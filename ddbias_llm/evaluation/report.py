@@ -8,6 +8,7 @@ import numpy as np
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.rows import Rows
+from ddbias_llm.evaluation import charts
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
 from ddbias_llm.evaluation.pages import decimal_places, write_page
 
@@ -15,8 +16,6 @@ CORRECTIONS_SHOWN, EXAMPLES_SHOWN = 5, 3
 
 
 def write_report(path: Path, summary: dict[str, Any], fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> None:
-    from ddbias_llm.evaluation import charts  # matplotlib takes a while to import
-
     places = decimal_places(fit.clean.label_range)
     sizes = [abs(group[when]) for group in (summary["groups"] or {}).values() for when in ("before", "after")]
     write_page(

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.rows import Rows
-from ddbias_llm.errors import InputError, first_line
+from ddbias_llm.errors import InputError, first_line, require
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.models.backend import ROUNDING
 from ddbias_llm.models.served.embedder import ServedEmbedder
@@ -36,6 +36,7 @@ class Embedder(Featurizer):
 def load_embedder(source: Any, device: Any = None, mean_pooling: bool = False, revision: str | None = None) -> Embedder:
     """From a sentence encoder's name, a server, an object with `encode`, or a function of a list of texts."""
     if isinstance(source, str | os.PathLike):
+        require("sentence_transformers", "A local encoder of texts")
         from ddbias_llm.features.encoder import SentenceEncoder
 
         return Embedder(SentenceEncoder(os.fspath(source), device, mean_pooling, revision))

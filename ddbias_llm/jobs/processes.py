@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
-from ddbias_llm.errors import InputError
+from ddbias_llm.errors import InputError, require
 from ddbias_llm.io.files import is_stream
 
 Value = TypeVar("Value")
@@ -27,6 +27,7 @@ class Processes:
         if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
             yield cls()
             return
+        require("accelerate", "A run on several processes")
         from accelerate import PartialState
         from accelerate.utils import is_cuda_available
 

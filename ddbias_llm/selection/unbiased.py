@@ -14,7 +14,7 @@ from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.data.examples import MAX_CLEAN_EXAMPLES
 from ddbias_llm.data.proxy import Proxy, finite_numbers
 from ddbias_llm.data.rows import Rows, as_items, as_rows, check_filled
-from ddbias_llm.errors import InputError, check_count
+from ddbias_llm.errors import InputError, check_count, require
 from ddbias_llm.models.language_model import PromptedModel
 from ddbias_llm.models.prompts.settings import DEFAULT_SCALE, PromptSettings
 from ddbias_llm.selection.selector import SAMPLE_ROWS, Selection, select
@@ -81,6 +81,7 @@ def _represent(table: pd.DataFrame, model: Any, seed: int) -> Array:
 
 def _embedding(model: Any) -> tuple[tuple[str, ...], Callable[[Rows], Array]]:
     """The fields that a row must have, and the function from rows to vectors."""
+    require("sentence_transformers", "A local encoder of texts")
     from ddbias_llm.features.encoder import SentenceEncoder
     from ddbias_llm.models.local.loading import is_causal, load_model
 

@@ -3,7 +3,10 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.allowed_warnings import allowing
 from tests.evaluation.test_evaluation import fitted, judged
+
+pytestmark = allowing("one group", "narrow labels")
 
 HOSTILE = "<script>document.title = 'run'</script><img src=http://127.0.0.1:9/x> {{ 7 * 7 }} " + "w" * 150
 
@@ -30,12 +33,12 @@ def test_the_page_in_a_browser(report):
         assert page.title() == "DDbias report: helps"
         assert HOSTILE in page.inner_text("article")
         assert page.locator("script").count() == 0
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+        assert [chart.bounding_box()["height"] > 100 for chart in page.locator("svg.chart").all()] == [True] * 4
+        assert page.locator("svg.chart").first.locator("circle").count() == 60
         assert {url for url in requests if not url.startswith("data:")} == {report.as_uri()}
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("n", "charts"), [(1, 2), (4, 2), (20, 4)])
 def test_any_clean_set_gets_a_page(tmp_path, n, charts):
     fitted(n, 1).evaluate().save_report(tmp_path / "report.html")
-    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == charts
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count('<svg class="chart"') == charts

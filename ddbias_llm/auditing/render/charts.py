@@ -1,8 +1,7 @@
 """Where the marks of an audit's charts go, in percent of a chart's size. The template draws them as inline SVG."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,49 +10,12 @@ from ddbias_llm.auditing.render.sentences import say
 from ddbias_llm.auditing.render.wording import Wording
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.evaluation.axis import Axis
 
 MAX_POINTS = 300
 MAX_CATEGORIES = 3  # A trait with more values is an amount.
-MARGIN = 0.06  # of an axis, on either side
 JITTER = 0.25  # of a category's width, on either side
 HALF_LINE = 0.3  # of a category's width: how far the line reaches where there is only one
-MAX_TICK_STEPS = 4.9  # that an axis spans, so that it has at most five ticks
-ROUND_STEPS = np.array([1, 2, 5, 10])
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A range of values. Call it with a value to get its place, in percent of the axis.
-
-    >>> axis = Axis.around([1.2, None, 4.6])
-    >>> axis.ticks, float(axis(2.9))
-    ([1.0, 2.0, 3.0, 4.0], 50.0)
-    """
-
-    low: float
-    high: float
-
-    @classmethod
-    def around(cls, values: Any, least: float = 0) -> Self:
-        """Make an axis that spans the `values` with a margin, and is no shorter than `least`."""
-        values = np.asarray(values, float)
-        low, high = np.nanmin(values), np.nanmax(values)
-        margin = max(MARGIN * (high - low), (least - (high - low)) / 2)
-        if margin <= 1e-9 * max(abs(high), 1):  # The values are all equal.
-            margin = 0.5
-        return cls(float(low - margin), float(high + margin))
-
-    def __call__(self, values: Any) -> Any:
-        return np.round(100 * (values - self.low) / (self.high - self.low), 1)
-
-    @property
-    def ticks(self) -> list[float]:
-        """Two to five round values."""
-        least_step = (self.high - self.low) / MAX_TICK_STEPS
-        steps = 10 ** np.floor(np.log10(least_step)) * ROUND_STEPS
-        step = steps[steps >= least_step][0]
-        counts = np.arange(np.ceil(self.low / step), np.floor(self.high / step) + 1)
-        return [round(float(step * count), 12) for count in counts]
 
 
 class BiasPlot(NamedTuple):

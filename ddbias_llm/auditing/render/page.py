@@ -15,12 +15,13 @@ from ddbias_llm.auditing.analyses.ranking import rank_systems
 from ddbias_llm.auditing.analyses.raters import compare_raters
 from ddbias_llm.auditing.labelling.sampler import Queue
 from ddbias_llm.auditing.render.attributes import Drift
-from ddbias_llm.auditing.render.charts import MAX_POINTS, Axis, bias_plot
+from ddbias_llm.auditing.render.charts import MAX_POINTS, bias_plot
 from ddbias_llm.auditing.render.sentences import say
 from ddbias_llm.auditing.render.wording import Wording
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.core.learner import Indices
+from ddbias_llm.evaluation.axis import Axis
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
 from ddbias_llm.evaluation.pages import write_page
 

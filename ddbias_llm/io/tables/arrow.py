@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.errors import InputError, first_line
+from ddbias_llm.errors import InputError, first_line, require
 from ddbias_llm.io.tables.cells import flattened
 from ddbias_llm.io.tables.names import PARQUET
 from ddbias_llm.io.tables.originals import Originals
@@ -57,6 +57,7 @@ def open_dataset(path: Path) -> TableFile:
     """A folder of Parquet files, one that `save_to_disk` wrote, or hf:NAME[:SPLIT[:CONFIGURATION]]."""
     if path.is_dir() and not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
         return open_parquet(path, _parts_in(path))
+    require("datasets", "A data set in the format of Hugging Face")
     import datasets
 
     try:
@@ -83,6 +84,7 @@ def write_parquet(parts: Parts, originals: Originals | None, file: BinaryIO) -> 
 
 
 def write_dataset(parts: Parts, originals: Originals | None, path: Path) -> None:
+    require("datasets", "A data set in the format of Hugging Face")
     import datasets
 
     schema = _schema(parts, originals)

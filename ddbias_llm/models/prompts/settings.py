@@ -14,7 +14,7 @@ from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.choices import Choices
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.scale import Scale, check_range
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError, require, warn
 from ddbias_llm.models.prompts.wording import Wording, escape
 
 DEFAULT_SCALE = (1, 5)
@@ -130,6 +130,7 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
     """A file of a model folder or Hub repository, if it has one."""
     if Path(name).is_dir():
         return path if (path := Path(name, filename)).is_file() else None
+    require("huggingface_hub", "A model from the Hub")
     from huggingface_hub import hf_hub_download  # slow to import, and most work without a model never gets here
 
     try:

@@ -59,8 +59,9 @@ class ServedQuestioner(Prompts):
         has_states = features and self.weighs and self._server.has_states
 
         def answer(place: tuple[int, int]) -> Answers:
-            job = jobs[place[0]]
-            query = job.queries[place[1]]
+            number, index = place
+            job = jobs[number]
+            query = job.queries[index]
             reading, was_shortened = self._sending(job.context, query, self._read_unless_filtered)
             states: dict[str, Array] = {}
             if has_states:
@@ -68,7 +69,8 @@ class ServedQuestioner(Prompts):
                 was_shortened |= shortened_for_state
             elif features and self.weighs:  # Without hidden states, the number is all that tells two texts apart.
                 states["hidden"] = np.c_[reading.value]
-            return Answers.of_one(*place, reading, **states)._replace(shortened=[query] if was_shortened else [])
+            answers = Answers.of_one(number, index, reading, **states)
+            return answers._replace(shortened=[query] if was_shortened else [])
 
         return self._api.client.each(answer, places)
 
