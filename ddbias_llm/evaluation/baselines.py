@@ -1,17 +1,22 @@
-"""The simple rivals. Each maps the clean examples' first pass and labels [n] to predictions for queries [m]."""
+"""The simple rivals. Each maps the clean examples' first pass and labels [n] to predictions for queries [m].
+
+They give what scikit-learn's estimators give. Those are not used, because their checks take several times as long as
+such small fits, and one is made for each held-out group.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.isotonic import IsotonicRegression
-from sklearn.linear_model import RidgeCV
-from sklearn.neighbors import KNeighborsRegressor
+from scipy.optimize import isotonic_regression
 
 from ddbias_llm.core.learner import Array, Indices, Output
 from ddbias_llm.data.rows import Rows
 
 NEIGHBOURS = 8
+PENALTIES = np.logspace(-3, 3, 13)  # times the features' total variance
+MIN_LABELS_FOR_RIDGE = 3
+ROWS_AT_ONCE = 512
 
 
 class Seen(NamedTuple):
@@ -59,25 +64,53 @@ def affine_with_length(clean: Seen, labels: Array, queries: Seen) -> Array:
 
 
 def isotonic(clean: Seen, labels: Array, queries: Seen) -> Array:
-    return IsotonicRegression(out_of_bounds="clip").fit(clean.values, labels).predict(queries.values)
+    """Fit the best rising function of the first pass, which is straight between the examples and level beyond them."""
+    values, value_of, counts = np.unique(clean.values, return_inverse=True, return_counts=True)
+    mean_labels = np.bincount(value_of, labels) / counts
+    return np.interp(queries.values, values, isotonic_regression(mean_labels, weights=counts).x)
 
 
 def neighbour_mean(clean: Seen, labels: Array, queries: Seen) -> Array:
-    nearest = KNeighborsRegressor(min(NEIGHBOURS, len(labels)), algorithm="brute")
-    return queries.values + nearest.fit(clean.features, labels - clean.values).predict(queries.features)
+    """Add the mean residual of the examples whose features are nearest."""
+    known = clean.features.astype(float)
+    residuals, squared_lengths = labels - clean.values, np.vecdot(known, known)
+    corrections = []
+    for part in np.array_split(queries.features, 1 + len(queries.values) // ROWS_AT_ONCE):
+        ordering = squared_lengths - 2 * part @ known.T  # the squared distance, less the query's own squared length
+        corrections.append(residuals[np.argsort(ordering, kind="stable")[:, :NEIGHBOURS]].mean(1))
+    return queries.values + np.concatenate(corrections)
 
 
 def ridge(clean: Seen, labels: Array, queries: Seen) -> Array:
-    """On the labels, with no use of the first pass; the penalty is chosen by leave-one-out error."""
-    if len(labels) < 3:
+    """Regress the labels on the features, without the first pass. The penalty has the least leave-one-out error.
+
+    That error has a closed form for all penalties (Rifkin and Lippert 2007, "Notes on regularized least squares").
+    """
+    if len(labels) < MIN_LABELS_FOR_RIDGE:
         return median(clean, labels, queries)
-    features = clean.features.astype(float)
-    penalties = max(features.var(0).sum(), 1e-12) * np.logspace(-3, 3, 13)
-    return RidgeCV(penalties).fit(features, labels).predict(queries.features)
+    centre = clean.features.mean(0, dtype=float)
+    features, centred_labels = clean.features - centre, labels - labels.mean()
+    variances, components = _principal_components(features)
+    penalties = max(variances.sum() / len(labels), 1e-12) * PENALTIES
+    kept = variances / (variances + penalties[:, None])  # [penalties, components]
+    projections = centred_labels @ components
+    leverages = 1 / len(labels) + kept @ components.T**2
+    left_out_errors = (centred_labels - (kept * projections) @ components.T) / (1 - leverages)
+    penalty = penalties[np.argmin((left_out_errors**2).sum(1))]
+    coefficients = components @ (projections / (variances + penalty)) @ features
+    return labels.mean() + queries.features @ coefficients - centre @ coefficients
+
+
+def _principal_components(centred: Array) -> tuple[Array, Array]:
+    """Return the squared singular values above zero and their left vectors, by way of the smaller Gram matrix."""
+    is_wide = centred.shape[0] <= centred.shape[1]
+    values, vectors = np.linalg.eigh(centred @ centred.T if is_wide else centred.T @ centred)
+    real = values > 1e-12 * values.max()
+    values, vectors = values[real], vectors[:, real]
+    return values, vectors if is_wide else centred @ vectors / np.sqrt(values)
 
 
 def _least_squares(known: Array, labels: Array, new: Array) -> Array:
-    """scikit-learn's checks take longer than such a fit, and one is made for each held-out group."""
     known, new = known - known[0], new - known[0]  # so that a constant column is exactly zero
     centre = known.mean(0)
     return labels.mean() + (new - centre) @ np.linalg.lstsq(known - centre, labels - labels.mean(), rcond=1e-6)[0]

@@ -1,5 +1,6 @@
 """An evaluation's findings in words."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,11 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, o
             "Add labels from the rest of it, or set the range that labels really take."
         )
     first, ours = errors.loc[FIRST_PASS], errors.loc[OURS, "error"]
+    # Labels that are all one group give no interval.
+    interval = f" (90% interval {first['lower']:.2g} to {first['upper']:.2g})" if math.isfinite(first["lower"]) else ""
     figures = (
-        f"the {measure} goes from {first['error']:.3g} to {ours:.3g}, a gain of {first['gain']:.2g} "
-        f"(90% interval {first['lower']:.2g} to {first['upper']:.2g}), on {labels} labels."
+        f"the {measure} goes from {first['error']:.3g} to {ours:.3g}, a gain of {first['gain']:.2g}{interval}, "
+        f"on {labels} labels."
     )
     opening = {
         "helps": "The correction helps",
