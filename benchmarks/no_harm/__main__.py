@@ -19,6 +19,7 @@ from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.io.tables.markdown import as_markdown
 from ddbias_llm.yelp.methods import Methods
+from ddbias_llm.yelp.options import ComparisonOptions
 from ddbias_llm.yelp.run import biased_model
 from ddbias_llm.yelp.task import TASKS, load_task
 
@@ -50,7 +51,8 @@ def main(
     if yelp:
         for name in TASKS:
             task = load_task(name, yelp)
-            methods = Methods(task, biased_model(task, model, yelp, training), yelp / "cache", task.test, clean_sets=1)
+            tuned = biased_model(task, model, yelp, training)
+            methods = Methods(task, tuned, yelp / "cache", ComparisonOptions(clean_sets=1))
             cases.append(list(yelp_case(task, methods, draws)))
     table = growth_table(pd.DataFrame([record for case in cases for record in case]))
     page = PAGE.substitute(sizes=", ".join(map(str, SIZES)), draws=draws, table=as_markdown(table))

@@ -78,11 +78,11 @@ def half_stars(rng: Generator, rows: int) -> tuple[Array, Array]:
     return 2.5 + 2 * share, 2.5 + rng.binomial(4, share) / 2
 
 
-def yes_or_no(*beta: float) -> Draw:
+def yes_or_no(a: float, b: float) -> Draw:
     """Labels of 0 or 1, whose probabilities follow the beta distribution with these two parameters."""
 
     def draw(rng: Generator, rows: int) -> tuple[Array, Array]:
-        chance = rng.beta(*beta, size=rows)
+        chance = rng.beta(a, b, rows)
         return chance, 1.0 * (rng.random(rows) < chance)
 
     return draw

@@ -21,12 +21,12 @@ from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.progress import progress
 from ddbias_llm.yelp.aspects import SCORES
 from ddbias_llm.yelp.clean_sets import random_sets, selected_sets
+from ddbias_llm.yelp.options import ComparisonOptions
 from ddbias_llm.yelp.results import REFERENCE
 from ddbias_llm.yelp.task import LOCATION, SIZES, YelpTask
 
 COMMON_CATEGORIES = 50
-PROMPTED_SETS = 3  # A method that runs the model again for each clean set gets only the first few.
-LITERAL = {"first_pass": "context", "second_pass": "prompt", "neighbours": "all"}
+LITERAL: dict[str, Any] = {"first_pass": "context", "second_pass": "prompt", "neighbours": "all"}
 
 Predictions = Iterator[tuple[str, pd.DataFrame]]  # each method's name, and its table [queries, clean sets]
 Predict = Callable[[pd.DataFrame, pd.DataFrame], Array]  # from a clean set and the queries
@@ -35,11 +35,12 @@ Predict = Callable[[pd.DataFrame, pd.DataFrame], Array]  # from a clean set and 
 class Methods:
     """A fine-tuned model on a task. What the model answers is kept in the `cache` folder."""
 
-    def __init__(self, task: YelpTask, model: str, cache: Path, queries: pd.DataFrame, clean_sets: int) -> None:
-        self._task, self._queries = task, queries
+    def __init__(self, task: YelpTask, model: str, cache: Path, options: ComparisonOptions) -> None:
+        self._task, self._queries = task, task.test[: options.test_rows]
         self._settings = PromptSettings.recorded(model)
         self._model = CachedModel(model, self._settings, self._rows(task.unseen).texts, cache)
-        self._selected = selected_sets(task, clean_sets)
+        self._selected = selected_sets(task, options.clean_sets)
+        self._prompted = self._selected[: options.prompted_sets]  # for methods that run the model again
 
     def without_clean_set(self) -> Predictions:
         """The model as it is, and the regressions that learn from all training rows."""
@@ -56,7 +57,7 @@ class Methods:
 
     def ddbias(self) -> Predictions:
         """The solver with each number of examples, and the residual prompt beside it."""
-        most, prompted = SIZES[-1], self._selected[:PROMPTED_SETS]
+        most, prompted = SIZES[-1], self._prompted
         for size in SIZES:
             yield self._on_each(f"DDbias {size}", self._selected, self.corrected, size)
         for size in SIZES:
@@ -69,7 +70,7 @@ class Methods:
 
     def literal_ddbias(self) -> Predictions:
         """The paper's form with each number of examples, and the solver beside it."""
-        prompted = self._selected[:PROMPTED_SETS]
+        prompted = self._prompted
         for size in SIZES:
             yield self._on_each(f"DDbias {size}, literal", prompted, partial(self.corrected, **LITERAL), size)
         yield self._on_each(f"DDbias {SIZES[-1]}, the solver on those sets", prompted, self.corrected)
@@ -81,7 +82,7 @@ class Methods:
                 yield self._on_each(f"{name}, {SIZES[-1]}", self._selected, partial(self._recalibrated, baseline))
         yield self._on_each(f"ridge on the ten scores, {SIZES[-1]}", self._selected, self._ridge_on_scores)
 
-    def corrected(self, clean: pd.DataFrame, queries: pd.DataFrame, adjusted: bool = False, **options: Any) -> Array:
+    def corrected(self, clean: pd.DataFrame, queries: pd.DataFrame, *, adjusted: bool = False, **options: Any) -> Array:
         """Fit a pipeline with these `options` on a clean set, and predict the queries."""
         pipe = DDbiasPipeline(self._model, **asdict(self._settings), **options)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table is the judge here.

@@ -31,9 +31,8 @@ class ComparisonOptions:
     literal: Annotated[
         bool, Option(help="The paper's form: clean examples in the first pass, and all in the residual prompt.")
     ] = False
-    clean_sets: Annotated[
-        int, Option(min=1, max=1000, help="How many to try. Methods that run the model again get the first three.")
-    ] = 20
+    clean_sets: Annotated[int, Option(min=1, max=1000, help="How many to try.")] = 20
+    prompted_sets: Annotated[int, Option(min=1, help="How many of those a method gets that runs the model again.")] = 3
     test_rows: Annotated[
         int | None, Option(min=20, help="Score only so many random test restaurants, to save time. By default all.")
     ] = None

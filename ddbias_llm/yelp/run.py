@@ -43,6 +43,6 @@ def compare(
     targets = {"test": task.test["label"], "balanced test": task.balanced["label"]}
     if truth is not None:
         targets["truth"] = truth
-    methods = Methods(task, model, folder / "cache", task.test[: options.test_rows], options.clean_sets)
+    methods = Methods(task, model, folder / "cache", options)
     ddbias = methods.literal_ddbias() if options.literal else methods.ddbias()
     return summarise(dict(chain(methods.without_clean_set(), ddbias, methods.baselines())), targets)
