@@ -1,5 +1,6 @@
 import gc
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,8 @@ def ddbias(monkeypatch, capsys):
     def call(*arguments):
         monkeypatch.setattr("sys.argv", ["ddbias", *map(str, arguments)])
         capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
+        # As in a process of its own, warnings are printed and do not stop the command.
+        with warnings.catch_warnings(action="default", category=UserWarning), pytest.raises(SystemExit) as stop:
             main()
         return stop.value.code, *capsys.readouterr()
 

@@ -1,7 +1,6 @@
 """Answers that are words, and scores and labels that are replies."""
 
 import io
-import warnings
 from string import capwords
 
 import numpy as np
@@ -12,8 +11,9 @@ import torch
 from ddbias_llm import DDbiasPipeline, Prompt
 from ddbias_llm.errors import InputError
 from tests import judged, tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no examples", "unread")
 
 WORDS = ["Yes" if label > 3 else "NO" for label in tiny.LABELS]
 GRADES = {"poor": 1, "fair": 2, "good": 4}
@@ -141,7 +141,6 @@ def test_a_pattern_on_the_command_line_is_saved_with_the_fit(ddbias, tmp_path):
     options = "--choices", "poor=1,fair=2,good=4", "--score-pattern", r"=> (\w+)", "--score-column", "judge"
     status, _, errors = ddbias("fit", "--clean", clean, *options, "--save", tmp_path / "fit")
     assert status == 0, errors
-    warnings.simplefilter("default")
     _, output, errors = ddbias("predict", "--fitted", tmp_path / "fit", "--input", clean, "--score-column", "judge")
     np.testing.assert_array_equal(pd.read_csv(io.StringIO(output))["first_pass"], [*([1, 2, 4] * 4)[:-1], np.nan])
     assert "1 of 12 rows is unread" in errors

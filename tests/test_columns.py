@@ -11,9 +11,10 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline, InputError
 from tests import judged, tiny
+from tests.allowed_warnings import allowing
 from tests.judged import every_column, pipeline, rmse
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
+pytestmark = allowing("low mass", "no examples", "far text")
 
 ROWS = judged.table(150)
 CLEAN, NEW, JUDGES = ROWS[:50], ROWS[50:], ["judge", "second", "third"]

@@ -5,10 +5,11 @@ from sklearn.exceptions import NotFittedError
 
 from ddbias_llm import DDbiasPipeline
 from tests import judged, tiny
+from tests.allowed_warnings import allowing
 from tests.format_1 import FOLDER, count_letters
 from tests.judged import every_column, pipeline
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "suspect label", "far text", "empty text")
 
 CLEAN, NEW = judged.table(40), judged.table(60, seed=1)
 

@@ -5,14 +5,14 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
-import pytest
 import torch
 
 from ddbias_llm import DDbiasPipeline
 from tests import tiny
+from tests.allowed_warnings import allowing
 from tests.evaluation.test_evaluation import fitted
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "suspect label")
 
 CLEAN, NEW = (tiny.TEXTS[:12], tiny.LABELS[:12]), tiny.TEXTS[40:44]
 

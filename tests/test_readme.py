@@ -52,7 +52,6 @@ def test_every_example_is_tested_here_or_is_a_command_of_ci():
     assert with_examples == {"ddbias-llm", "Fine-tune a model", "Check the theory", "Audit a judge"}
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_the_opening_example_has_five_lines_and_ranks_its_reviews():
     (example,) = examples("ddbias-llm", "python")
     assert len([line for line in example.splitlines() if line]) == 5

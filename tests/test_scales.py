@@ -10,6 +10,7 @@ import pytest
 from benchmarks.verdicts import evaluate_without_baselines
 from ddbias_llm import DDbiasPipeline, InputError, audit
 from tests import judged
+from tests.allowed_warnings import allowing
 from tests.judged import pipeline
 
 TEXTS = judged.texts(np.random.default_rng(0), 400)
@@ -26,7 +27,6 @@ def narrow_fit(low, high):
     return pipeline().fit(TEXTS[:60], labels[:60], scores=scores[:60]), scores[60:]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("span", [(3, 4.5), (3.8, 4.6), (2, 3.4)])
 def test_labels_as_narrow_as_the_queries_get_a_verdict_and_no_warning(span):
     pipe, scores = narrow_fit(*span)
@@ -50,7 +50,7 @@ def test_labels_picked_from_one_end_get_no_verdict():
     assert pipe.evaluate().verdict == "cannot tell"
 
 
-@pytest.mark.filterwarnings("ignore:The clean labels span only")
+@allowing("narrow labels", "suspect label")
 @pytest.mark.parametrize("end", [1, -1], ids=["top", "bottom"])
 def test_picked_labels_seldom_make_a_fair_judge_look_biased(end):
     verdicts = []
@@ -95,7 +95,7 @@ UNITS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The first judge has no score")
+@allowing("stand-in")
 @pytest.mark.parametrize("units", UNITS)
 def test_a_further_judge_stands_in_on_the_first_ones_scale_also_after_saving(units, tmp_path):
     table = two_judges(UNITS[units])
@@ -154,7 +154,6 @@ def test_later_scores_on_another_scale_are_named_too():
         pipe.predict(TEXTS[:60], scores=LABELS / 5.1)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_the_right_flags_and_a_judge_that_mostly_passes_draw_no_warning():
     pipe = pipeline(scale=(0, 1), label_range=(1, 5)).fit(TEXTS[:60], LABELS, scores=(LABELS - 1) / 4)
     assert pipe.evaluate().verdict != "helps"

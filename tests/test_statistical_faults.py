@@ -11,12 +11,15 @@ from sklearn.metrics import mean_absolute_error, r2_score
 from sklearn.model_selection import GroupKFold, KFold, cross_val_score
 
 from ddbias_llm import DDbiasPipeline
+from ddbias_llm.core.mean import powered_mean
 from tests import judged
+from tests.allowed_warnings import allowing
 from tests.judged import pipeline, rmse
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
+pytestmark = allowing("copies", "suspect label", "far text")
 
 NEW = 300
+COVERAGE_DRAWS = 150  # A true coverage of 82% then stays under 86% nine times in ten.
 TEXTS = judged.texts(np.random.default_rng(0), 5000)
 
 
@@ -75,12 +78,22 @@ def test_the_first_sentence_says_when_a_baseline_is_far_ahead():
     assert evaluation.sentence.startswith("A simple baseline, clean median, is clearly better")
 
 
+def mean_coverage(draw, clean, truth, step=0):
+    """Of the estimator behind `estimate_mean`, on arrays, where many draws cost little."""
+    held = []
+    for seed in range(1000):
+        scores, labels = draw(np.random.default_rng(seed), range(clean + NEW))
+        estimate = powered_mean(scores[clean:], scores[:clean], labels[:clean], np.arange(clean), 0.9, step)
+        held.append(estimate.lower <= truth <= estimate.upper)
+    return np.mean(held)
+
+
 def test_the_mean_allows_for_errors_that_no_label_has_shown():
     def draw(rng, texts):
         labels = 1.0 * (rng.random(len(texts)) < 0.5)
         return np.where(rng.random(len(texts)) < 0.97, labels, 1 - labels), labels
 
-    assert np.mean([one.covers_the_mean() for one in trials(draw, 30, 20, (0, 1))]) >= 0.85
+    assert mean_coverage(draw, 30, truth=0.5, step=1) >= 0.87
     labels = np.arange(330) % 2
     flawless = pipeline(scale=(0, 1)).fit(TEXTS[:30], labels[:30], scores=labels[:30])
     estimate = flawless.estimate_mean(TEXTS[30:330], scores=labels[30:])
@@ -94,8 +107,8 @@ def test_a_stock_answer_keeps_its_weight_in_the_mean():
         texts[stock] = "I cannot help"
         return np.where(stock, 3.5, scores), labels.clip(1, 5)
 
-    done = list(trials(draw, 60, 15))
-    assert np.mean([one.covers_the_mean() for one in done]) >= 0.75
+    done = list(trials(draw, 60, COVERAGE_DRAWS))
+    assert np.mean([one.covers_the_mean() for one in done]) >= 0.86
     stock = [one.pipe.predict(["I cannot help"], scores=[3.5]) for one in done]
     assert np.mean(stock) == pytest.approx(4 / 3, abs=0.2)
 
@@ -105,7 +118,11 @@ def test_the_mean_of_labels_with_a_long_tail_is_covered():
         scores = np.exp(rng.normal(4, 0.5, len(texts)))
         return scores, (scores * np.exp(rng.normal(0, 1, len(texts)))).clip(0, 5000)
 
-    assert np.mean([one.covers_the_mean() for one in trials(draw, 60, 40, (0, 5000))]) >= 0.87
+    truth = np.exp(4 + (0.5**2 + 1) / 2)
+    assert mean_coverage(draw, 60, truth) >= 0.86
+    estimates = [one.pipe.estimate_mean(one.texts, scores=one.scores) for one in trials(draw, 60, 10, (0, 5000))]
+    mean, lower, upper = np.mean(estimates, axis=0)
+    assert lower < truth < upper and upper - mean > 1.5 * (mean - lower)
 
 
 @pytest.mark.parametrize("column", ["scores", "context", "covariates"])

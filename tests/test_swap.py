@@ -9,9 +9,10 @@ import pytest
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
 from tests import judged
+from tests.allowed_warnings import allowing
 from tests.format_1 import count_letters
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no examples", "few examples", "far text")
 
 SIDES = {"choices": ["A", "tie", "B"], "swap": ("a", "b")}
 ASKED = {"instruction": "{question}\nA: {a}\nB: {b}\nA or B?", **SIDES}

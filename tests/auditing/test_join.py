@@ -11,7 +11,7 @@ from ddbias_llm.auditing.labelling.join import join_labels
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import read_table, write_table
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:A spreadsheet may run")
+pytestmark = pytest.mark.filterwarnings("ignore:A spreadsheet may run")
 
 TEXTS = ["Yes", "Yes", "Yes", "=1+1", "-so-so", "two\r\nlines", "4.0", "café\x01"]
 SHEET = pd.DataFrame(

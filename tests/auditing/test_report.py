@@ -10,10 +10,13 @@ from playwright.sync_api import sync_playwright
 
 from ddbias_llm import audit
 from ddbias_llm.auditing.render.charts import MAX_POINTS
+from tests.allowed_warnings import allowing
 from tests.evaluation.test_report import HOSTILE
 from tests.judged import texts
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing(
+    "few examples", "one group", "copies", "suspect label", "narrow labels", "unread", "no score", "few labels"
+)
 
 NAMES = ["$a$ <b>`c`", "通义千问 🚀", HOSTILE]
 

@@ -60,7 +60,6 @@ def test_a_file_that_is_no_zip(tmp_path):
         cebab.load_split("dev", tmp_path / "page.zip")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
 def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(protocol, "PROMPT_DRAWS", 1)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import audit
-from tests.auditing.test_audit import OPTIONS, table
+from tests.auditing.sheets import OPTIONS, table
 
 FLAGS = ["--scale", 1, 5, "--system-column", "system"]
 

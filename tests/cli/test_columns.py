@@ -13,8 +13,6 @@ from ddbias_llm.jobs import job
 from tests import judged
 from tests.judged import every_column
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 JUDGES = ["--score-column", "judge", "--score-column", "second", "--score-column", "third"]
 COLUMNS = [*JUDGES, "--context-column", "question", "--covariate", "system", "--covariate", "price"]
 FIT = ["--clean", "clean.csv", "--scale", 1, 5]

@@ -3,7 +3,7 @@ import shlex
 from pathlib import Path
 
 from ddbias_llm.io.tables import read_table, write_table
-from tests.io.test_logs import LOGS
+from tests.auditing.test_importers import LOGS
 
 
 def test_the_printed_commands_lead_from_a_log_to_an_audit(ddbias, tmp_path, monkeypatch):

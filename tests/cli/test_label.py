@@ -8,6 +8,9 @@ from openpyxl import load_workbook
 from ddbias_llm.auditing.arguments import as_filled_sheets
 from ddbias_llm.auditing.labelling.join import join_labels
 from ddbias_llm.io.tables import read_table, write_table
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("formula")
 
 SHEET = pd.DataFrame(
     {

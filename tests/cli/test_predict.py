@@ -8,6 +8,9 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline
 from tests import tiny
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("low mass")
 
 
 @pytest.fixture

@@ -6,6 +6,9 @@ import pytest
 
 from ddbias_llm import select_unbiased
 from tests import tiny
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("low mass")
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def sheet(rng, shifts, labels=8, rows=100, question_noise=0.0):
     return given, np.bincount(systems, truth) / rows
 
 
-def coverage(make, draws=40):
+def coverage(make, draws=200):
     """Of each system, and the mean width."""
     held, widths = [], []
     for draw in range(draws):
@@ -32,7 +32,7 @@ def coverage(make, draws=40):
 
 
 def test_like_systems_lend_each_other_their_labels():
-    held, width = coverage(lambda rng: sheet(rng, [0.1] * 6, labels=4))
+    held, width = coverage(lambda rng: sheet(rng, [0.1] * 6, labels=4), draws=100)
     student = 2 * 2.353 * 0.92 * 0.1 / np.sqrt(4)  # on a system's own errors
     assert held.mean() > 0.87 and width < 0.8 * student
 
@@ -42,7 +42,7 @@ def test_an_unusual_system_is_not_pulled_in():
 
 
 def test_labelling_the_same_questions_for_all_systems_is_allowed_for():
-    assert coverage(lambda rng: sheet(rng, [0] * 4, labels=6, question_noise=0.12))[0].mean() > 0.83
+    assert coverage(lambda rng: sheet(rng, [0] * 4, labels=6, question_noise=0.12))[0].mean() > 0.86
 
 
 def test_labels_that_are_all_yes_prove_no_certainty():
@@ -58,7 +58,7 @@ def test_a_system_that_is_fully_labelled_is_known():
 
 def test_the_win_rates_of_two_systems_are_complements_and_cover():
     held = []
-    for draw in range(40):
+    for draw in range(250):
         rng = np.random.default_rng(draw)
         sides = np.array([[0, 1], [1, 0]])[rng.integers(0, 2, 300)]
         second_wins = 1.0 * (rng.random(300) < np.where(sides[:, 1] == 0, 0.7, 0.3))
@@ -67,4 +67,4 @@ def test_the_win_rates_of_two_systems_are_complements_and_cover():
         np.testing.assert_allclose(draws.sum(1), 1)
         lower, upper = np.quantile(draws[:, 0], [0.05, 0.95])
         held.append(lower <= np.where(sides[:, 1] == 0, second_wins, 1 - second_wins).mean() <= upper)
-    assert np.mean(held) > 0.8
+    assert np.mean(held) > 0.86

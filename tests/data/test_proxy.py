@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 
 from tests import tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no examples", "copies")
 
 CLEAN, NEW = tiny.TEXTS[:48], tiny.TEXTS[48:60]
 

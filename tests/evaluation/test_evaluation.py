@@ -11,8 +11,9 @@ from ddbias_llm import DDbiasPipeline
 from ddbias_llm.core.geometry import Reach
 from ddbias_llm.core.learner import Output
 from tests import tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no examples", "copies", "suspect label", "far text")
 
 
 def embed(texts):
@@ -107,8 +108,10 @@ def test_it_says_when_a_baseline_wins_a_label_is_suspect_or_labels_are_one_sided
     for second_pass in ("auto", "solve"):
         sentence = pipe.set_params(second_pass=second_pass).fit(texts, mostly_five, scores=scores).evaluate().sentence
         assert "A simple baseline, clean median, is" in sentence and "mostly" not in sentence
-    high = np.flatnonzero(labels > 3.5)
-    one_sided = pipe.fit(np.array(texts)[high], labels[high], scores=scores[high]).evaluate()
+    noisy = np.clip(labels + np.random.default_rng(1).normal(0, 0.6, 60), 1, 5)
+    high = np.flatnonzero(noisy > 3.5)
+    with pytest.warns(UserWarning, match="span only"):
+        one_sided = pipe.fit(np.array(texts)[high], noisy[high], scores=scores[high]).evaluate()
     assert (one_sided.verdict, one_sided.bias_p_value) == ("cannot tell", None)
     labels[labels.argmax()], wrong = 1, labels.argmax()
     assert pipe.fit(texts, labels, scores=scores).evaluate().suspects == [wrong]

@@ -7,6 +7,9 @@ import pytest
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
 from tests import tiny
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("low mass", "suspect label")
 
 VECTORS = np.random.default_rng(0).normal(size=(400, 40))
 TRUTH = (3 + VECTORS @ np.full(40, 0.12)).clip(1, 5)

@@ -18,9 +18,10 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, T5EncoderModel
 from ddbias_llm import DDbiasPipeline, InputError
 from ddbias_llm.features.encoder import SentenceEncoder
 from tests import tiny
+from tests.allowed_warnings import allowing
 from tests.format_1 import FOLDER
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("long text")
 
 ENCODER, TEXTS = str(FOLDER / "encoder"), tiny.TEXTS[:12]
 

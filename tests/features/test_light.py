@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddbias_llm.data.rows import Rows, as_items
-from ddbias_llm.features.light import STYLE, Light, LightSettings
+from ddbias_llm.features.light import Light
 from ddbias_llm.features.overlap import Overlap
-
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+from ddbias_llm.features.settings import STYLE, LightSettings
 
 TEXTS = st.text(max_size=30) | st.text("ab A1.-\n\r汤ก🍜\N{COMBINING ACUTE ACCENT}", max_size=30)
 CHANGES = pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from ddbias_llm import DDbiasPipeline
 from ddbias_llm.models.prompts.settings import RECORD
 from recipes import finetune_llama
 from tests import tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no examples")
 
 TEXTS = ["Awful.", "The best."]
 

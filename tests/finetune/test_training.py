@@ -20,8 +20,9 @@ from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.models.prompts.settings import RECORD, PromptSettings
 from recipes import finetune_llama
 from tests import tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("no examples", "held-out rows")
 
 SETTINGS = PromptSettings(tiny.TEMPLATE, scale=(1, 5))
 ROWS = training_set(tiny.DEMO[["text"]][:32], tiny.DEMO["label"][:32])

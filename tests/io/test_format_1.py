@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline, ServedModel
+from tests.allowed_warnings import allowing
 from tests.format_1 import FOLDER, count_letters, host
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "few examples", "narrow labels", "far text", "long text")
 
 ON_ARRAYS = ["scores", "proxy", "median", "narrow", "many"]
 ON_NETWORKS = ["embedder", "scores-and-model", "confounded", "context"]  # whose rounding differs between CPUs

@@ -9,8 +9,6 @@ import pytest
 from ddbias_llm import DDbiasPipeline
 from tests.format_1 import count_letters
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 FOLDER = Path(__file__).parents[1] / "fixtures" / "format-2"
 
 

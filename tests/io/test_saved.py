@@ -12,9 +12,10 @@ from ddbias_llm.core.correctors.blend import Blend, Screened
 from ddbias_llm.core.correctors.solver import Solver
 from ddbias_llm.errors import InputError
 from tests import judged, tiny
+from tests.allowed_warnings import allowing
 from tests.evaluation.test_evaluation import embed, fitted
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "copies", "stand-in")
 
 CLEAN, LABELS, NEW = tiny.TEXTS[:16], tiny.LABELS[:16], tiny.TEXTS[40:44]
 

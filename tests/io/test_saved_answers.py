@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "unread")
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "answers"
 

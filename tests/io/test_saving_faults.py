@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from ddbias_llm import DDbiasPipeline, InputError
 from ddbias_llm.io import saved
 from tests import judged, tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no scale", "unreadable text", "unread")
 
 ROWS = judged.table(20)
 
@@ -110,6 +111,7 @@ def with_one_change(value):
         yield from ([changed, *value[1:]] for changed in with_one_change(value[0]))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in subtract")
 def test_an_edited_manifest_works_or_is_refused(tmp_path):
     fit().save(tmp_path)
     manifest, faults = json.loads((path := tmp_path / saved.MANIFEST).read_text()), set()

@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import replacing
 from ddbias_llm.io.tables import read_table, write_table
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("formula")
 
 
 @pytest.fixture
@@ -70,7 +73,6 @@ TEXTS = st.text(
 NUMBERS = st.none() | st.floats(-1e12, 1e12).map(lambda number: float(f"{number:.15g}"))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "csv.gz", "jsonl", "jsonl.zst", "parquet", "xlsx", "dataset"])
 @given(rows=st.lists(st.tuples(TEXTS, st.integers(-(2**70), 2**70), NUMBERS), min_size=1, max_size=5))
 def test_cells_come_out_as_they_went_in(tmp_path_factory, suffix, rows):

@@ -14,6 +14,9 @@ from ddbias_llm.io.tables import open_table, write_parts
 from ddbias_llm.jobs import job
 from ddbias_llm.jobs.journal import Journal
 from tests import tiny
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("low mass", "suspect label", "empty text")
 
 ROWS = 51
 

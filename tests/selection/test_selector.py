@@ -5,8 +5,6 @@ import pytest
 from ddbias_llm import select_unbiased
 from tests import tiny
 
-pytestmark = pytest.mark.filterwarnings("error:This pool cannot")
-
 
 def pool(kind, rows=3000, seed=0):
     """Features, a proxy, and the hidden number that moves both."""

@@ -50,7 +50,7 @@ def make_queue(strata: Indices, is_candidate: Flags, need: Need, seed: int) -> Q
 
 def queue_evenly(strata: Indices, is_labelled: Flags, seed: int, is_eligible: Flags | bool = True) -> Queue:
     """Queue the unlabelled rows so that each is of the stratum that then has the fewest labels."""
-    labels_so_far = np.bincount(strata, weights=is_labelled)
+    labels_so_far = np.bincount(strata, weights=is_labelled).astype(float)
 
     def need(stratum: Indices, further_labels: Indices) -> Array:
         return -(labels_so_far[stratum] + further_labels)

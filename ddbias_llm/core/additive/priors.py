@@ -85,8 +85,10 @@ class Tuning:
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Self:
         """Read what `asdict` made of a tuning, after it has been through JSON."""
-        tables = {name: value for name, value in record.items() if isinstance(value, Mapping)}
-        priors = {name: {kind: Prior(*prior) for kind, prior in table.items()} for name, table in tables.items()}
+        priors = {
+            table: {kind: Prior(*prior) for kind, prior in record[table].items()}
+            for table in ("priors", "beside_states", "without_text")
+        }
         # Method 2 also recorded `beyond_ends`, which no release let differ from its constant.
         numbers = {name: value for name, value in record.items() if name != "beyond_ends"}
         return cls(**{**numbers, **priors})

@@ -33,8 +33,8 @@ def _with_unbiased_draws(biased: Draws, design: Design) -> Draws:
     tuning = design.tuning
     count = tuning.draws // DRAWS_FOR_EACH_UNBIASED_ONE
     variances = biased.variances[:count] * biased.of_kinds(design.kinds, NUISANCES)
-    directions = np.array([ENDS.get(kind, 0) for kind in design.kinds])[biased.term_of_column]
-    means = np.outer(np.arange(count) % 2, BEYOND_ENDS * design.seen.target.std() * directions)
+    directions = np.array([ENDS.get(kind, 0) for kind in design.kinds], float)[biased.term_of_column]
+    means = np.outer(np.arange(count, dtype=float) % 2, BEYOND_ENDS * design.seen.target.std() * directions)
     # Without hidden states, its probability of no bias is the same for any number of examples.
     belief = replace(tuning, least_no_bias=tuning.no_bias).belief(design.kinds, design.columns)
     return biased.mixed_with(means, variances, belief.no_bias)

@@ -12,9 +12,10 @@ from ddbias_llm.models.local import borrowed
 from ddbias_llm.models.local.cpu.products import tunable
 from ddbias_llm.models.local.loading import load_model
 from tests import tiny
+from tests.allowed_warnings import allowing
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
+    allowing("low mass", "no examples"),
     pytest.mark.skipif(not tunable(tiny.model()), reason="needs an x86 CPU"),
 ]
 

@@ -15,6 +15,9 @@ from ddbias_llm.models.local.cpu import int8, linear, products
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.loading import load_model
 from tests import tiny
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("low mass", "no examples", "far text")
 
 TEXTS = [*tiny.TEXTS[:20], " ".join(tiny.TEXTS[:12])]  # the last is longer than a block of rows
 on_x86 = pytest.mark.skipif(not products.tunable(tiny.model()), reason="needs oneDNN on x86")

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.local.loading import load_model
 from tests import tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no examples")
 
 
 @pytest.fixture

@@ -14,8 +14,9 @@ from ddbias_llm.models.local.encoding import Encoder
 from ddbias_llm.models.local.loading import load_model
 from ddbias_llm.models.prompts.wording import Wording
 from tests import tiny
+from tests.allowed_warnings import allowing
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("low mass", "no examples")
 
 SCALE, TEXTS = Scale.of((1, 5)), tiny.TEXTS[:3]
 

@@ -9,9 +9,10 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.models.local import writer as writing
 from ddbias_llm.models.replying import Reading
 from tests import tiny
+from tests.allowed_warnings import allowing
 from tests.scripted import writer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("no examples", "unread")
 
 
 def judge(replies, chat=tiny.CHAT, **options):

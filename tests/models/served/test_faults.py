@@ -12,7 +12,10 @@ import pytest
 from ddbias_llm import DDbiasPipeline, ServedModel
 from ddbias_llm.errors import InputError
 from ddbias_llm.jobs import job
+from tests.allowed_warnings import allowing
 from tests.models.served.host import DROP, error
+
+pytestmark = allowing("saved server", "no examples", "no states", "unread")
 
 KEY = "sk-a-secret-key"
 PROMPT = {"template": "Text: {text}\nStars: ", "scale": (1, 5)}

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from ddbias_llm import DDbiasPipeline, InputError, ServedModel
+from tests.allowed_warnings import allowing
 from tests.models.served.host import Host, error, warned
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = allowing("saved server", "no states", "withheld key")
 
 KEYS = {"DDBIAS_API_KEY": "first/secret-0123456789", "DDBIAS_EMBEDDER_API_KEY": "second-secret"}
 TEXTS, LABELS = [f"Row {n % 5 + 1}{' oh' * n}" for n in range(20)], [1, 2, 3, 4, 5] * 4

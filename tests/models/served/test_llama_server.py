@@ -12,6 +12,9 @@ from sklearn.base import clone
 from benchmarks.llama_cpp import serving, write_gguf
 from ddbias_llm import DDbiasPipeline, ServedModel
 from tests import tiny
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("no examples", "no states", "few examples", "narrow labels")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = {"template": "Review: {text}\nOn a scale of 1 to 5 stars, the reviewer gave it ", "scale": (1, 5)}

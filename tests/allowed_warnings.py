@@ -1,0 +1,34 @@
+"""Warnings fail a test. A file names here those kinds that its set-up brings on and that it is not about."""
+
+import pytest
+
+KINDS = {
+    "low mass": "The model puts only",
+    "no examples": "No clean examples were given",
+    "no scale": "No scale was given",
+    "no states": "The server gives no hidden states",
+    "few examples": r"A [\d.]+% interval needs",
+    "one group": "The clean examples are all one",
+    "copies": "Duplicate texts",
+    "suspect label": "The other examples contradict",
+    "narrow labels": "The clean labels span only",
+    "far text": "The text is far",
+    "empty text": r"The text is empty|\d+ rows have an empty text",
+    "long text": r"\d+ (rows|of \d+ texts) were too long",
+    "unreadable text": "The embedder cannot read",
+    "unread": r"\d+ of \d+ (labelled )?rows (is|are) unread|A reply had no answer|The score cannot be read",
+    "no score": r"No row of .* has a score|.*rows have no score",
+    "off scale": "Nearly all scores are off|The score in .* is off the scale",
+    "stand-in": "The first judge has no score",
+    "few labels": r"There are only \d+ labels|There are no labels for",
+    "picked labels": "The labelled rows' scores are unlike",
+    "formula": "A spreadsheet may run",
+    "held-out rows": r"\d+ training rows were left out",
+    "saved server": ".* names the server .* which is about to get the key",
+    "withheld key": ".* is not in DDBIAS_KEY_HOSTS",
+}
+
+
+def allowing(*kinds):
+    """Returns a mark under which the warnings of these kinds pass."""
+    return pytest.mark.filterwarnings(*(f"ignore:{KINDS[kind]}:UserWarning" for kind in kinds))
