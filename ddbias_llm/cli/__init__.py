@@ -1,5 +1,6 @@
 """The `ddbias` command. Each command imports what it needs when it runs, so that `--help` starts at once."""
 
+import atexit
 import gc
 from typing import Annotated
 
@@ -48,4 +49,5 @@ def _options(
 
 def main() -> None:
     gc.set_threshold(100_000)  # a long table's many lists would otherwise set off searches of all that is imported
+    atexit.register(gc.freeze)  # and so would the end of the process, several times
     run(app)

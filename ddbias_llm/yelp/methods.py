@@ -65,8 +65,10 @@ class Methods:
             yield self._on_each(name, self._selected, partial(self.corrected, adjusted=True), size)
         unselected = random_sets(self._task, len(self._selected))
         yield self._on_each(f"DDbias {most}, random clean sets", unselected, self.corrected)
-        yield self._on_each(f"DDbias {most}, residual prompt", prompted, partial(self.corrected, second_pass="prompt"))
-        yield self._on_each(f"DDbias {most}, the solver on those sets", prompted, self.corrected)
+        if prompted:
+            by_prompt = partial(self.corrected, second_pass="prompt")
+            yield self._on_each(f"DDbias {most}, residual prompt", prompted, by_prompt)
+            yield self._on_each(f"DDbias {most}, the solver on those sets", prompted, self.corrected)
 
     def literal_ddbias(self) -> Predictions:
         """The paper's form with each number of examples, and the solver beside it."""

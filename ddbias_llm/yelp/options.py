@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from ddbias_llm.errors import InputError
+
 
 @dataclass(frozen=True)
 class BuildOptions:
@@ -32,7 +34,11 @@ class ComparisonOptions:
         bool, Option(help="The paper's form: clean examples in the first pass, and all in the residual prompt.")
     ] = False
     clean_sets: Annotated[int, Option(min=1, max=1000, help="How many to try.")] = 20
-    prompted_sets: Annotated[int, Option(min=1, help="How many of those a method gets that runs the model again.")] = 3
+    prompted_sets: Annotated[int, Option(min=0, help="How many of those the slow residual prompt gets.")] = 3
     test_rows: Annotated[
         int | None, Option(min=20, help="Score only so many random test restaurants, to save time. By default all.")
     ] = None
+
+    def __post_init__(self) -> None:
+        if self.literal and not self.prompted_sets:
+            raise InputError("--literal runs the residual prompt, so it needs --prompted-sets of at least 1.")

@@ -71,11 +71,12 @@ def test_a_run_gives_the_table_and_resumes_without_the_model(ddbias, built, mode
 def test_the_recipe_trains_the_same_model_on_a_biased_sample(ddbias, built, model_folder, tmp_path):
     arguments = ["--model", model_folder, "--task", "ror", "--data", built, "--output", tmp_path, "--biased-sample"]
     finetune_llama.app(list(map(str, arguments)), standalone_mode=False)
-    flags = "--task", "ror", "--biased-sample", "--clean-sets", 1, "--test-rows", 20
+    flags = "--task", "ror", "--biased-sample", "--clean-sets", 1, "--prompted-sets", 0, "--test-rows", 20
     tables = [ddbias("yelp", "run", built, *flags, "--model", model) for model in (tmp_path, model_folder)]
     assert tables[0][:2] == tables[1][:2]
     assert tables[0][0] == 0 and "18 restaurants to train on" in tables[0][2]
-    assert (built / "results-ror-biased.csv").exists()
+    assert (built / "results-ror-biased.csv").exists() and "residual prompt" not in tables[0][1]
+    assert "at least 1" in ddbias("yelp", "run", built, *flags, "--literal")[2]
     assert "another task" in ddbias("yelp", "run", built, "--task", "rpi", "--model", tmp_path)[2]
 
 
