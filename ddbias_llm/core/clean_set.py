@@ -1,6 +1,7 @@
 """What a second pass learns from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class CleanSet:
         """For each problem, whether every label is at one end of the range or the other."""
         return np.asarray(np.isin(self.labels, self.label_range).all(1))
 
-    @property
+    @cached_property
     def one_sided(self) -> Flags:
         """Say for each problem whether its labels are narrow, and look picked from one end of the range."""
         return self.narrow & look_picked(self.labels, self.first.values, *self.label_range)
