@@ -12,10 +12,11 @@ import pandas as pd
 from joblib import Parallel, delayed
 from typer import Option
 
-from benchmarks.no_harm.protocol import NOTHING, OURS, RIVALS, SIZES, simulated_case, yelp_case
+from benchmarks.no_harm.protocol import RIVALS, SIZES, simulated_case, yelp_case
 from benchmarks.no_harm.shapes import SHAPES
 from ddbias_llm.cli.options import with_groups
 from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
 from ddbias_llm.finetune.options import TrainingOptions
 from ddbias_llm.io.tables.markdown import as_markdown
 from ddbias_llm.yelp.methods import Methods
@@ -64,7 +65,7 @@ def growth_table(records: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each case and measure, and a column for each method."""
     errors = records.groupby(["case", "measure", "size", "method"], sort=False)["error"].mean()
     errors = errors.unstack("method", sort=False)
-    growth = 100 * (errors[[OURS, *RIVALS]].div(errors[NOTHING], axis=0) - 1)
+    growth = 100 * (errors[[OURS, *RIVALS]].div(errors[FIRST_PASS], axis=0) - 1)
     return growth.map("{:z.1f}".format).groupby(["case", "measure"], sort=False).agg(" / ".join)
 
 

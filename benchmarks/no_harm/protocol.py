@@ -11,12 +11,12 @@ from benchmarks.no_harm.shapes import SHAPES, simulate
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.core.learner import Array
 from ddbias_llm.evaluation.baselines import BASELINES, Seen
+from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
 from ddbias_llm.yelp.methods import Methods
 from ddbias_llm.yelp.task import YelpTask
 
 SIZES = (15, 30, 60)
 TEST_ROWS = 400
-NOTHING, OURS = "first pass", "DDbias"
 RIVALS = ("mean shift", "affine")
 
 Record = dict[str, Any]
@@ -52,7 +52,7 @@ def _scored(
     case: str, clean: pd.DataFrame, test: pd.DataFrame, corrected: Array, scale: tuple[float, float]
 ) -> Iterator[Record]:
     known, new = (Seen(rows["first_pass"].to_numpy(), np.zeros(0), np.zeros(0)) for rows in (clean, test))
-    predictions = {name: BASELINES[name](known, clean["label"].to_numpy(), new) for name in (NOTHING, *RIVALS)}
+    predictions = {name: BASELINES[name](known, clean["label"].to_numpy(), new) for name in (FIRST_PASS, *RIVALS)}
     labels = test["label"].to_numpy()
     for method, values in (predictions | {OURS: corrected}).items():
         errors = values.clip(*scale) - labels

@@ -1,6 +1,7 @@
 """Simulated labels of awkward shapes. Each shape draws a first pass, and labels whose expected value it is."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -113,8 +114,12 @@ SHAPES = {
 
 def simulate(shape: Shape, rows: int, rng: Generator) -> pd.DataFrame:
     """Draw a table of `text`, `first_pass` and `label`. The texts are random words, and say nothing of the labels."""
-    reviews = pd.read_csv(files("ddbias_llm.data") / "demo_reviews.csv")["text"]
-    words = np.array(" ".join(reviews).split())
-    texts = [" ".join(rng.choice(words, length)) for length in rng.integers(*WORDS_IN_A_TEXT, rows)]
+    texts = [" ".join(rng.choice(_review_words(), length)) for length in rng.integers(*WORDS_IN_A_TEXT, rows)]
     first_pass, labels = shape.draw(rng, rows)
     return pd.DataFrame({"text": texts, "first_pass": first_pass, "label": labels})
+
+
+@cache
+def _review_words() -> np.ndarray:
+    reviews = pd.read_csv(files("ddbias_llm.data") / "demo_reviews.csv")["text"]
+    return np.array(" ".join(reviews).split())

@@ -15,6 +15,7 @@ from ddbias_llm.data.proxy import Proxy
 from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.evaluation import causal
 from ddbias_llm.evaluation.baselines import BASELINES, Baseline, Seen, ridge
+from ddbias_llm.evaluation.cases import FIRST_PASS
 from ddbias_llm.models.cached import CachedModel
 from ddbias_llm.models.prompts.settings import PromptSettings
 from ddbias_llm.pipeline import DDbiasPipeline
@@ -80,7 +81,7 @@ class Methods:
     def baselines(self) -> Predictions:
         """The simple rivals that use a clean set."""
         for name, baseline in BASELINES.items():
-            if name != "first pass":
+            if name != FIRST_PASS:
                 yield self._on_each(f"{name}, {SIZES[-1]}", self._selected, partial(self._recalibrated, baseline))
         yield self._on_each(f"ridge on the ten scores, {SIZES[-1]}", self._selected, self._ridge_on_scores)
 
