@@ -7,7 +7,7 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Finding:
-    """A code, and the numbers and names that go with it. `render/sentences.py` has the words for each code.
+    """A code, and the numbers and names that go with it. `render/sentences/` has the words for each code.
 
     >>> Finding.of("few labels", count=3, enough=15).facts["count"]
     3

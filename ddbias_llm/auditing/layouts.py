@@ -4,8 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.core.system_means import SystemMeans, system_means, win_rates
+from ddbias_llm.core.learner import Array
 
 
 class Answers:
@@ -28,10 +27,6 @@ class Answers:
         """Say what scores, as shares of the range, count for the systems of their rows. Returns [rows, sides]."""
         return shares[:, None]
 
-    def estimate(self, predictions: Array, labels: Array, systems: Indices, groups: Indices, seed: int) -> SystemMeans:
-        """Return the posterior of the systems' figures, from predictions and labels that are shares of the range."""
-        return system_means(predictions, labels, systems[:, 0], groups, seed)
-
 
 class Pairs(Answers):
     """Each row is two answers whose systems are not both named. A high score favours the second answer."""
@@ -51,9 +46,6 @@ class Matches(Pairs):
 
     def credit(self, shares: Array) -> Array:
         return np.column_stack([1 - shares, shares])
-
-    def estimate(self, predictions: Array, labels: Array, systems: Indices, groups: Indices, seed: int) -> SystemMeans:
-        return win_rates(predictions, labels, systems, groups, seed)
 
 
 Layout = Answers

@@ -51,7 +51,6 @@ class Audit:
         The table with the columns of `predict_details`, and the fit that made them.
     """
 
-    notes: list[str]
     verdict: Verdict
     sentence: str
     means: pd.DataFrame
@@ -82,6 +81,10 @@ class Audit:
         return [say(result.headline, self._wording) for result in self._results if result.headline]
 
     @cached_property
+    def notes(self) -> list[str]:
+        return [say(note, self._wording) for result in self._results for note in result.notes]
+
+    @cached_property
     def rows(self) -> pd.DataFrame:
         """Labels from other files are filled in. A column that has one of the new names gets `_before` added."""
         cells = self._sheet.table.cells
@@ -106,7 +109,7 @@ class Audit:
 
     def to_label(self, k: int = 30) -> Indices:
         """Return the positions of `k` rows to label next: random ones, of the systems whose intervals are widest."""
-        return self._scored.positions[self._queue.draw(k)]
+        return self._queue.draw(k)
 
     def drift(self, table: Any) -> Drift:
         """Say whether a later sheet with the same columns has `drifted` so far that the fit needs new labels."""
@@ -118,7 +121,7 @@ class Audit:
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes but for `rows` and `pipeline`, in JSON's types. Each table is a list of records."""
         about = {"summary": self.summary, "level": self._settings.level, "labels": len(self._scored.labelled)}
-        return plain.as_json(about | self._attributes())
+        return plain.as_json(about | {"notes": self.notes} | self._attributes())
 
     def save_report(self, path: str | os.PathLike[str], *, drift: Drift | None = None) -> None:
         """Write one self-contained HTML page, with a later sheet's `drift` if given. It quotes some of the texts."""
@@ -134,6 +137,6 @@ class Audit:
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for result in self._results for name in result.attributes}
 
-    @cached_property
+    @property
     def _queue(self) -> Queue:
-        return self._results.of(rank_systems).queue_to_narrow(self._scored, self._settings)
+        return self._results.of(rank_systems).standings.queue

@@ -5,9 +5,10 @@ from typing import Any
 
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.arguments import Names, as_filled_sheets, as_table, chosen_raters
+from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.result import Audit
 from ddbias_llm.auditing.scoring import Judge
-from ddbias_llm.auditing.sheet import Sheet, SheetColumns
+from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.errors import warn
 from ddbias_llm.io.tables import Table
 
@@ -15,7 +16,7 @@ from ddbias_llm.io.tables import Table
 def audit(
     table: Any,
     *,
-    text: Names = "text",
+    text: Names | None = "text",
     label: Names = "label",
     score: Names | None = None,
     scale: tuple[float, float] | None = None,
@@ -24,6 +25,8 @@ def audit(
     group: str | None = None,
     covariates: Names | None = None,
     labels: Any = None,
+    rater: str | None = None,
+    over: str = "questions",
     choices: Sequence[str] | Mapping[str, float] | None = None,
     label_range: tuple[float, float] | None = None,
     model: Any = None,
@@ -40,6 +43,7 @@ def audit(
         A DataFrame or a file's path.
     text, system
         The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
+        `text=None` audits scores or votes that have no texts.
     label
         Empty in most rows. The labelled rows must be drawn at random within each system. Several raters are averaged.
     score
@@ -49,14 +53,18 @@ def audit(
         As in `DDbiasPipeline.fit`. The judge is tested for a bias by each covariate.
     labels
         Blind sheets from `draw_labels` or `ddbias label` that people have filled in: a path, a DataFrame, or a list.
+    rater
+        Who gave each label, where the labels of several people are in one column.
+    over
+        With "questions", the intervals allow for other questions like the sheet's. With "sheet", they are for its rows.
     level
         The probability with which each interval holds.
     scale, choices, label_range, model, embedder, seed, options
         The arguments of `DDbiasPipeline`.
     """
-    settings = Settings(level, seed)
+    settings = Settings(level, seed, over)
     judge = Judge(model, scale=scale, choices=choices, label_range=label_range, embedder=embedder, seed=seed, **options)
-    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label))
+    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label), rater)
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
     return audit_table(judge, table, columns, filled_sheets, settings)

@@ -14,6 +14,31 @@ from ddbias_llm.evaluation.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
+class SheetRows:
+    """What is known of every row of the sheet, whether it has a score or not."""
+
+    ratings: Array  # [rows, raters], as they were given and mostly NaN
+    rater_names: Sequence[Any]
+    labels: Array  # NaN in most rows
+    # [rows, factors]. What stays unknown of the raters' offsets adds these times standard normal numbers to the labels.
+    rater_loadings: Array
+    systems: Indices  # [rows, sides]
+    groups: Indices
+    answers: Indices  # Rows with equal codes give the same answer to the same question.
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def labelled(self) -> Indices:
+        return np.flatnonzero(~np.isnan(self.labels))
+
+    @property
+    def strata(self) -> Indices:
+        return strata_of(self.systems)
+
+
+@dataclass(frozen=True)
 class ScoredRows:
     """Arrays have an entry for each scored row, and numbers are in the labels' units.
 
@@ -27,6 +52,7 @@ class ScoredRows:
 
     first_pass: Array  # the judge's score, or the other judges' where they stand in for it
     scores: Array  # the judge's own score, which is NaN where others stand in
+    other_scores: pd.DataFrame  # of the further judges, each on its own scale
     corrected: Array
     corrected_without_system: Array  # by a fit that does not know which system wrote a row
 
@@ -40,7 +66,7 @@ class ScoredRows:
     groups: Indices  # Rows of one group may err together.
     clusters: Indices  # the groups, or failing those the contexts
 
-    sheet_ratings: Array  # [rows of the sheet, raters], mostly NaN
+    sheet: SheetRows
     evaluate_correction: Callable[[], Evaluation]  # It takes a while, so it is left to the analysis that wants it.
 
     def __len__(self) -> int:
@@ -49,7 +75,7 @@ class ScoredRows:
     @property
     def unscored_count(self) -> int:
         """How many of the sheet's rows are not among these."""
-        return len(self.sheet_ratings) - len(self)
+        return len(self.sheet) - len(self)
 
     @property
     def labelled(self) -> Indices:
@@ -69,6 +95,17 @@ class ScoredRows:
     def strata(self) -> Indices:
         """Codes for the sets of rows within which labels are drawn at random."""
         return strata_of(self.systems)
+
+    def as_shares(self, values: Array) -> Array:
+        """Turn values in the labels' units into shares of their range."""
+        low, high = self.label_range
+        return (values - low) / (high - low)
+
+    def on_sheet(self, values: Array) -> Array:
+        """Give each of the sheet's rows its value, or NaN if it has no score."""
+        spread = np.full((len(self.sheet), *values.shape[1:]), np.nan)
+        spread[self.positions] = values
+        return spread
 
     def count_by_system(self, rows: Indices | slice = slice(None)) -> Indices:
         """Count for each system how many of these rows it is in."""

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
+from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.layouts import choose_layout
 from ddbias_llm.auditing.scored import ScoredRows
-from ddbias_llm.auditing.sheet import Sheet, SheetColumns
+from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.details import FLAGS, RowWarnings, as_details
@@ -49,13 +50,14 @@ class Judge:
 
     def columns(
         self,
-        text: Names,
+        text: Names | None,
         score: Names | None,
         system: Names | None,
         context: str | None,
         group: str | None,
         covariates: Names | None,
         chosen_raters: Sequence[str],
+        rater: str | None = None,
     ) -> SheetColumns:
         """Work out what each named column is for. Given two texts, the judge is from then on asked in both orders."""
         pipeline = self._pipeline
@@ -79,6 +81,7 @@ class Judge:
             group=group,
             covariates=[name for name in as_names(covariates, "covariates") if name not in systems],
             chosen_raters=chosen_raters,
+            rater=rater,
         )
 
     @property
@@ -154,6 +157,7 @@ class FittedJudge:
         table = table.iloc[scored].reset_index(drop=True)
         first_pass = table["first_pass"].to_numpy()
         covariates = pd.DataFrame() if rows.covariates is None else rows.covariates.iloc[scored]
+        other_scores = pd.DataFrame(index=scored) if rows.scores is None else rows.scores.iloc[scored, 1:]
         return ScoredRows(
             layout=sheet.columns.layout,
             label_range=self.pipeline.label_range_,
@@ -161,6 +165,7 @@ class FittedJudge:
             labels=sheet.labels[scored],
             first_pass=first_pass,
             scores=np.where(table.get(STAND_IN, 0) == 1, np.nan, first_pass),
+            other_scores=other_scores.reset_index(drop=True),
             corrected=corrected[scored],
             corrected_without_system=without_system[scored],
             text_traits=table.filter(list(TEXT_TRAITS)),
@@ -171,7 +176,7 @@ class FittedJudge:
             system_names=sheet.system_names,
             groups=sheet.groups[scored],
             clusters=sheet.clusters[scored],
-            sheet_ratings=sheet.ratings,
+            sheet=sheet.rows,
             evaluate_correction=self.pipeline.evaluate,
         )
 

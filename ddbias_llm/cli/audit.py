@@ -23,9 +23,11 @@ def audit(
         Names, Option(help="The judge's scores, by default judge. Repeat for further judges.")
     ] = None,
     text_column: Annotated[Names, Option(help="The judged text, by default text. Twice for pairs.")] = None,
+    no_text: Annotated[bool, Option("--no-text", help="The scores or votes have no texts.")] = False,
     system_column: Annotated[Names, Option(help="Which system wrote it. Twice for pairs.")] = None,
     label_column: Annotated[Names, Option(help="The labels, by default label. Repeat for several raters.")] = None,
     labels: Annotated[list[Path] | None, Option(help="A sheet from `ddbias label`, filled in. Repeatable.")] = None,
+    rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None,
     context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None,
     group: Annotated[str | None, Option(help="Column whose equal values mark related rows.")] = None,
     covariate: Annotated[Names, Option(help="A column by which the judge may be biased. Repeatable.")] = None,
@@ -34,6 +36,9 @@ def audit(
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of text.")] = False,
     output: Annotated[Path | None, Option(help="Write the sheet with its corrected scores here.")] = None,
     save: Annotated[Path | None, Option(help="Save the fit in this folder, for `ddbias predict --fitted`.")] = None,
+    over: Annotated[
+        str, Option(help="questions: intervals allow for other questions like these. sheet: for these rows only.")
+    ] = "questions",
     level: Annotated[float, Option(help="Of every interval.")] = 0.9,
     seed: Annotated[int, Option(help="Of the draws behind the intervals.")] = 0,
     score_pattern: Annotated[str | None, Option(help="A regular expression whose group is the score.")] = None,
@@ -50,6 +55,7 @@ def audit(
     from ddbias_llm.io.files import check_output
     from ddbias_llm.io.tables import check_writable, read_table, write_table
 
+    settings = Settings(level, seed, over)
     inputs = [sheet, new, *(labels or []), prompt.template_file, prompt.instruction_file]
     check_output(output, inputs)
     check_output(report, inputs)
@@ -59,15 +65,18 @@ def audit(
     if save:
         saved.check_destination(save)
     judge = Judge(**loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
+    if no_text and text_column:
+        raise InputError("Give --text-column or --no-text, not both.")
+    text = None if no_text else text_column or "text"
     columns = judge.columns(
-        text_column or "text", score_column, system_column, context_column, group, covariate, label_column or []
+        text, score_column, system_column, context_column, group, covariate, label_column or [], rater_column
     )
     table = read_table(sheet, columns.needed(has_filled_sheets=bool(labels)), encodings.of_input)
     later = new and read_table(new, columns.unlabelled, encodings.of_input)
     check_writable(table.cells, output)
     filled_sheets = as_filled_sheets(labels, encodings.of_clean)
 
-    result = audit_table(judge, table, columns, filled_sheets, Settings(level, seed))
+    result = audit_table(judge, table, columns, filled_sheets, settings)
     drift = result.drift(later) if later else None
     if save:
         result.pipeline.save(save)

@@ -5,7 +5,7 @@ import pandas as pd
 
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.layouts import Answers
-from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.auditing.scored import ScoredRows, SheetRows
 from tests import judged
 
 SETTINGS = Settings(level=0.9, seed=0)
@@ -34,6 +34,7 @@ def table(rows=450, seed=0, per_word=0.06):
 def scored(scores, labels, systems, names=("a", "b", "c"), **traits):
     """Rows on a scale of 0 to 10 whose correction changes nothing. Each is a group of its own."""
     positions, nowhere = np.arange(len(scores)), np.zeros(len(scores), dtype=bool)
+    no_loadings = np.zeros((len(labels), 0))
     return ScoredRows(
         layout=Answers(),
         label_range=(0, 10),
@@ -41,6 +42,7 @@ def scored(scores, labels, systems, names=("a", "b", "c"), **traits):
         labels=labels,
         first_pass=scores,
         scores=scores,
+        other_scores=pd.DataFrame(index=positions),
         corrected=scores,
         corrected_without_system=scores,
         text_traits=pd.DataFrame({"length": np.ones(len(scores))} | traits),
@@ -51,6 +53,6 @@ def scored(scores, labels, systems, names=("a", "b", "c"), **traits):
         system_names=names,
         groups=positions,
         clusters=positions,
-        sheet_ratings=labels[:, None],
+        sheet=SheetRows(labels[:, None], ["label"], labels, no_loadings, systems[:, None], positions, positions),
         evaluate_correction=None,
     )

@@ -6,15 +6,25 @@ from typing import Any
 
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.core.intervals import check_level
+from ddbias_llm.errors import InputError
+
+POPULATIONS = ("questions", "sheet")
 
 
 @dataclass(frozen=True)
 class Settings:
     level: float  # the probability with which each interval holds
     seed: int
+    over: str = "questions"  # Intervals allow for other questions like the sheet's, or hold for the "sheet" alone.
 
     def __post_init__(self) -> None:
         check_level(self.level)
+        if self.over not in POPULATIONS:
+            raise InputError(f"over={self.over!r} must be 'questions' or 'sheet'.")
+
+    @property
+    def allows_for_other_questions(self) -> bool:
+        return self.over == "questions"
 
     @property
     def tails(self) -> tuple[float, float]:
@@ -33,3 +43,4 @@ class Result:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     headline: Finding | None = None  # for the summary
     remarks: Sequence[Finding] = ()  # that are printed below it
+    notes: Sequence[Finding] = ()  # to bear in mind, of which the caller is warned

@@ -19,7 +19,7 @@ TIE_BREAKING_SEED = (0, 1)  # No sampler has it. Ties broken in the sampler's or
 
 
 def find_caveats(rows: ScoredRows, settings: Settings) -> Result:
-    return Result(attributes={"notes": list(_caveats(rows))})
+    return Result(notes=list(_caveats(rows)))
 
 
 def _caveats(rows: ScoredRows) -> Iterator[Finding]:

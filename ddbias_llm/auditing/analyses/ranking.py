@@ -8,58 +8,40 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.auditing.analyses.arena import estimate_arena
 from ddbias_llm.auditing.analyses.base import Result, Settings
+from ddbias_llm.auditing.analyses.means import estimate_means
+from ddbias_llm.auditing.analyses.standings import Standings
 from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
+from ddbias_llm.auditing.layouts import Answers, Matches, Pairs
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.core.system_means import SystemMeans
+
+ESTIMATORS = {Answers: estimate_means, Pairs: estimate_means, Matches: estimate_arena}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking(Result):
     means: pd.DataFrame
-    posterior: SystemMeans  # in shares of the range, for the systems that have scored rows
-    systems: Indices  # [rows, sides], as positions among those
-
-    def queue_to_narrow(self, rows: ScoredRows, settings: Settings) -> Queue:
-        """Queue the unlabelled rows by the width of the interval that each would narrow when its turn comes."""
-        span = np.ptp(rows.layout.figure_range(rows.label_range))
-
-        def width(systems: Indices, further_labels: Indices) -> Array:
-            return span * self.posterior.widths(systems, further_labels, settings.level)
-
-        return make_queue(self.systems, np.isnan(rows.labels), width, settings.seed)
+    standings: Standings
 
 
 def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
-    def as_shares(values: Array) -> Array:
-        return (values - rows.label_range[0]) / np.ptp(rows.label_range)
-
-    def as_figures(shares: Array) -> Array:
-        low, high = rows.layout.figure_range(rows.label_range)
-        return low + (high - low) * shares
-
-    present, systems = np.unique(rows.systems, return_inverse=True)
-    systems = systems.reshape(rows.systems.shape)
-    predictions = as_shares(rows.corrected_without_system)
-    posterior = rows.layout.estimate(predictions, as_shares(rows.labels), systems, rows.groups, settings.seed)
-    draws = as_figures(posterior.draws)
-
-    credit = pd.Series(rows.layout.credit(as_shares(rows.scores)).ravel())
-    judge = as_figures(credit.groupby(systems.ravel()).mean().to_numpy())
+    standings = ESTIMATORS[type(rows.layout)](rows, settings)
+    present = np.flatnonzero(~np.isnan(standings.draws[0]))
+    draws = standings.draws[:, present]
     names = pd.Index(rows.system_names, name="system")
-    estimates = pd.DataFrame({"judge": judge, **_estimates(draws, settings)}, names[present])
+    estimates = pd.DataFrame({"judge": standings.judge[present], **_estimates(draws, settings)}, names[present])
     differences = _differences(estimates["mean"], draws, settings)
 
     counts = pd.DataFrame({"rows": rows.count_by_system(), "labelled": rows.count_by_system(rows.labelled)}, names)
-    means = counts.join(estimates).sort_values("mean", ascending=False, kind="stable")
+    means = counts.join(estimates).assign(**standings.columns).sort_values("mean", ascending=False, kind="stable")
     return Ranking(
-        attributes={"means": means, "differences": differences},
+        attributes={"means": means, "differences": differences, **standings.attributes},
+        notes=standings.notes,
         headline=_leader(means, differences),
         means=means,
-        posterior=posterior,
-        systems=systems,
+        standings=standings,
     )
 
 

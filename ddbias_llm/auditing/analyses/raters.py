@@ -25,7 +25,7 @@ class RaterAgreement:
 
 
 def compare_raters(rows: ScoredRows, settings: Settings) -> Result:
-    ratings = rows.sheet_ratings
+    ratings = rows.sheet.ratings
     counts = np.isfinite(ratings).sum(1)
     shared = ratings[counts > 1]
     if not len(shared):

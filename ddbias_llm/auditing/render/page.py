@@ -129,16 +129,16 @@ class Report:
             count = self.queue.count_above(width)
             if 0 < width < round(widest, places) and count > most_so_far:
                 wanted = self.queue.rows[:count]
-                by_system = pd.Series(self.rows.systems[wanted].ravel()).value_counts()
+                by_system = pd.Series(self.rows.sheet.systems[wanted].ravel()).value_counts()
                 systems = [(self.rows.system_names[code], labels) for code, labels in by_system.items()]
                 yield {"width": width, "labels": count, "systems": systems, "evenly": self._drawn_evenly(wanted)}
                 most_so_far = count
 
     def _drawn_evenly(self, wanted: Indices) -> int:
         """Count the rows that `ddbias label`, which evens out the labels, must draw to get the `wanted` numbers."""
-        strata = self.rows.strata
+        strata = self.rows.sheet.strata
         sizes = np.bincount(strata)
-        labelled = np.bincount(strata[self.rows.labelled], minlength=len(sizes))
+        labelled = np.bincount(strata[self.rows.sheet.labelled], minlength=len(sizes))
         further = np.bincount(strata[wanted], minlength=len(sizes))
         level = (labelled + further)[further > 0].max()  # to which every stratum is filled, if it has the rows
         return int((sizes.clip(max=level) - labelled).clip(min=0).sum())

@@ -1,0 +1,49 @@
+"""Which column of a sheet holds what."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ddbias_llm.auditing.labelling.blind_sheet import LABEL
+from ddbias_llm.auditing.layouts import Layout
+from ddbias_llm.errors import InputError
+from ddbias_llm.io.tables.columns import InputColumns
+
+
+@dataclass(frozen=True)
+class SheetColumns:
+    layout: Layout
+    texts: Mapping[str, str]  # the column that fills each field of the prompt
+    scores: Sequence[str]
+    systems: Sequence[str]  # none, or one for each side of a row
+    context: str | None
+    group: str | None
+    covariates: Sequence[str]
+    chosen_raters: Sequence[str]  # the columns of labels, if the user named any
+    rater: str | None = None  # the column that says who gave each label
+
+    def __post_init__(self) -> None:
+        if shared := set(self.raters) & set(self.unlabelled):
+            raise InputError(f"The column {shared.pop()!r} cannot be the label and something else too.")
+
+    @property
+    def raters(self) -> Sequence[str]:
+        return self.chosen_raters or [LABEL]
+
+    @property
+    def inputs(self) -> InputColumns:
+        """The columns from which a score is corrected, apart from the system."""
+        return InputColumns(self.texts, self.scores, self.context, self.covariates)
+
+    @property
+    def unlabelled(self) -> list[str]:
+        """The columns that any sheet must have, also one without labels."""
+        return [*self.inputs.names, *self.systems, *filter(None, [self.group])]
+
+    @property
+    def system_covariate(self) -> str | None:
+        """The column of the system, if the correction may depend on it."""
+        return self.systems[0] if self.systems and self.layout.system_is_covariate else None
+
+    def needed(self, has_filled_sheets: bool) -> list[str]:
+        """Return the columns that the audited sheet must have. Chosen raters may be in filled sheets instead."""
+        return self.unlabelled if has_filled_sheets else [*self.unlabelled, *self.chosen_raters]

@@ -1,0 +1,46 @@
+"""The words for what to bear in mind."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ddbias_llm.auditing.render.sentences.base import listed, register
+from ddbias_llm.auditing.render.wording import Wording
+from ddbias_llm.data.off_scale import off_scale_warning
+
+NOT_RANDOM = (
+    "are unlike the others', as if they were not drawn at random. "
+    "If so, the intervals do not hold; `ddbias label` draws at random."
+)
+
+
+def _systems_without_labels(wording: Wording, systems: list[Any]) -> str:
+    return (
+        f"There are no labels for {listed(systems)}. The interval there is wide, and assumes that the judge errs "
+        "about as it does for the other systems; label a few of those rows."
+    )
+
+
+def _rows_have(what: str) -> Callable[..., str]:
+    def words(wording: Wording, count: int) -> str:
+        return f"1 row has {what}" if count == 1 else f"{count:,} rows have {what}"
+
+    return words
+
+
+register(
+    {
+        "off scale": lambda _, scale: off_scale_warning(*scale),
+        "systems without scores": lambda _, systems: f"No row of {listed(systems)} has a score, so there is no mean.",
+        "systems without labels": _systems_without_labels,
+        "few labels": "There are only {count} labels; give at least {enough} before you rely on this audit.",
+        "picked by score": f"The labelled rows' scores {NOT_RANDOM}",
+        "picked by length": f"The labelled rows' lengths {NOT_RANDOM}",
+        "rows without scores": _rows_have("no score that can be used, and the means leave such rows out."),
+        "rows with stand-ins": _rows_have(
+            "no score from the first judge. The other judges stand in there for the means, "
+            "but not for the judge's own mean or its biases."
+        ),
+        "empty rows": _rows_have("an empty text. Such rows count in the means by their score or label."),
+        "incomplete rows": "{count:,} of {rows:,} rows lack a value in those columns, and were left out.",
+    }
+)
