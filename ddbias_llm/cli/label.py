@@ -24,6 +24,7 @@ def label(
     system_column: Annotated[Names, Option(help="Evens out the labels among its values. Twice for pairs.")] = None,
     label_column: Annotated[Names, Option(help="Labels that the sheet has, by default label. Repeatable.")] = None,
     labels: Annotated[list[Path] | None, Option(help="A filled sheet of an earlier round. Repeatable.")] = None,
+    rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None,
     scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers in a workbook's drop-down.")] = None,
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None,
     choices: Annotated[str | None, Option(help="In place of a scale, words: no,yes or poor=1,fair=2.")] = None,
@@ -39,7 +40,9 @@ def label(
     from ddbias_llm.io.tables import read_table
 
     rounds = labels or []
-    columns = DrawColumns(text_column or ["text"], context_column, system_column or [], label_column or [])
+    columns = DrawColumns(
+        text_column or ["text"], context_column, system_column or [], label_column or [], rater_column
+    )
     options = asked_options(scale, step, None if choices is None else parse_choices(choices))
     check_output(output, [sheet, *rounds])
     check_unfilled(output)
@@ -55,6 +58,7 @@ def label(
         "--context-column": [draw.context] if draw.context else [],
         "--system-column": columns.systems,
         "--label-column": columns.chosen_raters,
+        "--rater-column": [rater_column] if rater_column else [],
         "--input-encoding": [encodings.of_input] if encodings.of_input != "utf-8" else [],
         "--choices": [choices] if choices else [],
     }

@@ -45,9 +45,9 @@ def filled(sheet=SHEET, drawn=DRAWN, systems=("system",)):
 def joined(*files, sheet=SHEET, name="sheet.csv", columns=()):
     table = read_table(saved(sheet, name), ["text"])
     paths = [file if isinstance(file, Path) else saved(file, f"{n}.csv") for n, file in enumerate(files)]
-    labels = join_labels(table, as_filled_sheets(paths), columns)
-    assert labels.index.equals(table.cells.index)
-    return labels.set_axis(sheet.index)
+    all_given = join_labels(table, as_filled_sheets(paths), columns)
+    labels = {given.column: given.labels.set_axis(sheet.index[given.positions]) for given in all_given}
+    return pd.DataFrame(labels, sheet.index)
 
 
 def assert_home(labels, drawn=DRAWN):
@@ -113,13 +113,6 @@ def test_raters_may_write_words(first):
     with pytest.warns(UserWarning, match=r"passed over \['team'\]"):
         labels = joined(file.assign(second=["Good"] * 8 + ["fair"]))
     assert labels.loc[17].to_dict() == {first: "bad", "second": "fair"}
-
-
-def test_files_are_rounds_unless_they_label_the_same_rows():
-    file = filled()
-    labels = joined(file[:4], file[4:], file[2:].assign(label=1), Path("0.csv"))
-    assert_home(labels)
-    assert labels.count().to_dict() == {"label": 9, "label (2)": 7}
 
 
 def test_a_row_may_come_twice_with_one_label():

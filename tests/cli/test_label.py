@@ -37,6 +37,11 @@ def cells(name):
     return read_table(Path(name), ["id"]).cells
 
 
+def joined(*names):
+    all_given = join_labels(read_table(Path("sheet.csv"), ["text"]), as_filled_sheets(names), [])
+    return pd.concat([given.labels.set_axis(given.positions) for given in all_given]).sort_index()
+
+
 def rows(name):
     return [int(text.split()[1]) for text in cells(name).text]
 
@@ -51,8 +56,7 @@ def test_two_rounds_are_blind_even_and_joined_back(label, suffix):
     write_table(cells(first).assign(label=rows(first)), Path(first))
     assert label(f"-k 8 --output {second} --system-column system --labels {first}")[0] == 0
     write_table(cells(second).assign(label=rows(second)), Path(second))
-    labels = join_labels(read_table(Path("sheet.csv"), ["text"]), as_filled_sheets([first, second]), [])
-    labels = labels.label.reset_index(drop=True).dropna()
+    labels = joined(first, second)
     assert labels.tolist() == labels.index.tolist() and SHEET.system[labels.index].value_counts().tolist() == [5] * 3
 
 
@@ -68,11 +72,11 @@ def test_an_id_has_no_part_that_marks_a_system(label):
     assert all(cells("a.csv").id.str[start : start + 4].nunique() > 25 for start in range(8, 30))
 
 
-def test_an_empty_answer_is_drawn_unless_it_has_no_score_either(label):
+def test_a_row_is_drawn_even_without_a_text_or_a_score(label):
     sheet = SHEET.assign(label=["good", "Bad"] * 13 + ["", "N/A", "", ""], text=[*SHEET.text[:28], "", " "])
     _, _, err = label("--output a.xlsx", sheet.assign(judge=[*SHEET.judge[:29], None]))
     drawn = read_table(Path("a.xlsx"), ["text"]).column("text")
-    assert sorted(drawn) == ["", "answer 26", "answer 27"] and "Only 3 rows are left" in err
+    assert sorted(drawn.str.strip()) == ["", "", "answer 26", "answer 27"] and "Only 4 rows are left" in err
     assert load_workbook("a.xlsx").active.data_validations.dataValidation[0].formula1 == '"Bad,good"'
 
 
@@ -117,8 +121,7 @@ def test_any_text_fits_a_workbook_and_comes_back(label):
         assert text.data_type == "s" and len(text.value.encode("utf-16-le")) <= 2 * 32_767
         answer.value = "=al\N{GRINNING FACE}_".index(text.value[0])
     book.save("a.xlsx")
-    labels = join_labels(read_table(Path("sheet.csv"), ["text"]), as_filled_sheets("a.xlsx"), [])
-    assert labels.label.tolist() == [0, 1, 2, 3, 4]
+    assert joined("a.xlsx").tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.arguments import (
-    DEFAULT_SCORE_COLUMN,
     Names,
     as_filled_sheets,
     as_names,
@@ -17,10 +16,9 @@ from ddbias_llm.auditing.arguments import (
     chosen_raters,
 )
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL, blind_sheet
-from ddbias_llm.auditing.labelling.join import join_labels
+from ddbias_llm.auditing.labelling.known import gather_labels, no_such_column
 from ddbias_llm.auditing.labelling.sampler import queue_evenly
 from ddbias_llm.auditing.systems import read_systems, strata_of
-from ddbias_llm.core.learner import Flags
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table
 
@@ -37,6 +35,7 @@ def draw_labels(
     context: str | None = None,
     label: Names = "label",
     seed: int = 0,
+    rater: str | None = None,
 ) -> pd.DataFrame:
     """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems.
 
@@ -59,10 +58,12 @@ def draw_labels(
         The columns of labels that the table has already.
     seed
         The same seed draws the same rows.
+    rater
+        Who gave each label, where the labels of several people are in one column.
     """
     if not (isinstance(seed, Integral) and int(seed) >= 0):
         raise InputError(f"seed={seed!r} must be a whole number of at least 0.")
-    columns = DrawColumns(as_names(text, "text"), context, as_names(system, "system"), chosen_raters(label))
+    columns = DrawColumns(as_names(text, "text"), context, as_names(system, "system"), chosen_raters(label), rater)
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
     return draw_from_table(table, columns, filled_sheets, k, seed).sheet
@@ -74,6 +75,7 @@ class DrawColumns:
     context: str | None
     systems: Sequence[str]
     chosen_raters: Sequence[str]  # the columns of labels, if the user named any
+    rater: str | None = None  # the column that says who gave each label
 
     def __post_init__(self) -> None:
         if len(self.texts) not in (1, 2) or len(self.systems) > len(self.texts):
@@ -88,7 +90,7 @@ class DrawColumns:
 class Draw(NamedTuple):
     sheet: pd.DataFrame
     context: str | None  # the column that it shows as that
-    known_labels: list[pd.Series]  # each rater's so far, with NaN where there is none
+    known_labels: list[pd.Series]  # each rater's so far
 
 
 def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], k: int, seed: int) -> Draw:
@@ -100,27 +102,18 @@ def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[
     if not context and table.has(DEFAULT_CONTEXT_COLUMN) and table.position(DEFAULT_CONTEXT_COLUMN) not in named:
         context = DEFAULT_CONTEXT_COLUMN
 
-    joined = join_labels(table, filled_sheets, columns.chosen_raters)
     for name in columns.chosen_raters:
-        if name not in raters and name.strip() not in joined:
-            raise InputError(f"Neither {table.path} nor a file of --labels has labels in a column {name!r}.")
-    known_labels = [table.column(name).where(table.filled(name).to_numpy()) for name in raters]
-    known_labels += [labels for _, labels in joined.items()]
+        if not any(file.has(name) for file in (table, *filled_sheets)):
+            raise no_such_column(table, filled_sheets, name)
+    in_sheet, joined = gather_labels(table, filled_sheets, columns.chosen_raters, columns.rater)
     is_labelled = np.zeros(len(table.cells), dtype=bool)
-    for labels in known_labels:
-        is_labelled |= labels.notna().to_numpy()
+    for given in (*in_sheet, *joined):
+        is_labelled[given.positions] = True
+    known_labels = [given.labels for given in (*in_sheet, *joined)]
 
     strata = strata_of(read_systems(table, columns.systems)[0])
-    queue = queue_evenly(strata, is_labelled, seed, ~_is_failed_run(table, columns.texts))
+    queue = queue_evenly(strata, is_labelled, seed)
     if not len(queue.rows):
         raise InputError(f"{table.path} has no answer without a label, so there is nothing to draw.")
     shown = [*filter(None, [context]), *columns.texts]
     return Draw(blind_sheet(table, queue.draw(k), shown, columns.systems), context, known_labels)
-
-
-def _is_failed_run(table: Table, texts: Sequence[str]) -> Flags:
-    """Say which rows have neither a text nor a score. An empty answer that was scored counts in an audit like any."""
-    if not table.has(DEFAULT_SCORE_COLUMN):
-        return np.zeros(len(table.cells), dtype=bool)
-    is_empty = np.all([table.column(name).str.strip() == "" for name in texts], axis=0)
-    return is_empty & ~table.filled(DEFAULT_SCORE_COLUMN).to_numpy()

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from datetime import date, time
 
+import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, shown_header
+from ddbias_llm.auditing.labelling.given import GivenLabels, has_names, split_by_person
 from ddbias_llm.auditing.labelling.ids import Found, RowId, find_rows, text_hashes
 from ddbias_llm.auditing.labelling.rater_columns import find_raters
 from ddbias_llm.data.rows import as_text
@@ -16,49 +18,48 @@ from ddbias_llm.io.tables.header import header_key
 FoundRows = Mapping[int, Found]  # For the number of a filled sheet's row, where its id leads in the judged sheet.
 
 
-def join_labels(sheet: Table, filled_sheets: Sequence[Table], chosen_raters: Sequence[str]) -> pd.DataFrame:
-    """Return a column for each rater, indexed like the judged `sheet`, with NaN where a row is not labelled.
-
-    Columns of one name in several filled sheets are one rater's rounds, unless they label the same rows.
-    """
+def join_labels(
+    sheet: Table, filled_sheets: Sequence[Table], chosen_raters: Sequence[str], rater_column: str | None = None
+) -> list[GivenLabels]:
+    """Return the labels of each rater in each filled sheet, with their rows' positions in the judged `sheet`."""
     ids_by_file = [filled.column(ID).map(RowId.parse).dropna() for filled in filled_sheets]
     found = find_rows(sheet, (row_id for ids in ids_by_file for row_id in ids)) if filled_sheets else {}
-    raters: dict[str, pd.Series] = {}
+    joined = []
     for filled, ids in zip(filled_sheets, ids_by_file, strict=True):
         rows = {number: found[row_id] for number, row_id in ids.items() if row_id in found}
-        for name, labels in _labels_by_rater(sheet, filled, rows, chosen_raters).items():
-            rater = _rater_without_these_rows(name.strip(), labels, raters)
-            raters[rater] = pd.concat([raters[rater], labels]) if rater in raters else labels
-    positions = range(len(sheet.cells))
-    columns = {name: labels.reindex(positions) for name, labels in raters.items()}
-    return pd.DataFrame(columns, index=positions).set_axis(sheet.cells.index)
+        names = filled.column(rater_column) if rater_column and has_names(filled, rater_column) else None
+        for column, labels in _labels_by_column(sheet, filled, rows, chosen_raters, names).items():
+            positions = np.array([rows[number].position for number in labels.index], dtype=int)
+            given = GivenLabels(filled.path, str(column).strip(), labels, positions)
+            by_rater = [given] if names is None else split_by_person(given, names[labels.index])
+            joined += map(_once_for_each_row, by_rater)
+    return joined
 
 
-def _rater_without_these_rows(name: str, labels: pd.Series, raters: Mapping[str, pd.Series]) -> str:
-    """Return the first of "name", "name (2)" and so on who has labelled none of these rows yet."""
-    rater, count = name, 1
-    while rater in raters and raters[rater].index.isin(labels.index).any():
-        count += 1
-        rater = f"{name} ({count})"
-    return rater
-
-
-def _labels_by_rater(
-    sheet: Table, filled: Table, rows: FoundRows, chosen_raters: Sequence[str]
+def _labels_by_column(
+    sheet: Table, filled: Table, rows: FoundRows, chosen_raters: Sequence[str], names: pd.Series | None
 ) -> dict[str, pd.Series]:
-    """Check one filled sheet, and return each of its raters' labels by their positions in the judged sheet."""
+    """Check one filled sheet, and return its columns of labels. Where it has the raters' `names`, there is one."""
     if len(filled.cells) and not rows:
         raise _unknown_id(sheet, filled, filled.cells.index[0])
     shown_columns = dict.fromkeys(row.shown for row in rows.values())
     shown_headers = [[shown_header(sheet.cells.columns[column]) for column in columns] for columns in shown_columns]
 
+    other_headers = [header for headers in shown_headers for header in headers]
+    if names is not None:
+        other_headers.append(str(names.name))
     raters = [name for name in chosen_raters if filled.has(name) and filled.filled(name).any()]
-    raters = raters or find_raters(filled, [header for headers in shown_headers for header in headers])
+    raters = raters or find_raters(filled, other_headers)
     if not raters:
         raise InputError(f"{filled.path} holds no labels; fill in its column {LABEL!r}, and save it.")
-    labels_by_rater = {name: _given_labels(filled, name) for name in raters}
+    if names is not None and len(raters) > 1:
+        raise InputError(
+            f"{filled.path} has several columns of labels, {raters}, and {names.name!r} can name the raters of only "
+            "one. Choose it with --label-column."
+        )
+    labels_by_column = {name: _given_labels(filled, name) for name in raters}
 
-    labelled = sorted({number for labels in labels_by_rater.values() for number in labels.index})
+    labelled = sorted({number for labels in labels_by_column.values() for number in labels.index})
     for number in labelled:
         if number not in rows:
             raise _unknown_id(sheet, filled, number)
@@ -70,7 +71,7 @@ def _labels_by_rater(
             f"{sheet.path} has changed, so {len(doubtful):,} labels of {filled.path} (first in row {doubtful[0]}) went "
             "to a row with the same texts that may not be the one drawn."
         )
-    return {name: _by_position(filled, labels, rows) for name, labels in labels_by_rater.items()}
+    return labels_by_column
 
 
 def _given_labels(filled: Table, rater: str) -> pd.Series:
@@ -97,17 +98,20 @@ def _check_texts_beside_ids(filled: Table, headers: Sequence[str]) -> None:
             )
 
 
-def _by_position(filled: Table, labels: pd.Series, rows: FoundRows) -> pd.Series:
-    """Index one rater's labels by their positions in the judged sheet. A row may be there twice with the same label."""
+def _once_for_each_row(given: GivenLabels) -> GivenLabels:
+    """Drop a rater's repeats. A row may be there twice, but only with the same label."""
+    labels = given.labels
     first_number_at: dict[int, int] = {}
-    for number, label in labels.items():
-        earlier = first_number_at.setdefault(rows[number].position, number)
+    for position, (number, label) in zip(given.positions, labels.items(), strict=True):
+        earlier = first_number_at.setdefault(position, number)
         if header_key(labels[earlier]) != header_key(label):
+            whose = f" from {given.person}" if given.person else ""
+            advice = "" if given.person else ", give each rater a column or a file, or name them in a --rater-column"
             raise InputError(
-                f"{filled.path}, rows {earlier} and {number}: one row has two labels, {as_text(labels[earlier])!r:.40} "
-                f"and {as_text(label)!r:.40}. Keep one, or give each rater a column or a file."
+                f"{given.path}, rows {earlier} and {number}: one row has two labels{whose}, "
+                f"{as_text(labels[earlier])!r:.40} and {as_text(label)!r:.40}. Keep one{advice}."
             )
-    return labels.loc[list(first_number_at.values())].set_axis(list(first_number_at))
+    return given.only(labels.index.isin(list(first_number_at.values())))
 
 
 def _unknown_id(sheet: Table, filled: Table, number: int) -> InputError:
