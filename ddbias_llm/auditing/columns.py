@@ -12,7 +12,7 @@ from ddbias_llm.io.tables.columns import InputColumns
 @dataclass(frozen=True)
 class SheetColumns:
     layout: Layout
-    texts: Mapping[str, str]  # the column that fills each field of the prompt
+    texts: Mapping[str, str]  # the column that fills each field of the prompt; empty for a sheet without texts
     scores: Sequence[str]
     systems: Sequence[str]  # none, or one for each side of a row
     context: str | None

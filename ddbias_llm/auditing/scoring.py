@@ -11,6 +11,7 @@ import pandas as pd
 from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.layouts import choose_layout
+from ddbias_llm.auditing.no_text import METHOD_WITHOUT_TEXTS, placeholders
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
@@ -21,7 +22,7 @@ from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.data.stand_ins import STAND_IN
 from ddbias_llm.errors import InputError
 from ddbias_llm.features.overlap import OVERLAP
-from ddbias_llm.pipeline import DDbiasPipeline, label_reader_of, prompt_fields_of, steps_of
+from ddbias_llm.pipeline import DDbiasPipeline, label_reader_of, prompt_fields_of, steps_of, use_method
 
 MAX_FITTED_LABELS = 2000  # Any others count in the means and the biases alone.
 NO_TEXT = "(no text)"  # An empty answer is an answer, and to leave it out would flatter its system.
@@ -59,22 +60,31 @@ class Judge:
         chosen_raters: Sequence[str],
         rater: str | None = None,
     ) -> SheetColumns:
-        """Work out what each named column is for. Given two texts, the judge is from then on asked in both orders."""
+        """Work out what each named column is for. Given pairs, the judge is from then on asked in both orders."""
         pipeline = self._pipeline
         texts, systems = as_names(text, "text"), as_names(system, "system")
-        if len(texts) not in (1, 2) or len(systems) not in (0, len(texts)):
+        sides = len(texts) or len(systems) or 1
+        if sides > 2 or len(systems) not in (0, sides):
             raise InputError(
                 "Name one text column and at most one system column; for pairs, two texts and two or no systems."
             )
         text_fields = ["text"]
-        if len(texts) == 2:
-            text_fields = list(pipeline.swap or (texts if all(map(FIELD_NAME.fullmatch, texts)) else ["a", "b"]))
+        if sides == 2:
+            can_name_fields = texts and all(map(FIELD_NAME.fullmatch, texts))
+            text_fields = list(pipeline.swap or (texts if can_name_fields else ["a", "b"]))
             pipeline.set_params(swap=tuple(text_fields))
-        column_of = dict(zip(text_fields, texts, strict=True))
+        text_columns = {}
+        if texts:
+            column_of = dict(zip(text_fields, texts, strict=True))
+            text_columns = {field: column_of.get(field, field) for field in prompt_fields_of(pipeline)}
+        elif pipeline.model is not None or pipeline.embedder is not None:
+            raise InputError("A model or an embedder needs texts to read; name their column, or leave it out.")
+        else:
+            use_method(pipeline, METHOD_WITHOUT_TEXTS)
         default_scores = [DEFAULT_SCORE_COLUMN] if pipeline.model is None else []
         return SheetColumns(
             layout=choose_layout(bool(pipeline.swap), len(systems)),
-            texts={field: column_of.get(field, field) for field in prompt_fields_of(pipeline)},
+            texts=text_columns,
             scores=as_names(score, "score") or default_scores,
             systems=systems,
             context=context,
@@ -97,8 +107,8 @@ class Judge:
                 f"{sheet.table.path} has no labels. `ddbias label` draws rows to label, and --labels joins them back."
             )
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:MAX_FITTED_LABELS])
-        inputs, _ = _with_empty_answers(sheet.inputs())
-        inputs = {name: None if column is None else column.iloc[chosen] for name, column in inputs.items()}
+        inputs = {name: None if column is None else column.iloc[chosen] for name, column in sheet.inputs().items()}
+        inputs["texts"], _ = _filled(inputs["texts"], self._pipeline, labelled=True)
         steps = steps_of(self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]))
         assert steps.examples
         system = sheet.columns.system_covariate
@@ -123,9 +133,9 @@ class FittedJudge:
     def score(self, sheet: Sheet, level: float | None) -> Scoring:
         """Correct the scores of the fitted sheet, or of a later one. Without a `level` there are no intervals."""
         steps = steps_of(self.pipeline)
-        inputs, is_empty = _with_empty_answers(sheet.inputs(steps.schema.covariates))
-        texts = as_items(inputs.pop("texts"), "texts")
-        rows = steps.conform(Rows.of(texts, steps.prompt.wording.fields, **inputs))
+        inputs = sheet.inputs(steps.schema.covariates)
+        texts, is_empty = _filled(inputs.pop("texts"), self.pipeline, labelled=False)
+        rows = steps.conform(Rows.of(as_items(texts, "texts"), steps.prompt.wording.fields, **inputs))
         table = as_details(steps.details(rows, level, explain=False, once=set(), measure=self._measure))
         table = table.set_axis(sheet.table.cells.index)
         RowWarnings().add(table, blank=np.zeros(len(table), bool)).warn(steps.model.window)
@@ -138,6 +148,8 @@ class FittedJudge:
         """Keep what the analyses need of some rows' features, since those are too large to keep for a whole sheet."""
         features = steps_of(self.pipeline).named_features(first)
         measures = {trait: features[name] for trait, name in TEXT_TRAITS.items() if name in features}
+        if not self.sheet.columns.texts:
+            measures = {"length": np.zeros(len(rows))}
         if STAND_IN in first.notes:
             measures[STAND_IN] = first.notes[STAND_IN][0]
         if self.without_system:
@@ -181,9 +193,9 @@ class FittedJudge:
         )
 
 
-def _with_empty_answers(inputs: dict[str, Any]) -> tuple[dict[str, Any], Flags]:
-    """Give a text to the rows that have none, since the pipeline would pass them over. Also say which they are."""
-    texts = inputs["texts"]
-    is_empty = np.all([texts[field].str.strip() == "" for field in texts], axis=0)
-    filled = texts.mask(np.broadcast_to(is_empty[:, None], texts.shape), NO_TEXT)
-    return inputs | {"texts": filled}, np.asarray(is_empty)
+def _filled(texts: pd.DataFrame, pipeline: DDbiasPipeline, labelled: bool) -> tuple[pd.DataFrame, Flags]:
+    """Give a text to the rows without one, which the pipeline would pass over. Also mark the empty answers."""
+    if texts.columns.empty:
+        return placeholders(prompt_fields_of(pipeline), texts.index, numbered=labelled), np.zeros(len(texts), bool)
+    is_empty = np.asarray(np.all([texts[field].str.strip() == "" for field in texts], axis=0))
+    return texts.mask(np.broadcast_to(is_empty[:, None], texts.shape), NO_TEXT), is_empty

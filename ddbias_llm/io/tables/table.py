@@ -53,7 +53,7 @@ class Table:
 
     def texts(self, columns: Mapping[str, str]) -> pd.DataFrame:
         """The rows under the names of a prompt's fields. `columns` names the one that fills each."""
-        return pd.DataFrame({field: self.column(column) for field, column in columns.items()})
+        return pd.DataFrame({field: self.column(column) for field, column in columns.items()}, self.cells.index)
 
     def position(self, name: str) -> int:
         """Of a column, or of the one that holds the nested field `a.b`."""
