@@ -1,5 +1,6 @@
 """Which column of a sheet holds what."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,23 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables.columns import InputColumns
 
 
+class NamedColumns(ABC):
+    """The columns that a user has named, for an audit or for a draw."""
+
+    chosen_raters: Sequence[str]
+
+    @property
+    @abstractmethod
+    def unlabelled(self) -> list[str]:
+        """The columns that any sheet must have, also one without labels."""
+
+    def needed(self, has_filled_sheets: bool) -> list[str]:
+        """Return the columns that the judged sheet must have. Chosen raters may be in filled sheets instead."""
+        return self.unlabelled if has_filled_sheets else [*self.unlabelled, *self.chosen_raters]
+
+
 @dataclass(frozen=True)
-class SheetColumns:
+class SheetColumns(NamedColumns):
     layout: Layout
     texts: Mapping[str, str]  # the column that fills each field of the prompt; empty for a sheet without texts
     scores: Sequence[str]
@@ -36,14 +52,9 @@ class SheetColumns:
 
     @property
     def unlabelled(self) -> list[str]:
-        """The columns that any sheet must have, also one without labels."""
         return [*self.inputs.names, *self.systems, *filter(None, [self.group])]
 
     @property
     def system_covariate(self) -> str | None:
         """The column of the system, if the correction may depend on it."""
         return self.systems[0] if self.systems and self.layout.system_is_covariate else None
-
-    def needed(self, has_filled_sheets: bool) -> list[str]:
-        """Return the columns that the audited sheet must have. Chosen raters may be in filled sheets instead."""
-        return self.unlabelled if has_filled_sheets else [*self.unlabelled, *self.chosen_raters]

@@ -21,6 +21,7 @@ from ddbias_llm.auditing.render.sentences import say
 from ddbias_llm.auditing.render.wording import wording_for
 from ddbias_llm.auditing.scoring import FittedJudge, Scoring
 from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.auditing.systems import warn_of_lookalikes
 from ddbias_llm.core.learner import Indices
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.evaluation.verdict import Verdict
@@ -115,6 +116,7 @@ class Audit:
         """Say whether a later sheet with the same columns has `drifted` so far that the fit needs new labels."""
         columns = self._sheet.columns
         later = Sheet.of(as_table(table, columns.unlabelled), columns, self._judge.label_reader)
+        warn_of_lookalikes(self._sheet.system_names, later.system_names)
         result = find_drift(self._scored, self._settings, self._judge.score(later, level=None).rows)
         return Drift(result.drifted, say(result.finding, self._wording))
 

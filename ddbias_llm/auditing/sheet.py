@@ -25,7 +25,7 @@ class Sheet:
     table: Table
     columns: SheetColumns
     ratings: pd.DataFrame  # with a column for each rater, mostly NaN
-    has_joined_labels: bool  # whether some of those came from filled blind sheets
+    filled_sheets: Sequence[Table]  # the blind sheets from which some of those came
     systems: Indices  # [rows, sides], as codes
     system_names: list[Any]
     groups: Indices
@@ -41,10 +41,14 @@ class Sheet:
             raise InputError(
                 f"{columns.systems[0]!r} names {len(names):,} different systems; the limit is {MAX_SYSTEMS}."
             )
-        return cls(table, columns, ratings, bool(filled_sheets), systems, names, _codes(table, columns.group))
+        return cls(table, columns, ratings, filled_sheets, systems, names, _codes(table, columns.group))
 
     def __len__(self) -> int:
         return len(self.systems)
+
+    @property
+    def has_joined_labels(self) -> bool:
+        return bool(self.filled_sheets)
 
     @property
     def labels(self) -> Array:

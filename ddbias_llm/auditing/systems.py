@@ -1,16 +1,21 @@
 """Which system wrote each row of a table, and the strata within which rows are drawn for labelling."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Indices
+from ddbias_llm.data.rows import as_text
+from ddbias_llm.errors import warn
 from ddbias_llm.io.tables import Table
 
 ALL = "all"  # the one system of a sheet that names none
 UNNAMED = "(no system)"
+MAX_NAMED_LOOKALIKES = 3  # sets of names in one warning
 
 
 def read_systems(table: Table, columns: Sequence[str]) -> tuple[Indices, list[Any]]:
@@ -21,7 +26,22 @@ def read_systems(table: Table, columns: Sequence[str]) -> tuple[Indices, list[An
     cells = np.concatenate([table.cells_of(name).to_numpy(object) for name in columns])
     first_cells = cells[np.unique(codes, return_index=True)[1]]
     names = [_name(text, cell) for text, cell in zip(texts, first_cells, strict=True)]
+    warn_of_lookalikes(names)
     return codes.reshape(len(columns), -1).T, names
+
+
+def warn_of_lookalikes(*name_lists: Iterable[Any]) -> None:
+    """Warn of names that differ only in case, spaces, hyphens or underscores, since they may be one system's."""
+    spellings = defaultdict(list)
+    for name in dict.fromkeys(as_text(name) for names in name_lists for name in names):
+        spellings[re.sub(r"[\s_-]+", " ", name.casefold())].append(name)
+    lookalikes = [" and ".join(map(repr, alike)) for alike in spellings.values() if len(alike) > 1]
+    if lookalikes:
+        more = "; and more" if len(lookalikes) > MAX_NAMED_LOOKALIKES else ""
+        warn(
+            f"Some systems' names are nearly the same: {'; '.join(lookalikes[:MAX_NAMED_LOOKALIKES])}{more}. "
+            "They count as different systems; if they are one, spell them alike."
+        )
 
 
 def strata_of(systems: Indices) -> Indices:

@@ -15,6 +15,7 @@ from ddbias_llm.auditing.arguments import (
     as_table,
     chosen_raters,
 )
+from ddbias_llm.auditing.columns import NamedColumns
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL, blind_sheet
 from ddbias_llm.auditing.labelling.known import gather_labels, no_such_column
 from ddbias_llm.auditing.labelling.sampler import queue_evenly
@@ -70,7 +71,7 @@ def draw_labels(
 
 
 @dataclass(frozen=True)
-class DrawColumns:
+class DrawColumns(NamedColumns):
     texts: Sequence[str]
     context: str | None
     systems: Sequence[str]
@@ -81,10 +82,9 @@ class DrawColumns:
         if len(self.texts) not in (1, 2) or len(self.systems) > len(self.texts):
             raise InputError("Give text (--text-column) once, or twice for pairs, and system no more often.")
 
-    def needed(self, has_filled_sheets: bool) -> list[str]:
-        """Return the columns that the table must have. Chosen raters may be in filled sheets instead."""
-        raters = [] if has_filled_sheets else self.chosen_raters
-        return [*filter(None, [self.context]), *self.texts, *self.systems, *raters]
+    @property
+    def unlabelled(self) -> list[str]:
+        return [*filter(None, [self.context]), *self.texts, *self.systems]
 
 
 class Draw(NamedTuple):
@@ -95,7 +95,7 @@ class Draw(NamedTuple):
 
 def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], k: int, seed: int) -> Draw:
     raters = [name for name in columns.chosen_raters or [LABEL] if table.has(name)]
-    named = [table.position(name) for name in (*columns.needed(has_filled_sheets=True), *raters)]
+    named = [table.position(name) for name in (*columns.unlabelled, *raters)]
     if len(set(named)) < len(named):
         raise InputError("The text, context, system and label columns must all be different ones.")
     context = columns.context

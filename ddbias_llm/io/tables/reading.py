@@ -32,7 +32,7 @@ def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> T
         table = file.table(records)
     if summaries := summary_rows(table.cells):
         warn(f"{path}, {name_rows(summaries)}: a summary of the rows above is left out. If it is none, move it up.")
-    return replace(table, cells=table.cells.drop(summaries))
+    return replace(table, cells=table.cells.drop(summaries), encoding=encoding)
 
 
 @contextmanager

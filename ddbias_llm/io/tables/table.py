@@ -41,6 +41,7 @@ class Table:
     cells: pd.DataFrame  # indexed by row number, as a spreadsheet or an editor shows it
     delimiter: str = ","
     originals: Originals | None = None
+    encoding: str = "utf-8"  # under which the file was read
 
     def column(self, name: str) -> pd.Series:
         """Found whatever its header's case and outer spaces, and given as text."""
