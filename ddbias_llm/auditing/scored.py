@@ -19,7 +19,7 @@ class SheetRows:
 
     ratings: Array  # [rows, raters], as they were given and mostly NaN
     rater_names: Sequence[Any]
-    labels: Array  # NaN in most rows
+    labels: Array  # net of the raters' offsets and without a suspect's ratings; NaN in most rows
     # [rows, factors]. What stays unknown of the raters' offsets adds these times standard normal numbers to the labels.
     rater_loadings: Array
     systems: Indices  # [rows, sides]
@@ -48,7 +48,7 @@ class ScoredRows:
     layout: Layout
     label_range: tuple[float, float]
     positions: Indices  # in the sheet
-    labels: Array  # NaN in most rows
+    labels: Array  # the mean of the ratings as they were given; NaN in most rows
 
     first_pass: Array  # the judge's score, or the other judges' where they stand in for it
     scores: Array  # the judge's own score, which is NaN where others stand in
@@ -83,8 +83,8 @@ class ScoredRows:
 
     @property
     def judge_errors(self) -> Array:
-        """By how much the judge overrates each row, which is NaN unless the row has its score and a label."""
-        return self.scores - self.labels
+        """By how much the judge overrates each row, beside the average rater. It is NaN without a score or a label."""
+        return self.scores - self.sheet.labels[self.positions]
 
     @property
     def compared(self) -> Indices:

@@ -166,6 +166,7 @@ class FittedJudge:
             without_system[self.fitted_positions] = (self.without_system or fit).held_out[0]
 
         scored = np.flatnonzero(~np.isnan(corrected))
+        sheet_rows = sheet.rows(table["first_pass"].where(~np.isnan(corrected)).to_numpy(), self.pipeline.label_range_)
         table = table.iloc[scored].reset_index(drop=True)
         first_pass = table["first_pass"].to_numpy()
         covariates = pd.DataFrame() if rows.covariates is None else rows.covariates.iloc[scored]
@@ -188,7 +189,7 @@ class FittedJudge:
             system_names=sheet.system_names,
             groups=sheet.groups[scored],
             clusters=sheet.clusters[scored],
-            sheet=sheet.rows,
+            sheet=sheet_rows,
             evaluate_correction=self.pipeline.evaluate,
         )
 

@@ -10,8 +10,9 @@ import pandas as pd
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.ratings import read_ratings
 from ddbias_llm.auditing.scored import SheetRows
-from ddbias_llm.auditing.systems import read_systems
+from ddbias_llm.auditing.systems import read_systems, strata_of
 from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.raters import assess_raters
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
@@ -69,11 +70,11 @@ class Sheet:
         codes = pd.DataFrame({name: _codes(self.table, name) for name in [*questions, *self.columns.texts.values()]})
         return codes.groupby(list(codes), sort=False).ngroup().to_numpy()
 
-    @property
-    def rows(self) -> SheetRows:
+    def rows(self, scores: Array, label_range: tuple[float, float]) -> SheetRows:
+        """Return the rows with labels net of the raters' offsets. The judge's `scores` help to tell a suspect rater."""
         ratings, raters = self.ratings.to_numpy(float), list(self.ratings)
-        no_doubt = np.zeros((len(self), 0))
-        return SheetRows(ratings, raters, self.labels, no_doubt, self.systems, self.groups, self.answers)
+        _, offsets = assess_raters(ratings, scores, self.systems, strata_of(self.systems), label_range)
+        return SheetRows(ratings, raters, offsets.labels, offsets.loadings, self.systems, self.groups, self.answers)
 
     def inputs(self, covariate_kinds: Mapping[str, str] | None = None) -> dict[str, Any]:
         """Return the rows' `texts`, `scores`, `context` and `covariates`. A fit says how each covariate is read."""

@@ -6,6 +6,9 @@ Traits go together, as when one system writes all the long answers. So the plain
 only if it still shows beside those: this is forward selection, with Bonferroni's limits on the p-values. A trait's
 reported effect remains its plain contrast over the whole sheet. A standard error is the larger of the classical one and
 one that is robust to groups, with residuals enlarged as in the HC3 estimator of MacKinnon and White (1985).
+
+The labels are net of the raters' offsets. What stays unknown of those is noise that the rows of one rater share, so
+with several raters the least squares are generalised ones (Aitken, 1935).
 """
 
 from collections import Counter
@@ -31,6 +34,7 @@ MIN_FREEDOM = 3
 MAX_ROWS = 10_000  # Of more, a sample is taken.
 MAX_LEVERAGE = 0.9
 ROUNDING = 1e-9  # of the largest error, which a standard error is never below
+LEAST_NOISE = 1e-4  # of a row, as a share of what the raters' offsets add
 INTERCEPT = 0  # its column in the design; each trait's is its number plus one
 
 
@@ -43,19 +47,24 @@ def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
     traits = traits_of(rows)
     regression = _ErrorRegression(traits, rows)
     selected = _select(traits, regression, settings.level)
+    limits = _p_value_limits(traits, settings.level)
+    contrasts = [regression.plain_contrast(number, selected) for number in range(len(traits))]
 
     records = {}
     for number, trait in enumerate(traits):
-        effect, standard_error, freedom = regression.plain_contrast(number, selected)
+        effect, standard_error, freedom = contrasts[number]
         lower, upper = effect + stdtrit(freedom, settings.tails) * standard_error
         shows = lower * upper > 0
+        is_beyond_chance = contrasts[number].p_value <= limits[number]
         if np.isnan(effect):
             code = "bias unknown"
         elif not shows:
             code = "bias not seen"
         elif number in selected:
             code = "bias found"
-        elif selected and regression.slope_beside(number, selected).p_value > 1 - settings.level:
+        elif is_beyond_chance and _is_own_effect(number, traits, contrasts, selected, regression, settings.level):
+            code = "bias found"
+        elif selected and (is_beyond_chance or regression.slope_beside(number, selected).p_value > 1 - settings.level):
             code = "bias explained"
         else:
             code = "bias possible"
@@ -95,6 +104,9 @@ class _ErrorRegression:
         self._groups = pd.factorize(rows.groups[compared])[0]
         self._labelled_design = self._design(compared)
         self._sheet_design = self._design(sample)
+        axes, deviations, _ = np.linalg.svd(rows.sheet.rater_loadings[rows.positions[compared]], full_matrices=False)
+        is_felt = deviations > ROUNDING * deviations.max(initial=0)
+        self._rater_axes, self._rater_deviations = axes[:, is_felt], deviations[is_felt]
 
     def slope_beside(self, number: int, selected: list[int]) -> _Estimate:
         """Estimate a trait's slope with the `selected` traits held fixed."""
@@ -143,6 +155,7 @@ class _ErrorRegression:
         if freedom < MIN_FREEDOM or not self._has_contrast(number):
             return _Estimate()
 
+        design, errors = self._without_shared_noise(design, errors)
         inverse = np.linalg.pinv(design)
         influence = weights @ inverse  # of each row's error on the estimate
         residuals = errors - design @ (inverse @ errors)
@@ -154,6 +167,26 @@ class _ErrorRegression:
 
         standard_error = np.sqrt(max(classical_variance, robust_variance)) + ROUNDING * (np.abs(errors).max() or 1)
         return _Estimate(float(influence @ errors), float(standard_error), int(freedom))
+
+    def _without_shared_noise(self, design: Array, errors: Array) -> tuple[Array, Array]:
+        """Shrink a regression along the axes on which the raters' offsets add noise, until all axes have the same."""
+        axes = self._rater_axes
+        if not axes.size:
+            return design, errors
+        both = np.column_stack([design, errors])
+        on_axes = axes.T @ both
+
+        # The rows' own noise shows apart from those axes, if enough is left there.
+        freedom = len(both) - design.shape[1]
+        apart = both
+        if freedom - axes.shape[1] >= MIN_FREEDOM:
+            apart, freedom = both - axes @ on_axes, freedom - axes.shape[1]
+        residuals = apart[:, -1] - apart[:, :-1] @ np.linalg.lstsq(apart[:, :-1], apart[:, -1], rcond=ROUNDING)[0]
+        noise = max(np.sqrt(residuals @ residuals / freedom), LEAST_NOISE * self._rater_deviations.max())
+
+        kept = noise / np.hypot(noise, self._rater_deviations)
+        shrunk = both - axes @ ((1 - kept)[:, None] * on_axes)
+        return shrunk[:, :-1], shrunk[:, -1]
 
 
 def _select(traits: Sequence[Trait], regression: _ErrorRegression, level: float) -> list[int]:
@@ -172,6 +205,27 @@ def _select(traits: Sequence[Trait], regression: _ErrorRegression, level: float)
         if regression.slope_beside(number, selected).p_value > 1 - level:
             selected.remove(number)
     return selected
+
+
+def _is_own_effect(
+    number: int,
+    traits: Sequence[Trait],
+    contrasts: Sequence[_Estimate],
+    selected: list[int],
+    regression: _ErrorRegression,
+    level: float,
+) -> bool:
+    """Say whether a system's effect, which is beyond chance on its own, is more than the selected traits explain.
+
+    Forward selection is too strict with it. Each system is set against the others, so among a few systems the one that
+    is selected first takes most of the next one's effect with it. A smaller effect is no explanation of a larger one.
+    """
+    if traits[number].family != "system":
+        return False
+    size = abs(contrasts[number].value)
+    rivals = [other for other in selected if traits[other].family != "system" or abs(contrasts[other].value) >= size]
+    systems = sum(trait.family == "system" for trait in traits)
+    return regression.slope_beside(number, rivals).p_value <= (1 - level) / systems
 
 
 def _p_value_limits(traits: Sequence[Trait], level: float) -> list[float]:
