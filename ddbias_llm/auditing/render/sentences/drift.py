@@ -44,6 +44,10 @@ register(
         "far texts": "most texts are unlike every labelled one",
         "drift": _drift,
         "too few rows for drift": "The new sheet has too few scored rows to show any drift; give at least {enough}.",
+        "too few like rows for drift": (
+            "The new sheet has too few scored rows of systems or matches that the audit has scores for, so it cannot "
+            "show any drift; give at least {enough}."
+        ),
         "no drift": (
             "No drift shows in the new sheet's {rows:,} scored rows: its scores and texts look like the audited ones. "
             "Only labels can show a judge that errs in a new way with the same scores."
