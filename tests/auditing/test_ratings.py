@@ -1,5 +1,6 @@
 """Who the raters are, and which of their labels count."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -126,3 +127,42 @@ def test_a_wrong_label_is_named_by_its_own_file_and_row(label):
     file = saved(BLIND[24:27].assign(label=[label, 3, 4]), "todo.xlsx")
     with pytest.raises(InputError, match=r"^todo\.xlsx, row 2: label is "):
         ratings(file)
+
+
+NOISE = np.random.default_rng(1)
+SECOND = (TRUTH + NOISE.integers(-1, 2, 40)).clip(1, 5)
+
+
+@pytest.mark.parametrize("first", ["label", "ann"])
+@pytest.mark.parametrize(
+    ("header", "values"),
+    [
+        ("annotator", 1),
+        ("annotator", [1, 2] * 20),
+        ("lead_time", NOISE.uniform(1, 5, 40)),
+        ("Confidence (1-5)", SECOND),
+        ("done", 1),
+        ("erledigt", 1),
+        ("dauer", 20 * TRUTH + NOISE.uniform(1, 9, 40)),
+        ("sicherheit", TRUTH / 5.5),
+        ("stapel", [1, 2, 3, 4] * 10),
+    ],
+)
+def test_a_column_that_is_unlike_a_raters_is_passed_over_and_named(first, header, values):
+    file = BLIND.assign(label=None).assign(**{header: values, first: TRUTH, "bob": SECOND})
+    with pytest.warns(UserWarning, match=re.escape(f"passed over ['{header}']")):
+        assert list(ratings(file)) == [first, "bob"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [6 - TRUTH, (TRUTH - 2).clip(1), (TRUTH + SECOND) / 2, pd.Series([5, 5, 5]), TRUTH * 0.9 + 0.33],
+    ids=["reversed", "strict", "halves", "few", "fine"],
+)
+def test_an_unusual_rater_is_kept(values):
+    with pytest.warns(UserWarning, match="as raters. To choose"):
+        assert list(ratings(BLIND.assign(annotator_2=values))) == ["label", "annotator_2"]
+
+
+def test_a_column_that_would_be_passed_over_can_be_chosen():
+    assert list(ratings(BLIND.assign(done=1), label=["label", "done"])) == ["label", "done"]
