@@ -43,3 +43,6 @@ def run(app: typer.Typer) -> None:
             named = isinstance(error, OSError) and error.filename
             print(f"Error: {error.filename}: {error.strerror}." if named else f"Error: {error}", file=sys.stderr)  # type: ignore[union-attr]
             sys.exit(2)
+        except MemoryError:
+            print("Error: the memory ran out. Give fewer rows or columns, or use a larger machine.", file=sys.stderr)
+            sys.exit(2)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,10 +13,12 @@ from ddbias_llm.errors import InputError
 
 # What a saved fit, a model, a dataset or a folder of Parquet files is made of.
 _OF_A_FOLDER = (".json", ".safetensors", ".bin", ".arrow", ".parquet", ".pq")
+_PROCESSES = Path("/proc")  # Linux lists its running threads here.
+_IDLE_SECONDS = 600  # Elsewhere, a draft that has not changed for so long is taken to be abandoned.
 
 
 def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
-    """Refuse, before any long work, a place that cannot or must not be written."""
+    """Refuse, before any long work, a place that cannot or must not be written. Clear it of killed runs' drafts."""
     if sum(str(path) == "-" for path in inputs) > 1:
         raise InputError("Standard input (-) can stand for only one of the files.")
     if output is None or str(output) == "-":
@@ -33,6 +36,9 @@ def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
         raise InputError(f"The output's folder {output.parent} does not exist.")
     if not is_stream(output):
         check_permitted(output)
+        with suppress(OSError):  # Another user's draft, say, is no reason to stop.
+            for draft in filter(_is_abandoned, _drafts(output)):
+                _remove(draft)
 
 
 def check_permitted(path: Path) -> None:
@@ -84,10 +90,21 @@ def _put_in_place(draft: Path, path: Path) -> None:
 
 def remove_drafts(path: Path) -> None:
     """Those that killed runs have left."""
+    for draft in _drafts(path):
+        _remove(draft)
+
+
+def _drafts(path: Path) -> list[Path]:
     path = path.resolve()
-    for sibling in path.parent.iterdir():
-        if re.fullmatch(rf"\.\d+\.{re.escape(path.name)}", sibling.name):
-            _remove(sibling)
+    name = re.compile(rf"\.\d+\.{re.escape(path.name)}")
+    return [sibling for sibling in path.parent.iterdir() if name.fullmatch(sibling.name)]
+
+
+def _is_abandoned(draft: Path) -> bool:
+    """Say whether the thread that a draft is named after has ended."""
+    if (_PROCESSES / "thread-self").exists():
+        return not (_PROCESSES / draft.name.split(".")[1]).exists()
+    return time.time() - draft.stat().st_mtime > _IDLE_SECONDS
 
 
 def _remove(path: Path) -> None:

@@ -165,16 +165,16 @@ def test_the_marks_stand_at_their_values_on_the_axis(reports, page):
         assert high - low == pytest.approx(effect, abs=0.2)
 
 
-@pytest.mark.parametrize(("name", "columns"), [("fifty systems", {}), ("pairs", {"TEXT_A": "a", "TEXT_B": "b"})])
-def test_the_command_draws_the_labels_that_are_needed(reports, ddbias, tmp_path, monkeypatch, name, columns):
+@pytest.mark.parametrize(("name", "text"), [("fifty systems", "text"), ("pairs", "a")])
+def test_the_command_draws_the_labels_that_are_needed(reports, ddbias, tmp_path, monkeypatch, name, text):
     result, path = reports[name]
     width, points, needed = re.search(r"Of which systems ([\d.]+)( points)? (\d+)", words(path)).groups()
     assert int(needed) == result.labels_needed(float(width) / (100 if points else 1))
     monkeypatch.chdir(tmp_path)
     result.rows.to_csv("sheet.csv", index=False)
     command = shlex.split(re.search(r"ddbias (label SHEET .* todo.xlsx)", words(path))[1])
-    assert ddbias(*({"SHEET": "sheet.csv", **columns}.get(part, part.lower()) for part in command))[0] == 0
-    drawn = result.rows[result.rows[columns.get("TEXT_A", "text")].isin(pd.read_excel("todo.xlsx").to_numpy().ravel())]
+    assert ddbias(*("sheet.csv" if part == "SHEET" else part for part in command))[0] == 0
+    drawn = result.rows[result.rows[text].isin(pd.read_excel("todo.xlsx").to_numpy().ravel())]
     sides = list(drawn.filter(like="system"))
     wanted, given = (
         rows[sides].stack().value_counts() for rows in (result.rows.iloc[result.to_label(int(needed))], drawn)

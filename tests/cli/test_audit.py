@@ -1,12 +1,18 @@
+import html
 import io
 import json
+import re
+import shlex
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from ddbias_llm import audit
+from ddbias_llm import audit, draw_labels
 from tests.auditing.sheets import OPTIONS, table
 
 FLAGS = ["--scale", 1, 5, "--system-column", "system"]
@@ -62,3 +68,65 @@ def test_from_no_labels_to_a_ranking(ddbias, sheet):
 def test_mistakes(ddbias, sheet, flags, message):
     status, printed, said = ddbias("audit", "sheet.csv", *FLAGS, *flags)
     assert (status, printed) == (2, "") and message in said
+
+
+def test_the_reports_command_runs_as_printed_and_draws_no_labelled_row(ddbias, sheet):
+    answers = "é " + sheet["text"]
+    rows = sheet.assign(text=answers, label=sheet["label"][:15], who="ann", question="why?")
+    rows = rows.rename(columns={"text": "the <answer>", "label": "human"})
+    rows.to_csv("ann's sheet.csv", index=False, encoding="cp1252")
+    flags = ["ann's sheet.csv", "--text-column", "the <answer>", "--context-column", "question", *FLAGS]
+    flags += ["--label-column", "human", "--rater-column", "who", "--input-encoding", "cp1252"]
+    assert ddbias("label", *flags, "-k", 30, "--output", "todo.xlsx")[0] == 0
+    todo = pd.read_excel("todo.xlsx")
+    todo["label"] = todo["the <answer>"].map(sheet["truth"].set_axis(answers))
+    todo.to_excel("todo.xlsx", index=False)
+    assert ddbias("audit", *flags, "--labels", "todo.xlsx", "--report", "report.html")[0] == 0
+
+    printed = re.search(r"<pre>(.*?)</pre>", Path("report.html").read_text(encoding="utf-8"))[1]
+    program, *arguments = shlex.split(html.unescape(re.sub(r"<[^>]*>", "", printed)))
+    assert program == "ddbias" and ddbias(*arguments)[0] == 0
+    drawn = pd.read_excel("todo-2.xlsx")
+    assert list(drawn) == list(todo) and len(drawn) == int(arguments[arguments.index("-k") + 1])
+    assert not set(drawn["the <answer>"]) & {*todo["the <answer>"], *answers[:15]}
+
+
+def test_changed_labels_replace_those_that_an_audit_wrote(ddbias, sheet):
+    sheet.drop(columns="label").to_csv("sheet.csv", index=False)
+    todo = draw_labels("sheet.csv", 30)
+    todo.assign(label=[2, 3] * 15).to_csv("todo.csv", index=False)
+    assert ddbias("audit", "sheet.csv", *FLAGS, "--labels", "todo.csv", "--output", "out.csv")[0] == 0
+    todo.assign(label=[4, 5] * 15).to_csv("todo.csv", index=False)
+    status, _, said = ddbias("audit", "out.csv", *FLAGS, "--labels", "todo.csv", "--output", "again.csv")
+    assert status == 0 and "The labels of todo.csv replace other ones" in said
+    assert pd.read_csv("again.csv")["label"].value_counts().to_dict() == {4: 15, 5: 15}
+
+
+DIES_WHILE_WRITING = """
+import os, pathlib
+from ddbias_llm.io.files import replacing
+with replacing(pathlib.Path("out.csv")) as draft:
+    draft.write_text("half")
+    os._exit(1)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only a draft's age tells that it is abandoned")
+def test_a_killed_runs_draft_is_removed_and_a_running_ones_is_not(ddbias, sheet):
+    subprocess.run([sys.executable, "-c", DIES_WHILE_WRITING], check=False)
+    assert len(list(Path().glob(".*.out.csv"))) == 1
+    finished = threading.Event()
+    (writer := threading.Thread(target=finished.wait, daemon=True)).start()
+    (in_use := Path(f".{writer.native_id}.out.csv")).write_text("half")
+    assert ddbias("audit", "sheet.csv", *FLAGS, "--output", "out.csv")[0] == 0
+    finished.set()
+    assert list(Path().glob(".*.out.csv")) == [in_use]
+
+
+def test_running_out_of_memory_is_one_message(ddbias, sheet, monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("ddbias_llm.auditing.running.audit_table", run_out)
+    status, _, said = ddbias("audit", "sheet.csv", *FLAGS)
+    assert status == 2 and said.startswith("Error: the memory ran out") and said.count("\n") == 1

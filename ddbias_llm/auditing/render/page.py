@@ -13,6 +13,7 @@ from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.correction import judge_correction
 from ddbias_llm.auditing.analyses.ranking import rank_systems
 from ddbias_llm.auditing.analyses.raters import compare_raters
+from ddbias_llm.auditing.labelling.command import Command, next_round_command
 from ddbias_llm.auditing.labelling.sampler import Queue
 from ddbias_llm.auditing.render.attributes import Drift
 from ddbias_llm.auditing.render.charts import MAX_POINTS, bias_plot
@@ -76,12 +77,17 @@ class Report:
         means = self.results.of(rank_systems).means
         span = np.ptp(self.rows.layout.figure_range(self.rows.label_range))
         widest = float((means["upper"] - means["lower"]).max())
+        plans = list(self._plans(widest))
         return {
             "mean_axis": Axis.around(means[["judge", "lower", "upper"]], LEAST_AXIS * span),
             "judge_ranks": means["judge"].round(TIE_DECIMALS).rank(method="min", ascending=False).tolist(),
             "widest": widest,
-            "plans": list(self._plans(widest)),
+            "plans": plans,
+            "command": self._command(plans[0]["evenly"]) if plans else None,
         }
+
+    def _command(self, k: int) -> Command | None:
+        return next_round_command(self.sheet.table, self.sheet.columns, self.sheet.filled_sheets, k)
 
     def _biases(self) -> dict[str, Any]:
         traits = {trait.name: trait for trait in self.results.of(find_biases).traits}
