@@ -1,31 +1,122 @@
-"""Each system's win rate."""
+"""Each system's Bradley-Terry rating and win rate from matches, corrected by the labels. `core/arena/` has the model."""
+
+from itertools import compress
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.standings import Standings
+from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
 from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.core.arena.bradley_terry import as_elo, fit_ratings, win_rates
+from ddbias_llm.core.arena.head_to_head import head_to_head
+from ddbias_llm.core.arena.matches import Arena
+from ddbias_llm.core.arena.planning import Planner
+from ddbias_llm.core.arena.ratings import CorrectedRatings, correct_ratings
 from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.core.system_means import win_rates
+from ddbias_llm.errors import InputError
+
+MAX_FURTHER_JUDGES = 8  # Any others are passed over.
 
 
 def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
-    low, high = rows.layout.figure_range(rows.label_range)
-    count = len(rows.system_names)
-    present, systems = np.unique(rows.systems, return_inverse=True)
-    systems = systems.reshape(rows.systems.shape)
-    predictions, labels = rows.as_shares(rows.corrected_without_system), rows.as_shares(rows.labels)
-    posterior = win_rates(predictions, labels, systems, rows.groups, settings.seed)
-    draws = np.full((len(posterior.draws), count), np.nan)
-    draws[:, present] = low + (high - low) * posterior.draws
-    credit = pd.Series(rows.layout.credit(rows.as_shares(rows.scores)).ravel())
-    judge = low + (high - low) * credit.groupby(rows.systems.ravel()).mean().reindex(range(count)).to_numpy()
+    # A system's match against itself says nothing of its rating.
+    positions = np.flatnonzero(rows.sheet.systems[:, 0] != rows.sheet.systems[:, 1])
+    if not len(positions):
+        raise InputError("Every pair has the same system on both sides; to audit the judge alone, name no systems.")
+    arena = _arena(rows, positions)
+    ratings = correct_ratings(arena, settings.allows_for_other_questions, settings.seed)
+    draws = win_rates(ratings.draws, arena.leagues)
 
-    def width(systems: Indices, further_labels: Indices) -> Array:
-        return (high - low) * posterior.widths(systems, further_labels, settings.level)
+    is_rated = ~np.isnan(draws[0])
+    lower, upper = np.quantile(ratings.draws, settings.tails, axis=0)
+    logits = {"rating": ratings.fit.values.clip(lower, upper), "rating_lower": lower, "rating_upper": upper}
+    queue = _queue(arena, ratings, draws, settings)
+    return Standings(
+        draws=draws,
+        judge=_judge_alone(rows, arena.leagues),
+        leagues=arena.leagues,
+        queue=Queue(positions[queue.rows], queue.needs, queue.seed),
+        columns={name: np.where(is_rated, as_elo(values), np.nan) for name, values in logits.items()},
+        attributes={"head_to_head": _head_to_head(arena, ratings, pd.Index(rows.system_names), settings)},
+        notes=_notes(rows, arena),
+    )
 
-    scored = make_queue(systems, np.isnan(rows.labels), width, settings.seed)
-    queue = Queue(rows.positions[scored.rows], scored.needs, scored.seed)
-    return Standings(draws=draws, judge=judge, leagues=np.zeros(count, int), queue=queue)
+
+def _arena(rows: ScoredRows, positions: Indices) -> Arena:
+    """Return these rows of the sheet as matches, whether the judge voted on them or not."""
+    further = [_further_votes(rows, scores.to_numpy(float)) for _, scores in rows.other_scores.items()]
+    votes = np.column_stack([rows.as_shares(rows.first_pass).clip(0, 1), *further[:MAX_FURTHER_JUDGES]])
+    lengths = rows.layout.trait_sign * rows.text_traits["length"].to_numpy(float)
+    return Arena(
+        system_count=len(rows.system_names),
+        systems=rows.sheet.systems[positions],
+        votes=rows.on_sheet(votes)[positions],
+        labels=rows.as_shares(rows.sheet.labels)[positions],
+        lengths=np.nan_to_num(rows.on_sheet(lengths))[positions],
+        groups=rows.sheet.groups[positions],
+        label_loadings=rows.sheet.rater_loadings[positions] / np.ptp(rows.label_range),
+    )
+
+
+def _further_votes(rows: ScoredRows, scores: Array) -> Array:
+    """Turn a further judge's scores into shares of their own range, since it may have a scale of its own."""
+    known = scores[~np.isnan(scores)]
+    if not len(known) or known.min() == known.max():
+        return np.full(len(scores), np.nan)
+    return (scores - known.min()) / np.ptp(known)
+
+
+def _judge_alone(rows: ScoredRows, leagues: Indices) -> Array:
+    """Return the win rates by the judge's own votes, which are NaN for a system that has none."""
+    is_match = rows.systems[:, 0] != rows.systems[:, 1]
+    votes = np.where(is_match, rows.as_shares(rows.scores).clip(0, 1), np.nan)
+    rates = win_rates(fit_ratings(rows.systems, votes, leagues).values, leagues)
+    return np.where(rows.count_by_system(np.flatnonzero(~np.isnan(votes))) > 0, rates, np.nan)
+
+
+def _queue(arena: Arena, ratings: CorrectedRatings, draws: Array, settings: Settings) -> Queue:
+    """Queue the unlabelled matches, each with the width that the widest interval will have when its turn comes."""
+    planner = Planner(arena, ratings)
+    lower, upper = np.quantile(draws, settings.tails, axis=0)
+    deviations_in_width = np.ptp(ndtri(settings.tails))
+    present = (upper - lower) / deviations_in_width
+
+    def need(systems: Indices, further_labels: Indices) -> Array:
+        return planner.rough_deviations(present, systems, further_labels)
+
+    order = make_queue(arena.systems, ~arena.is_labelled, need, settings.seed).rows
+    widths = deviations_in_width * planner.widest_along(order)
+    widest = np.nanmax(upper - lower)
+    widths[:1] = widest
+    return Queue(order, widths.clip(max=widest), settings.seed)
+
+
+def _head_to_head(arena: Arena, ratings: CorrectedRatings, names: pd.Index, settings: Settings) -> pd.DataFrame:
+    pairs = head_to_head(arena, ratings, settings.allows_for_other_questions)
+    lower, upper = (pairs.win_rates + np.outer(ndtri(settings.tails), pairs.deviations)).clip(0, 1)
+    return pd.DataFrame(
+        {
+            "a": names[pairs.systems[:, 0]],
+            "b": names[pairs.systems[:, 1]],
+            "votes": pairs.votes,
+            "win_rate": pairs.win_rates,
+            "lower": lower,
+            "upper": upper,
+        }
+    )
+
+
+def _notes(rows: ScoredRows, arena: Arena) -> list[Finding]:
+    leagues = [list(compress(rows.system_names, arena.leagues == code)) for code in np.unique(arena.leagues)]
+    rated = [league for league in leagues if len(league) > 1]
+    unrated = [league[0] for league in leagues if len(league) == 1]
+    notes = []
+    if len(rated) > 1:
+        notes.append(Finding.of("separate leagues", leagues=rated))
+    if self_matches := len(rows.sheet) - len(arena):
+        notes.append(Finding.of("self-matches", count=self_matches, unrated=unrated))
+    return notes

@@ -82,7 +82,7 @@ class MatchWording(PairWording):
     """A win rate is shown as a whole percentage, and as a share with one more place in a printed table."""
 
     quantity = "win rate"
-    about_quantity = "A win rate is against the opponents that the system met in this sheet."
+    about_quantity = "A win rate is against every other system equally, by Bradley-Terry ratings."
     about_counts = ", and a pair counts for both of its systems"
     system_columns = ("SYSTEM_A", "SYSTEM_B")
 

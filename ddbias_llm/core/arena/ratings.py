@@ -1,0 +1,91 @@
+"""The ratings that the labels of all rows would give, and how uncertain those are.
+
+Each unlabelled row gets its expected label from `label_model.py`, and Bradley-Terry is fitted to the whole. The ratings
+depend on the outcomes only through each system's wins, and follow them almost in a line. So a draw of the ratings is
+that fit plus its response to a draw of the error in the wins, which has up to four parts:
+
+1. the model's coefficients;
+2. the noise of the labels that were not given;
+3. errors that the given labels share, such as their raters' offsets;
+4. for other questions, which groups the sheet happens to have, by the cluster-robust variance (Liang and Zeger 1986).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit
+
+from ddbias_llm.core.arena.bradley_terry import PRIOR_DEVIATION, Ratings, fit_ratings
+from ddbias_llm.core.arena.label_model import GroupCouples, LabelModel, fit_label_model
+from ddbias_llm.core.arena.matches import Arena, weighted_products
+from ddbias_llm.core.learner import Array
+
+DRAWS = 4000
+LEAST_FREEDOM = 3  # of the Student distribution for the choice of groups
+UNSEEN_UPSET = 0.15  # Each system's wins have this much more variance, for outcomes that its few matches did not show.
+
+
+@dataclass(frozen=True)
+class CorrectedRatings:
+    model: LabelModel
+    outcomes: Array  # [rows]: the labels where they were given, and else the expected ones
+    fit: Ratings  # to those outcomes
+    draws: Array  # [draws, systems], in logits
+    noise_design_effect: float  # of the unlabelled rows
+    lasting_covariance: Array  # [systems, systems], of the part of the error in the wins that no label would remove
+
+
+def correct_ratings(arena: Arena, other_questions: bool, seed: int) -> CorrectedRatings:
+    """Estimate the ratings by the labels of the sheet's own rows, or of all `other_questions` like them."""
+    rng = np.random.default_rng(seed)
+    model = fit_label_model(arena)
+    outcomes = np.where(arena.is_labelled, arena.labels, model.expected)
+    fit = fit_ratings(arena.systems, outcomes, arena.leagues)
+
+    is_unlabelled = 1.0 * ~arena.is_labelled
+    win_slopes = weighted_products(arena.sides, is_unlabelled, model.slopes)
+    win_errors = (model.posterior.draw(DRAWS, rng) - model.posterior.mean) @ win_slopes.T
+
+    design_effect = GroupCouples(arena, np.flatnonzero(is_unlabelled)).design_effect(model.correlation)
+    noise = design_effect * weighted_products(arena.sides, is_unlabelled * model.noise_variances, arena.sides)
+    lasting = _shared_label_errors(arena, model, win_slopes)
+    win_errors += _normal_draws(noise + lasting, rng)
+
+    if other_questions:
+        sampling = noise + _between_groups(arena, outcomes, fit)
+        freedom = max(len(np.unique(arena.groups)) - 1, LEAST_FREEDOM)
+        win_errors += _normal_draws(sampling, rng) * np.sqrt(freedom / rng.chisquare(freedom, (DRAWS, 1)))
+        lasting = lasting + sampling
+
+    draws = fit.values + (win_errors - win_errors.mean(0)) @ fit.response.T
+    return CorrectedRatings(model, outcomes, fit, draws, design_effect, lasting)
+
+
+def _shared_label_errors(arena: Arena, model: LabelModel, win_slopes: Array) -> Array:
+    """Return the covariance of the wins that the labels' shared errors cause, in their own rows and through the fit."""
+    labelled = np.flatnonzero(arena.is_labelled)
+    loadings = arena.label_loadings[labelled]
+    scores = model.slopes[labelled].T @ (loadings / model.noise_variances[labelled, None])
+    moves = arena.sides[labelled].T @ loadings + win_slopes @ model.posterior.mean_covariance @ scores
+    return moves @ moves.T
+
+
+def _between_groups(arena: Arena, outcomes: Array, fit: Ratings) -> Array:
+    """Return the covariance of the wins over other sheets of as many groups, as far as the outcomes show it."""
+    residuals = outcomes - expit(arena.sides @ fit.values)
+    groups = np.unique(arena.groups, return_inverse=True)[1]
+    by_group = sparse.csr_array((residuals, (groups, np.arange(len(arena))))) @ arena.sides
+    group_count = by_group.shape[0]
+    clustered = (by_group.T @ by_group).toarray() * group_count / max(group_count - 1, 1)
+
+    # A few groups can agree by chance, so no system's wins are taken to vary less than those of unrelated rows.
+    unrelated = np.bincount(arena.systems.ravel(), np.repeat(residuals**2, 2), arena.system_count)
+    shortfall = (unrelated - np.diag(clustered)).clip(min=0)
+    return clustered + np.diag(shortfall + UNSEEN_UPSET + 1 / PRIOR_DEVIATION**2)
+
+
+def _normal_draws(covariance: Array, rng: np.random.Generator) -> Array:
+    """Draw around zero with a covariance that may be singular."""
+    variances, axes = np.linalg.eigh(covariance)
+    return rng.standard_normal((DRAWS, len(variances))) @ (axes * np.sqrt(variances.clip(min=0))).T
