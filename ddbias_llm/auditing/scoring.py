@@ -11,7 +11,7 @@ import pandas as pd
 from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.layouts import choose_layout
-from ddbias_llm.auditing.no_text import METHOD_WITHOUT_TEXTS, placeholders
+from ddbias_llm.auditing.no_text import METHOD_WITHOUT_TEXTS, details_without_texts, placeholders
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
@@ -136,8 +136,11 @@ class FittedJudge:
         inputs = sheet.inputs(steps.schema.covariates)
         texts, is_empty = _filled(inputs.pop("texts"), self.pipeline, labelled=False)
         rows = steps.conform(Rows.of(as_items(texts, "texts"), steps.prompt.wording.fields, **inputs))
-        table = as_details(steps.details(rows, level, explain=False, once=set(), measure=self._measure))
-        table = table.set_axis(sheet.table.cells.index)
+        if sheet.columns.texts:
+            table = steps.details(rows, level, explain=False, once=set(), measure=self._measure)
+        else:
+            table = details_without_texts(steps, rows, level, self._measure)
+        table = as_details(table).set_axis(sheet.table.cells.index)
         RowWarnings().add(table, blank=np.zeros(len(table), bool)).warn(steps.model.window)
 
         details = table[[name for name in steps.columns(explain=False) if name not in FLAGS]]

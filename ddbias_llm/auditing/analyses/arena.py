@@ -1,4 +1,4 @@
-"""Each system's Bradley-Terry rating and win rate from matches, corrected by the labels. `core/arena/` has the model."""
+"""Each system's Bradley-Terry rating and win rate, corrected by the labels. `core/arena/` has the model."""
 
 from itertools import compress
 

@@ -104,6 +104,8 @@ Basis = Line | Levels | Smooth
 
 def effect(basis: Basis, block: Array, coefficients: Array) -> Array:
     """Return the columns times their coefficients. A kernel's many columns are never formed."""
+    if not len(coefficients):  # The block was the same in all examples.
+        return np.zeros(len(block))
     if isinstance(basis, Smooth):
         return replace(basis, projection=basis.projection @ coefficients)(block)
     return basis(block) @ coefficients

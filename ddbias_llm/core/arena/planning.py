@@ -1,7 +1,8 @@
 """How further labels would narrow the systems' win rates.
 
 A linear model's posterior variance depends on which rows are labelled, and not on their labels. So it can be worked
-out in advance, with the noise and the priors' widths as they are estimated now.
+out in advance, with the noise as it is estimated now. The priors are those of the intervals, whose caution leaves room
+for new labels to show that the judge is worse than it seemed.
 """
 
 import numpy as np
@@ -12,7 +13,6 @@ from ddbias_llm.core.arena.ratings import CorrectedRatings
 from ddbias_llm.core.learner import Array, Indices
 
 CHECKPOINTS = 40  # along a queue of rows, between which the deviations are interpolated
-MARGIN = 1.05  # on a planned deviation, since new labels may show more noise than the present ones
 
 
 class Planner:
@@ -64,7 +64,7 @@ class Planner:
             information = information + weighted_products(model.slopes[rows], precisions, model.slopes[rows])
         widest.append(self._lasting.max())
         deviations = np.sqrt(np.minimum.accumulate(widest).clip(min=0))
-        return MARGIN * np.interp(np.arange(len(queue)), turns, deviations)
+        return np.interp(np.arange(len(queue)), turns, deviations)
 
     def _variances(self, win_covariance: Array) -> Array:
         """Turn a covariance of the systems' wins into the variances of their win rates."""
