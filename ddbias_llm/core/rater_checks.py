@@ -25,7 +25,7 @@ NORMAL_KURTOSIS = 3
 LEAST_UNEXPLAINED = 0.6  # the share of variance that the others' correlation is taken to leave
 
 # A tie-breaker has this share of their rows where the others differ by more than this quantile of their usual gap.
-TIE_SHARE = 0.8
+TIE_SHARE = 0.5
 TIE_QUANTILE = 0.9
 ROUNDING = 1e-9
 
@@ -110,14 +110,17 @@ def _correlation(ratings: Array, witness: Array, witness_noise: float = 0.0) -> 
     if len(ratings) < MIN_ROWS or witness.std() < ROUNDING:
         return _Correlation()
     deviations = witness - witness.mean()
-    scale = ratings.std() * np.sqrt(witness.var() + witness_noise)
-    value = np.mean(ratings * deviations) / scale if ratings.std() > ROUNDING else 0.0
-    return _Correlation(float(value), _variance_of_correlation(deviations))
+    variance = _variance_of_correlation(deviations)
+    if ratings.std() < ROUNDING:
+        return _Correlation(0.0, variance)
+    products = (ratings - ratings.mean()) / ratings.std() * deviations / np.sqrt(witness.var() + witness_noise)
+    return _Correlation(float(products.mean()), max(variance, products.var(ddof=1) / len(products)))
 
 
 def _variance_of_correlation(deviations: Array) -> float:
     """Where a few rows hold all the variance, as rare failures do, a correlation rests on those few."""
-    kurtosis = np.mean(deviations**4) / np.mean(deviations**2) ** 2
+    squares = deviations**2
+    kurtosis = np.mean(squares**2) / np.mean(squares) ** 2
     return float(max(kurtosis / NORMAL_KURTOSIS, 1) / (len(deviations) - 1))
 
 

@@ -18,15 +18,20 @@ from scipy.special import softmax
 from ddbias_llm.core.learner import Array, Flags, Indices
 from ddbias_llm.core.rater_checks import RaterChecks, check_raters
 
-# The prior of the offsets' spread is log-normal on a grid. Spreads are shares of the labels' range.
-SPREADS = np.geomspace(0.005, 0.5, 40)
-MEDIAN_SPREAD = 0.08
-SPREAD_LOG_DEVIATION = 1.0
+# The prior of the offsets' spread is log-normal on a grid. Spreads are shares of the labels' range. It is wide,
+# because two or three raters say little of their spread, and an offset that is shrunk too far passes for a system's.
+SPREADS = np.geomspace(0.005, 0.7, 40)
+MEDIAN_SPREAD = 0.25
+SPREAD_LOG_DEVIATION = 0.7
 
 # The prior of a noise's variance counts as so many rows, which show this share of the ratings' variance.
 NOISE_PRIOR_ROWS = 3
 NOISE_PRIOR_SHARE = 0.25
 LEAST_DEVIATION = 0.05  # of the ratings, as a share of the range
+
+# An occasional rater has fewer labels than this, and less than this share of the busiest rater's.
+OCCASIONAL_LABELS = 5
+OCCASIONAL_SHARE = 0.1
 
 SPARE_FACTORS = 8  # are kept beyond one for each system
 SYSTEM_EMPHASIS = 100  # In choosing factors, moving a system's mean counts so much more than scattering its rows.
@@ -51,11 +56,14 @@ def assess_raters(
     """Check the raters, and estimate the offsets without the suspects' ratings.
 
     A tie-breaker has no offset: that rater sees only contested rows, which do not show how they would rate the rest.
+    Nor has an occasional rater, whose few labels would otherwise move all the others'.
     """
     checks = check_raters(ratings, scores, strata)
     trusted = np.where(checks.is_suspect, np.nan, ratings) if checks.suspects else ratings
+    counts = np.isfinite(trusted).sum(0)
+    is_occasional = counts < min(OCCASIONAL_LABELS, OCCASIONAL_SHARE * counts.max(initial=0))
     low, high = label_range
-    return checks, estimate_offsets(trusted, systems, high - low, has_offset=~checks.breaks_ties)
+    return checks, estimate_offsets(trusted, systems, high - low, has_offset=~checks.breaks_ties & ~is_occasional)
 
 
 def estimate_offsets(ratings: Array, systems: Indices, label_span: float, has_offset: Flags) -> RaterOffsets:

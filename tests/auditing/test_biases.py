@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from ddbias_llm import audit
@@ -45,3 +46,24 @@ def test_a_bias_is_found_its_interval_covers_and_what_only_goes_with_it_is_expla
         >= 0.86
     )
     assert np.mean([biases.loc["lists", "finding"].code == "bias explained" for biases, _ in draws]) >= 0.8
+
+
+def three_systems(seed, effects, per_length=0.0, longer_by=0.0):
+    """Ten labels for each system. The first may write longer answers."""
+    rng, systems = np.random.default_rng(seed), np.arange(300) % 3
+    labels, length = rng.uniform(3, 7, 300), rng.normal(size=300) + longer_by * (systems == 0)
+    scores = labels + np.array(effects)[systems] + per_length * length + rng.normal(0, 0.6, 300)
+    rows = scored(scores, np.where(np.arange(300) < 30, labels, np.nan), systems, length=length)
+    return find_biases(rows, SETTINGS).attributes["biases"].filter(like="system", axis=0)
+
+
+@pytest.mark.parametrize("judge", [([0.9, 0, -1],), ([0.8, 0, 0], 0.3, 2)], ids=["beside a system", "beside length"])
+def test_a_clear_effect_of_one_among_few_systems_is_found_and_never_called_chance(judge):
+    first = pd.DataFrame([three_systems(seed, *judge).loc["system: a"] for seed in range(60)])
+    clear = first[first["lower"] > 0.9]
+    assert len(clear) > 20 and clear["found"].mean() >= 0.8
+    assert "bias possible" not in {finding.code for finding in clear["finding"]}
+
+
+def test_a_system_is_seldom_blamed_for_its_length():
+    assert np.mean([three_systems(seed, [0, 0, 0], 0.4, 3)["found"].any() for seed in range(150)]) <= 0.1

@@ -12,7 +12,7 @@ with several raters the least squares are generalised ones (Aitken, 1935).
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from ddbias_llm.core.learner import Array, Indices
 FALSE_FINDINGS = 0.5  # The chance of any false finding is this share of 1 - level.
 # That chance is shared out so among the families that a sheet has, and evenly within each.
 FAMILY_SHARES = {"length": 4, "position": 2, "system": 3, "covariate": 3, "style": 1}
+SECOND_CHANCE = 0.8  # A system that was passed over is found by mistake with at most this share of 1 - level.
 MIN_ROWS = 2  # on either side of a contrast
 MIN_FREEDOM = 3
 MAX_ROWS = 10_000  # Of more, a sample is taken.
@@ -49,23 +50,23 @@ def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
     selected = _select(traits, regression, settings.level)
     limits = _p_value_limits(traits, settings.level)
     contrasts = [regression.plain_contrast(number, selected) for number in range(len(traits))]
+    beyond_chance = {number for number, contrast in enumerate(contrasts) if contrast.p_value <= limits[number]}
+    found = {*selected, *_systems_passed_over(traits, regression, selected, beyond_chance, settings.level)}
 
     records = {}
     for number, trait in enumerate(traits):
         effect, standard_error, freedom = contrasts[number]
         lower, upper = effect + stdtrit(freedom, settings.tails) * standard_error
         shows = lower * upper > 0
-        is_beyond_chance = contrasts[number].p_value <= limits[number]
         if np.isnan(effect):
             code = "bias unknown"
         elif not shows:
             code = "bias not seen"
-        elif number in selected:
+        elif number in found:
             code = "bias found"
-        elif is_beyond_chance and _is_own_effect(number, traits, contrasts, selected, regression, settings.level):
-            code = "bias found"
-        elif selected and (is_beyond_chance or regression.slope_beside(number, selected).p_value > 1 - settings.level):
-            code = "bias explained"
+        elif selected:
+            shows_beside = regression.slope_beside(number, selected).p_value <= 1 - settings.level
+            code = "bias possible" if shows_beside and number not in beyond_chance else "bias explained"
         else:
             code = "bias possible"
         finding = Finding.of(code, subject=trait.subject, effect=effect, lower=lower, upper=upper)
@@ -207,25 +208,27 @@ def _select(traits: Sequence[Trait], regression: _ErrorRegression, level: float)
     return selected
 
 
-def _is_own_effect(
-    number: int,
-    traits: Sequence[Trait],
-    contrasts: Sequence[_Estimate],
-    selected: list[int],
-    regression: _ErrorRegression,
-    level: float,
-) -> bool:
-    """Say whether a system's effect, which is beyond chance on its own, is more than the selected traits explain.
+def _systems_passed_over(
+    traits: Sequence[Trait], regression: _ErrorRegression, selected: list[int], beyond_chance: set[int], level: float
+) -> Iterator[int]:
+    """Give the systems whose effect is beyond chance on its own, and still shows beside the selected traits.
 
-    Forward selection is too strict with it. Each system is set against the others, so among a few systems the one that
-    is selected first takes most of the next one's effect with it. A smaller effect is no explanation of a larger one.
+    Forward selection is too strict with them. Each system is set against the others, so among a few systems the first
+    that is selected takes most of the next one's effect with it; and a system may differ so much in length that few
+    labels cannot hold the two apart. To keep false findings rare, only the largest effect is tried beside such traits.
     """
-    if traits[number].family != "system":
-        return False
-    size = abs(contrasts[number].value)
-    rivals = [other for other in selected if traits[other].family != "system" or abs(contrasts[other].value) >= size]
-    systems = sum(trait.family == "system" for trait in traits)
-    return regression.slope_beside(number, rivals).p_value <= (1 - level) / systems
+    systems = [number for number, trait in enumerate(traits) if trait.family == "system"]
+    sizes = {number: abs(regression.plain_contrast(number, selected).value) for number in beyond_chance & {*systems}}
+    other_traits = [number for number in selected if number not in systems]
+    for number, size in sizes.items():
+        # A smaller effect does not explain a larger one.
+        larger = [other for other in sizes if sizes[other] > size and not np.isclose(sizes[other], size)]
+        if larger and other_traits:
+            continue
+        tests = max(len(systems) - 2, 1) if larger else 1
+        rivals = [other for other in selected if other in larger or other in other_traits]
+        if regression.slope_beside(number, rivals).p_value <= SECOND_CHANCE * (1 - level) / tests:
+            yield number
 
 
 def _p_value_limits(traits: Sequence[Trait], level: float) -> list[float]:
