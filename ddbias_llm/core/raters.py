@@ -136,7 +136,7 @@ class _Evidence(NamedTuple):
         gaps = labels - basis @ (basis.T @ labels)
         share_gaps = shares - basis @ (basis.T @ shares)
         freedom = len(labels) - basis.shape[1]
-        return cls._scaled(share_gaps.T @ share_gaps, share_gaps.T @ gaps, gaps @ gaps, freedom, variance)
+        return cls._scaled(share_gaps.T @ share_gaps, share_gaps.T @ gaps, np.sum(gaps**2), freedom, variance)
 
     @classmethod
     def _scaled(cls, gram: Array, products: Array, squares: float, freedom: float, variance: float) -> Self:
