@@ -14,6 +14,8 @@ from ddbias_llm.core.learner import Array, Indices
 
 TAIL_FACTOR = 3  # A small sample shows only a part of a long tail's skew.
 ROUNDING = 1e-6  # Errors that vary by less than this share of their size have no skew.
+CROWDED_TOP = 0.5  # Where more than this share of the labels are full marks, the rest may lie far below.
+FALL_FROM_TOP = 0.5  # How far is allowed for, as a share of the range.
 
 
 class MeanEstimate(NamedTuple):
@@ -29,6 +31,20 @@ def standard_error(values: Array, groups: Indices) -> tuple[float, int]:
     if not freedom:
         return np.inf, 1
     return float(np.sqrt((totals**2).sum() * len(totals) / freedom)) / len(values), freedom
+
+
+def unseen_error(labels: Array, label_range: tuple[float, float], two_valued: bool) -> float:
+    """Return the size of the rare errors that an interval should allow for, although no label has shown one.
+
+    That is one step between labels. But where most answers get full marks, a small sample often has none of the few
+    that fail badly, and the steps among the others say nothing of those.
+    """
+    low, high = label_range
+    if two_valued:
+        return high - low
+    step = min(np.diff(np.unique(labels)), default=0.0)
+    is_top_crowded = np.mean(labels >= high) > CROWDED_TOP and np.isfinite(low)
+    return float(max(step, FALL_FROM_TOP * (high - low)) if is_top_crowded else step)
 
 
 def powered_mean(

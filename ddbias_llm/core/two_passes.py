@@ -11,7 +11,7 @@ from ddbias_llm.core.correctors.base import Corrector
 from ddbias_llm.core.geometry import Reach
 from ddbias_llm.core.intervals import Intervals
 from ddbias_llm.core.learner import Array, Flags, Inputs, Output
-from ddbias_llm.core.mean import MeanEstimate, powered_mean
+from ddbias_llm.core.mean import MeanEstimate, powered_mean, unseen_error
 
 EVEN_NOISE = 0.5  # the prior probability that one width of interval suits all rows
 
@@ -78,8 +78,8 @@ class Fit:
         if len(rows := np.flatnonzero(common)):
             held_out[rows] = self.predict(clean.inputs[:, rows], clean.first.take(rows))[0]
             groups[rows] = clean.group_count + np.arange(len(rows))
-        gaps = np.diff(np.unique(clean.label_range if clean.two_valued[0] else clean.labels))
-        estimate = powered_mean(predictions, held_out, labels, groups, level, min(gaps, default=0))
+        step = unseen_error(clean.labels[0], clean.label_range, clean.two_valued[0])
+        estimate = powered_mean(predictions, held_out, labels, groups, level, step)
         return MeanEstimate(*(float(value) for value in np.clip(estimate, *clean.label_range)))
 
     @cached_property
