@@ -9,7 +9,7 @@ import pandas as pd
 
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL
-from ddbias_llm.auditing.labelling.given import MAX_RATERS, UNNAMED_RATER, GivenLabels
+from ddbias_llm.auditing.labelling.given import MAX_RATERS, UNNAMED_RATER, GivenLabels, name_key
 from ddbias_llm.auditing.labelling.known import gather_labels
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_labels, as_text, check_within, name_rows
@@ -75,7 +75,7 @@ def _read_joined(given: GivenLabels, reader: ReplyReader) -> GivenLabels:
 
 
 def _is_same_person(one: GivenLabels, other: GivenLabels) -> bool:
-    return one.person is not None and header_key(one.person) == header_key(other.person)
+    return bool(one.person and other.person and name_key(one.person) == name_key(other.person))
 
 
 def _newer_than(in_sheet: GivenLabels, joined: Sequence[GivenLabels], written_column: str | None) -> list[GivenLabels]:
@@ -113,7 +113,7 @@ def _raters(all_given: Sequence[GivenLabels], has_names: bool) -> Iterator[tuple
 
     by_name = defaultdict(list)
     for given in all_given:
-        by_name[header_key(name_of(given))].append(given)
+        by_name[name_key(name_of(given))].append(given)
     for key, rounds in by_name.items():
         name = name_of(rounds[0])
         if pd.Index(np.concatenate([given.positions for given in rounds])).is_unique:

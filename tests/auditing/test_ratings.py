@@ -47,6 +47,11 @@ def test_a_column_of_names_splits_the_sheets_labels():
     assert labels_by_rater(sheet=sheet, rater="who") == {"Ann": {0: 1, 2: 3}, "7": {1: 2}, "(no name)": {3: 4, 4: 5}}
 
 
+def test_one_name_may_be_spelled_in_several_ways():
+    sheet = SHEET[:3].assign(label=3, who=["Zo\u00eb K", "Zoe\u0308  K.", "\uff3ao\u00eb k"])
+    assert ratings(sheet=sheet, rater="who").count().to_dict() == {"Zo\u00eb K": 3}
+
+
 def test_a_filled_sheet_may_have_an_id_once_for_each_named_rater():
     long = pd.concat([BLIND[:2].assign(label=1, who="ann"), BLIND[1:3].assign(label=2, who="bob")])
     expected = {"ann": {0: 1, 1: 1, 5: 3}, "bob": {1: 2, 2: 2}}

@@ -1,5 +1,6 @@
 """Labels as people gave them: by whom, in which file and row, and for which row of the judged sheet."""
 
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,10 +34,15 @@ class GivenLabels:
         return replace(self, labels=self.labels.iloc[kept], positions=self.positions[kept])
 
 
+def name_key(name: str) -> str:
+    """Return what the spellings of one name share, whatever their case, spaces, final stop or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+
+
 def split_by_person(given: GivenLabels, names: pd.Series) -> Iterator[GivenLabels]:
-    """Give each person's labels. `names` has an entry for each label, and its case and outer spaces do not count."""
+    """Give each person's labels, under the first spelling of their name. `names` has an entry for each label."""
     names = names.str.strip()
-    codes, people = pd.factorize(names.str.casefold())
+    codes, people = pd.factorize(names.map(name_key))
     if len(people) > MAX_RATERS:
         raise InputError(
             f"{given.path}: {names.name!r} names {len(people):,} different raters; the limit is {MAX_RATERS:,}."
