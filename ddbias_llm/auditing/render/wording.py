@@ -22,9 +22,6 @@ class Wording:
     share_of_yes: ClassVar = "A mean is the share of rows with the higher of the two labels, such as “yes”."
     about_quantity: ClassVar = ""
     about_counts: ClassVar = ""
-    # What stands for the user's columns in a command.
-    text_columns: ClassVar[tuple[str, ...]] = ()
-    system_columns: ClassVar[tuple[str, ...]] = ("SYSTEM",)
     # The ends of a plot's axis for a trait of style.
     style_ends: ClassVar = ("low", "high")
 
@@ -71,7 +68,6 @@ class PairWording(Wording):
     overrates = "favours the second answer too much"
     high_score = "; a high score favours the second answer"
     share_of_yes = ""
-    text_columns = ("TEXT_A", "TEXT_B")
     style_ends = ("more in the first", "more in the second")
 
     def length_ends(self, log_lengths: np.ndarray) -> list[str]:
@@ -84,7 +80,6 @@ class MatchWording(PairWording):
     quantity = "win rate"
     about_quantity = "A win rate is against every other system equally, by Bradley-Terry ratings."
     about_counts = ", and a pair counts for both of its systems"
-    system_columns = ("SYSTEM_A", "SYSTEM_B")
 
     @property
     def figure_places(self) -> int:
