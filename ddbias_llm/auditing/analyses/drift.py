@@ -73,7 +73,7 @@ class _Sample(NamedTuple):
         return float(np.mean(self.weights * self.values))
 
     def only(self, kept: Flags) -> "_Sample":
-        return _Sample(*(part[kept] for part in self))
+        return _Sample(self.values[kept], self.clusters[kept], self.strata[kept], self.weights[kept])
 
     def centred(self) -> "_Sample":
         return self._replace(values=self.values - self.mean) if len(self.values) else self
@@ -181,7 +181,7 @@ class _Comparison(NamedTuple):
             least_error = common_spread * np.linalg.norm(sample.weights) / len(sample.weights)
             errors.append(max(error, least_error))
             freedoms.append(freedom)
-        return bool(2 * stdtr(min(freedoms), -abs(move) / np.hypot(*errors)) <= p_value_limit)
+        return bool(2 * stdtr(min(freedoms), -abs(move) / np.linalg.norm(errors)) <= p_value_limit)
 
     def _residuals(self) -> list[Array]:
         """Return each sample's values less their strata's means in both, enlarged for what those means took up."""

@@ -24,7 +24,7 @@ def join_labels(
     """Return the labels of each rater in each filled sheet, with their rows' positions in the judged `sheet`."""
     ids_by_file = [filled.column(ID).map(RowId.parse).dropna() for filled in filled_sheets]
     found = find_rows(sheet, (row_id for ids in ids_by_file for row_id in ids)) if filled_sheets else {}
-    joined = []
+    joined: list[GivenLabels] = []
     for filled, ids in zip(filled_sheets, ids_by_file, strict=True):
         rows = {number: found[row_id] for number, row_id in ids.items() if row_id in found}
         names = filled.column(rater_column) if rater_column and has_names(filled, rater_column) else None
