@@ -14,6 +14,7 @@ class NamedColumns(ABC):
     """The columns that a user has named, for an audit or for a draw."""
 
     chosen_raters: Sequence[str]
+    rater: str | None
 
     @property
     @abstractmethod
@@ -21,8 +22,11 @@ class NamedColumns(ABC):
         """The columns that any sheet must have, also one without labels."""
 
     def needed(self, has_filled_sheets: bool) -> list[str]:
-        """Return the columns that the judged sheet must have. Chosen raters may be in filled sheets instead."""
-        return self.unlabelled if has_filled_sheets else [*self.unlabelled, *self.chosen_raters]
+        """Return the columns that the judged sheet must have. Those about labels may be in filled sheets."""
+        if not isinstance(self.rater, str | None):
+            raise InputError("rater takes the name of one column, which says who gave each label.")
+        about_labels = [*self.chosen_raters, *filter(None, [self.rater])]
+        return self.unlabelled if has_filled_sheets else [*self.unlabelled, *about_labels]
 
 
 @dataclass(frozen=True)

@@ -92,3 +92,10 @@ def test_names_that_differ_in_case_are_warned_of_in_audit_label_and_drift(sheet,
         draw_labels(mixed, system="system")
     with pytest.warns(UserWarning, match=both):
         result.drift(sheet.replace({"system": {"plain": "Plain"}}))
+
+
+def test_a_later_sheet_needs_neither_the_labels_nor_the_raters_names(sheet):
+    audited = sheet[:150].rename(columns={"label": "human"}).assign(who="ann")
+    result = audit(audited, label="human", rater="who", **OPTIONS)
+    assert not result.drift(audited.drop(columns="who")).drifted
+    assert not result.drift(audited.drop(columns=["who", "human"])).drifted

@@ -35,7 +35,8 @@ def saved(frame, name):
 
 def ratings(*files, sheet=SHEET, label=(), rater=None):
     columns = replace(COLUMNS, chosen_raters=label, rater=rater)
-    return read_ratings(as_table(sheet, []), columns, JUDGE.label_reader, as_filled_sheets(files))
+    table = as_table(sheet, columns.needed(has_filled_sheets=bool(files)))
+    return read_ratings(table, columns, JUDGE.label_reader, as_filled_sheets(files))
 
 
 def labels_by_rater(*files, **arguments):
@@ -73,7 +74,7 @@ def test_a_named_raters_later_file_replaces_only_their_own_labels():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"rater": "whom"}, "no column 'whom'"),
+        ({"rater": "whom"}, "no columns named 'whom'"),
         ({"rater": "label"}, "both the labels and the raters' names"),
         ({"rater": ["who"]}, "the name of one column"),
         ({"rater": "who", "label": ["label", "second"]}, "there are several"),
@@ -84,8 +85,13 @@ def test_a_wrong_column_of_names_is_refused(arguments, message):
         ratings(sheet=SHEET.assign(label=TRUTH, second=TRUTH, who="ann"), **arguments)
 
 
+def test_a_column_of_names_must_be_in_the_sheet_or_in_a_filled_one():
+    with pytest.raises(InputError, match="no column 'whom'"):
+        ratings(BLIND, rater="whom")
+
+
 def test_the_raters_are_limited_in_number_and_by_memory(monkeypatch):
-    sheet = pd.DataFrame({"label": 3, "who": range(1001)})
+    sheet = pd.DataFrame({"text": "an answer", "judge": 3, "label": 3, "who": range(1001)})
     assert ratings(sheet=sheet[:1000], rater="who").shape == (1000, 1000)
     with pytest.raises(InputError, match="1,001 different raters; the limit is 1,000"):
         ratings(sheet=sheet, rater="who")

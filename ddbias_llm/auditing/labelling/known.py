@@ -21,12 +21,16 @@ class KnownLabels(NamedTuple):
 def gather_labels(
     table: Table, filled_sheets: Sequence[Table], chosen_raters: Sequence[str], rater_column: str | None
 ) -> KnownLabels:
-    """Collect the labels. `chosen_raters` are columns of labels, and `rater_column` says who gave each label."""
+    """Collect the labels. `chosen_raters` are columns of labels, and `rater_column` says who gave each label.
+
+    A table without filled sheets may lack those columns, as a later sheet that is checked for drift does.
+    """
     if rater_column is not None:
         _check_rater_column(table, filled_sheets, chosen_raters, rater_column)
     in_sheet = list(_labels_in_sheet(table, chosen_raters or [LABEL], rater_column))
     joined = join_labels(table, filled_sheets, chosen_raters, rater_column)
-    _check_chosen_raters(table, filled_sheets, chosen_raters, joined)
+    if filled_sheets:
+        _check_chosen_raters(table, filled_sheets, chosen_raters, joined)
     return KnownLabels(in_sheet, joined)
 
 
@@ -51,8 +55,6 @@ def _labels_in_sheet(table: Table, columns: Sequence[str], rater_column: str | N
 def _check_rater_column(
     table: Table, filled_sheets: Sequence[Table], chosen_raters: Sequence[str], rater_column: str
 ) -> None:
-    if not isinstance(rater_column, str):
-        raise InputError("rater takes the name of one column, which says who gave each label.")
     if len(chosen_raters) > 1:
         raise InputError(
             "rater (--rater-column) says who gave each label of one label column, "
@@ -60,7 +62,7 @@ def _check_rater_column(
         )
     if header_key(rater_column) in map(header_key, chosen_raters or [LABEL]):
         raise InputError(f"The column {rater_column!r} cannot hold both the labels and the raters' names.")
-    if not any(has_names(file, rater_column) for file in (table, *filled_sheets)):
+    if filled_sheets and not any(has_names(file, rater_column) for file in (table, *filled_sheets)):
         raise no_such_column(table, filled_sheets, rater_column)
 
 
