@@ -23,7 +23,11 @@ def as_text(
     wording: Wording,
 ) -> str:
     heading = f"{wording.quantity.capitalize()}s, with {level * 100:g}% intervals:"
-    table = means.to_string(float_format=lambda value: f"{value:z.{wording.figure_places}f}", index_names=False)
+    table = means.to_string(
+        formatters=dict.fromkeys(wording.whole_columns, "{:.0f}".format),
+        float_format=lambda value: f"{value:z.{wording.figure_places}f}",
+        index_names=False,
+    )
     parts = [_wrapped(summary), f"{heading}\n{table}", _wrapped(remarks), _wrapped(notes)]
     return "\n\n".join(filter(None, parts))
 

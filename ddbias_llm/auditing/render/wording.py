@@ -22,6 +22,7 @@ class Wording:
     share_of_yes: ClassVar = "A mean is the share of rows with the higher of the two labels, such as “yes”."
     about_quantity: ClassVar = ""
     about_counts: ClassVar = ""
+    whole_columns: ClassVar[tuple[str, ...]] = ()  # of the table of means, that are shown without decimals
     # The ends of a plot's axis for a trait of style.
     style_ends: ClassVar = ("low", "high")
 
@@ -78,6 +79,7 @@ class MatchWording(PairWording):
     """A win rate is shown as a whole percentage, and as a share with one more place in a printed table."""
 
     quantity = "win rate"
+    whole_columns = ("rating", "rating_lower", "rating_upper")
     about_quantity = "A win rate is against every other system equally, by Bradley-Terry ratings."
     about_counts = ", and a pair counts for both of its systems"
 
