@@ -31,21 +31,21 @@ from ddbias_llm.core.learner import Array, Flags, Indices
 
 # The priors' deviations, for a judge that disagrees with the labels as much as those vary. Shifts are in logits.
 SHIFT = 0.11
-STRETCH = 0.22
+STRETCH = 0.2
 TRAIT = 0.1  # of position and length, besides a share of the effect that they have on the judge
 TRAIT_SHARE = 0.7
 DISPUTE = 0.25
 EXCESS = 0.6
 FURTHER_SURPRISE = 0.2
 SHIFT_WITHOUT_VOTE = 1.5
-VOTE_NOISE_SHARE = 0.5  # of the chance error in a judge's rating, that is not the labels' too
+VOTE_NOISE_SHARE = 0.3  # of the chance error in a judge's rating, that is not the labels' too
 
-SHIFT_LOG_DEVIATION = 0.9
+SHIFT_LOG_DEVIATION = 0.75
 STRETCH_LOG_DEVIATION = 0.6
-SHIFT_GRID = np.linspace(-2, 3.25, 8)  # in those deviations
+SHIFT_GRID = np.linspace(-2, 4, 9)  # in those deviations
 STRETCH_GRID = np.linspace(-1.5, 3, 4)
-CAUTION = 1.6  # For intervals, the shifts' width is taken to be so many of those deviations greater.
-TAIL_FREEDOM = 4  # of the Student distribution of the shifts, which lets one system be far off
+CAUTION = 2.2  # For intervals, the shifts' width is taken to be so many of those deviations greater.
+TAIL_FREEDOM = 8  # of the Student distribution of the shifts, which lets one system be far off
 
 PRIOR_LABELS = 3  # So many imagined labels, as noisy as a coin, temper each estimate of noise.
 COIN_VARIANCE = 0.25
