@@ -40,7 +40,7 @@ def add_soup(monkeypatch):
     return lambda: monkeypatch.setattr(methods, "FEATURIZERS", [*FEATURIZERS, Soup])
 
 
-def test_a_new_featurizer_becomes_a_term_that_is_saved_and_can_be_left_out(add_soup, tmp_path):
+def test_a_new_featurizer_becomes_a_term_that_is_saved(add_soup, tmp_path):
     add_soup()
     opens = np.arange(60) % 2
     texts = np.where(opens, "soup and " + ROWS["text"] + " too", "and " + ROWS["text"] + " soup too")
@@ -52,7 +52,6 @@ def test_a_new_featurizer_becomes_a_term_that_is_saved_and_can_be_left_out(add_s
     assert effects[1] - effects[0] > 0.5
     steps = steps_of(pipe)
     np.testing.assert_array_equal(steps.named_features(steps.fit.clean.first)["soup", "opens"], opens)
-    assert "soup" not in steps.refit_without("soup").corrector.terms
 
 
 def test_a_fit_that_was_saved_before_a_new_featurizer_goes_without_it(add_soup, tmp_path):
@@ -62,14 +61,6 @@ def test_a_fit_that_was_saved_before_a_new_featurizer_goes_without_it(add_soup, 
     loaded = DDbiasPipeline.load(tmp_path)
     assert not any(isinstance(featurizer, Soup) for featurizer in steps_of(loaded).featurizers)
     assert loaded.predict(["soup"], scores=[3]) == pytest.approx(pipe.predict(["soup"], scores=[3]))
-
-
-@pytest.mark.parametrize("name", ["system", "length"])
-def test_refitting_without_a_covariate_equals_never_giving_it(name):
-    given = {"texts": ROWS["text"], "labels": ROWS["label"], "scores": ROWS["judge"]}
-    with_it = judged.pipeline().fit(**given, covariates={name: ROWS["system"]})
-    without = steps_of(judged.pipeline().fit(**given)).fit
-    np.testing.assert_allclose(steps_of(with_it).refit_without(name).held_out, without.held_out)
 
 
 def test_a_new_analysis_becomes_an_attribute_and_a_field_of_the_json(monkeypatch):

@@ -40,7 +40,11 @@ class Audit:
         Whether correcting single scores helps, as `DDbiasPipeline.evaluate` says it.
     means
         Best first, each system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between
-        `lower` and `upper`, and its `best_rank` and `worst_rank`. The mean is that over the sheet's rows.
+        `lower` and `upper`, and its `best_rank` and `worst_rank`. For pairs, also its `rating`.
+    head_to_head
+        For pairs, the `votes` and `win_rate` of each system `a` against each `b` that it met. Otherwise None.
+    raters
+        Each rater's `labels`, `offset` and agreement with the others, and whether they are `suspect`.
     differences
         For each two systems, the mean of `a` less that of `b`.
     biases
@@ -56,6 +60,8 @@ class Audit:
     sentence: str
     means: pd.DataFrame
     differences: pd.DataFrame
+    head_to_head: pd.DataFrame | None
+    raters: pd.DataFrame
     biases: pd.DataFrame
     agreement: Agreement | None
 
@@ -103,10 +109,18 @@ class Audit:
         return regression.coefficients
 
     def labels_needed(self, width: float = 0.2) -> int:
-        """Estimate how many more labels, chosen by `to_label`, make every mean's interval at most so wide."""
+        """Estimate how many more labels, chosen by `to_label`, make every mean's interval at most so wide.
+
+        That many are enough in about four cases of five.
+        """
         if not (isinstance(width, Real) and width > 0):
             raise InputError(f"width={width!r} must be a number above zero, in the units of the means.")
-        return self._queue.count_above(width)
+        if (self.means["upper"] - self.means["lower"]).max() <= width:
+            return 0
+        count = self._queue.count_above(width)
+        if count == len(self._queue.rows) and self._settings.allows_for_other_questions:
+            warn(f"Even with every row labelled, a width of {width:g} may need more questions than the sheet has.")
+        return count
 
     def to_label(self, k: int = 30) -> Indices:
         """Return the positions of `k` rows to label next: random ones, of the systems whose intervals are widest."""
@@ -122,7 +136,7 @@ class Audit:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes but for `rows` and `pipeline`, in JSON's types. Each table is a list of records."""
-        about = {"summary": self.summary, "level": self._settings.level, "labels": len(self._scored.labelled)}
+        about = {"summary": self.summary, "level": self._settings.level, "labels": len(self._scored.sheet.labelled)}
         return plain.as_json(about | {"notes": self.notes} | self._attributes())
 
     def save_report(self, path: str | os.PathLike[str], *, drift: Drift | None = None) -> None:

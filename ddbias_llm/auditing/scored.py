@@ -24,6 +24,7 @@ class SheetRows:
     rater_loadings: Array
     systems: Indices  # [rows, sides]
     groups: Indices
+    questions: Indices  # the groups, or failing those the contexts, if every system has several
     answers: Indices  # Rows with equal codes give the same answer to the same question.
 
     def __len__(self) -> int:
@@ -36,6 +37,16 @@ class SheetRows:
     @property
     def strata(self) -> Indices:
         return strata_of(self.systems)
+
+    @property
+    def has_labels(self) -> Flags:
+        """Whether each system has a labelled row, or gives only answers that were labelled in other systems' rows."""
+        is_unknown = ~np.isin(self.answers, self.answers[self.labelled])
+        return (self.count_by_system(self.labelled) > 0) | (self.count_by_system(np.flatnonzero(is_unknown)) == 0)
+
+    def count_by_system(self, rows: Indices | slice = slice(None)) -> Indices:
+        """Count for each system how many of these rows it is in."""
+        return np.bincount(self.systems[rows].ravel(), minlength=self.systems.max() + 1)
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,6 @@ class ScoredRows:
     scores: Array  # the judge's own score, which is NaN where others stand in
     other_scores: pd.DataFrame  # of the further judges, each on its own scale
     corrected: Array
-    corrected_without_system: Array  # by a fit that does not know which system wrote a row
 
     text_traits: pd.DataFrame  # measures of the texts, with "length" first
     covariates: Mapping[str, pd.Series]  # as numbers or as text
@@ -100,6 +110,10 @@ class ScoredRows:
         """Turn values in the labels' units into shares of their range."""
         low, high = self.label_range
         return (values - low) / (high - low)
+
+    def from_shares(self, shares: Array) -> Array:
+        low, high = self.label_range
+        return low + (high - low) * shares
 
     def on_sheet(self, values: Array) -> Array:
         """Give each of the sheet's rows its value, or NaN if it has no score."""

@@ -15,7 +15,6 @@ from ddbias_llm.auditing.no_text import METHOD_WITHOUT_TEXTS, details_without_te
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
-from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.details import FLAGS, RowWarnings, as_details
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Rows, as_items
@@ -27,7 +26,6 @@ from ddbias_llm.pipeline import DDbiasPipeline, label_reader_of, prompt_fields_o
 MAX_FITTED_LABELS = 2000  # Any others count in the means and the biases alone.
 NO_TEXT = "(no text)"  # An empty answer is an answer, and to leave it out would flatter its system.
 FIELD_NAME = re.compile(r"[^\W\d][\w .-]*")  # that a template can hold
-WITHOUT_SYSTEM = "prediction without the system"
 
 # The traits of a text by which a judge may be biased, and the block and the column of features that measure each.
 TEXT_TRAITS = {
@@ -111,9 +109,7 @@ class Judge:
         inputs["texts"], _ = _filled(inputs["texts"], self._pipeline, labelled=True)
         steps = steps_of(self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]))
         assert steps.examples
-        system = sheet.columns.system_covariate
-        without_system = None if system is None else steps.refit_without(system)
-        return FittedJudge(self._pipeline, self.label_reader, without_system, sheet, chosen[steps.examples.positions])
+        return FittedJudge(self._pipeline, self.label_reader, sheet, chosen[steps.examples.positions])
 
 
 class Scoring(NamedTuple):
@@ -125,8 +121,6 @@ class Scoring(NamedTuple):
 class FittedJudge:
     pipeline: DDbiasPipeline
     label_reader: ReplyReader
-    # A fit shrinks each system's bias towards none. So the systems' means start from one that does not know them.
-    without_system: Fit | None  # None where the pipeline's own fit does not know them either
     sheet: Sheet  # on which it was fitted
     fitted_positions: Indices  # of the clean examples in that sheet
 
@@ -155,18 +149,14 @@ class FittedJudge:
             measures = {"length": np.zeros(len(rows))}
         if STAND_IN in first.notes:
             measures[STAND_IN] = first.notes[STAND_IN][0]
-        if self.without_system:
-            measures[WITHOUT_SYSTEM] = self.without_system.predict(rows.inputs, first)[0]
         return measures
 
     def _scored_rows(self, sheet: Sheet, table: pd.DataFrame, rows: Rows, is_empty: Flags) -> ScoredRows:
         fit = steps_of(self.pipeline).fit
         assert fit
         corrected = table["prediction"].to_numpy(copy=True)
-        without_system = table.get(WITHOUT_SYSTEM, table["prediction"]).to_numpy(copy=True)
         if sheet is self.sheet:
             corrected[self.fitted_positions] = fit.held_out[0]
-            without_system[self.fitted_positions] = (self.without_system or fit).held_out[0]
 
         scored = np.flatnonzero(~np.isnan(corrected))
         sheet_rows = sheet.rows(table["first_pass"].where(~np.isnan(corrected)).to_numpy(), self.pipeline.label_range_)
@@ -183,7 +173,6 @@ class FittedJudge:
             scores=np.where(table.get(STAND_IN, 0) == 1, np.nan, first_pass),
             other_scores=other_scores.reset_index(drop=True),
             corrected=corrected[scored],
-            corrected_without_system=without_system[scored],
             text_traits=table.filter(list(TEXT_TRAITS)),
             covariates={name: covariates[name] for name in sheet.columns.covariates},
             is_far=table["far"].to_numpy(),

@@ -19,6 +19,8 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table
 
 MAX_SYSTEMS = 200
+FEW_ROWS = 5  # that a system may well give to one question
+MANY_ANSWERS = 1.5  # on average, of one system in one group
 
 
 @dataclass(frozen=True)
@@ -62,19 +64,32 @@ class Sheet:
         return self.groups if self.columns.group else _codes(self.table, self.columns.context)
 
     @property
+    def questions(self) -> Indices:
+        """The clusters, unless they hold all of some system's rows in one, which would say nothing of its spread."""
+        clusters = self.clusters
+        by_system = pd.Series(np.repeat(clusters, self.systems.shape[1])).groupby(self.systems.ravel())
+        is_in_one = (by_system.nunique() == 1) & (by_system.size() > FEW_ROWS)
+        return np.arange(len(self)) if is_in_one.any() else clusters
+
+    @property
     def answers(self) -> Indices:
         """Codes for the rows that give the same answer to the same question. A row without a text is like no other."""
-        questions = [*filter(None, [self.columns.context, self.columns.group])]
-        if not questions or not self.columns.texts:
-            return np.arange(len(self))
-        codes = pd.DataFrame({name: _codes(self.table, name) for name in [*questions, *self.columns.texts.values()]})
-        return codes.groupby(list(codes), sort=False).ngroup().to_numpy()
+        columns, unrelated = self.columns, np.arange(len(self))
+        if not (columns.texts and (columns.context or columns.group)):
+            return unrelated
+        names = filter(None, [columns.context, columns.group, *columns.texts.values()])
+        codes = pd.DataFrame({name: _codes(self.table, name) for name in names})
+        answers = codes.groupby(list(codes), sort=False).ngroup()
+        # A group in which a system gives many different answers is no one question, and "Yes" may mean anything in it.
+        answers_in_cell = answers.groupby([self.systems[:, 0], self.groups]).nunique()
+        return answers.to_numpy() if columns.context or answers_in_cell.mean() < MANY_ANSWERS else unrelated
 
     def rows(self, scores: Array, label_range: tuple[float, float]) -> SheetRows:
         """Return the rows with labels net of the raters' offsets. The judge's `scores` help to tell a suspect rater."""
         ratings, raters = self.ratings.to_numpy(float), list(self.ratings)
         _, offsets = assess_raters(ratings, scores, self.systems, strata_of(self.systems), label_range)
-        return SheetRows(ratings, raters, offsets.labels, offsets.loadings, self.systems, self.groups, self.answers)
+        codes = self.systems, self.groups, self.questions, self.answers
+        return SheetRows(ratings, raters, offsets.labels, offsets.loadings, *codes)
 
     def inputs(self, covariate_kinds: Mapping[str, str] | None = None) -> dict[str, Any]:
         """Return the rows' `texts`, `scores`, `context` and `covariates`. A fit says how each covariate is read."""

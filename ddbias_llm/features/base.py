@@ -42,10 +42,6 @@ class Featurizer(ABC):
         """The names of the leading columns of those blocks whose columns mean something singly."""
         return {}
 
-    def blocks_of(self, term: str) -> list[str]:
-        """Return the names of the blocks that may make up a term of `explain`, if it is one of this featurizer's."""
-        return [term] if term in self.priors else []
-
 
 def with_features(featurizers: Iterable[Featurizer], rows: Rows, first: Output) -> Output:
     for featurizer in featurizers:

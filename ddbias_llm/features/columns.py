@@ -33,9 +33,6 @@ class GivenColumns(Featurizer):
     def for_fit(cls, schema: Schema, settings: LightSettings) -> Self:
         return cls(schema)
 
-    def blocks_of(self, term: str) -> list[str]:
-        return self._covariate_blocks(term) if term in self.schema.covariates else super().blocks_of(term)
-
     def _covariate_blocks(self, name: str) -> list[str]:
         kind = self.schema.covariates[name]
         return [f"number: {name}", f"category: {name}"] if kind == "code" else [f"{kind}: {name}"]

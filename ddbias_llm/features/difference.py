@@ -25,6 +25,3 @@ class Difference(Featurizer):
     @property
     def column_names(self) -> Mapping[str, Sequence[str]]:
         return self._featurizer.column_names
-
-    def blocks_of(self, term: str) -> list[str]:
-        return self._featurizer.blocks_of(term)

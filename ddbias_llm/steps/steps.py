@@ -155,18 +155,6 @@ class Steps:
         conforming = replace(examples, rows=self.conform(examples.rows))
         return self.ordering.without_twins(conforming, self.method)
 
-    def refit_without(self, term: str) -> Fit:
-        """Fit the solver again on the same examples without one term: a covariate, or else one such as "length"."""
-        assert self.fit
-        clean = self.fit.clean
-        # The given columns come last, and are asked first, since a covariate may be named like another term.
-        claims = (featurizer.blocks_of(term) for featurizer in reversed(self.featurizers))
-        dropped = next(filter(None, claims), list[str]())
-        features = {name: block for name, block in clean.first.features.items() if name not in dropped}
-        clean = replace(clean, first=replace(clean.first, features=features))
-        solver = self.ordering.corrector(self.method.solver())
-        return self.ordering.fit(solver.fit(clean), self.method.even_noise)
-
     # Telling one model from another
 
     @property

@@ -31,28 +31,32 @@ def table(rows=450, seed=0, per_word=0.06):
     )
 
 
-def scored(scores, labels, systems, names=("a", "b", "c"), **traits):
-    """Rows on a scale of 0 to 10 whose correction changes nothing. Each is a group of its own."""
-    positions, nowhere = np.arange(len(scores)), np.zeros(len(scores), dtype=bool)
+def scored(scores, labels, systems, names=("a", "b", "c"), questions=None, answers=None, **traits):
+    """Rows on a scale of 0 to 10 whose correction changes nothing. By default each is a question of its own."""
+    each = np.arange(len(scores))
+    questions = each if questions is None else questions
+    answers = each if answers is None else answers
     no_loadings = np.zeros((len(labels), 0))
+    sheet = SheetRows(labels[:, None], ["label"], labels, no_loadings, systems[:, None], questions, questions, answers)
+    kept = np.flatnonzero(~np.isnan(scores))
+    nowhere = np.zeros(len(kept), dtype=bool)
     return ScoredRows(
         layout=Answers(),
         label_range=(0, 10),
-        positions=positions,
-        labels=labels,
-        first_pass=scores,
-        scores=scores,
-        other_scores=pd.DataFrame(index=positions),
-        corrected=scores,
-        corrected_without_system=scores,
-        text_traits=pd.DataFrame({"length": np.ones(len(scores))} | traits),
+        positions=kept,
+        labels=labels[kept],
+        first_pass=scores[kept],
+        scores=scores[kept],
+        other_scores=pd.DataFrame(index=range(len(kept))),
+        corrected=scores[kept],
+        text_traits=pd.DataFrame({"length": np.ones(len(scores))} | traits).iloc[kept].reset_index(drop=True),
         covariates={},
         is_far=nowhere,
         is_empty=nowhere,
-        systems=systems[:, None],
+        systems=systems[kept, None],
         system_names=names,
-        groups=positions,
-        clusters=positions,
-        sheet=SheetRows(labels[:, None], ["label"], labels, no_loadings, systems[:, None], positions, positions),
+        groups=questions[kept],
+        clusters=questions[kept],
+        sheet=sheet,
         evaluate_correction=None,
     )

@@ -45,7 +45,7 @@ def test_rows_without_a_score_are_counted_and_empty_answers_count(sheet):
     odd.loc[[5, 200], "text"] = ["", None]
     odd.loc[300, ["system", "judge"]] = ["mute", None]
     result = audit(odd, **OPTIONS)
-    assert result.means["rows"].sum() == 446 and np.isnan(result.means.loc["mute", "mean"])
+    assert result.means["rows"].sum() == 450 and np.isnan(result.means.loc["mute", "mean"])
     assert [note[:22] for note in result.notes] == [
         "No row of mute has a s",
         "4 rows have no score t",

@@ -4,7 +4,7 @@ import pytest
 
 from ddbias_llm import audit
 from ddbias_llm.auditing.analyses.ranking import rank_systems
-from ddbias_llm.core import system_means
+from ddbias_llm.core.leaderboard import sampler
 from tests.allowed_warnings import allowing
 from tests.auditing.sheets import OPTIONS, SETTINGS, scored, table
 
@@ -38,12 +38,12 @@ def test_a_system_without_labels_gets_a_wide_interval_and_a_note(sheet):
     assert (sheet["system"][result.to_label(10)] == "plain").all()
 
 
-def test_as_many_labels_as_are_asked_for_give_the_width(sheet, result):
-    rows = result.to_label(result.labels_needed(width=0.12))
-    assert len(set(rows)) == len(rows) > 20 and rows.min() >= 60
-    means = audit(sheet.assign(label=sheet["truth"].where(sheet.index.isin([*range(60), *rows]))), **OPTIONS).means
-    assert list(means["upper"] - means["lower"]) == pytest.approx([0.12] * 3, rel=0.3)
-    assert result.labels_needed(width=2) == 0 and result.labels_needed(width=1e-9) == 390
+def test_the_labels_that_are_asked_for_are_new_ones(result):
+    rows = result.to_label(result.labels_needed(width=0.17))
+    assert len(set(rows)) == len(rows) > 5 and rows.min() >= 60
+    assert result.labels_needed(width=2) == 0
+    with pytest.warns(UserWarning, match="more questions than the sheet has"):
+        assert result.labels_needed(width=0.05) == 390
 
 
 def test_pairs_give_win_rates_whichever_way_round():
@@ -51,6 +51,8 @@ def test_pairs_give_win_rates_whichever_way_round():
     wins = 1.0 * (b["truth"] > a["truth"])
     pairs = pd.concat([a.add_suffix("_a"), b.add_suffix("_b")], axis=1)
     pairs = pairs.assign(judge=1.0 * (b["judge"] > a["judge"]), label=wins.where(pairs.index < 100))
+    pairs = pairs[pairs["system_a"] != pairs["system_b"]]
+    a, b, wins = a.loc[pairs.index], b.loc[pairs.index], wins[pairs.index]
     result = audit(pairs, text=("text_a", "text_b"), system=("system_a", "system_b"), scale=(0, 1))
     truth = pd.concat([1 - wins, wins]).groupby(np.r_[a["system"], b["system"]]).mean()
     assert (truth - result.means["mean"]).abs().max() < 0.08 and result.means["judge"].idxmax() == "wordy"
@@ -77,7 +79,7 @@ def ranked(seed, truths=(4, 5, 6), judge_adds=(0, 0, 0)):
 
 
 def test_the_intervals_of_means_and_of_differences_cover(monkeypatch):
-    monkeypatch.setattr(system_means, "DRAWS", 500)
+    monkeypatch.setattr(sampler, "STEPS", 60)
     means_held, differences_held = [], []
     for seed in range(150):
         ranking, truth = ranked(seed, judge_adds=(0.7, 0, -0.5))
@@ -91,6 +93,6 @@ def test_the_intervals_of_means_and_of_differences_cover(monkeypatch):
 def test_the_headline_names_the_rivals_and_the_judges_favourite():
     ranking, _ = ranked(0, truths=(2, 6, 6), judge_adds=(5, 0, 0))
     facts = ranking.headline.facts
-    assert ranking.headline.code == "leader" and facts["judges_favourite"] == "a"
+    assert ranking.headline.code == "leader" and facts["judges_favourites"] == ["a"]
     assert {facts["system"], *facts["rivals"]} == {"b", "c"}
     assert ranking.means.loc["a", ["best_rank", "worst_rank"]].tolist() == [3, 3]

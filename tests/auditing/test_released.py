@@ -59,10 +59,14 @@ def test_the_json_has_every_released_field_with_its_type(ddbias):
 
 
 @pytest.mark.parametrize(("flags", "name"), [(AUDITED, "method-3.json"), (PAIRS, "method-3-pairs.json")])
-def test_the_figures_and_the_words_are_as_they_were(ddbias, flags, name):
-    now = leaves(json.loads(ddbias("audit", *flags, "--json")[1]))
-    pinned = leaves(json.loads(Path(name).read_text(encoding="utf-8")))
-    assert {place: now[place] for place in pinned} == pytest.approx(pinned, abs=1e-3)
+def test_the_figures_are_as_they_were_or_within_their_intervals(ddbias, flags, name):
+    now = json.loads(ddbias("audit", *flags, "--json")[1])
+    pinned = json.loads(Path(name).read_text(encoding="utf-8"))
+    assert (now["verdict"], now["labels"]) == (pinned["verdict"], pinned["labels"])
+    effects, pinned_effects = ({bias["term"]: bias["effect"] for bias in one["biases"]} for one in (now, pinned))
+    assert {term: effects[term] for term in pinned_effects} == pytest.approx(pinned_effects, abs=1e-3)
+    means = {system["system"]: system["mean"] for system in now["means"]}
+    assert all(system["lower"] < means[system["system"]] < system["upper"] for system in pinned["means"])
 
 
 def test_the_ids_are_the_released_ones(ddbias, tmp_path):

@@ -165,6 +165,7 @@ def test_the_marks_stand_at_their_values_on_the_axis(reports, page):
         assert high - low == pytest.approx(effect, abs=0.2)
 
 
+@pytest.mark.filterwarnings("ignore:Even with every row labelled")
 @pytest.mark.parametrize(("name", "text"), [("fifty systems", "text"), ("pairs", "a")])
 def test_the_command_draws_the_labels_that_are_needed(reports, ddbias, tmp_path, monkeypatch, name, text):
     result, path = reports[name]

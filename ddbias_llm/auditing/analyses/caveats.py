@@ -27,25 +27,39 @@ def _caveats(rows: ScoredRows) -> Iterator[Finding]:
         yield Finding.of("off scale", scale=rows.label_range)
 
     has_scores = rows.count_by_system() > 0
-    has_labels = rows.count_by_system(rows.labelled) > 0
-    if not has_scores.all():
-        yield Finding.of("systems without scores", systems=list(compress(rows.system_names, ~has_scores)))
+    has_labels = rows.sheet.has_labels
+    if (unknown := ~has_scores & ~has_labels).any():
+        yield Finding.of("systems without scores", systems=list(compress(rows.system_names, unknown)))
     if (unlabelled := has_scores & ~has_labels).any():
         yield Finding.of("systems without labels", systems=list(compress(rows.system_names, unlabelled)))
 
-    if len(rows.labelled) < ENOUGH_LABELS:
-        yield Finding.of("few labels", count=len(rows.labelled), enough=ENOUGH_LABELS)
+    if len(rows.sheet.labelled) < ENOUGH_LABELS:
+        yield Finding.of("few labels", count=len(rows.sheet.labelled), enough=ENOUGH_LABELS)
     if _look_picked(rows, rows.first_pass):
         yield Finding.of("picked by score")
     elif _look_picked(rows, rows.text_traits["length"].to_numpy()):
         yield Finding.of("picked by length")
 
+    if rows.unscored_count:
+        yield _unscored_rows(rows)
     counts = {
-        "rows without scores": rows.unscored_count,
         "rows with stand-ins": int(np.isnan(rows.scores).sum()),
         "empty rows": int(rows.is_empty.sum()),
     }
     yield from (Finding.of(code, count=count) for code, count in counts.items() if count)
+
+
+def _unscored_rows(rows: ScoredRows) -> Finding:
+    """Count the rows without a score and their labels, and name the systems that have most of them."""
+    unscored = np.setdiff1d(np.arange(len(rows.sheet)), rows.positions)
+    shares = pd.Series(rows.sheet.count_by_system(unscored) / rows.sheet.count_by_system(), rows.system_names)
+    worst = shares[shares >= shares.max() / 2].sort_values(ascending=False, kind="stable")
+    return Finding.of(
+        "rows without scores",
+        count=len(unscored),
+        labelled=int(np.isin(unscored, rows.sheet.labelled).sum()),
+        systems=worst.index.tolist() if len(shares) > 1 else [],
+    )
 
 
 def _look_picked(rows: ScoredRows, values: Array) -> bool:

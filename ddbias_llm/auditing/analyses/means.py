@@ -1,31 +1,94 @@
-"""Each system's mean label."""
+"""Each system's mean label. `core/leaderboard/` has the model."""
+
+from itertools import compress
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.standings import Standings
+from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
 from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.core.leaderboard import JudgedRows, LabelModel
+from ddbias_llm.core.leaderboard.answers import averaging
+from ddbias_llm.core.leaderboard.like_with_like import Weighting, like_with_like
+from ddbias_llm.core.leaderboard.planning import Planner
+from ddbias_llm.core.leaderboard.population import draw_population_means, sampling_covariance
 from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.core.system_means import system_means
+
+MAX_LEVELS = 12  # of a covariate, that get a term each
 
 
 def estimate_means(rows: ScoredRows, settings: Settings) -> Standings:
-    low, high = rows.layout.figure_range(rows.label_range)
-    count = len(rows.system_names)
-    present, systems = np.unique(rows.systems, return_inverse=True)
-    systems = systems.reshape(rows.systems.shape)
-    predictions, labels = rows.as_shares(rows.corrected_without_system), rows.as_shares(rows.labels)
-    posterior = system_means(predictions, labels, systems[:, 0], rows.groups, settings.seed)
-    draws = np.full((len(posterior.draws), count), np.nan)
-    draws[:, present] = low + (high - low) * posterior.draws
-    credit = pd.Series(rows.layout.credit(rows.as_shares(rows.scores)).ravel())
-    judge = low + (high - low) * credit.groupby(rows.systems.ravel()).mean().reindex(range(count)).to_numpy()
+    judged = judged_rows(rows)
+    model = LabelModel.fit(judged, settings.seed)
+    weighting = like_with_like(judged.systems, judged.questions, model.expected_labels)
+    if settings.allows_for_other_questions:
+        weights = weighting.weights
+        draws = draw_population_means(model, weights, judged.systems)
+        sampling_variances = sampling_covariance(model, weights, judged.systems).diagonal()
+    else:
+        weighting = weighting._replace(is_adjusted=False)
+        weights = averaging(judged.systems)
+        draws = model.draw_means(weights)
+        sampling_variances = np.zeros(weights.shape[0])
+
+    planner = Planner.of(model, sampling_variances)
+    is_known = (rows.count_by_system() > 0) | rows.sheet.has_labels
+    judge = pd.Series(rows.scores).groupby(rows.systems[:, 0]).mean()
+    return Standings(
+        draws=np.where(is_known, rows.from_shares(draws), np.nan),
+        estimates=rows.from_shares(weights @ model.expected_labels),
+        judge=judge.reindex(range(len(is_known))).to_numpy(),
+        leagues=np.zeros(len(is_known), int),
+        queue=_queue(model, planner, np.ptp(rows.label_range), settings),
+        attributes={"head_to_head": None},
+        notes=_unlike_questions(rows, weighting),
+    )
+
+
+def judged_rows(rows: ScoredRows) -> JudgedRows:
+    """Return all of the sheet's rows for the model, whether they have a score or not."""
+    traits = rows.text_traits.to_numpy(float)
+    further_traits = np.column_stack([traits[:, 1:], *map(_as_columns, rows.covariates.values())])
+    return JudgedRows(
+        labels=rows.as_shares(rows.sheet.labels),
+        scores=rows.on_sheet(rows.as_shares(rows.first_pass)),
+        other_scores=rows.on_sheet(rows.other_scores.to_numpy(float)),
+        lengths=rows.on_sheet(traits[:, 0]),
+        traits=rows.on_sheet(further_traits),
+        systems=rows.sheet.systems[:, 0],
+        questions=rows.sheet.questions,
+        answers=rows.sheet.answers,
+        rater_loadings=rows.sheet.rater_loadings / np.ptp(rows.label_range),
+    )
+
+
+def _as_columns(covariate: pd.Series) -> Array:
+    if pd.api.types.is_numeric_dtype(covariate):
+        return covariate.to_numpy(float)
+    levels = covariate.value_counts().index[:MAX_LEVELS]
+    return covariate.to_numpy(object)[:, None] == levels.to_numpy(object)
+
+
+def _queue(model: LabelModel, planner: Planner, span: float, settings: Settings) -> Queue:
+    """Queue one row of each answer that has no label, by the width of its system's interval when its turn comes."""
+    rows = model.answers.rows
+    deviations_in_width = np.ptp(ndtri(settings.tails))
 
     def width(systems: Indices, further_labels: Indices) -> Array:
-        return (high - low) * posterior.widths(systems, further_labels, settings.level)
+        return span * deviations_in_width * planner.deviations(systems, further_labels)
 
-    scored = make_queue(systems, np.isnan(rows.labels), width, settings.seed)
-    queue = Queue(rows.positions[scored.rows], scored.needs, scored.seed)
-    return Standings(draws=draws, judge=judge, leagues=np.zeros(count, int), queue=queue)
+    queue = make_queue(rows.systems[:, None], ~model.answers.is_labelled[rows.answers], width, settings.seed)
+    is_new = ~pd.Series(rows.answers[queue.rows]).duplicated().to_numpy()
+    return Queue(queue.rows[is_new], queue.needs[is_new], queue.seed)
+
+
+def _unlike_questions(rows: ScoredRows, weighting: Weighting) -> list[Finding]:
+    if not weighting.is_unlike.any():
+        return []
+    systems = list(compress(rows.system_names, weighting.is_unlike))
+    least = weighting.answered[weighting.is_unlike].min()
+    return [Finding.of("unlike questions", systems=systems, answered=least, is_adjusted=weighting.is_adjusted)]

@@ -1,9 +1,10 @@
 """The systems' means or win rates with their intervals and ranks, all summed up from draws of one posterior.
 
-`core/system_means.py` has the model behind those draws.
+`means.py` gives those draws for single answers, and `arena.py` for matches.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,10 @@ from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.learner import Array, Indices
 
 ESTIMATORS = {Answers: estimate_means, Pairs: estimate_means, Matches: estimate_arena}
+# A system is ahead of all others if the chance that any of them is better is below this share of 1 - level. Two equal
+# systems then get a winner half as often as the level allows, which leaves room for a judge that favours one of them.
+DOUBT_SHARE = 0.25
+ROUNDING = 1e-6  # Figures that differ by less than this share are equal.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,27 +33,43 @@ class Ranking(Result):
 
 def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
     standings = ESTIMATORS[type(rows.layout)](rows, settings)
-    present = np.flatnonzero(~np.isnan(standings.draws[0]))
-    draws = standings.draws[:, present]
     names = pd.Index(rows.system_names, name="system")
-    estimates = pd.DataFrame({"judge": standings.judge[present], **_estimates(draws, settings)}, names[present])
-    differences = _differences(estimates["mean"], draws, settings)
+    estimates, differences = [], []
+    for league in _leagues(standings):
+        draws = standings.draws[:, league]
+        points = draws.mean(0) if standings.estimates is None else standings.estimates[league]
+        table = pd.DataFrame({"judge": standings.judge[league], **_estimates(points, draws, settings)}, names[league])
+        estimates.append(table.sort_values("mean", ascending=False, kind="stable"))
+        differences.append(_differences(table["mean"], draws, settings))
+    if len(estimates) > 1:
+        estimates = [table.assign(league=number) for number, table in enumerate(estimates, 1)]
+    ranked = pd.concat(estimates)
 
-    counts = pd.DataFrame({"rows": rows.count_by_system(), "labelled": rows.count_by_system(rows.labelled)}, names)
-    means = counts.join(estimates).assign(**standings.columns).sort_values("mean", ascending=False, kind="stable")
+    counts = {"rows": rows.sheet.count_by_system(), "labelled": rows.sheet.count_by_system(rows.sheet.labelled)}
+    means = pd.DataFrame(counts, names).join(ranked).assign(**standings.columns)
+    means = means.loc[[*ranked.index, *names.difference(ranked.index, sort=False)]]
     return Ranking(
-        attributes={"means": means, "differences": differences, **standings.attributes},
+        attributes={"means": means, "differences": pd.concat(differences, ignore_index=True), **standings.attributes},
         notes=standings.notes,
-        headline=_leader(means, differences),
+        headline=_leader(
+            estimates[0], pd.DataFrame(standings.draws, columns=names), names[rows.sheet.has_labels], settings
+        ),
         means=means,
         standings=standings,
     )
 
 
-def _estimates(draws: Array, settings: Settings) -> dict[str, Array | Indices]:
+def _leagues(standings: Standings) -> list[Indices]:
+    """Return the systems that have a figure, in sets that can be ranked together. The largest set comes first."""
+    known = np.flatnonzero(~np.isnan(standings.draws[0]))
+    codes = standings.leagues[known]
+    return sorted((known[codes == code] for code in np.unique(codes)), key=len, reverse=True)
+
+
+def _estimates(points: Array, draws: Array, settings: Settings) -> dict[str, Array | Indices]:
     """Return each system's mean, interval and range of ranks from draws [draws, systems]. Rank 1 is the best."""
     lower, upper = np.quantile(draws, settings.tails, axis=0)
-    mean = draws.mean(0).clip(lower, upper)
+    mean = points.clip(lower, upper)
     rank = pd.Series(mean).rank(method="min", ascending=False).to_numpy()
 
     # Systems that tie in a draw each get the best of their ranks for the one end, and the worst for the other.
@@ -87,18 +108,31 @@ def _differences(means: pd.Series, draws: Array, settings: Settings) -> pd.DataF
     )
 
 
-def _leader(means: pd.DataFrame, differences: pd.DataFrame) -> Finding:
-    """Name the best system, those that cannot be told from it, and the judge's favourite if that is another."""
-    name, best = means.index[0], means.iloc[0]
+def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, settings: Settings) -> Finding:
+    """Name the best system that has labels, those that cannot be told from it, and the judge's favourites."""
+    candidates = means.index[means.index.isin(with_labels)]
+    name = means.index[0] if candidates.empty else candidates[0]
+    best = means.loc[name]
     estimate = best["mean"], best["lower"], best["upper"]
-    if len(means) == 1:
+    if len(draws.columns) == 1:
         return Finding.of("only system", estimate=estimate, judge=best["judge"])
-    could_be_level = (differences["a"] == name) & (differences["lower"] <= 0)
-    judge_disagrees = means["judge"].max() > best["judge"]
+
+    place = means.index.get_loc(name)
+    favourites = means.index[means["judge"] == means["judge"].max()]
     return Finding.of(
         "leader",
         system=name,
         estimate=estimate,
-        rivals=differences.loc[could_be_level, "b"].tolist(),
-        judges_favourite=means["judge"].idxmax() if judge_disagrees else None,
+        rivals=_rivals(draws[name], draws[means.index[place + 1 :]], settings),
+        unlabelled_above=means.index[:place].tolist(),
+        judges_favourites=[] if name in favourites else favourites.tolist(),
+        on_these_rows=not settings.allows_for_other_questions,
     )
+
+
+def _rivals(leader: pd.Series, others: pd.DataFrame, settings: Settings) -> list[Any]:
+    """Return the systems that are left when the leader is said to beat as many as it safely can, all at once."""
+    is_no_worse = others.ge(leader - ROUNDING * leader.abs(), axis=0)
+    weakest_first = is_no_worse[is_no_worse.mean().sort_values(kind="stable").index]
+    doubts = weakest_first.cummax(axis=1).mean()
+    return [name for name in others if doubts[name] > DOUBT_SHARE * (1 - settings.level)]

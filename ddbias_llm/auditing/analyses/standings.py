@@ -14,6 +14,7 @@ class Standings:
     """Arrays have an entry for each of the sheet's systems, and figures are in the units in which they are shown."""
 
     draws: Array  # [draws, systems], from the posterior; NaN for a system of which nothing is known
+    estimates: Array | None = None  # where they are not the means of the draws
     judge: Array  # the figures by the judge alone
     leagues: Indices  # Systems with different codes have never been compared, and are not ranked together.
     # The sheet's unlabelled rows, by the width of the interval that each would narrow when its turn comes.

@@ -25,7 +25,7 @@ def say(finding: Finding, wording: Wording) -> str:
     return words.format(**finding.facts) if isinstance(words, str) else words(wording, **finding.facts)
 
 
-def listed(names: Sequence[Any]) -> str:
+def listed(names: Sequence[Any], conjunction: str = "and") -> str:
     """List the first few names.
 
     >>> listed(["a"]), listed(["a", "b", "c"]), listed(list("abcde"))
@@ -35,4 +35,4 @@ def listed(names: Sequence[Any]) -> str:
     if len(names) > NAMED_SYSTEMS:
         shown.append(f"{len(names) - NAMED_SYSTEMS} more")
     *earlier, last = shown
-    return f"{', '.join(earlier)} and {last}" if earlier else last
+    return f"{', '.join(earlier)} {conjunction} {last}" if earlier else last

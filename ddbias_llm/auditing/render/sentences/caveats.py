@@ -15,8 +15,17 @@ NOT_RANDOM = (
 
 def _systems_without_labels(wording: Wording, systems: list[Any]) -> str:
     return (
-        f"There are no labels for {listed(systems)}. The interval there is wide, and assumes that the judge errs "
-        "about as it does for the other systems; label a few of those rows."
+        f"There are no labels for {listed(systems)}. The interval there assumes that the judge errs "
+        "about as it does for the other systems, so no such system is called the best; label a few of those rows."
+    )
+
+
+def _rows_without_scores(wording: Wording, count: int, labelled: int, systems: list[Any]) -> str:
+    whose = f", above all among those of {listed(systems)}" if systems else ""
+    opening = _rows_have(f"no score that can be used{whose}.")(wording, count)
+    return (
+        f"{opening} Such rows may be worse than the others, so they count in the means, where they are estimated from "
+        f"their own labels. They have {labelled:,} so far."
     )
 
 
@@ -30,12 +39,14 @@ def _rows_have(what: str) -> Callable[..., str]:
 register(
     {
         "off scale": lambda _, scale: off_scale_warning(*scale),
-        "systems without scores": lambda _, systems: f"No row of {listed(systems)} has a score, so there is no mean.",
+        "systems without scores": lambda _, systems: (
+            f"No row of {listed(systems)} has a score or a label, so there is no mean."
+        ),
         "systems without labels": _systems_without_labels,
         "few labels": "There are only {count} labels; give at least {enough} before you rely on this audit.",
         "picked by score": f"The labelled rows' scores {NOT_RANDOM}",
         "picked by length": f"The labelled rows' lengths {NOT_RANDOM}",
-        "rows without scores": _rows_have("no score that can be used, and the means leave such rows out."),
+        "rows without scores": _rows_without_scores,
         "rows with stand-ins": _rows_have(
             "no score from the first judge. The other judges stand in there for the means, "
             "but not for the judge's own mean or its biases."

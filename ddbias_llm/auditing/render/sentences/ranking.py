@@ -15,17 +15,41 @@ def _only_system(wording: Wording, estimate: Estimate, judge: float) -> str:
     return f"The labels point to a {_figure(wording, estimate)}, where the judge says {wording.figure(judge)}."
 
 
-def _leader(wording: Wording, system: Any, estimate: Estimate, rivals: list[Any], judges_favourite: Any) -> str:
+def _leader(
+    wording: Wording,
+    system: Any,
+    estimate: Estimate,
+    rivals: list[Any],
+    unlabelled_above: list[Any],
+    judges_favourites: list[Any],
+    on_these_rows: bool,
+) -> str:
     figure = _figure(wording, estimate)
-    alone = "" if judges_favourite is None else f"; the judge alone would pick {judges_favourite}"
+    where = " on these rows" if on_these_rows else ""
+    alone = f"; the judge alone would pick {listed(judges_favourites, 'or')}" if judges_favourites else ""
+    if unlabelled_above:
+        undecided = f", and the labels cannot yet tell it from {listed(rivals)}" if rivals else ""
+        return (
+            f"Of the systems with labels, {system} leads{where} with a {figure}{undecided}. "
+            f"Only labels can show whether the higher scores of {listed(unlabelled_above)} are deserved."
+        )
     if not rivals:
-        return f"{system} is ahead of every other system, with a {figure}{alone}."
-    return f"{system} leads with a {figure}, but the labels cannot yet tell it from {listed(rivals)}{alone}."
+        return f"{system} is ahead of every other system{where}, with a {figure}{alone}."
+    return f"{system} leads{where} with a {figure}, but the labels cannot yet tell it from {listed(rivals)}{alone}."
+
+
+def _unlike_questions(wording: Wording, systems: list[Any], answered: float, is_adjusted: bool) -> str:
+    share = f"{'only' if len(systems) == 1 else 'as few as'} {answered:.0%}"
+    opening = f"{listed(systems)} answered {share} of the questions, which may be the easier or the harder ones."
+    if is_adjusted:
+        return f"{opening} To compare like with like, the means allow for how the other systems did on the rest."
+    return f"{opening} These means are over each system's own rows, so they do not compare like with like."
 
 
 register(
     {
         "only system": _only_system,
         "leader": _leader,
+        "unlike questions": _unlike_questions,
     }
 )
