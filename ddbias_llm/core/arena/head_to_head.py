@@ -12,7 +12,7 @@ from scipy import sparse
 from ddbias_llm.core.arena.label_model import COIN_VARIANCE
 from ddbias_llm.core.arena.matches import Arena
 from ddbias_llm.core.arena.ratings import CorrectedRatings
-from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.learner import Array, Flags, Indices
 
 PAIR_EFFECT = 0.1  # its least deviation, as a share of the noise's
 PRIOR_COUPLES = 20  # So many imagined couples of labels show no effect of their pair.
@@ -35,9 +35,9 @@ def head_to_head(arena: Arena, ratings: CorrectedRatings, other_questions: bool)
     keys, pair, votes = np.unique(ranks.min(1) * len(order) + ranks.max(1), return_inverse=True, return_counts=True)
     signs = np.where(ranks[:, 1] < ranks[:, 0], 1.0, -1.0)  # 1 where a high label favours the higher-rated system
 
-    def signed_sum(weights: Array) -> sparse.csr_array:
-        """Return the matrix [pairs, rows] that adds up each pair's rows with these weights."""
-        return sparse.csr_array((signs * weights, (pair, np.arange(len(arena)))))
+    def signed_sum(chosen: Flags) -> sparse.csr_array:
+        """Return the matrix [pairs, rows] that adds up the chosen rows of each pair."""
+        return sparse.csr_array((signs * chosen, (pair, np.arange(len(arena)))))
 
     # The pair's effect, from the residuals of its labelled rows.
     residuals = signs * np.nan_to_num(arena.labels - model.expected)
@@ -66,7 +66,7 @@ def _effect_variance(residuals: Array, pair: Indices, noise_variance: float) -> 
     """Estimate the variance of the pairs' effects as the mean product of two residuals of one pair."""
     sums, sizes = np.bincount(pair, residuals), np.bincount(pair)
     mean_product = (sums @ sums - residuals @ residuals) / (sizes @ (sizes - 1) + PRIOR_COUPLES)
-    return float(max(mean_product, PAIR_EFFECT**2 * noise_variance))
+    return max(float(mean_product), PAIR_EFFECT**2 * noise_variance)
 
 
 def _between_groups(residuals: Array, pair: Indices, groups: Indices) -> Array:

@@ -134,7 +134,7 @@ def fit_label_model(arena: Arena) -> LabelModel:
     couples = GroupCouples(arena, labelled)
 
     coefficients = np.zeros(terms.in_logit.shape[1])
-    tail_factors = np.ones(arena.system_count)
+    tail_factors: Array = np.ones(arena.system_count)
     fitted_freedom = 0.0
     for _ in range(MAX_ROUNDS):
         residuals = labels - seen.expected(coefficients)
