@@ -40,8 +40,11 @@ class SheetColumns(NamedColumns):
     covariates: Sequence[str]
     chosen_raters: Sequence[str]  # the columns of labels, if the user named any
     rater: str | None = None  # the column that says who gave each label
+    by: str | None = None  # the column of slices
 
     def __post_init__(self) -> None:
+        if not isinstance(self.by, str | None) or self.by in self.systems:
+            raise InputError("by takes the name of one column of slices, such as a customer; not that of the systems.")
         if shared := set(self.raters) & set(self.unlabelled):
             raise InputError(f"The column {shared.pop()!r} cannot be the label and something else too.")
 
@@ -56,7 +59,7 @@ class SheetColumns(NamedColumns):
 
     @property
     def unlabelled(self) -> list[str]:
-        return [*self.inputs.names, *self.systems, *filter(None, [self.group])]
+        return [*self.inputs.names, *self.systems, *filter(None, [self.group, self.by])]
 
     @property
     def system_covariate(self) -> str | None:

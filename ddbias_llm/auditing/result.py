@@ -41,6 +41,9 @@ class Audit:
     means
         Best first, each system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between
         `lower` and `upper`, and its `best_rank` and `worst_rank`. For pairs, also its `rating`.
+    slices, reversals
+        With `by`, the `means` of each system in each slice, and where a system `a` is clearly ahead of a system `b`
+        although it is behind overall. Otherwise None.
     head_to_head
         For pairs, the `votes` and `win_rate` of each system `a` against each `b` that it met. Otherwise None.
     raters
@@ -60,6 +63,8 @@ class Audit:
     sentence: str
     means: pd.DataFrame
     differences: pd.DataFrame
+    slices: pd.DataFrame | None
+    reversals: pd.DataFrame | None
     head_to_head: pd.DataFrame | None
     raters: pd.DataFrame
     biases: pd.DataFrame

@@ -27,6 +27,7 @@ def audit(
     labels: Any = None,
     rater: str | None = None,
     over: str = "questions",
+    by: str | None = None,
     choices: Sequence[str] | Mapping[str, float] | None = None,
     label_range: tuple[float, float] | None = None,
     model: Any = None,
@@ -57,6 +58,8 @@ def audit(
         Who gave each label, where the labels of several people are in one column.
     over
         With "questions", the intervals allow for other questions like the sheet's. With "sheet", they are for its rows.
+    by
+        A column of slices, such as customers or languages, within each of which the systems are ranked too.
     level
         The probability with which each interval holds.
     scale, choices, label_range, model, embedder, seed, options
@@ -64,7 +67,7 @@ def audit(
     """
     settings = Settings(level, seed, over)
     judge = Judge(model, scale=scale, choices=choices, label_range=label_range, embedder=embedder, seed=seed, **options)
-    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label), rater)
+    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label), rater, by)
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
     return audit_table(judge, table, columns, filled_sheets, settings)

@@ -26,6 +26,9 @@ class SheetRows:
     groups: Indices
     questions: Indices  # the groups, or failing those the contexts, if every system has several
     answers: Indices  # Rows with equal codes give the same answer to the same question.
+    slices: pd.Categorical | None = None
+    # Where the `systems` are cells of a grid, [rows, 2] of the slice and the true system to which each belongs.
+    nesting: Indices | None = None
 
     def __len__(self) -> int:
         return len(self.labels)

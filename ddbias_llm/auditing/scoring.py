@@ -57,6 +57,7 @@ class Judge:
         covariates: Names | None,
         chosen_raters: Sequence[str],
         rater: str | None = None,
+        by: str | None = None,
     ) -> SheetColumns:
         """Work out what each named column is for. Given pairs, the judge is from then on asked in both orders."""
         pipeline = self._pipeline
@@ -90,6 +91,7 @@ class Judge:
             covariates=[name for name in as_names(covariates, "covariates") if name not in systems],
             chosen_raters=chosen_raters,
             rater=rater,
+            by=by,
         )
 
     @property

@@ -10,6 +10,7 @@ import pandas as pd
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.ratings import read_ratings
 from ddbias_llm.auditing.scored import SheetRows
+from ddbias_llm.auditing.slices import check_slices, read_slices
 from ddbias_llm.auditing.systems import read_systems, strata_of
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.core.raters import assess_raters
@@ -44,6 +45,7 @@ class Sheet:
             raise InputError(
                 f"{columns.systems[0]!r} names {len(names):,} different systems; the limit is {MAX_SYSTEMS}."
             )
+        check_slices(table, columns.by, len(names))
         return cls(table, columns, ratings, filled_sheets, systems, names, _codes(table, columns.group))
 
     def __len__(self) -> int:
@@ -62,6 +64,10 @@ class Sheet:
     def clusters(self) -> Indices:
         """Codes for the rows that are alike: their groups, or failing those their contexts."""
         return self.groups if self.columns.group else _codes(self.table, self.columns.context)
+
+    @property
+    def slices(self) -> pd.Categorical | None:
+        return None if self.columns.by is None else read_slices(self.table, self.columns.by)
 
     @property
     def questions(self) -> Indices:
@@ -89,7 +95,7 @@ class Sheet:
         ratings, raters = self.ratings.to_numpy(float), list(self.ratings)
         _, offsets = assess_raters(ratings, scores, self.systems, strata_of(self.systems), label_range)
         codes = self.systems, self.groups, self.questions, self.answers
-        return SheetRows(ratings, raters, offsets.labels, offsets.loadings, *codes)
+        return SheetRows(ratings, raters, offsets.labels, offsets.loadings, *codes, self.slices)
 
     def inputs(self, covariate_kinds: Mapping[str, str] | None = None) -> dict[str, Any]:
         """Return the rows' `texts`, `scores`, `context` and `covariates`. A fit says how each covariate is read."""

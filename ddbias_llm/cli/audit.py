@@ -31,6 +31,7 @@ def audit(
     context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None,
     group: Annotated[str | None, Option(help="Column whose equal values mark related rows.")] = None,
     covariate: Annotated[Names, Option(help="A column by which the judge may be biased. Repeatable.")] = None,
+    by: Annotated[str | None, Option(help="A column of slices, within each of which to rank too.")] = None,
     new: Annotated[Path | None, Option(help="A later sheet, to check for drift.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML page here.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of text.")] = False,
@@ -69,7 +70,7 @@ def audit(
         raise InputError("Give --text-column or --no-text, not both.")
     text = None if no_text else text_column or "text"
     columns = judge.columns(
-        text, score_column, system_column, context_column, group, covariate, label_column or [], rater_column
+        text, score_column, system_column, context_column, group, covariate, label_column or [], rater_column, by
     )
     table = read_table(sheet, columns.needed(has_filled_sheets=bool(labels)), encodings.of_input)
     later = new and read_table(new, columns.unlabelled, encodings.of_input)

@@ -6,7 +6,7 @@ Those in `ANALYSES` are part of every audit. `drift` and `regression` need a fur
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
-from ddbias_llm.auditing.analyses import biases, caveats, correction, ranking, raters
+from ddbias_llm.auditing.analyses import biases, caveats, correction, ranking, raters, slices
 from ddbias_llm.auditing.analyses.base import Result, Settings
 from ddbias_llm.auditing.scored import ScoredRows
 
@@ -17,6 +17,7 @@ Found = TypeVar("Found", bound=Result)
 ANALYSES: list[Analysis] = [
     caveats.find_caveats,
     ranking.rank_systems,
+    slices.rank_slices,
     biases.find_biases,
     correction.judge_correction,
     raters.compare_raters,

@@ -1,9 +1,11 @@
 """Each system's mean label. `core/leaderboard/` has the model."""
 
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.special import ndtri
 
 from ddbias_llm.auditing.analyses.base import Settings
@@ -13,7 +15,7 @@ from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.leaderboard import JudgedRows, LabelModel
 from ddbias_llm.core.leaderboard.answers import averaging
-from ddbias_llm.core.leaderboard.like_with_like import Weighting, like_with_like
+from ddbias_llm.core.leaderboard.like_with_like import Weighting, like_with_like, like_with_like_in_slices
 from ddbias_llm.core.leaderboard.planning import Planner
 from ddbias_llm.core.leaderboard.population import draw_population_means, sampling_covariance
 from ddbias_llm.core.learner import Array, Indices
@@ -25,17 +27,33 @@ def estimate_means(rows: ScoredRows, settings: Settings) -> Standings:
     judged = judged_rows(rows)
     model = LabelModel.fit(judged, settings.seed)
     weighting = like_with_like(judged.systems, judged.questions, model.expected_labels)
+    if not settings.allows_for_other_questions:
+        weighting = weighting._replace(weights=averaging(judged.systems), is_adjusted=False)
+    standings = _standings(rows, model, weighting.weights, settings)
+    return replace(standings, notes=_unlike_questions(rows, weighting))
+
+
+def estimate_cell_means(cells: ScoredRows, settings: Settings) -> Standings:
+    """Do the same for rows whose systems are the cells of a grid of slices and systems. Each slice is a league."""
+    judged = judged_rows(cells)
+    assert judged.nesting is not None
+    model, slices = LabelModel.fit(judged, settings.seed), judged.nesting[:, 0]
+    weights = averaging(judged.systems)
     if settings.allows_for_other_questions:
-        weights = weighting.weights
-        draws = draw_population_means(model, weights, judged.systems)
-        sampling_variances = sampling_covariance(model, weights, judged.systems).diagonal()
+        weights = like_with_like_in_slices(judged.systems, judged.questions, model.expected_labels, slices)
+    slice_of_cell = pd.Series(slices).groupby(judged.systems).first().to_numpy()
+    return replace(_standings(cells, model, weights, settings), leagues=slice_of_cell)
+
+
+def _standings(rows: ScoredRows, model: LabelModel, weights: sparse.csr_array, settings: Settings) -> Standings:
+    systems = model.answers.rows.systems
+    if settings.allows_for_other_questions:
+        draws = draw_population_means(model, weights, systems)
+        sampling_variances = sampling_covariance(model, weights, systems).diagonal()
     else:
-        weighting = weighting._replace(is_adjusted=False)
-        weights = averaging(judged.systems)
         draws = model.draw_means(weights)
         sampling_variances = np.zeros(weights.shape[0])
 
-    planner = Planner.of(model, sampling_variances)
     is_known = (rows.count_by_system() > 0) | rows.sheet.has_labels
     judge = pd.Series(rows.scores).groupby(rows.systems[:, 0]).mean()
     return Standings(
@@ -43,9 +61,8 @@ def estimate_means(rows: ScoredRows, settings: Settings) -> Standings:
         estimates=rows.from_shares(weights @ model.expected_labels),
         judge=judge.reindex(range(len(is_known))).to_numpy(),
         leagues=np.zeros(len(is_known), int),
-        queue=_queue(model, planner, np.ptp(rows.label_range), settings),
+        queue=_queue(model, Planner.of(model, sampling_variances), np.ptp(rows.label_range), settings),
         attributes={"head_to_head": None},
-        notes=_unlike_questions(rows, weighting),
     )
 
 
@@ -63,6 +80,7 @@ def judged_rows(rows: ScoredRows) -> JudgedRows:
         questions=rows.sheet.questions,
         answers=rows.sheet.answers,
         rater_loadings=rows.sheet.rater_loadings / np.ptp(rows.label_range),
+        nesting=rows.sheet.nesting,
     )
 
 

@@ -34,29 +34,36 @@ class Ranking(Result):
 def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
     standings = ESTIMATORS[type(rows.layout)](rows, settings)
     names = pd.Index(rows.system_names, name="system")
-    estimates, differences = [], []
-    for league in _leagues(standings):
-        draws = standings.draws[:, league]
-        points = draws.mean(0) if standings.estimates is None else standings.estimates[league]
-        table = pd.DataFrame({"judge": standings.judge[league], **_estimates(points, draws, settings)}, names[league])
-        estimates.append(table.sort_values("mean", ascending=False, kind="stable"))
-        differences.append(_differences(table["mean"], draws, settings))
-    if len(estimates) > 1:
-        estimates = [table.assign(league=number) for number, table in enumerate(estimates, 1)]
-    ranked = pd.concat(estimates)
-
-    counts = {"rows": rows.sheet.count_by_system(), "labelled": rows.sheet.count_by_system(rows.sheet.labelled)}
-    means = pd.DataFrame(counts, names).join(ranked).assign(**standings.columns)
-    means = means.loc[[*ranked.index, *names.difference(ranked.index, sort=False)]]
+    means = means_table(rows, standings, settings)
+    means.index = names[means.index]
+    leagues = [league for _, league in means.groupby("league")]
+    draws = pd.DataFrame(standings.draws, columns=names)
+    differences = [_differences(league["mean"], draws.loc[:, league.index].to_numpy(), settings) for league in leagues]
+    if len(leagues) == 1:
+        means = means.drop(columns="league")
     return Ranking(
         attributes={"means": means, "differences": pd.concat(differences, ignore_index=True), **standings.attributes},
         notes=standings.notes,
-        headline=_leader(
-            estimates[0], pd.DataFrame(standings.draws, columns=names), names[rows.sheet.has_labels], settings
-        ),
+        headline=_leader(leagues[0], draws, names[rows.sheet.has_labels], settings),
         means=means,
         standings=standings,
     )
+
+
+def means_table(rows: ScoredRows, standings: Standings, settings: Settings) -> pd.DataFrame:
+    """Return a row for each system under its code, league by league and best first. Those without a figure are last."""
+    tables = []
+    for number, league in enumerate(_leagues(standings), 1):
+        draws = standings.draws[:, league]
+        points = draws.mean(0) if standings.estimates is None else standings.estimates[league]
+        table = pd.DataFrame({"judge": standings.judge[league], **_estimates(points, draws, settings)}, league)
+        tables.append(table.sort_values("mean", ascending=False, kind="stable").assign(league=number))
+    ranked = pd.concat(tables)
+
+    sheet = rows.sheet
+    counts = pd.DataFrame({"rows": sheet.count_by_system(), "labelled": sheet.count_by_system(sheet.labelled)})
+    means = counts.join(ranked).assign(**standings.columns)
+    return means.loc[[*ranked.index, *counts.index.difference(ranked.index)]]
 
 
 def _leagues(standings: Standings) -> list[Indices]:
@@ -123,7 +130,7 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
         "leader",
         system=name,
         estimate=estimate,
-        rivals=_rivals(draws[name], draws[means.index[place + 1 :]], settings),
+        rivals=_rivals(draws[name], draws.loc[:, means.index[place + 1 :]], settings),
         unlabelled_above=means.index[:place].tolist(),
         judges_favourites=[] if name in favourites else favourites.tolist(),
         on_these_rows=not settings.allows_for_other_questions,

@@ -22,6 +22,7 @@ class JudgedRows:
     questions: Indices  # Rows of one question may err together.
     answers: Indices  # Rows with equal codes give the same answer to the same question.
     rater_loadings: Array  # [rows, factors]; the raters add these times standard normal numbers to the labels
+    nesting: Indices | None = None  # [rows, 2], the slice and the true system, where the `systems` are their cells
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,19 @@ def like_with_like(systems: Indices, questions: Indices, values: Array) -> Weigh
     return Weighting(sparse.csr_array(adjusted), answered, is_unlike, is_adjusted=True)
 
 
+def like_with_like_in_slices(cells: Indices, questions: Indices, values: Array, slices: Indices) -> sparse.csr_array:
+    """Return the weights [cells, rows] that compare the systems of each slice on that slice's questions."""
+    parts = []
+    for code in np.unique(slices):
+        rows = np.flatnonzero(slices == code)
+        own_cells, systems = np.unique(cells[rows], return_inverse=True)
+        _, own_questions = np.unique(questions[rows], return_inverse=True)
+        weights = like_with_like(systems, own_questions, values[rows]).weights.tocoo()
+        parts.append((weights.data, own_cells[weights.row], rows[weights.col]))
+    data, *places = map(np.concatenate, zip(*parts, strict=True))
+    return sparse.csr_array((data, tuple(places)))
+
+
 def _least_squares_weights(systems: Indices, questions: Indices, counts: sparse.csr_array) -> Array:
     sizes = counts.sum(1)
     shares = scaled_rows(counts, 1 / sizes)  # of each question's rows that each system has

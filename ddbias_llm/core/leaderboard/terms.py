@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from ddbias_llm.core.leaderboard.answers import Answers, averaging, scaled_rows
+from ddbias_llm.core.leaderboard.answers import Answers, averaging, indicators, scaled_rows
 from ddbias_llm.core.leaderboard.noise import Noise
 from ddbias_llm.core.leaderboard.sampler import Prior
 from ddbias_llm.core.learner import Array, Flags
@@ -33,12 +33,15 @@ TRAIT = 0.05
 QUESTION_SCORE = 0.08
 POPULARITY = 0.04
 TURNOUT = 0.5
+SLICE = 0.3
+TRUE_SYSTEM = 0.6  # times the unexplained share
 
 # The median spread of the systems' shifts is this many deviations of the noise, times a power of the unexplained share.
 SHIFT = 0.5
 SHIFT_POWER = 1.5
 SCEPTICAL_SHIFT = 1.0  # the spread that someone who distrusts any judge would expect
 APART = 0.7  # Systems whose mean scores spread by fewer deviations of the noise are close, and get a narrower prior.
+CELL_SHARE = 0.6  # of those spreads that is left to a cell, beside the terms of its slice and its system
 
 FAR_OUT = 4  # A standardised term is cut off at so many deviations.
 ALIKE = 0.05  # Systems whose answers differ in less than this share are not told apart by their mean scores.
@@ -53,6 +56,7 @@ class Terms:
     is_unscored: Flags
     columns: dict[str, Array]
     authors: sparse.csr_array
+    are_cells: bool  # whether the systems are cells of a grid of slices and true systems
 
     @classmethod
     def of(cls, answers: Answers) -> Self:
@@ -86,8 +90,11 @@ class Terms:
             "turnout": 2 * (turnout - turnout.mean()),
             "unscored": is_unscored.astype(float),
         }
+        if rows.nesting is not None:
+            for name, codes in zip(("slices", "true systems"), rows.nesting.T, strict=True):
+                columns[name] = (averaging(rows.answers) @ indicators(codes)).toarray()
         shaped = {name: values.reshape(len(answers), -1) for name, values in columns.items()}
-        return cls(mean_score + centred, is_unscored, shaped, answers.authors)
+        return cls(mean_score + centred, is_unscored, shaped, answers.authors, rows.nesting is not None)
 
     @property
     def matrix(self) -> sparse.csr_array:
@@ -116,12 +123,15 @@ class Terms:
             "popularity": (0, POPULARITY * deviation),
             "turnout": (0, TURNOUT * deviation),
             "unscored": (0, UNSCORED_LEVEL),
+            "slices": (0, SLICE * deviation),
+            "true systems": (0, TRUE_SYSTEM * unexplained * deviation),
         }
         each_column = [means_and_deviations[name] for name, values in self.columns.items() for _ in values.T]
         each_column += [(0, UNSCORED_SHIFT)] * self._has_unscored.sum()
         means, deviations = np.transpose(each_column)
 
         noise_of_each = np.sqrt(deviation * noise.system_deviations)  # halfway from the common noise to its own
+        noise_of_each *= CELL_SHARE if self.are_cells else 1
         shift_deviations = SHIFT * unexplained**SHIFT_POWER * closeness * noise_of_each
         return Prior(means, deviations, shift_deviations, SCEPTICAL_SHIFT * noise_of_each)
 

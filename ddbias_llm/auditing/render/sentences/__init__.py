@@ -8,6 +8,7 @@ from ddbias_llm.auditing.render.sentences import (  # noqa: F401
     drift,
     ranking,
     raters,
+    slices,
 )
 from ddbias_llm.auditing.render.sentences.base import WORDS, listed, say
 
