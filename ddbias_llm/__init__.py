@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
+    from ddbias_llm.auditing.criteria import audit_criteria
     from ddbias_llm.auditing.labelling.draw import draw_labels
     from ddbias_llm.auditing.result import Audit
     from ddbias_llm.auditing.running import audit
@@ -15,7 +16,17 @@ if TYPE_CHECKING:
     from ddbias_llm.selection import select_unbiased
 
 __version__ = "0.3.0"
-__all__ = ["Audit", "DDbiasPipeline", "InputError", "Prompt", "ServedModel", "audit", "draw_labels", "select_unbiased"]
+__all__ = [
+    "Audit",
+    "DDbiasPipeline",
+    "InputError",
+    "Prompt",
+    "ServedModel",
+    "audit",
+    "audit_criteria",
+    "draw_labels",
+    "select_unbiased",
+]
 
 # Imported on first use, so that `ddbias --help` starts at once.
 _HOMES = {
@@ -24,6 +35,7 @@ _HOMES = {
     "Prompt": "data.rows",
     "ServedModel": "models.served.model",
     "audit": "auditing.running",
+    "audit_criteria": "auditing.criteria",
     "draw_labels": "auditing.labelling.draw",
     "select_unbiased": "selection",
 }

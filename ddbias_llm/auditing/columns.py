@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL
+from ddbias_llm.auditing.labelling.criterion import Criterion
 from ddbias_llm.auditing.layouts import Layout
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables.columns import InputColumns
@@ -41,6 +42,7 @@ class SheetColumns(NamedColumns):
     chosen_raters: Sequence[str]  # the columns of labels, if the user named any
     rater: str | None = None  # the column that says who gave each label
     by: str | None = None  # the column of slices
+    criteria: Sequence[Criterion] = ()  # all that are audited together, if these columns are those of one
 
     def __post_init__(self) -> None:
         if not isinstance(self.by, str | None) or self.by in self.systems:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL
+from ddbias_llm.auditing.labelling.criterion import sheets_about
 from ddbias_llm.auditing.labelling.given import MAX_RATERS, UNNAMED_RATER, GivenLabels, name_key
 from ddbias_llm.auditing.labelling.known import gather_labels
 from ddbias_llm.data.replies import ReplyReader
@@ -26,6 +27,7 @@ def read_ratings(
     table: Table, columns: SheetColumns, reader: ReplyReader, filled_sheets: Sequence[Table]
 ) -> pd.DataFrame:
     """Return a table with a row for each of the sheet's and a column for each rater, which is mostly NaN."""
+    filled_sheets = sheets_about(columns.chosen_raters, columns.criteria, filled_sheets)
     known = gather_labels(table, filled_sheets, columns.chosen_raters, columns.rater)
     in_sheet = [_read_in_sheet(given, reader) for given in known.in_sheet]
     joined = [_read_joined(given, reader) for given in known.joined]

@@ -146,14 +146,16 @@ class Audit:
 
     def save_report(self, path: str | os.PathLike[str], *, drift: Drift | None = None) -> None:
         """Write one self-contained HTML page, with a later sheet's `drift` if given. It quotes some of the texts."""
-        report = page.Report(self.to_dict(), self._sheet, self._scored, self._results, self._queue, self._wording)
-        report.write(Path(path), drift)
+        self._report().write(Path(path), drift)
 
     def __str__(self) -> str:
         remarks = [say(remark, self._wording) for result in self._results for remark in result.remarks]
         return plain.as_text(self.summary, self.means, remarks, self.notes, self._settings.level, self._wording)
 
     __repr__ = __str__
+
+    def _report(self) -> page.Report:
+        return page.Report(self.to_dict(), self._sheet, self._scored, self._results, self._queue, self._wording)
 
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for result in self._results for name in result.attributes}

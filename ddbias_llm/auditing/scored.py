@@ -1,7 +1,7 @@
 """The rows of a sheet that have a score, with all that an analysis may need of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,8 @@ class ScoredRows:
 
     sheet: SheetRows
     evaluate_correction: Callable[[], Evaluation]  # It takes a while, so it is left to the analysis that wants it.
+    # The judge's scores on other criteria. They help to estimate the means, but are no rival judge and no stand-in.
+    related_scores: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -70,10 +70,11 @@ def judged_rows(rows: ScoredRows) -> JudgedRows:
     """Return all of the sheet's rows for the model, whether they have a score or not."""
     traits = rows.text_traits.to_numpy(float)
     further_traits = np.column_stack([traits[:, 1:], *map(_as_columns, rows.covariates.values())])
+    other_scores = pd.concat([rows.other_scores, rows.related_scores], axis=1)
     return JudgedRows(
         labels=rows.as_shares(rows.sheet.labels),
         scores=rows.on_sheet(rows.as_shares(rows.first_pass)),
-        other_scores=rows.on_sheet(rows.other_scores.to_numpy(float)),
+        other_scores=rows.on_sheet(other_scores.to_numpy(float)),
         lengths=rows.on_sheet(traits[:, 0]),
         traits=rows.on_sheet(further_traits),
         systems=rows.sheet.systems[:, 0],

@@ -1,0 +1,134 @@
+"""The criteria on which a sheet's rows are judged, and each one's columns in the judged sheet and in a blind one."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ddbias_llm.auditing.arguments import Names, as_names
+from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, NOTES
+from ddbias_llm.errors import InputError
+from ddbias_llm.io.tables import Table
+from ddbias_llm.io.tables.header import header_key
+
+CriteriaArgument = Mapping[str, tuple[Names, Names]]
+
+FLAG = "--criterion"
+
+
+@dataclass(frozen=True)
+class Criterion:
+    name: str  # also the header of its column in a blind sheet
+    scores: Sequence[str]  # the audited judge's first
+    labels: Sequence[str]  # one for each rater
+
+    @classmethod
+    def of(cls, name: Any, columns: Any) -> Self:
+        """Check one entry of the argument `criteria`."""
+        if not (isinstance(name, str) and name.strip()):
+            raise InputError(f"A criterion's name must be a word, such as 'coherence', and not {name!r}.")
+        if header_key(name) in (ID, NOTES):
+            raise InputError(f"A criterion cannot be called {name!r}, since a blind sheet has such a column already.")
+        if not (isinstance(columns, tuple | list) and len(columns) == 2 and all(map(_is_given, columns))):
+            raise InputError(f"The criterion {name!r} takes two columns, (score, label); each may be a list.")
+        score, label = columns
+        return cls(name, as_names(score, f"The score of {name!r}"), as_names(label, f"The label of {name!r}"))
+
+    @property
+    def headers(self) -> list[str]:
+        """The headers under which a filled sheet may hold its labels."""
+        return [self.name, *self.labels]
+
+    def flag_values(self) -> Iterator[str]:
+        """Give the values of `--criterion` that name these columns."""
+        for place in range(max(len(self.scores), len(self.labels))):
+            score = self.scores[min(place, len(self.scores) - 1)]
+            label = self.labels[min(place, len(self.labels) - 1)]
+            yield f"{self.name}={_escaped(score)}:{_escaped(label)}"
+
+
+def as_criteria(given: Any) -> list[Criterion]:
+    """Check the argument `criteria`. Each column of labels must belong to one criterion."""
+    if not (isinstance(given, Mapping) and given):
+        raise InputError('criteria takes names with their columns, such as {"tone": ("judge_tone", "label_tone")}.')
+    criteria = [Criterion.of(name, columns) for name, columns in given.items()]
+    owners = Counter(key for criterion in criteria for key in set(map(header_key, criterion.headers)))
+    if shared := [key for key, count in owners.items() if count > 1]:
+        raise InputError(f"Each criterion needs a name and labels of its own, but two have {shared[0]!r}.")
+    scores = {header_key(score) for criterion in criteria for score in criterion.scores}
+    if both := [label for criterion in criteria for label in criterion.labels if header_key(label) in scores]:
+        raise InputError(f"The column {both[0]!r} cannot be a label and a score too.")
+    return criteria
+
+
+def parse_criteria(values: Sequence[str]) -> list[Criterion]:
+    """Read the values of `--criterion`. A name that comes again gains a further judge or rater."""
+    columns: dict[str, tuple[list[str], list[str]]] = {}
+    for value in values:
+        name, _, rest = value.partition("=")
+        parts = [part.strip().replace("\0", ":") for part in rest.replace("\\:", "\0").split(":")]
+        if not (name.strip() and len(parts) == 2 and all(parts)):
+            raise InputError(
+                f"{FLAG} takes NAME=SCORE:LABEL, such as tone=judge_tone:label_tone, and not {value!r}. "
+                "Write a colon in a column's name as \\:."
+            )
+        scores, labels = columns.setdefault(name.strip(), ([], []))
+        scores.append(parts[0])
+        labels.append(parts[1])
+    return as_criteria(columns) if columns else []
+
+
+def check_filled(criteria: Sequence[Criterion], filled_sheets: Sequence[Table]) -> None:
+    """Refuse a filled sheet that has no label for any of the criteria."""
+    for filled in filled_sheets:
+        if not any(_filled_headers(criterion, filled) for criterion in criteria):
+            names = [criterion.name for criterion in criteria]
+            raise InputError(
+                f"{filled.path} holds no labels in any of the columns {names}. Fill them in and save it, or if it has "
+                f"no such columns, name the criteria that it was drawn for; it has {list(filled.cells.columns)}."
+            )
+
+
+def sheets_about(labels: Sequence[str], criteria: Sequence[Criterion], filled_sheets: Sequence[Table]) -> list[Table]:
+    """Return the filled sheets as if they had asked only about the criterion that has these columns of `labels`.
+
+    Those that say nothing about it are left out. Without criteria, the sheets stay as they are.
+    """
+    if not criteria:
+        return list(filled_sheets)
+    criterion = next(criterion for criterion in criteria if list(criterion.labels) == list(labels))
+    other_keys = {header_key(header) for other in criteria if other != criterion for header in other.headers}
+    return [_part(filled, criterion, other_keys) for filled in filled_sheets if _filled_headers(criterion, filled)]
+
+
+def _part(filled: Table, criterion: Criterion, other_keys: set[str]) -> Table:
+    """Drop the other criteria's columns, and give this one's the header under which its labels are looked for."""
+    label_keys = set(map(header_key, criterion.labels))
+    name_key = header_key(criterion.name)
+    headers = _filled_headers(criterion, filled)
+    if name_key in label_keys or criterion.name not in headers:
+        return _without(filled, other_keys)
+    if len(headers) > 1:
+        raise InputError(f"{filled.path} has labels in both {headers[0]!r} and {headers[1]!r}. Keep one of the two.")
+
+    # Beside several named raters, whoever filled in the criterion's column is one more.
+    header = criterion.labels[0] if len(criterion.labels) == 1 else LABEL
+    part = _without(filled, (other_keys | label_keys | {LABEL}) - {name_key})
+    return replace(part, cells=part.cells.rename(columns=lambda old: header if header_key(old) == name_key else old))
+
+
+def _without(table: Table, header_keys: set[str]) -> Table:
+    is_kept = [header_key(header) not in header_keys for header in table.cells.columns]
+    return replace(table, cells=table.cells.loc[:, is_kept])
+
+
+def _filled_headers(criterion: Criterion, filled: Table) -> list[str]:
+    return [header for header in criterion.headers if filled.has(header) and filled.filled(header).any()]
+
+
+def _is_given(names: Any) -> bool:
+    return names is not None and (not hasattr(names, "__len__") or len(names) > 0)
+
+
+def _escaped(column: str) -> str:
+    return column.replace(":", "\\:")
