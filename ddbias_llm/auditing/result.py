@@ -10,13 +10,18 @@ import pandas as pd
 
 from ddbias_llm.auditing.analyses import Results
 from ddbias_llm.auditing.analyses.base import Settings
+from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.drift import find_drift
 from ddbias_llm.auditing.analyses.ranking import rank_systems
 from ddbias_llm.auditing.analyses.regression import regress
+from ddbias_llm.auditing.analyses.scorecard import score_judges
+from ddbias_llm.auditing.analyses.threshold import find_threshold
+from ddbias_llm.auditing.analyses.trust import assess_trust
 from ddbias_llm.auditing.arguments import Names, as_names, as_table
+from ddbias_llm.auditing.disagreements import find_disagreements
 from ddbias_llm.auditing.labelling.sampler import Queue
 from ddbias_llm.auditing.render import page, plain
-from ddbias_llm.auditing.render.attributes import Agreement, Drift, worded
+from ddbias_llm.auditing.render.attributes import Agreement, Drift, Threshold, worded
 from ddbias_llm.auditing.render.sentences import say
 from ddbias_llm.auditing.render.wording import wording_for
 from ddbias_llm.auditing.scoring import FittedJudge, Scoring
@@ -25,6 +30,8 @@ from ddbias_llm.auditing.systems import warn_of_lookalikes
 from ddbias_llm.core.learner import Indices
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.evaluation.verdict import Verdict
+
+DISAGREEMENTS_IN_JSON = 10
 
 
 class Audit:
@@ -35,7 +42,17 @@ class Audit:
     Attributes
     ----------
     summary, notes
-        The answer in three sentences, and what to bear in mind.
+        The answer in three parts (the systems, the judge, the correction), and what to bear in mind.
+    trust
+        How far the judge can be trusted, in a few sentences. The summary's second part opens with it.
+    scorecard
+        For each judge and for the "corrected" scores, the `offset`, `error` and `correlation`, and for two-valued
+        labels the `tpr`, `tnr`, `accuracy` and `kappa`. Each lies between `NAME_lower` and `NAME_upper`.
+    confusion, disagreements
+        The first judge's answers by the labels, counted; and the labelled rows where it is off, worst first.
+    judges, best_judge, judges_sentence
+        Each judge's `error` after recalibration, and its `difference` from the least, also for all "combined". Then
+        the best judge's name if the labels can tell, and the same in words. With one judge those two are None.
     verdict, sentence
         Whether correcting single scores helps, as `DDbiasPipeline.evaluate` says it.
     means
@@ -52,7 +69,7 @@ class Audit:
         For each two systems, the mean of `a` less that of `b`.
     biases
         For each term, the `effect` by which the judge overrates, its interval, whether it is `found` in spite of
-        the number of terms, and a `sentence`.
+        the number of terms, and a `sentence`. The first is the "overall" leniency, or for pairs the "position".
     agreement
         With several raters, their mean `difference` and the `floor` that it sets to the error. Otherwise None.
     rows, pipeline
@@ -68,6 +85,11 @@ class Audit:
     head_to_head: pd.DataFrame | None
     raters: pd.DataFrame
     biases: pd.DataFrame
+    scorecard: pd.DataFrame
+    confusion: pd.DataFrame
+    judges: pd.DataFrame
+    best_judge: str | None
+    judges_sentence: str | None
     agreement: Agreement | None
 
     def __init__(self, judge: FittedJudge, scoring: Scoring, settings: Settings) -> None:
@@ -90,7 +112,21 @@ class Audit:
 
     @property
     def summary(self) -> list[str]:
-        return [say(result.headline, self._wording) for result in self._results if result.headline]
+        biases = self._results.of(find_biases)
+        return [
+            (f"{self.trust} " if result is biases else "") + say(result.headline, self._wording)
+            for result in self._results
+            if result.headline
+        ]
+
+    @cached_property
+    def trust(self) -> str:
+        finding = assess_trust(self._scored, self._results.of(score_judges), self._results.of(find_biases))
+        return say(finding, self._wording)
+
+    @cached_property
+    def disagreements(self) -> pd.DataFrame:
+        return self._disagreements(limit=None)
 
     @cached_property
     def notes(self) -> list[str]:
@@ -104,6 +140,15 @@ class Audit:
             cells = cells.assign(**{self._sheet.columns.raters[0]: self._sheet.labels})
         cells = cells.rename(columns={name: f"{name}_before" for name in self._details})
         return pd.concat([cells, self._details], axis=1)
+
+    def threshold(self, *, precision: float | None = None, recall: float | None = None) -> Threshold:
+        """For two-valued labels, find the judge's score from which rows should pass to reach a precision or a recall.
+
+        If no score reaches the aim, the nearest is given, `reached` is false, and the `sentence` says so.
+        """
+        cutoff, finding = find_threshold(self._scored, self._settings, precision, recall)
+        figures = cutoff.value, cutoff.precision.value, cutoff.recall.value
+        return Threshold(*figures, reached=cutoff.reach != "missed", sentence=say(finding, self._wording))
 
     def regress(self, columns: Names) -> pd.DataFrame:
         """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`."""
@@ -140,9 +185,14 @@ class Audit:
         return Drift(result.drifted, say(result.finding, self._wording))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the attributes but for `rows` and `pipeline`, in JSON's types. Each table is a list of records."""
+        """Return the attributes but for `rows` and `pipeline`, in JSON's types. Each table is a list of records.
+
+        Of the `disagreements` it has the worst few, without their index.
+        """
+        worst = self._disagreements(DISAGREEMENTS_IN_JSON).reset_index(drop=True)
+        on_the_judge = {"trust": self.trust, "disagreements": worst}
         about = {"summary": self.summary, "level": self._settings.level, "labels": len(self._scored.sheet.labelled)}
-        return plain.as_json(about | {"notes": self.notes} | self._attributes())
+        return plain.as_json(about | {"notes": self.notes} | self._attributes() | on_the_judge)
 
     def save_report(self, path: str | os.PathLike[str], *, drift: Drift | None = None) -> None:
         """Write one self-contained HTML page, with a later sheet's `drift` if given. It quotes some of the texts."""
@@ -156,6 +206,9 @@ class Audit:
 
     def _report(self) -> page.Report:
         return page.Report(self.to_dict(), self._sheet, self._scored, self._results, self._queue, self._wording)
+
+    def _disagreements(self, limit: int | None) -> pd.DataFrame:
+        return find_disagreements(self._sheet, self._scored, self._results.of(score_judges).compared, limit)
 
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for result in self._results for name in result.attributes}

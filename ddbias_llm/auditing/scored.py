@@ -29,6 +29,7 @@ class SheetRows:
     slices: pd.Categorical | None = None
     # Where the `systems` are cells of a grid, [rows, 2] of the slice and the true system to which each belongs.
     nesting: Indices | None = None
+    suspect_raters: Sequence[int] = ()  # as columns of the `ratings`
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -83,6 +84,8 @@ class ScoredRows:
     evaluate_correction: Callable[[], Evaluation]  # It takes a while, so it is left to the analysis that wants it.
     # The judge's scores on other criteria. They help to estimate the means, but are no rival judge and no stand-in.
     related_scores: pd.DataFrame = field(default_factory=pd.DataFrame)
+    judge_name: str = "judge"  # the column of the `scores`
+    scale: tuple[float, float] | None = None  # on which the judge gave them, by default the `label_range`
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -119,6 +122,19 @@ class ScoredRows:
     def from_shares(self, shares: Array) -> Array:
         low, high = self.label_range
         return low + (high - low) * shares
+
+    def from_scale(self, scores: Array) -> Array:
+        """Turn scores on the judge's scale into the labels' units."""
+        if self.scale is None or self.scale == self.label_range:
+            return scores
+        low, high = self.scale
+        return self.from_shares((scores - low) / (high - low))
+
+    def to_scale(self, values: Array) -> Array:
+        if self.scale is None or self.scale == self.label_range:
+            return values
+        low, high = self.scale
+        return low + (high - low) * self.as_shares(values)
 
     def on_sheet(self, values: Array) -> Array:
         """Give each of the sheet's rows its value, or NaN if it has no score."""

@@ -185,6 +185,8 @@ class FittedJudge:
             clusters=sheet.clusters[scored],
             sheet=sheet_rows,
             evaluate_correction=self.pipeline.evaluate,
+            judge_name=next(iter(sheet.columns.scores), DEFAULT_SCORE_COLUMN),
+            scale=self.pipeline.scale_,
         )
 
 

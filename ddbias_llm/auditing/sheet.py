@@ -93,9 +93,11 @@ class Sheet:
     def rows(self, scores: Array, label_range: tuple[float, float]) -> SheetRows:
         """Return the rows with labels net of the raters' offsets. The judge's `scores` help to tell a suspect rater."""
         ratings, raters = self.ratings.to_numpy(float), list(self.ratings)
-        _, offsets = assess_raters(ratings, scores, self.systems, strata_of(self.systems), label_range)
+        checks, offsets = assess_raters(ratings, scores, self.systems, strata_of(self.systems), label_range)
         codes = self.systems, self.groups, self.questions, self.answers
-        return SheetRows(ratings, raters, offsets.labels, offsets.loadings, *codes, self.slices)
+        return SheetRows(
+            ratings, raters, offsets.labels, offsets.loadings, *codes, self.slices, suspect_raters=list(checks.suspects)
+        )
 
     def inputs(self, covariate_kinds: Mapping[str, str] | None = None) -> dict[str, Any]:
         """Return the rows' `texts`, `scores`, `context` and `covariates`. A fit says how each covariate is read."""

@@ -6,7 +6,7 @@ Those in `ANALYSES` are part of every audit. `drift` and `regression` need a fur
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
-from ddbias_llm.auditing.analyses import biases, caveats, correction, ranking, raters, slices
+from ddbias_llm.auditing.analyses import biases, caveats, correction, judges, ranking, raters, scorecard, slices
 from ddbias_llm.auditing.analyses.base import Result, Settings
 from ddbias_llm.auditing.scored import ScoredRows
 
@@ -19,6 +19,8 @@ ANALYSES: list[Analysis] = [
     ranking.rank_systems,
     slices.rank_slices,
     biases.find_biases,
+    scorecard.score_judges,
+    judges.compare_judges,
     correction.judge_correction,
     raters.compare_raters,
 ]

@@ -21,7 +21,8 @@ import pandas as pd
 from scipy.special import stdtr, stdtrit
 
 from ddbias_llm.auditing.analyses.base import Result, Settings
-from ddbias_llm.auditing.analyses.traits import Trait, traits_of
+from ddbias_llm.auditing.analyses.leniency import find_leniency
+from ddbias_llm.auditing.analyses.traits import OVERALL, POSITION, Trait, overall_trait, traits_of
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.learner import Array, Indices
@@ -42,6 +43,8 @@ INTERCEPT = 0  # its column in the design; each trait's is its number plus one
 @dataclass(frozen=True, kw_only=True)
 class Biases(Result):
     traits: Sequence[Trait]
+    leaning: Finding  # the table's first row: the judge's overall leniency, or for pairs the position
+    is_leaning: bool  # whether that was found
 
 
 def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
@@ -72,13 +75,26 @@ def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
         finding = Finding.of(code, subject=trait.subject, effect=effect, lower=lower, upper=upper)
         records[trait.name] = effect, lower, upper, code == "bias found", finding
 
+    first = POSITION if rows.layout.has_position else OVERALL
+    if first == OVERALL:
+        leniency = find_leniency(rows, settings)
+        effect, lower, upper = (leniency.facts[name] for name in ("effect", "lower", "upper"))
+        records[OVERALL] = effect, lower, upper, leniency.code == "leniency found", leniency
+        traits = [overall_trait(rows), *traits]
+
     table = pd.DataFrame(records.values(), list(records), ["effect", "lower", "upper", "found", "finding"])
     table = table.astype({"found": bool}).rename_axis("term").sort_values("found", ascending=False, kind="stable")
+    others = table.drop(first)
+    table = table.loc[[first, *others.index]]
+    is_leaning = bool(table["found"].iloc[0])
+    others_found = others.loc[others["found"], "finding"].tolist()
     return Biases(
         attributes={"biases": table},
-        headline=Finding.of("biases", found=table.loc[table["found"], "finding"].tolist(), labels=len(rows.compared)),
+        headline=Finding.of("biases", found=others_found, labels=len(rows.compared), is_leaning=is_leaning),
         remarks=table.loc[table["lower"] * table["upper"] > 0, "finding"].tolist(),
         traits=traits,
+        leaning=table["finding"].iloc[0],
+        is_leaning=is_leaning,
     )
 
 

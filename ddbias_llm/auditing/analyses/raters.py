@@ -41,7 +41,7 @@ def compare_raters(rows: ScoredRows, settings: Settings) -> Result:
     scores = rows.on_sheet(rows.first_pass)
     checks, offsets = assess_raters(sheet.ratings, scores, sheet.systems, sheet.strata, rows.label_range)
     ratings = sheet.ratings[np.isfinite(sheet.ratings).any(1)]
-    agreement = _agreement(ratings)
+    agreement = rater_agreement(ratings)
 
     lower, upper = offsets.means + np.outer(ndtri(settings.tails), offsets.deviations)
     table = pd.DataFrame(
@@ -62,7 +62,8 @@ def compare_raters(rows: ScoredRows, settings: Settings) -> Result:
     )
 
 
-def _agreement(ratings: Array) -> RaterAgreement | None:
+def rater_agreement(ratings: Array) -> RaterAgreement | None:
+    """Measure the agreement of `ratings` [rows, raters], if any row has several."""
     counts = np.isfinite(ratings).sum(1)
     if not (counts > 1).any():
         return None

@@ -10,7 +10,7 @@ from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.learner import Array
 
-Family = Literal["length", "style", "position", "system", "covariate"]
+Family = Literal["length", "style", "overall", "position", "system", "covariate"]
 
 # The traits of a text, in the order in which they are listed. All but the first belong to the family "style".
 TEXT_TRAITS = (
@@ -24,6 +24,7 @@ TEXT_TRAITS = (
     "long sentences",
     "varied words",
 )
+OVERALL, POSITION = "overall", "position"
 EFFECT_QUANTILES = (0.1, 0.9)  # An amount's effect is given between these.
 CLIPPING_QUANTILES = (0.01, 0.99)
 MAX_LEVELS = 20  # of a covariate, that are tested
@@ -42,6 +43,11 @@ def traits_of(rows: ScoredRows) -> list[Trait]:
     return [*_text_traits(rows), *_position(rows), *_system_traits(rows), *_covariate_traits(rows)]
 
 
+def overall_trait(rows: ScoredRows) -> Trait:
+    """Give the trait that every row has, by which a judge is lenient or harsh. For pairs, that is the position."""
+    return Trait(OVERALL, "overall", Finding.of("all answers"), np.ones(len(rows)))
+
+
 def _text_traits(rows: ScoredRows) -> Iterator[Trait]:
     for name, values in rows.text_traits.filter(TEXT_TRAITS).items():
         family: Family = "length" if name == "length" else "style"
@@ -51,7 +57,7 @@ def _text_traits(rows: ScoredRows) -> Iterator[Trait]:
 
 def _position(rows: ScoredRows) -> Iterator[Trait]:
     if rows.layout.has_position:
-        yield Trait("position", "position", Finding.of("second answers"), np.ones(len(rows)))
+        yield Trait(POSITION, "position", Finding.of("second answers"), np.ones(len(rows)))
 
 
 def _system_traits(rows: ScoredRows) -> Iterator[Trait]:
@@ -68,7 +74,7 @@ def _system_traits(rows: ScoredRows) -> Iterator[Trait]:
 def _covariate_traits(rows: ScoredRows) -> Iterator[Trait]:
     for covariate, column in rows.covariates.items():
         if column.dtype == float:
-            name = f"covariate {covariate}" if covariate in (*TEXT_TRAITS, "position") else covariate
+            name = f"covariate {covariate}" if covariate in (*TEXT_TRAITS, OVERALL, POSITION) else covariate
             subject = Finding.of("rows high in a covariate", covariate=covariate)
             yield from _amount(name, "covariate", subject, column.to_numpy(), keep_if_rare=True)
         else:

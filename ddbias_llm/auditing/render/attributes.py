@@ -20,6 +20,20 @@ class Drift:
         return self.sentence
 
 
+@dataclass(frozen=True)
+class Threshold:
+    """Rows with a score of `value` or more pass. The `precision` and the `recall` are those on the labels."""
+
+    value: float
+    precision: float
+    recall: float
+    reached: bool  # whether those figures reach the aim
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
 class Agreement(RaterAgreement):
     def sentence(self, places: int) -> str:
         """Say it in words, with so many decimal places."""

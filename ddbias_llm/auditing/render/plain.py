@@ -43,6 +43,7 @@ def _wrapped(sentences: Sequence[str]) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
-        table = value.reset_index() if any(value.index.names) else value
+        table = value.rename(columns=str)
+        table = table.reset_index() if any(value.index.names) else table
         return json.loads(table.to_json(orient="records", double_precision=JSON_DECIMALS))
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value

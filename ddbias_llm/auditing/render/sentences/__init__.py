@@ -6,9 +6,11 @@ from ddbias_llm.auditing.render.sentences import (  # noqa: F401
     caveats,
     correction,
     drift,
+    judges,
     ranking,
     raters,
     slices,
+    trust,
 )
 from ddbias_llm.auditing.render.sentences.base import WORDS, listed, say
 

@@ -7,6 +7,7 @@ from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.render.wording import Wording
 
 NAMED_SYSTEMS = 3
+EXACT_DECIMALS = 9  # Beyond these, a number differs only by rounding.
 
 Estimate = tuple[float, float, float]  # a value, and the ends of its interval
 Words = str | Callable[..., str]  # a text into which the facts are filled, or a function of the wording and the facts
@@ -36,3 +37,13 @@ def listed(names: Sequence[Any], conjunction: str = "and") -> str:
         shown.append(f"{len(names) - NAMED_SYSTEMS} more")
     *earlier, last = shown
     return f"{', '.join(earlier)} {conjunction} {last}" if earlier else last
+
+
+def percent(share: float) -> str:
+    """Show a share as a whole percentage, which is 0% or 100% only if the share is.
+
+    >>> percent(0.5), percent(0.999), percent(1.0)
+    ('50%', '99%', '100%')
+    """
+    is_between = 0 < round(share, EXACT_DECIMALS) < 1
+    return f"{min(max(share, 0.01), 0.99) if is_between else share:z.0%}"

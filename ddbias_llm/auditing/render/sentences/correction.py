@@ -14,10 +14,15 @@ MEASURES = {"brier": "Brier score", "error": "mean error"}
 def _correction(
     wording: Wording, verdict: str, measure: str, before: float, after: float, better_baseline: tuple[str, float] | None
 ) -> str:
-    change = f"their {MEASURES[measure]} goes from {wording.number(before)} to {wording.number(after)}"
+    old, new = wording.number(before), wording.number(after)
+    change = f"their {MEASURES[measure]} goes from {old} to {new}"
+    if old == new:
+        change = f"their {MEASURES[measure]} is level with the judge's own, at {new}"
     if better_baseline is None:
         return f"{VERDICTS[verdict]}: {change}."
     name, error = better_baseline
+    if wording.number(error) == new:
+        return f"{VERDICTS[verdict]}: {change}, level with a simple baseline ({name})."
     return f"{VERDICTS[verdict]}: {change}, though a simple baseline ({name}) reaches {wording.number(error)}."
 
 

@@ -1,0 +1,112 @@
+"""The labelled rows as a sample of a sheet: what each stands for, and how totals over them could have come out.
+
+Labels are drawn at random within strata, so a row stands for its stratum's rows over its stratum's labels. The doubt
+about a total is that of the Bayesian bootstrap (Rubin 1981): each group of rows gets a random mass from a gamma
+distribution, and each stratum keeps its size. For the sheet's own rows, the draws are moved towards the observed total
+by the finite population correction (Cochran 1977, "Sampling Techniques").
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import ndtr, stdtrit
+
+from ddbias_llm.core.learner import Array, Indices
+
+DRAWS = 2000
+MIN_LABELS_PER_STRATUM = 2  # With fewer on average, the strata say too little, and all rows count alike.
+MIN_GROUPS_OF_A_STRATUM = 8  # Strata with fewer labelled groups are resampled as one.
+MAX_STRATA = 50  # that are resampled apart
+MAX_GROUPS = 400  # More are merged at random, which changes no variance and bounds the work.
+MIN_GROUPS = 3  # for an interval
+LEAST_SHAPE = 0.5
+
+
+@dataclass(frozen=True)
+class LabelledSample:
+    weights: Array  # how many of the sheet's rows each labelled one stands for
+    strata: Indices  # codes from 0, with the small strata merged
+    groups: Indices  # codes from 0
+    is_finite: bool  # whether the sheet's rows are the whole population
+
+    @classmethod
+    def of(cls, labelled: Indices, strata: Indices, groups: Indices, is_finite: bool = False) -> Self:
+        """Describe the `labelled` positions among all rows, each of which has a code in `strata` and in `groups`."""
+        group_codes = pd.factorize(groups[labelled])[0]
+        if group_codes.max(initial=0) >= MAX_GROUPS:
+            group_codes = np.random.default_rng(0).permutation(group_codes.max() + 1)[group_codes] % MAX_GROUPS
+        return cls(_rows_stood_for(labelled, strata), _merged(strata[labelled], group_codes), group_codes, is_finite)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @property
+    def group_count(self) -> int:
+        return int(self.groups.max(initial=-1)) + 1
+
+    @property
+    def doubt(self) -> float:
+        """The factor by which a deviation shrinks because the labelled rows are part of a finite population."""
+        return self._doubt_of(self.weights)
+
+    def draw_totals(self, values: Array, rng: np.random.Generator) -> Array:
+        """Draw the population's total of each column of `values` [rows, columns]. Returns [draws, columns]."""
+        masses = rng.gamma(self._shape, size=(DRAWS, self.group_count))
+        totals = np.zeros((DRAWS, values.shape[1]))
+        for rows in pd.Series(self.strata).groupby(self.strata).indices.values():
+            weights = self.weights[rows]
+            by_group = sparse.csr_array((weights, (self.groups[rows], rows)), shape=(self.group_count, len(self)))
+            group_totals, group_sizes = by_group @ values, by_group.sum(1)
+            observed = group_totals.sum(0)
+            drawn = masses @ group_totals / (masses @ group_sizes)[:, None] * weights.sum()
+            totals += observed + self._doubt_of(weights) * (drawn - observed)
+        return totals
+
+    def draw_unseen_masses(self, rows: float, kinds: int, rng: np.random.Generator) -> Array:
+        """Draw masses [draws, kinds] for kinds of row that a prior adds, each worth so many labelled `rows`."""
+        typical_weight = self.weights @ self.weights / self.weights.sum()
+        return self.doubt * typical_weight * rng.gamma(rows * self._shape, size=(DRAWS, kinds)) / self._shape
+
+    def interval(self, draws: Array, level: float) -> Array:
+        """Return the lower and upper ends for each column of `draws`, which are NaN if there are too few groups.
+
+        The tails are those of Student's distribution, as in the expanded percentile interval of Hesterberg (2015).
+        """
+        if self.group_count < MIN_GROUPS and self.doubt > 0:
+            return np.full((2, *draws.shape[1:]), np.nan)
+        tail = ndtr(stdtrit(max(self.group_count - 1, 1), (1 - level) / 2))
+        return np.quantile(draws, [tail, 1 - tail], axis=0)
+
+    def standard_error(self, values: Array) -> float:
+        """Return that of the weighted mean of `values` over other rows like these, allowing for the groups."""
+        shares = self.weights / self.weights.sum()
+        by_group = np.bincount(self.groups, shares * (values - shares @ values))
+        return float(np.sqrt(by_group @ by_group * self.group_count / max(self.group_count - 1, 1)))
+
+    @property
+    def _shape(self) -> float:
+        """The masses' shape. With (m - 2) / m, a mean of m groups has the usual unbiased variance."""
+        cells = pd.unique(self.strata * self.group_count + self.groups)
+        groups_per_stratum = len(cells) / (self.strata.max() + 1)
+        return max(1 - 2 / groups_per_stratum, LEAST_SHAPE)
+
+    def _doubt_of(self, weights: Array) -> float:
+        return float(np.sqrt(max(1 - weights.sum() / (weights @ weights), 0))) if self.is_finite else 1.0
+
+
+def _rows_stood_for(labelled: Indices, strata: Indices) -> Array:
+    sizes = np.bincount(strata)
+    if len(labelled) < MIN_LABELS_PER_STRATUM * np.count_nonzero(sizes):
+        return np.full(len(labelled), len(strata) / max(len(labelled), 1))
+    drawn = np.bincount(strata[labelled], minlength=len(sizes))
+    return sizes[strata[labelled]] / drawn[strata[labelled]]
+
+
+def _merged(strata: Indices, groups: Indices) -> Indices:
+    """Number the strata from 0, with one code for all that have few labelled groups."""
+    group_counts = pd.Series(groups).groupby(strata).nunique().nlargest(MAX_STRATA)
+    apart = group_counts.index[group_counts >= MIN_GROUPS_OF_A_STRATUM]
+    return pd.factorize(np.where(np.isin(strata, apart), strata, -1))[0]
