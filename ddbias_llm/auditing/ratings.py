@@ -11,7 +11,8 @@ from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL
 from ddbias_llm.auditing.labelling.criterion import sheets_about
 from ddbias_llm.auditing.labelling.given import MAX_RATERS, UNNAMED_RATER, GivenLabels, name_key
-from ddbias_llm.auditing.labelling.known import gather_labels
+from ddbias_llm.auditing.labelling.known import KnownLabels, gather_labels
+from ddbias_llm.auditing.labelling.mixed_criteria import usual_criteria_in, warn_of_mixed_criteria
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_labels, as_text, check_within, name_rows
 from ddbias_llm.errors import InputError, warn
@@ -29,6 +30,8 @@ def read_ratings(
     """Return a table with a row for each of the sheet's and a column for each rater, which is mostly NaN."""
     filled_sheets = sheets_about(columns.chosen_raters, columns.criteria, filled_sheets)
     known = gather_labels(table, filled_sheets, columns.chosen_raters, columns.rater)
+    if not columns.criteria:
+        warn_of_mixed_criteria(_label_headers(known, columns, filled_sheets), table.cells.columns)
     in_sheet = [_read_in_sheet(given, reader) for given in known.in_sheet]
     joined = [_read_joined(given, reader) for given in known.joined]
 
@@ -46,6 +49,15 @@ def read_ratings(
         for given in rounds:
             ratings[given.positions, column] = given.labels
     return pd.DataFrame(ratings, columns=_made_unique([name for name, _ in raters]), copy=False)
+
+
+def _label_headers(known: KnownLabels, columns: SheetColumns, filled_sheets: Sequence[Table]) -> list[str]:
+    """Return the headers of the labels. Unless the user chose those, columns that were passed over count too."""
+    headers = [given.column for given in (*known.in_sheet, *known.joined)]
+    if columns.chosen_raters:
+        return headers
+    added = (header for filled in filled_sheets for header in usual_criteria_in(filled))
+    return [*headers, *(header for header in added if header not in columns.unlabelled)]
 
 
 def _read_in_sheet(given: GivenLabels, reader: ReplyReader) -> GivenLabels:

@@ -3,8 +3,9 @@
 import json
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -26,6 +27,9 @@ def audit(
     no_text: Annotated[bool, Option("--no-text", help="The scores or votes have no texts.")] = False,
     system_column: Annotated[Names, Option(help="Which system wrote it. Twice for pairs.")] = None,
     label_column: Annotated[Names, Option(help="The labels, by default label. Repeat for several raters.")] = None,
+    criterion: Annotated[
+        Names, Option(metavar="NAME=SCORE:LABEL", help="One of several criteria, with its two columns. Repeatable.")
+    ] = None,
     labels: Annotated[list[Path] | None, Option(help="A sheet from `ddbias label`, filled in. Repeatable.")] = None,
     rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None,
     context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None,
@@ -50,6 +54,9 @@ def audit(
     """Rank the systems in a sheet of judged rows, and name the judge's biases."""
     from ddbias_llm.auditing.analyses.base import Settings
     from ddbias_llm.auditing.arguments import as_filled_sheets
+    from ddbias_llm.auditing.criteria import CriteriaAudit, audit_plans, needed_columns, plan_audits
+    from ddbias_llm.auditing.labelling.criterion import parse_criteria
+    from ddbias_llm.auditing.result import Audit
     from ddbias_llm.auditing.running import audit_table
     from ddbias_llm.auditing.scoring import Judge
     from ddbias_llm.io import saved
@@ -57,6 +64,8 @@ def audit(
     from ddbias_llm.io.tables import check_writable, read_table, write_table
 
     settings = Settings(level, seed, over)
+    if criteria := parse_criteria(criterion or []):
+        _check_with_criteria(score_column, label_column, new, save)
     inputs = [sheet, new, *(labels or []), prompt.template_file, prompt.instruction_file]
     check_output(output, inputs)
     check_output(report, inputs)
@@ -65,29 +74,61 @@ def audit(
     encodings.warn_if_shared([sheet, new], labels or [])
     if save:
         saved.check_destination(save)
-    judge = Judge(**loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
+    new_judge = partial(Judge, **loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
     if no_text and text_column:
         raise InputError("Give --text-column or --no-text, not both.")
-    text = None if no_text else text_column or "text"
-    columns = judge.columns(
-        text, score_column, system_column, context_column, group, covariate, label_column or [], rater_column, by
-    )
-    table = read_table(sheet, columns.needed(has_filled_sheets=bool(labels)), encodings.of_input)
-    later = new and read_table(new, columns.unlabelled, encodings.of_input)
-    check_writable(table.cells, output)
-    filled_sheets = as_filled_sheets(labels, encodings.of_clean)
+    shared: dict[str, Any] = {
+        "text": None if no_text else text_column or "text",
+        "system": system_column,
+        "context": context_column,
+        "group": group,
+        "covariates": covariate,
+        "rater": rater_column,
+        "by": by,
+    }
 
-    result = audit_table(judge, table, columns, filled_sheets, settings)
-    drift = result.drift(later) if later else None
-    if save:
-        result.pipeline.save(save)
+    result: Audit | CriteriaAudit
+    if criteria:
+        plans = plan_audits(criteria, new_judge, **shared)
+        table = read_table(sheet, needed_columns(plans, has_filled_sheets=bool(labels)), encodings.of_input)
+        check_writable(table.cells, output)
+        result = audit_plans(plans, table, as_filled_sheets(labels, encodings.of_clean), settings)
+        joined_columns = [one.labels[0] for one in criteria if len(one.labels) == 1]
+        drift, save_report = None, result.save_report
+    else:
+        judge = new_judge()
+        columns = judge.columns(score=score_column, chosen_raters=label_column or [], **shared)
+        table = read_table(sheet, columns.needed(has_filled_sheets=bool(labels)), encodings.of_input)
+        later = new and read_table(new, columns.unlabelled, encodings.of_input)
+        check_writable(table.cells, output)
+        result = audit_table(judge, table, columns, as_filled_sheets(labels, encodings.of_clean), settings)
+        joined_columns = [columns.raters[0]]
+        drift = result.drift(later) if later else None
+        save_report = partial(result.save_report, drift=drift)
+        if save:
+            result.pipeline.save(save)
+
     if output:
-        changed = [*result.rows.columns[table.cells.shape[1] :], *(columns.raters[:1] if labels else [])]
+        changed = [*result.rows.columns[table.cells.shape[1] :], *(joined_columns if labels else [])]
         write_table(result.rows, output, True, table.originals and table.originals.without(changed))
     if report:
-        result.save_report(report, drift=drift)
+        save_report(report)
     stream = sys.stderr if "-" in (str(output), str(report)) else sys.stdout
     if as_json:
         print(json.dumps(result.to_dict() | ({"drift": asdict(drift)} if drift else {}), indent=2), file=stream)
     else:
         print(result, *[drift] * bool(drift), sep="\n\n", file=stream)
+
+
+def _check_with_criteria(score_column: Names, label_column: Names, new: Path | None, save: Path | None) -> None:
+    """Refuse the flags that are about one criterion alone."""
+    if score_column or label_column:
+        raise InputError(
+            "--criterion names its own columns, so leave out --score-column and --label-column. "
+            "For a further judge or rater, repeat --criterion with the same name."
+        )
+    if new or save:
+        raise InputError(
+            f"{'--new' if new else '--save'} takes one fit, and --criterion makes one for each criterion. "
+            "Audit that criterion alone, with --score-column and --label-column."
+        )

@@ -23,6 +23,9 @@ def label(
     context_column: Annotated[str | None, Option(help="Shown before it, by default context if there is one.")] = None,
     system_column: Annotated[Names, Option(help="Evens out the labels among its values. Twice for pairs.")] = None,
     label_column: Annotated[Names, Option(help="Labels that the sheet has, by default label. Repeatable.")] = None,
+    criterion: Annotated[
+        Names, Option(metavar="NAME=SCORE:LABEL", help="Ask for this criterion, in a column of its own. Repeatable.")
+    ] = None,
     labels: Annotated[list[Path] | None, Option(help="A filled sheet of an earlier round. Repeatable.")] = None,
     rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None,
     scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers in a workbook's drop-down.")] = None,
@@ -33,15 +36,17 @@ def label(
 ) -> None:
     """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems."""
     from ddbias_llm.auditing.arguments import as_filled_sheets
-    from ddbias_llm.auditing.labelling.blind_sheet import LABEL, check_unfilled, write_blind_sheet
+    from ddbias_llm.auditing.labelling.blind_sheet import check_unfilled, write_blind_sheet
+    from ddbias_llm.auditing.labelling.criterion import FLAG, flag_values, parse_criteria
     from ddbias_llm.auditing.labelling.draw import DrawColumns, draw_from_table
     from ddbias_llm.auditing.labelling.drop_down import asked_options, used_options
     from ddbias_llm.io.files import check_output
     from ddbias_llm.io.tables import read_table
 
     rounds = labels or []
+    criteria = parse_criteria(criterion or [])
     columns = DrawColumns(
-        text_column or ["text"], context_column, system_column or [], label_column or [], rater_column
+        text_column or ["text"], context_column, system_column or [], label_column or [], rater_column, criteria
     )
     options = asked_options(scale, step, None if choices is None else parse_choices(choices))
     check_output(output, [sheet, *rounds])
@@ -50,7 +55,7 @@ def label(
     table = read_table(sheet, columns.needed(has_filled_sheets=bool(rounds)), encodings.of_input)
 
     draw = draw_from_table(table, columns, as_filled_sheets(rounds, encodings.of_clean), k, seed)
-    write_blind_sheet(draw.sheet, output, options or used_options(draw.known_labels))
+    write_blind_sheet(draw.sheet, output, options or used_options(draw.known_labels), list(columns.asked))
 
     flags: dict[str, Sequence[object]] = {
         "--labels": [*rounds, output if output and str(output) != "-" else "FILLED"],
@@ -58,14 +63,17 @@ def label(
         "--context-column": [draw.context] if draw.context else [],
         "--system-column": columns.systems,
         "--label-column": columns.chosen_raters,
+        FLAG: flag_values(criteria),
         "--rater-column": [rater_column] if rater_column else [],
         "--input-encoding": [encodings.of_input] if encodings.of_input != "utf-8" else [],
         "--choices": [choices] if choices else [],
     }
     given = shlex.join([str(sheet), *(str(part) for flag in flags for value in flags[flag] for part in (flag, value))])
     ends = "" if choices else f" --scale {scale[0]:.12g} {scale[1]:.12g}" if scale else " --scale LOW HIGH"
+    score = "" if criteria else " --score-column JUDGE"
+    asked = f"column{'s' * (len(columns.asked) > 1)} {', '.join(map(repr, columns.asked))}"
     print(
-        f"Drew {len(draw.sheet):,} of {len(table.cells):,} rows. Fill in the column {LABEL!r} from the top, keep the "
-        f"ids, and then run:\n  ddbias audit {given}{ends} --score-column JUDGE",
+        f"Drew {len(draw.sheet):,} of {len(table.cells):,} rows. Fill in the {asked} from the top, keep the "
+        f"ids, and then run:\n  ddbias audit {given}{ends}{score}",
         file=sys.stderr,
     )

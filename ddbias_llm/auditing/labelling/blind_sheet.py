@@ -24,7 +24,9 @@ ID, LABEL, NOTES = "id", "label", "notes"
 _CUT = " [... cut: too long for a cell]"
 _MAX_LIST_CHARACTERS = 255  # Excel's, for a drop-down's list that is written out
 # The widths of the columns, in characters.
-_WIDTHS = {ID: 6, LABEL: 12, NOTES: 30}
+_WIDTHS = {ID: 6, NOTES: 30}
+_LEAST_LABEL_WIDTH = 12
+_FILTER_BUTTON_WIDTH = 4
 _WIDTH_OF_ALL_TEXTS = 130
 _MAX_TEXT_WIDTH = 90
 
@@ -34,11 +36,17 @@ def shown_header(name: str) -> str:
     return f"{name} (text)" if header_key(name) in (ID, LABEL, NOTES) else name
 
 
-def blind_sheet(sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str]) -> pd.DataFrame:
-    """Make the sheet for the rows at these positions. Their `systems` go only into the ids."""
+def blind_sheet(
+    sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str], asked: Sequence[str] = (LABEL,)
+) -> pd.DataFrame:
+    """Make the sheet for the rows at these positions, with the `asked` columns empty. `systems` go only into ids."""
     drawn = Table(sheet.path, sheet.cells.iloc[positions])
     texts = {shown_header(name): drawn.column(name).tolist() for name in shown}
-    return pd.DataFrame({ID: make_ids(sheet, positions, shown, systems), **texts, LABEL: None, NOTES: None})
+    if taken := [name for name in asked if header_key(name) in map(header_key, texts)]:
+        raise InputError(
+            f"A criterion cannot be called {taken[0]!r}, since the raters are shown a column of that name."
+        )
+    return pd.DataFrame({ID: make_ids(sheet, positions, shown, systems), **texts, **dict.fromkeys([*asked, NOTES])})
 
 
 def check_unfilled(output: Path | None) -> None:
@@ -46,21 +54,32 @@ def check_unfilled(output: Path | None) -> None:
     if output is None or str(output) == "-" or is_stream(output) or not (output.exists() and output.stat().st_size):
         return
     try:
-        file = read_table(output, [ID, LABEL, NOTES])
+        file = read_table(output, [ID, NOTES])
     except InputError as error:
         raise InputError(f"{output} exists and may hold labels; choose another name, or delete it.") from error
-    ids = map(RowId.parse, file.column(ID))
-    other_columns = len(file.cells.columns) - len(_WIDTHS)
-    has_only_its_own_columns = all(row_id and len(row_id.names) == other_columns for row_id in ids)
-    if not has_only_its_own_columns or file.filled(LABEL).any() or file.filled(NOTES).any():
+    if not _is_as_drawn(file):
         raise InputError(
             f"{output} has been filled in, and would be overwritten. "
             f"For another round, choose another name and pass --labels {output}."
         )
 
 
-def write_blind_sheet(frame: pd.DataFrame, output: Path | None, options: Sequence[str | float]) -> None:
-    """Write the sheet. A workbook offers the `options` in a drop-down, and takes other labels too."""
+def _is_as_drawn(file: Table) -> bool:
+    """Say whether the id and the shown texts are followed only by empty columns: `label` or criteria, then `notes`."""
+    text_counts = {len(row_id.names) if row_id else 0 for row_id in map(RowId.parse, file.column(ID))}
+    if 0 in text_counts or len(text_counts) > 1:
+        return False
+    if not text_counts:
+        return True
+    to_fill = [header_key(header) for header in file.cells.columns[1 + text_counts.pop() :]]
+    asked = [LABEL] if file.has(LABEL) else to_fill[:-1]
+    return bool(asked) and to_fill == [*asked, NOTES] and not any(file.filled(header).any() for header in to_fill)
+
+
+def write_blind_sheet(
+    frame: pd.DataFrame, output: Path | None, options: Sequence[str | float], asked: Sequence[str] = (LABEL,)
+) -> None:
+    """Write the sheet. A workbook's `asked` columns offer the `options` in a drop-down, and take other labels too."""
     if output is None or output.suffix.lower() != ".xlsx":
         write_table(frame, output, escape_formulas=True)
         return
@@ -69,19 +88,21 @@ def write_blind_sheet(frame: pd.DataFrame, output: Path | None, options: Sequenc
     if cut := (fitted != frame.map(as_text)).sum(axis=None):
         warn(f"{cut:,} texts are too long for a workbook's cell, and are shown cut; a .csv would hold them whole.")
     with replacing(output) as draft, draft.open("wb") as file, workbook.new_workbook(file) as book:
-        _fill(book, fitted, options)
+        _fill(book, fitted, options, asked)
 
 
-def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float]) -> None:
+def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float], asked: Sequence[str]) -> None:
     sheet = book.create_sheet("to label")
     letters = {name: get_column_letter(number) for number, name in enumerate(frame.columns, 1)}
-    text_width = min(_MAX_TEXT_WIDTH, _WIDTH_OF_ALL_TEXTS // (len(letters) - len(_WIDTHS)))
+    widths = _WIDTHS | {name: max(_LEAST_LABEL_WIDTH, len(name) + _FILTER_BUTTON_WIDTH) for name in asked}
+    text_width = min(_MAX_TEXT_WIDTH, _WIDTH_OF_ALL_TEXTS // (len(letters) - len(widths)))
     for name, letter in letters.items():
-        sheet.column_dimensions[letter].width = _WIDTHS.get(name, text_width)
+        sheet.column_dimensions[letter].width = widths.get(name, text_width)
     sheet.freeze_panes = "A2"
     sheet.auto_filter.ref = f"A1:{letters[NOTES]}{len(frame) + 1}"
     drop_down = DataValidation("list", _listed(book, options), allow_blank=True, showErrorMessage=False)
-    drop_down.add(f"{letters[LABEL]}2:{letters[LABEL]}{len(frame) + 1}")
+    for name in asked:
+        drop_down.add(f"{letters[name]}2:{letters[name]}{len(frame) + 1}")
     sheet.data_validations.append(drop_down)
     for index, row in enumerate((frame.columns, *frame.to_numpy())):
         cells = [workbook.as_cell(sheet, text) if text else WriteOnlyCell(sheet) for text in row]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ddbias_llm.auditing.arguments import TypedTable
 from ddbias_llm.auditing.columns import SheetColumns
+from ddbias_llm.auditing.labelling.criterion import FLAG, flag_values
 from ddbias_llm.io.files import is_stream
 from ddbias_llm.io.tables import Table
 
@@ -33,7 +34,8 @@ def next_round_command(table: Table, columns: SheetColumns, filled_sheets: Seque
         "--text-column": [] if texts == ["text"] else texts,
         "--context-column": [context] if context else [],
         "--system-column": list(columns.systems),
-        "--label-column": raters,
+        "--label-column": [] if columns.criteria else raters,
+        FLAG: flag_values(columns.criteria),
         "--rater-column": [columns.rater] if columns.rater else [],
         "--labels": rounds,
         "--input-encoding": _unusual_encodings([table]),

@@ -1,8 +1,10 @@
 """The criteria on which a sheet's rows are judged, and each one's columns in the judged sheet and in a blind one."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Self
 
 from ddbias_llm.auditing.arguments import Names, as_names
@@ -14,6 +16,10 @@ from ddbias_llm.io.tables.header import header_key
 CriteriaArgument = Mapping[str, tuple[Names, Names]]
 
 FLAG = "--criterion"
+# In its value, a backslash makes a sign part of a name.
+_SIGN = re.compile(r"[=:]")
+_ESCAPED_SIGN = re.compile(r"\\([=:])")
+_FLAG_VALUE = re.compile(r"((?:\\=|[^=])+?)(?<!\\)=((?:\\:|[^:])+?)(?<!\\):((?:\\:|[^:])+)")
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,6 @@ class Criterion:
         """The headers under which a filled sheet may hold its labels."""
         return [self.name, *self.labels]
 
-    def flag_values(self) -> Iterator[str]:
-        """Give the values of `--criterion` that name these columns."""
-        for place in range(max(len(self.scores), len(self.labels))):
-            score = self.scores[min(place, len(self.scores) - 1)]
-            label = self.labels[min(place, len(self.labels) - 1)]
-            yield f"{self.name}={_escaped(score)}:{_escaped(label)}"
-
 
 def as_criteria(given: Any) -> list[Criterion]:
     """Check the argument `criteria`. Each column of labels must belong to one criterion."""
@@ -65,23 +64,33 @@ def parse_criteria(values: Sequence[str]) -> list[Criterion]:
     """Read the values of `--criterion`. A name that comes again gains a further judge or rater."""
     columns: dict[str, tuple[list[str], list[str]]] = {}
     for value in values:
-        name, _, rest = value.partition("=")
-        parts = [part.strip().replace("\0", ":") for part in rest.replace("\\:", "\0").split(":")]
-        if not (name.strip() and len(parts) == 2 and all(parts)):
+        match = _FLAG_VALUE.fullmatch(value)
+        parts = [_ESCAPED_SIGN.sub(r"\1", part.strip()) for part in match.groups()] if match else []
+        if not (parts and all(parts)):
             raise InputError(
                 f"{FLAG} takes NAME=SCORE:LABEL, such as tone=judge_tone:label_tone, and not {value!r}. "
                 "Write a colon in a column's name as \\:."
             )
-        scores, labels = columns.setdefault(name.strip(), ([], []))
-        scores.append(parts[0])
-        labels.append(parts[1])
+        name, score, label = parts
+        scores, labels = columns.setdefault(name, ([], []))
+        scores.append(score)
+        labels.append(label)
     return as_criteria(columns) if columns else []
 
 
+def flag_values(criteria: Sequence[Criterion]) -> list[str]:
+    """Return the values of `--criterion` that name these criteria."""
+    return [
+        f"{_escaped(criterion.name)}={_escaped(score or criterion.scores[0])}:{_escaped(label or criterion.labels[0])}"
+        for criterion in criteria
+        for score, label in zip_longest(criterion.scores, criterion.labels)
+    ]
+
+
 def check_filled(criteria: Sequence[Criterion], filled_sheets: Sequence[Table]) -> None:
-    """Refuse a filled sheet that has no label for any of the criteria."""
+    """Refuse a filled sheet that has no label for any of the criteria, if there are some."""
     for filled in filled_sheets:
-        if not any(_filled_headers(criterion, filled) for criterion in criteria):
+        if criteria and not any(_filled_headers(criterion, filled) for criterion in criteria):
             names = [criterion.name for criterion in criteria]
             raise InputError(
                 f"{filled.path} holds no labels in any of the columns {names}. Fill them in and save it, or if it has "
@@ -130,5 +139,5 @@ def _is_given(names: Any) -> bool:
     return names is not None and (not hasattr(names, "__len__") or len(names) > 0)
 
 
-def _escaped(column: str) -> str:
-    return column.replace(":", "\\:")
+def _escaped(name: str) -> str:
+    return _SIGN.sub(r"\\\g<0>", name)

@@ -17,9 +17,12 @@ from ddbias_llm.auditing.arguments import (
 )
 from ddbias_llm.auditing.columns import NamedColumns
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL, blind_sheet
+from ddbias_llm.auditing.labelling.criterion import CriteriaArgument, Criterion, as_criteria, check_filled, sheets_about
+from ddbias_llm.auditing.labelling.given import GivenLabels
 from ddbias_llm.auditing.labelling.known import gather_labels, no_such_column
 from ddbias_llm.auditing.labelling.sampler import queue_evenly
 from ddbias_llm.auditing.systems import read_systems, strata_of
+from ddbias_llm.core.learner import Flags
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table
 
@@ -37,6 +40,7 @@ def draw_labels(
     label: Names = "label",
     seed: int = 0,
     rater: str | None = None,
+    criteria: CriteriaArgument | None = None,
 ) -> pd.DataFrame:
     """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems.
 
@@ -61,10 +65,15 @@ def draw_labels(
         The same seed draws the same rows.
     rater
         Who gave each label, where the labels of several people are in one column.
+    criteria
+        As in `audit_criteria`. The sheet then has a column under each criterion's name in place of `label`, and any
+        row may be drawn that lacks a label for one of them.
     """
     if not (isinstance(seed, Integral) and int(seed) >= 0):
         raise InputError(f"seed={seed!r} must be a whole number of at least 0.")
-    columns = DrawColumns(as_names(text, "text"), context, as_names(system, "system"), chosen_raters(label), rater)
+    texts, systems = as_names(text, "text"), as_names(system, "system")
+    all_criteria = [] if criteria is None else as_criteria(criteria)
+    columns = DrawColumns(texts, context, systems, chosen_raters(label), rater, all_criteria)
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
     return draw_from_table(table, columns, filled_sheets, k, seed).sheet
@@ -77,14 +86,22 @@ class DrawColumns(NamedColumns):
     systems: Sequence[str]
     chosen_raters: Sequence[str]  # the columns of labels, if the user named any
     rater: str | None = None  # the column that says who gave each label
+    criteria: Sequence[Criterion] = ()
 
     def __post_init__(self) -> None:
+        if self.criteria and self.chosen_raters:
+            raise InputError("Each criterion names its own labels, so leave out label (--label-column).")
         if len(self.texts) not in (1, 2) or len(self.systems) > len(self.texts):
             raise InputError("Give text (--text-column) once, or twice for pairs, and system no more often.")
 
     @property
     def unlabelled(self) -> list[str]:
         return [*filter(None, [self.context]), *self.texts, *self.systems]
+
+    @property
+    def asked(self) -> dict[str, Sequence[str]]:
+        """For each column that people are to fill in, the columns that the user named for its labels so far."""
+        return {criterion.name: criterion.labels for criterion in self.criteria} or {LABEL: self.chosen_raters}
 
 
 class Draw(NamedTuple):
@@ -94,7 +111,7 @@ class Draw(NamedTuple):
 
 
 def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], k: int, seed: int) -> Draw:
-    raters = [name for name in columns.chosen_raters or [LABEL] if table.has(name)]
+    raters = [name for chosen in columns.asked.values() for name in chosen or [LABEL] if table.has(name)]
     named = [table.position(name) for name in (*columns.unlabelled, *raters)]
     if len(set(named)) < len(named):
         raise InputError("The text, context, system and label columns must all be different ones.")
@@ -105,15 +122,30 @@ def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[
     for name in columns.chosen_raters:
         if not any(file.has(name) for file in (table, *filled_sheets)):
             raise no_such_column(table, filled_sheets, name)
-    in_sheet, joined = gather_labels(table, filled_sheets, columns.chosen_raters, columns.rater)
-    is_labelled = np.zeros(len(table.cells), dtype=bool)
-    for given in (*in_sheet, *joined):
-        is_labelled[given.positions] = True
-    known_labels = [given.labels for given in (*in_sheet, *joined)]
+    check_filled(columns.criteria, filled_sheets)
+    known = [_given_labels(table, columns, filled_sheets, chosen) for chosen in columns.asked.values()]
+    is_labelled = np.all([_has_label(table, all_given) for all_given in known], axis=0)
+    known_labels = [given.labels for all_given in known for given in all_given]
 
     strata = strata_of(read_systems(table, columns.systems)[0])
     queue = queue_evenly(strata, is_labelled, seed)
     if not len(queue.rows):
         raise InputError(f"{table.path} has no answer without a label, so there is nothing to draw.")
     shown = [*filter(None, [context]), *columns.texts]
-    return Draw(blind_sheet(table, queue.draw(k), shown, columns.systems), context, known_labels)
+    return Draw(blind_sheet(table, queue.draw(k), shown, columns.systems, list(columns.asked)), context, known_labels)
+
+
+def _given_labels(
+    table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], chosen: Sequence[str]
+) -> list[GivenLabels]:
+    """Collect the labels so far for one of the columns that people are to fill in."""
+    filled_sheets = sheets_about(chosen, columns.criteria, filled_sheets)
+    in_sheet, joined = gather_labels(table, filled_sheets, chosen, columns.rater)
+    return [*in_sheet, *joined]
+
+
+def _has_label(table: Table, all_given: Sequence[GivenLabels]) -> Flags:
+    has_label = np.zeros(len(table.cells), dtype=bool)
+    for given in all_given:
+        has_label[given.positions] = True
+    return has_label
