@@ -40,7 +40,7 @@ def compare(board: Board, labels: int, draws: int, over: str, cje: Path | None, 
     """Score every method against each system's mean label over the whole set. CJE is slow, and gets the first draws."""
     boards = draw_boards(board, labels, draws, over)
     sheets = [one.table for one in boards]
-    methods = {"the judge alone": [_each(sheet, _judge_alone) for sheet in sheets]}
+    methods = {"the judge alone": [judge_alone(sheet) for sheet in sheets]}
     methods["the judge plus one shift"] = [_shifted(sheet) for sheet in sheets]
     methods["the labels alone"] = [_each(sheet, _labels_alone) for sheet in sheets]
     methods["ppi_py"] = [_each(sheet, _ppi) for sheet in sheets]
@@ -66,8 +66,8 @@ def scored(means: Sequence[pd.DataFrame], truth: pd.Series) -> dict[str, float]:
     }
 
 
-def _judge_alone(rows: pd.DataFrame) -> Estimate:
-    return _student(rows["judge"])
+def judge_alone(sheet: pd.DataFrame) -> pd.DataFrame:
+    return _each(sheet, lambda rows: _student(rows["judge"]))
 
 
 def _labels_alone(rows: pd.DataFrame) -> Estimate:
