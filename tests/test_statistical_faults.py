@@ -75,7 +75,7 @@ def test_the_first_sentence_says_when_a_baseline_is_far_ahead():
     pipe = pipeline().fit(TEXTS[:40], labels[:40], scores=scores[:40])
     evaluation = pipe.evaluate(TEXTS[40:240], labels[40:], scores=scores[40:])
     assert evaluation.verdict == "helps"
-    assert evaluation.sentence.startswith("A simple baseline, clean median, is clearly better")
+    assert evaluation.sentence.startswith("A simple baseline, always the labels' median, is clearly better")
 
 
 def mean_coverage(draw, clean, truth, step=0):

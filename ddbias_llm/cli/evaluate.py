@@ -38,4 +38,11 @@ def evaluate(
     said = json.dumps(evaluation.to_dict(), indent=2) if as_json else evaluation
     print(said, file=sys.stderr if str(report) == "-" else sys.stdout)
     if report:
-        evaluation.save_report(report)
+        evaluation.save_report(report, subject=_subject(source, test or source.clean or fitted))
+
+
+def _subject(source: PipelineOptions, labels: Path | None) -> str:
+    """Name the judge and the file of labels, for the report's title."""
+    judge = source.score_column[0] if source.score_column else source.loading.model
+    name = f"“{judge}”" if judge else "the scores"
+    return f"{name} on {labels.name}" if labels else name

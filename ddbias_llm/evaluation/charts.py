@@ -1,6 +1,7 @@
 """Where the marks of the report's charts go, in percent of a chart's size. The template draws them as inline SVG."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from ddbias_llm.core.learner import Array
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.evaluation.axis import Axis
 from ddbias_llm.evaluation.cases import OURS, Cases, Trial, refits
+from ddbias_llm.evaluation.measures import Measure
 
 LEVELS = (0.5, 0.7, 0.8, 0.9, 0.95)
 PERCENT_RANGE = (40, 100)  # that the chart of coverage always shows
@@ -57,21 +59,22 @@ def against_truth(cases: Cases, method: str, label_range: tuple[float, float]) -
     """Plot a method's predictions against the labels."""
     shown = np.random.default_rng(0).permutation(len(cases.labels))[:MAX_POINTS]
     dots = Series("after" if method == OURS else "before", cases.labels[shown], cases.predictions[method][shown])
-    return Chart.around("label", "prediction", _diagonal(label_range), dots)
+    return Chart.around("label", "score", _diagonal(label_range), dots)
 
 
-def error_by_labels(fit: Fit) -> Chart | None:
-    """Plot the solver's error against the number of labels that it is fitted on, if there are enough to split."""
+def error_by_labels(fit: Fit, measure: Measure) -> Chart | None:
+    """Plot a correction's error against the number of labels that it is fitted on, if there are enough to split."""
     largest = _largest_subset(fit)
     if largest is None:
         return None
     sizes = np.unique(np.linspace(SMALLEST_SUBSET, largest, SUBSET_SIZES).round().astype(int))
-    errors = [np.mean([np.abs(trial.values - trial.labels).mean() for trial in refits(fit, size)]) for size in sizes]
+    mean_error = partial(measure.of, label_range=fit.clean.label_range)
+    errors = [np.mean([mean_error(trial.values - trial.labels) for trial in refits(fit, size)]) for size in sizes]
     labels_used = sizes * len(fit.clean.groups) / fit.clean.group_count
-    uncorrected = np.abs(fit.clean.residuals - fit.corrector.proxy_effect).mean()
+    uncorrected = mean_error(fit.clean.residuals - fit.corrector.proxy_effect)
     before = Series("before", labels_used[[0, -1]], [uncorrected, uncorrected], has_dots=False, has_line=True)
     after = Series("after", labels_used, np.array(errors), has_line=True)
-    return Chart.around("labels used", "mean absolute error", before, after, y_from=[0])
+    return Chart.around("labels used", measure.name, before, after, y_from=[0])
 
 
 def coverage(fit: Fit, cases: Cases) -> Chart | None:

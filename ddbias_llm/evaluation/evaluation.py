@@ -21,8 +21,11 @@ from ddbias_llm.data.off_scale import is_off_scale, off_scale_warning
 from ddbias_llm.data.rows import as_column, as_text
 from ddbias_llm.errors import InputError
 from ddbias_llm.evaluation import sentences
+from ddbias_llm.evaluation.baseline_table import BaselineTable
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
 from ddbias_llm.evaluation.independence import hsic_p_value
+from ddbias_llm.evaluation.measures import BRIER_SCORE, MEAN_ERROR, Measure
+from ddbias_llm.evaluation.pages import decimal_places
 from ddbias_llm.evaluation.report import write_report
 from ddbias_llm.evaluation.sensitivity import Sensitivity
 from ddbias_llm.evaluation.verdict import LEVEL, MIN_LABELS, Comparison, Verdict
@@ -81,7 +84,7 @@ class Evaluation:
 
     @property
     def sentence(self) -> str:
-        measure = "Brier score" if self._two_valued else "mean error"
+        measure = self._measure.name
         verdict = sentences.verdict(self.verdict, self._deciding, measure, len(self._cases.labels), self._one_sided)
         clean = self._fit.clean
         if self._cases.cross_fitted and clean.narrow[0] and not self._one_sided:
@@ -97,7 +100,7 @@ class Evaluation:
     def __str__(self) -> str:
         tables = [self.errors] if self.groups is None else [self.errors, self.groups]
         shown = [table.to_string(float_format="{:.3f}".format, na_rep="", index_names=False) for table in tables]
-        paragraphs = [textwrap.fill(text, 100) for text in (self.sentence, *self._findings())]
+        paragraphs = [textwrap.fill(text, 100) for text in (self.sentence, *self._findings(), self._next_step)]
         source = "the clean examples, each held out in turn" if self._cases.cross_fitted else "the test set"
         headings = [f"Mean absolute error on {source}, and DDbias's gain over each:", "Mean signed error by group:"]
         return "\n\n".join(
@@ -123,10 +126,27 @@ class Evaluation:
             "groups": plain(self.groups),
         }
 
-    def save_report(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page. It quotes some of the texts."""
-        summary = {**self.to_dict(), "findings": self._findings(), "two_valued": self._two_valued}
-        write_report(Path(path), summary, self._fit, self._cases, self._clean, self._judged)
+    def save_report(self, path: str | os.PathLike[str], *, subject: str | None = None) -> None:
+        """Write one self-contained HTML page, whose title names the `subject`. It quotes some of the texts."""
+        summary = self.to_dict() | {
+            "title": f"Does correcting {subject or 'the scores'} help?",
+            "findings": self._findings(),
+            "next_step": self._next_step,
+        }
+        write_report(Path(path), summary, self.baseline_table(), self._fit, self._cases, self._clean, self._judged)
+
+    @property
+    def _measure(self) -> Measure:
+        return BRIER_SCORE if self._two_valued else MEAN_ERROR
+
+    @property
+    def _next_step(self) -> str:
+        return sentences.next_step(self.verdict, self._deciding, len(self._cases.labels), self._one_sided)
+
+    def baseline_table(self) -> BaselineTable:
+        """Return what a report shows of the `errors`: every method by the one measure that the verdict goes by."""
+        places = decimal_places(self._fit.clean.label_range)
+        return BaselineTable.of(self._deciding, self.errors.get("accuracy"), self._measure, places)
 
     def _findings(self) -> list[str]:
         overall = self._bias(np.arange(len(self._cases.labels)))

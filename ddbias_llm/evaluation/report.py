@@ -9,25 +9,30 @@ from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.evaluation import charts
+from ddbias_llm.evaluation.baseline_table import BaselineTable
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
 from ddbias_llm.evaluation.pages import decimal_places, write_page
 
 CORRECTIONS_SHOWN, EXAMPLES_SHOWN = 5, 3
+FIELD_SEPARATOR = "\n\n"  # between the texts of a row that has several
 
 
-def write_report(path: Path, summary: dict[str, Any], fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> None:
-    places = decimal_places(fit.clean.label_range)
-    sizes = [abs(group[when]) for group in (summary["groups"] or {}).values() for when in ("before", "after")]
+def write_report(
+    path: Path, summary: dict[str, Any], baselines: BaselineTable, fit: Fit, cases: Cases, clean: Rows, judged: Rows
+) -> None:
+    groups = summary["groups"] or {}
+    sizes = [abs(group[when]) for group in groups.values() for when in ("before", "after")]
     write_page(
         path,
-        "evaluation/report.html",
-        places,
+        "evaluation/templates/report.html",
+        decimal_places(fit.clean.label_range),
+        [*groups, *summary["suspects"]],
         **summary,
-        ours=OURS,
+        baseline_table=baselines,
         cross_fitted=cases.cross_fitted,
         before=charts.against_truth(cases, FIRST_PASS, fit.clean.label_range),
         after=charts.against_truth(cases, OURS, fit.clean.label_range),
-        curve=charts.error_by_labels(fit),
+        curve=charts.error_by_labels(fit, baselines.measure),
         coverage=charts.coverage(fit, cases),
         largest_bias=max([*sizes, 1e-12]),
         corrections=_largest_corrections(fit, cases, clean, judged),
@@ -43,13 +48,13 @@ def _largest_corrections(fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> l
     return [
         {
             "name": judged.names[row],
-            "text": " | ".join(judged.texts[row]),
+            "text": FIELD_SEPARATOR.join(judged.texts[row]),
             "before": first[row],
             "after": ours[row],
             "label": cases.labels[row],
             "behind": [
                 {
-                    "text": " | ".join(clean.texts[near]),
+                    "text": FIELD_SEPARATOR.join(clean.texts[near]),
                     "before": fit.clean.first.values[0, near],
                     "label": fit.clean.labels[0, near],
                 }

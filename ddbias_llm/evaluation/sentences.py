@@ -10,6 +10,23 @@ from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
 from ddbias_llm.evaluation.sensitivity import Sensitivity
 from ddbias_llm.evaluation.verdict import MIN_USEFUL_GAIN, Verdict
 
+BIAS_TEST_LEVEL = 0.05
+MORE_LABELS = 2  # times the present number, that are advised where the labels cannot tell
+FEWEST_ADVISED = 30
+# What each row of `Evaluation.errors` is called in a sentence or a report.
+METHODS = {
+    OURS: "the corrected scores",
+    FIRST_PASS: "the scores as they are",
+    "clean median": "always the labels' median",
+    "clean mean": "always the labels' mean",
+    "mean shift": "the scores plus a constant",
+    "affine": "a line through the scores",
+    "affine with length": "a line through scores and lengths",
+    "isotonic": "a rising curve through the scores",
+    "neighbours' mean residual": "the scores less their error on like rows",
+    "ridge on the labels": "the text alone without the scores",
+}
+
 
 def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, one_sided: bool) -> str:
     if one_sided:
@@ -29,15 +46,38 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, o
         "does not help": f"The correction does not help, or by under {MIN_USEFUL_GAIN:.0%}",
         "cannot tell": "There are too few labels to tell whether the correction helps",
     }[outcome]
-    rivals = errors.drop([OURS, FIRST_PASS])
-    best = rivals.loc[rivals["error"].idxmin()]
+    best = _best_baseline(errors)
     if best["error"] >= ours:
         return f"{opening}: {figures}"
-    baseline = f"A simple baseline, {best.name}, is"
+    baseline = f"A simple baseline, {METHODS[str(best.name)]}, is"
+    if f"{best['error']:.3g}" == f"{ours:.3g}":
+        return f"{opening}: {figures} {baseline} level with it."
     how = "clearly better" if best["upper"] < 0 else "better here, though within the noise"
     if best["upper"] < 0 or best["error"] < (1 - MIN_USEFUL_GAIN) * ours:
         return f"{baseline} {how}, at {best['error']:.3g} against the correction's {ours:.3g}. {opening}: {figures}"
     return f"{opening}: {figures} {baseline} {how}, at {best['error']:.3g}."
+
+
+def next_step(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bool) -> str:
+    if one_sided:
+        return "Label rows that are drawn at random, so that they cover the whole scale, and evaluate again."
+    if outcome == "cannot tell":
+        enough = max(MORE_LABELS * labels, FEWEST_ADVISED)
+        return (
+            f"Label more rows, drawn at random from many different sources, until you have about {enough:,}, and "
+            "evaluate again. It takes about four times the labels to halve the interval on the gain."
+        )
+    best = _best_baseline(errors)
+    if best["upper"] < 0:
+        return f"Use the simple baseline, {METHODS[str(best.name)]}, or try a judge that knows the task better."
+    if outcome == "helps":
+        return "Use the corrected scores for texts like these, and evaluate again when the judge or the texts change."
+    return "Keep the scores as they are. If their error is too large for you, try another judge or a clearer prompt."
+
+
+def _best_baseline(errors: pd.DataFrame) -> pd.Series:
+    rivals = errors.drop([OURS, FIRST_PASS])
+    return rivals.iloc[int(rivals["error"].argmin())]
 
 
 def reach(lowest: float, highest: float) -> str:
@@ -54,11 +94,10 @@ def bias(shift: float, margin: float, p_value: float | None) -> str:
     if p_value is None:
         return ""
     level = f"On average the first pass is {abs(shift):.2g} too {'high' if shift > 0 else 'low'} (± {margin:.2g})."
-    if p_value <= 0.05:
-        test = f"HSIC test, p = {p_value:.3f}"
-        return f"{level} Its errors depend on the text ({test}): if the labels are clean, it is biased."
+    if p_value <= BIAS_TEST_LEVEL:
+        return f"{level} It errs alike on like texts (p = {p_value:.3f}): if the labels are right, it is biased."
     return (
-        f"{level} There is no evidence that its errors depend on the text (HSIC test, p = {p_value:.2f}); "
+        f"{level} There is no evidence that its errors depend on the text (p = {p_value:.2f}); "
         "labels that share the model's bias would look the same."
     )
 
@@ -69,10 +108,10 @@ def sensitivity(outcome: Verdict, result: Sensitivity | None) -> str:
     if result.share is None or result.strength is None:
         return "No error in the labels could flip this verdict, but labels that share the model's bias would hide it."
     return (
-        f'At worst, the verdict "{outcome}" would flip if {result.share:.0%} of the labels were contaminated, '
-        f"or if confounding had moved every label by {result.strength:.2g}."
+        f'At worst, the verdict "{outcome}" would flip if {result.share:.0%} of the labels were wrong, '
+        f"or if every label were off by {result.strength:.2g}."
     )
 
 
 def suspects(names: Sequence[Any]) -> str:
-    return f"Suspect clean labels, which the others contradict: row {', row '.join(map(str, names))}." if names else ""
+    return f"Check these labels, which the others contradict: row {', row '.join(map(str, names))}." if names else ""

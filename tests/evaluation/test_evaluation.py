@@ -107,7 +107,7 @@ def test_it_says_when_a_baseline_wins_a_label_is_suspect_or_labels_are_one_sided
     mostly_five = np.where(np.arange(60) % 3, 5, 1.5)  # not two-valued, so judged by the absolute error
     for second_pass in ("auto", "solve"):
         sentence = pipe.set_params(second_pass=second_pass).fit(texts, mostly_five, scores=scores).evaluate().sentence
-        assert "A simple baseline, clean median, is" in sentence and "mostly" not in sentence
+        assert "A simple baseline, always the labels' median, is" in sentence and "mostly" not in sentence
     noisy = np.clip(labels + np.random.default_rng(1).normal(0, 0.6, 60), 1, 5)
     high = np.flatnonzero(noisy > 3.5)
     with pytest.warns(UserWarning, match="span only"):

@@ -30,7 +30,7 @@ class Results:
     """The results of all analyses on some rows. Each is worked out when it is first needed."""
 
     def __init__(self, rows: ScoredRows, settings: Settings) -> None:
-        self._rows, self._settings = rows, settings
+        self._rows, self.settings = rows, settings
         self._known: dict[Analysis, Result] = {}
 
     def __iter__(self) -> Iterator[Result]:
@@ -38,5 +38,5 @@ class Results:
 
     def of(self, analysis: Callable[[ScoredRows, Settings], Found]) -> Found:
         if analysis not in self._known:
-            self._known[analysis] = analysis(self._rows, self._settings)
+            self._known[analysis] = analysis(self._rows, self.settings)
         return cast(Found, self._known[analysis])

@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass
 
-import pandas as pd
-
 from ddbias_llm.auditing.analyses.base import Result, Settings
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.evaluation.baseline_table import BaselineTable
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
 from ddbias_llm.evaluation.verdict import MIN_USEFUL_GAIN
 
 
 @dataclass(frozen=True, kw_only=True)
 class Correction(Result):
-    errors: pd.DataFrame  # of the correction and its baselines, best first
+    baselines: BaselineTable
 
 
 def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
@@ -35,5 +34,5 @@ def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
         attributes={"verdict": evaluation.verdict, "sentence": in_full},
         headline=headline,
         remarks=[in_full],
-        errors=evaluation.errors.sort_values(measure, kind="stable"),
+        baselines=evaluation.baseline_table(),
     )

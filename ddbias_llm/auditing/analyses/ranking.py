@@ -125,14 +125,14 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
         return Finding.of("only system", estimate=estimate, judge=best["judge"])
 
     place = means.index.get_loc(name)
-    favourites = means.index[means["judge"] == means["judge"].max()]
+    favourites = means.index[np.isclose(means["judge"], means["judge"].max(), rtol=ROUNDING, atol=0)]
     return Finding.of(
         "leader",
         system=name,
         estimate=estimate,
         rivals=_rivals(draws[name], draws.loc[:, means.index[place + 1 :]], settings),
         unlabelled_above=means.index[:place].tolist(),
-        judges_favourites=[] if name in favourites else favourites.tolist(),
+        judges_favourites=[] if favourites.tolist() == [name] else favourites.tolist(),
         on_these_rows=not settings.allows_for_other_questions,
     )
 

@@ -30,28 +30,52 @@ class BiasPlot(NamedTuple):
 
 def bias_plot(trait: Trait, effect: float, rows: ScoredRows, wording: Wording) -> BiasPlot:
     """Plot the labelled rows, and a line through their middle that rises by the `effect`."""
-    rng = np.random.default_rng(0)
     values, errors = trait.values[rows.compared], rows.judge_errors[rows.compared]
+    subject = say(trait.subject, wording)
+    if values.min() == values.max():
+        return overall_plot(f"all {wording.row}s", effect, rows)
+    intercept = errors.mean() - effect * values.mean() / trait.span
+    if trait.family == "system" and not rows.layout.systems_have_scores:
+        # A system's value is 1 where it is second in a pair, and -1 where it is first. Its effect is the mean error
+        # in its favour, once the error that all pairs share is taken out.
+        in_its_favour = (values * (errors - intercept))[values != 0]
+        return _level_plot(f"the error in favour of {subject}, on whichever side they stand", in_its_favour, effect)
+
+    is_category = values.dtype.kind == "i"
+    ends = np.array([0, 1]) if is_category else _effect_span(trait)
+    line = np.column_stack([ends, intercept + effect * ends / trait.span])
+    if is_category:
+        return _plot(values, errors, line, categories=["the other rows", subject])
+    return _plot(values, errors, line, ends=_end_names(trait, ends, wording))
+
+
+def overall_plot(name: str, effect: float, rows: ScoredRows) -> BiasPlot:
+    """Plot a bias that all rows have."""
+    return _level_plot(name, rows.judge_errors[rows.compared], effect)
+
+
+def _level_plot(name: str, errors: Array, effect: float) -> BiasPlot:
+    line = np.array([[1 - HALF_LINE, effect], [1 + HALF_LINE, effect]])
+    return _plot(np.ones(len(errors)), errors, line, categories=[name])
+
+
+def _plot(
+    values: Array, errors: Array, line: Array, categories: Sequence[str] = (), ends: Sequence[str] = ()
+) -> BiasPlot:
+    rng = np.random.default_rng(0)
     shown = _sample(values, rng)
-    categories = _categories(trait, wording)
     jitter = rng.uniform(-JITTER, JITTER, len(shown)) if categories else 0
     places = values[shown] + jitter
-
-    if trait.family == "position":  # Every row has it, so the line is level.
-        ends = np.array([1 - HALF_LINE, 1 + HALF_LINE])
-        heights = np.array([effect, effect])
-    else:
-        ends = np.array([0, 1]) if categories else _effect_span(trait)
-        heights = errors.mean() + effect * (ends - values.mean()) / trait.span
+    line_places, line_heights = line.T
     # Categories stand at whole numbers, of which the last is 1.
-    across = Axis(1.5 - len(categories), 1.5) if categories else Axis.around([*places, *ends])
-    up = Axis.around([0, *errors[shown], *heights])
+    across = Axis(1.5 - len(categories), 1.5) if categories else Axis.around([*places, *line_places])
+    up = Axis.around([0, *errors[shown], *line_heights])
     return BiasPlot(
         points=np.column_stack([across(places), 100 - up(errors[shown])]).round(1),
-        line=np.column_stack([across(ends), 100 - up(heights)]).round(1),
+        line=np.column_stack([across(line_places), 100 - up(line_heights)]).round(1),
         levels=[(tick, round(100 - up(tick), 1)) for tick in up.ticks],
         categories=categories,
-        ends=[] if categories else _end_names(trait, ends, wording),
+        ends=ends,
     )
 
 
@@ -63,16 +87,6 @@ def _sample(values: Array, rng: np.random.Generator) -> Indices:
         return order[:MAX_POINTS]
     of_each = MAX_POINTS // len(categories)
     return np.concatenate([order[values[order] == category][:of_each] for category in categories])
-
-
-def _categories(trait: Trait, wording: Wording) -> list[str]:
-    """Name a trait's whole values, up to 1. An amount has none."""
-    subject = say(trait.subject, wording)
-    if trait.family == "position":
-        return ["all pairs"]
-    if trait.family == "system":
-        return wording.system_categories(subject)
-    return ["the other rows", subject] if trait.values.dtype.kind == "i" else []
 
 
 def _effect_span(trait: Trait) -> Array:

@@ -20,7 +20,14 @@ class Wording:
     overrates: ClassVar = "is too generous"  # what the judge does where its score lies above the label
     high_score: ClassVar = ""  # what that means, if it needs saying
     share_of_yes: ClassVar = "A mean is the share of rows with the higher of the two labels, such as “yes”."
+    only_question: ClassVar = "How good are the answers?"  # that a sheet without systems answers
+    right_when_high: ClassVar = "Passes what should pass"
+    right_when_low: ClassVar = "Fails what should fail"
     about_quantity: ClassVar = ""
+    about_estimates: ClassVar = (
+        "A mean starts from the judge's, and moves as far as the labels show that it should. Labelled answers count "
+        "as they are, and a statistical model of the judge's errors fills in the others."
+    )
     about_counts: ClassVar = ""
     whole_columns: ClassVar[tuple[str, ...]] = ()  # of the table of means, that are shown without decimals
     # The ends of a plot's axis for a trait of style.
@@ -40,9 +47,16 @@ class Wording:
         """Show a number in the labels' units."""
         return f"{value:{sign}z.{self.places}f}"
 
+    def fine_number(self, value: float) -> str:
+        """Show a number with one more place, for differences that are often small."""
+        return f"{value:z.{self.places + 1}f}"
+
     def figure(self, value: float, separator: str = "") -> str:
         """Show a system's figure, with a `separator` of thousands."""
         return f"{value:z{separator}.{self.places}f}"
+
+    def grouped_figure(self, value: float) -> str:
+        return self.figure(value, ",")
 
     def width(self, value: float) -> str:
         """Show the width of the interval on a system's figure."""
@@ -52,12 +66,11 @@ class Wording:
         """Show a round number on an axis. Zero gets no sign."""
         return f"{value:{sign if value else ''}z,.10g}"
 
+    def signed_tick(self, value: float) -> str:
+        return self.tick(value, "+")
+
     def figure_tick(self, value: float) -> str:
         return self.tick(value)
-
-    def system_categories(self, subject: str) -> list[str]:
-        """Name the places on a plot's axis for a system's trait, from its lowest value to 1."""
-        return ["the other rows", subject]
 
     def length_ends(self, log_lengths: np.ndarray) -> list[str]:
         """Name the ends of a plot's axis for the texts' length."""
@@ -69,6 +82,9 @@ class PairWording(Wording):
     overrates = "favours the second answer too much"
     high_score = "; a high score favours the second answer"
     share_of_yes = ""
+    right_when_high = "Picks the second when it is better"
+    right_when_low = "Picks the first when it is better"
+    only_question = "How often does the second answer win?"
     style_ends = ("more in the first", "more in the second")
 
     def length_ends(self, log_lengths: np.ndarray) -> list[str]:
@@ -80,7 +96,13 @@ class MatchWording(PairWording):
 
     quantity = "win rate"
     whole_columns = ("rating", "rating_lower", "rating_upper")
-    about_quantity = "A win rate is against every other system equally, by Bradley-Terry ratings."
+    about_quantity = (
+        "A win rate is against every other system equally. A rating that is 400 higher means odds of ten to one."
+    )
+    about_estimates = (
+        "Each system gets a Bradley-Terry rating on the Elo scale, whose mean is 1,000, and its win rate follows from "
+        "the ratings. They start from the judge's votes, and move as far as the labels show that they should."
+    )
     about_counts = ", and a pair counts for both of its systems"
 
     @property
@@ -99,9 +121,6 @@ class MatchWording(PairWording):
 
     def figure_tick(self, value: float) -> str:
         return f"{self.tick(100 * value)}%"
-
-    def system_categories(self, subject: str) -> list[str]:
-        return ["it is first", "it is absent", "it is second"]
 
 
 WORDINGS: dict[type[Layout], type[Wording]] = {Answers: Wording, Pairs: PairWording, Matches: MatchWording}

@@ -2,6 +2,7 @@
 
 from ddbias_llm.auditing.render.sentences.base import register
 from ddbias_llm.auditing.render.wording import Wording
+from ddbias_llm.evaluation.sentences import METHODS
 
 VERDICTS = {
     "helps": "Correcting single scores helps",
@@ -20,7 +21,8 @@ def _correction(
         change = f"their {MEASURES[measure]} is level with the judge's own, at {new}"
     if better_baseline is None:
         return f"{VERDICTS[verdict]}: {change}."
-    name, error = better_baseline
+    method, error = better_baseline
+    name = METHODS[method]
     if wording.number(error) == new:
         return f"{VERDICTS[verdict]}: {change}, level with a simple baseline ({name})."
     return f"{VERDICTS[verdict]}: {change}, though a simple baseline ({name}) reaches {wording.number(error)}."

@@ -26,7 +26,7 @@ def _leader(
 ) -> str:
     figure = _figure(wording, estimate)
     where = " on these rows" if on_these_rows else ""
-    alone = f"; the judge alone would pick {listed(judges_favourites, 'or')}" if judges_favourites else ""
+    alone = _judge_alone(system, judges_favourites)
     if unlabelled_above:
         undecided = f", and the labels cannot yet tell it from {listed(rivals)}" if rivals else ""
         return (
@@ -36,6 +36,16 @@ def _leader(
     if not rivals:
         return f"{system} is ahead of every other system{where}, with a {figure}{alone}."
     return f"{system} leads{where} with a {figure}, but the labels cannot yet tell it from {listed(rivals)}{alone}."
+
+
+def _judge_alone(leader: Any, favourites: list[Any]) -> str:
+    if not favourites:
+        return ""
+    if len(favourites) == 1:
+        return f"; the judge alone would pick {favourites[0]}"
+    first = leader if leader in favourites else favourites[0]
+    others = [name for name in favourites if name != first]
+    return f"; the judge alone puts {first} first, level with {listed(others)}"
 
 
 def _unlike_questions(wording: Wording, systems: list[Any], answered: float, is_adjusted: bool) -> str:

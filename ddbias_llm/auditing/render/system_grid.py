@@ -1,0 +1,51 @@
+"""Each system's figure in each part of a sheet, such as a slice or a criterion, as a page's table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+Record = Mapping[str, Any]  # a row of a table of means, as in an audit's JSON
+
+MAX_COLUMNS = 8  # Of more parts, each gets a row, unless the systems are more still.
+
+
+class Cell(NamedTuple):
+    mean: float | None = None
+    lower: float | None = None
+    upper: float | None = None
+    leads: bool = False
+    could_lead: bool = False
+
+
+class SystemGrid(NamedTuple):
+    has_systems_in_rows: bool
+    columns: list[Any]
+    rows: list[tuple[Any, list[Cell]]]
+
+
+def system_grid(parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any]) -> SystemGrid:
+    """Set out each part's means for the `systems`, in their order."""
+    cells = {part: _cells(means) for part, means in parts.items()}
+    if len(systems) == 1:
+        return SystemGrid(False, ["All rows"], [(part, [cells[part].get(systems[0], Cell())]) for part in parts])
+    if len(parts) > max(MAX_COLUMNS, len(systems)):
+        rows = [(part, [cells[part].get(system, Cell()) for system in systems]) for part in parts]
+        return SystemGrid(False, list(systems), rows)
+    rows = [(system, [cells[part].get(system, Cell()) for part in parts]) for system in systems]
+    return SystemGrid(True, list(parts), rows)
+
+
+def _cells(means: Sequence[Record]) -> dict[Any, Cell]:
+    """Give a cell for each system that has a figure. Systems of separate leagues have no common leader."""
+    known = [row for row in means if row["mean"] is not None]
+    is_contest = len(known) > 1 and len({row.get("league") for row in known}) == 1
+    highest = max((row["mean"] for row in known), default=None)
+    return {
+        row["system"]: Cell(
+            row["mean"],
+            row["lower"],
+            row["upper"],
+            leads=is_contest and row["mean"] == highest,
+            could_lead=is_contest and row["best_rank"] == 1,
+        )
+        for row in known
+    }
