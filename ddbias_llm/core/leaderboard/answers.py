@@ -70,9 +70,10 @@ class Answers:
         return totals / np.where(counts > 0, counts, np.nan)
 
 
-def indicators(codes: Indices) -> sparse.csr_array:
-    """Return a matrix [rows, codes] that has a 1 at each row's code."""
-    return sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)))
+def indicators(codes: Indices, count: int = 0) -> sparse.csr_array:
+    """Return a matrix [rows, codes] that has a 1 at each row's code, and at least `count` columns."""
+    shape = len(codes), max(count, codes.max(initial=-1) + 1)
+    return sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)), shape=shape)
 
 
 def averaging(codes: Indices, count: int | None = None) -> sparse.csr_array:

@@ -12,10 +12,11 @@ NORMAL_SCORES = np.linspace(-4, 4, 65)  # at which the quantiles are computed
 TINY = 1e-9
 
 
-def within_bounds(draws: Array, lowest: Array, highest: Array) -> Array:
+def within_bounds(draws: Array, lowest: Array, highest: Array, grains: Array) -> Array:
     """Give each column of draws a beta distribution between its bounds, with the same order, mean and variance.
 
     So a mean near a bound gets an interval that reaches further away from the bound than towards it, as Wilson's does.
+    A mean moves by its `grains` when one label does, so a draw within half of that of a bound is put on the bound.
     """
     room = (highest - lowest).clip(min=TINY)
     shares = (draws - lowest) / room
@@ -24,7 +25,8 @@ def within_bounds(draws: Array, lowest: Array, highest: Array) -> Array:
     bounded = draws.copy()
     for column in np.flatnonzero(is_near):
         bounded[:, column] = lowest[column] + room[column] * _as_beta(shares[:, column])
-    return bounded.clip(lowest, highest)
+    bounded = np.where(bounded > highest - grains / 2, highest, bounded)
+    return np.where(bounded < lowest + grains / 2, lowest, bounded)
 
 
 def _as_beta(shares: Array) -> Array:

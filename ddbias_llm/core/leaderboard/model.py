@@ -92,7 +92,12 @@ class LabelModel:
         is_shaky = np.any(slopes[:, :rater_count], axis=1)  # Even the labelled part is then not known for sure.
         lowest = known_part + unknown.minimum(0).sum(1)
         highest = known_part + unknown.maximum(0).sum(1)
-        return within_bounds(means, np.where(is_shaky, 0, lowest.clip(0, 1)), np.where(is_shaky, 1, highest.clip(0, 1)))
+        lowest, highest = np.where(is_shaky, 0, lowest.clip(0, 1)), np.where(is_shaky, 1, highest.clip(0, 1))
+        return within_bounds(means, lowest, highest, self.grains(unknown))
+
+    def grains(self, weights: sparse.csr_array) -> Array:
+        """Return by how much each mean moves when one label takes a step. It is 0 for a mean that no label moves."""
+        return np.sqrt(self.noise.unseen_square) * weights.max(1).toarray().ravel().clip(min=0)
 
     def covariance_of_unknown(self, weights: sparse.csr_array) -> Array:
         """Return what the unlabelled answers' noise and their questions' effects add to some means' covariance."""

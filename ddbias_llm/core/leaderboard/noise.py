@@ -51,10 +51,14 @@ class Noise:
         doubts = np.sqrt(own_variances / variances).clip(min=1)
 
         unexplained = np.clip(variance / label_variance, LEAST_UNEXPLAINED, 1)
-        flips = UNSEEN_FLIPS * np.isin(labels, (0, 1)).mean() ** (2 * PILE_POWER)
-        return cls(
-            np.sqrt(variance), np.sqrt(variances), doubts, unexplained, np.sqrt(label_variance), max(unseen, flips)
-        )
+        deviations = np.sqrt(variances)
+        return cls(np.sqrt(variance), deviations, doubts, unexplained, np.sqrt(label_variance), unseen_square(labels))
+
+
+def unseen_square(labels: Array) -> float:
+    """Return the sum of the squared errors that an interval allows for, beyond those that the labels show."""
+    flips = UNSEEN_FLIPS * np.isin(labels, (0, 1)).mean() ** (2 * PILE_POWER)
+    return float(max(_unseen_error(labels) ** 2, flips))
 
 
 def _unseen_error(labels: Array) -> float:

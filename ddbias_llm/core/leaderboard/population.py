@@ -23,7 +23,8 @@ def draw_population_means(model: LabelModel, weights: sparse.csr_array, cells: I
     freedoms, of_mean = np.unique((question_counts - 1).clip(min=1), return_inverse=True)
     student = np.sqrt((freedoms + 1) / stats.chi2.ppf(rng.random((len(means), 1)), freedoms))[:, of_mean]
     errors = student * draw_normal(sampling_covariance(model, weights, cells), len(means), rng)
-    return within_bounds(means + errors, np.zeros(means.shape[1]), np.ones(means.shape[1]))
+    count = means.shape[1]
+    return within_bounds(means + errors, np.zeros(count), np.ones(count), model.grains(weights))
 
 
 def sampling_covariance(model: LabelModel, weights: sparse.csr_array, cells: Indices) -> Array:
