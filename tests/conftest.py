@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import warnings
 from pathlib import Path
 
@@ -23,6 +24,22 @@ def test_data():
     if "DDBIAS_TEST_DATA" not in os.environ:
         pytest.skip("needs CEBaB; set DDBIAS_TEST_DATA as docs/development.md describes")
     return Path(os.environ["DDBIAS_TEST_DATA"])
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(chromium):
+    with chromium.new_page() as tab:
+        yield tab
 
 
 @pytest.fixture(scope="session")

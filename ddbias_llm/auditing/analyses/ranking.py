@@ -131,6 +131,7 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
         system=name,
         estimate=estimate,
         rivals=_rivals(draws[name], draws.loc[:, means.index[place + 1 :]], settings),
+        later_means=means["mean"].iloc[place + 1 :].to_dict(),
         unlabelled_above=means.index[:place].tolist(),
         judges_favourites=[] if favourites.tolist() == [name] else favourites.tolist(),
         on_these_rows=not settings.allows_for_other_questions,

@@ -32,8 +32,8 @@ def bias_plot(trait: Trait, effect: float, rows: ScoredRows, wording: Wording) -
     """Plot the labelled rows, and a line through their middle that rises by the `effect`."""
     values, errors = trait.values[rows.compared], rows.judge_errors[rows.compared]
     subject = say(trait.subject, wording)
-    if values.min() == values.max():
-        return overall_plot(f"all {wording.row}s", effect, rows)
+    if trait.family in ("overall", "position"):  # Every row has it, so the line is level.
+        return _level_plot(f"all {wording.row}s", errors, effect)
     intercept = errors.mean() - effect * values.mean() / trait.span
     if trait.family == "system" and not rows.layout.systems_have_scores:
         # A system's value is 1 where it is second in a pair, and -1 where it is first. Its effect is the mean error
@@ -47,11 +47,6 @@ def bias_plot(trait: Trait, effect: float, rows: ScoredRows, wording: Wording) -
     if is_category:
         return _plot(values, errors, line, categories=["the other rows", subject])
     return _plot(values, errors, line, ends=_end_names(trait, ends, wording))
-
-
-def overall_plot(name: str, effect: float, rows: ScoredRows) -> BiasPlot:
-    """Plot a bias that all rows have."""
-    return _level_plot(name, rows.judge_errors[rows.compared], effect)
 
 
 def _level_plot(name: str, errors: Array, effect: float) -> BiasPlot:

@@ -19,13 +19,14 @@ from ddbias_llm.auditing.analyses.slices import rank_slices
 from ddbias_llm.auditing.arguments import TypedTable
 from ddbias_llm.auditing.labelling.command import next_round_command
 from ddbias_llm.auditing.labelling.sampler import Queue
+from ddbias_llm.auditing.render import overview
 from ddbias_llm.auditing.render.attributes import Drift
-from ddbias_llm.auditing.render.charts import MAX_POINTS, bias_plot, overall_plot
+from ddbias_llm.auditing.render.charts import MAX_POINTS, bias_plot
 from ddbias_llm.auditing.render.duels import duels
 from ddbias_llm.auditing.render.plans import plans
 from ddbias_llm.auditing.render.quoted_rows import most_corrected, most_wrong
 from ddbias_llm.auditing.render.score_tables import confusion_table, score_table
-from ddbias_llm.auditing.render.sentences import listed, say
+from ddbias_llm.auditing.render.sentences import say
 from ddbias_llm.auditing.render.system_grid import system_grid
 from ddbias_llm.auditing.render.wording import Wording
 from ddbias_llm.auditing.scored import ScoredRows
@@ -112,7 +113,7 @@ class Report:
         remarks = self.results.of(rank_slices).remarks
         return {
             "slice_column": self.sheet.columns.by,
-            "slice_grid": system_grid(by_slice, self.ranked_systems) if by_slice else None,
+            "slice_grid": system_grid(by_slice, self.ranked_systems, self.wording.figure) if by_slice else None,
             "slices_remark": say(remarks[0], self.wording) if remarks else "",
         }
 
@@ -130,18 +131,17 @@ class Report:
         }
 
     def _biases(self) -> dict[str, Any]:
-        traits = {trait.name: trait for trait in self.results.of(find_biases).traits}
-        biases, plots = [], []
-        for bias in sorted(self.record["biases"], key=_clearest_first):
-            trait = traits.get(bias["term"])  # The overall bias has none.
-            phrase = say(trait.subject, self.wording) if trait else f"all {self.wording.row}s"
-            biases.append(bias | {"phrase": phrase})
-            if bias["found"] and trait:
-                plots.append((bias, bias_plot(trait, bias["effect"], self.rows, self.wording)))
-            elif bias["found"]:
-                plots.append((bias, overall_plot(phrase, bias["effect"], self.rows)))
+        result = self.results.of(find_biases)
+        traits = {trait.name: trait for trait in result.traits}
+        biases = [
+            bias | {"phrase": say(traits[bias["term"]].subject, self.wording)}
+            for bias in sorted(self.record["biases"], key=_clearest_first)
+        ]
+        found = [bias for bias in biases if bias["found"]]
+        plots = [(bias, bias_plot(traits[bias["term"]], bias["effect"], self.rows, self.wording)) for bias in found]
         shown = biases[: max(TRAITS_SHOWN, len(plots))]
         return {
+            "biases_headline": say(result.headline, self.wording) if result.headline else "",
             "clearest_biases": shown,
             "plots": plots,
             "are_plots_sampled": len(self.rows.compared) > MAX_POINTS,
@@ -162,14 +162,19 @@ def write_criteria_report(reports: Mapping[str, Report], path: Path) -> None:
     """Write one page on several criteria of one sheet: a grid of systems by criteria, and then each one's audit."""
     first = next(iter(reports.values()))
     means = {criterion: report.record["means"] for criterion, report in reports.items()}
-    judges = list(dict.fromkeys(report.judge_name for report in reports.values()))
+    other_judges = {report.judge_name for report in reports.values()} - {first.judge_name}
+    judges = f"{first.judge_name} and {len(other_judges)} more" if other_judges else first.judge_name
+    systems = _by_mean_place([report.ranked_systems for report in reports.values()])
+    results = {criterion: report.results for criterion, report in reports.items()}
     write_page(
         path,
         CRITERIA_TEMPLATE,
         first.wording.places,
         [*reports, *(name for report in reports.values() for name in report.names())],
-        title=f"Audit of {listed(judges)} on {first.sheet_name}",
-        grid=system_grid(means, _by_mean_place([report.ranked_systems for report in reports.values()])),
+        title=f"Audit of {judges} on {first.sheet_name}",
+        grid=system_grid(means, systems, first.wording.figure),
+        leaders=overview.leaders(results),
+        trust=overview.trust(results),
         pages={criterion: report.values() for criterion, report in reports.items()},
     )
 

@@ -1,9 +1,10 @@
 """Each system's figure in each part of a sheet, such as a slice or a criterion, as a page's table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Record = Mapping[str, Any]  # a row of a table of means, as in an audit's JSON
+Show = Callable[[float], str]
 
 MAX_COLUMNS = 8  # Of more parts, each gets a row, unless the systems are more still.
 
@@ -22,9 +23,9 @@ class SystemGrid(NamedTuple):
     rows: list[tuple[Any, list[Cell]]]
 
 
-def system_grid(parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any]) -> SystemGrid:
-    """Set out each part's means for the `systems`, in their order."""
-    cells = {part: _cells(means) for part, means in parts.items()}
+def system_grid(parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any], show: Show) -> SystemGrid:
+    """Set out each part's means for the `systems`, in their order. Means that `show` alike are level."""
+    cells = {part: _cells(means, show) for part, means in parts.items()}
     if len(systems) == 1:
         return SystemGrid(False, ["All rows"], [(part, [cells[part].get(systems[0], Cell())]) for part in parts])
     if len(parts) > max(MAX_COLUMNS, len(systems)):
@@ -34,17 +35,17 @@ def system_grid(parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any]) -
     return SystemGrid(True, list(parts), rows)
 
 
-def _cells(means: Sequence[Record]) -> dict[Any, Cell]:
+def _cells(means: Sequence[Record], show: Show) -> dict[Any, Cell]:
     """Give a cell for each system that has a figure. Systems of separate leagues have no common leader."""
     known = [row for row in means if row["mean"] is not None]
     is_contest = len(known) > 1 and len({row.get("league") for row in known}) == 1
-    highest = max((row["mean"] for row in known), default=None)
+    highest = max((row["mean"] for row in known), default=0)
     return {
         row["system"]: Cell(
             row["mean"],
             row["lower"],
             row["upper"],
-            leads=is_contest and row["mean"] == highest,
+            leads=is_contest and show(row["mean"]) == show(highest),
             could_lead=is_contest and row["best_rank"] == 1,
         )
         for row in known

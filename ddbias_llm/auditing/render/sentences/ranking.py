@@ -20,6 +20,7 @@ def _leader(
     system: Any,
     estimate: Estimate,
     rivals: list[Any],
+    later_means: dict[Any, float],
     unlabelled_above: list[Any],
     judges_favourites: list[Any],
     on_these_rows: bool,
@@ -35,6 +36,10 @@ def _leader(
         )
     if not rivals:
         return f"{system} is ahead of every other system{where}, with a {figure}{alone}."
+    if level := [name for name in rivals if wording.figure(later_means[name]) == wording.figure(estimate[0])]:
+        behind = [name for name in rivals if name not in level]
+        undecided = f", and the labels cannot yet tell it from {listed(behind)}" if behind else ""
+        return f"{system} is level with {listed(level)} at the top{where}, with a {figure}{undecided}{alone}."
     return f"{system} leads{where} with a {figure}, but the labels cannot yet tell it from {listed(rivals)}{alone}."
 
 
