@@ -21,6 +21,7 @@ TWO_VALUED_MEASURES = ("tpr", "tnr", "accuracy", "kappa")
 MIDDLE = 0.5  # A score above it stands for the higher label.
 JEFFREYS_ROWS = 0.5
 UNSEEN_CHANCE = 0.5
+PRIOR_STREAM = 2  # keeps the prior's random numbers apart from the bootstrap's
 ROUNDING = 1e-10
 MIN_CORRELATED_ROWS = 3
 
@@ -67,10 +68,10 @@ def draw_measures(
     scores: Array, labels: Array, sample: LabelledSample, two_valued: bool, seed: int
 ) -> dict[str, Array]:
     """Draw what each measure may be in the population. Each entry is an array [draws]."""
-    rng = np.random.default_rng(seed)
-    totals = sample.draw_totals(_moments(scores, labels), rng)
+    rng = np.random.default_rng([seed, PRIOR_STREAM])
+    totals = sample.draw_totals(_moments(scores, labels), seed)
     if two_valued:
-        cells = _moments(np.array([0.0, 0, 1, 1]), np.array([0.0, 1, 0, 1]))
+        cells = _moments(np.repeat(_unseen_verdicts(scores), 2), np.tile([0.0, 1.0], 2))
         return _measures(totals + sample.draw_unseen_masses(JEFFREYS_ROWS, len(cells), rng) @ cells)
     unrelated = _moments(rng.choice(scores[np.isfinite(scores)], DRAWS), rng.choice(labels, DRAWS))
     is_added = rng.random((DRAWS, 1)) < UNSEEN_CHANCE
@@ -105,6 +106,12 @@ def label_multiplier(scores: Array, labels: Array, systems: Array, labelled_shar
     # So few labels cannot show that a judge is perfect, so as much is left unexplained as one row in them would.
     unexplained = np.clip((1 - explained / label_variation) * freedom / (freedom - 1), 1 / freedom, 1)
     return float(1 / (1 - (1 - unexplained) * (1 - labelled_share)))
+
+
+def _unseen_verdicts(scores: Array) -> list[float]:
+    """Return the scores of the prior's failed and passed rows: halfway from the judge's mean ones to 0 and to 1."""
+    sides = scores[scores <= MIDDLE], scores[scores > MIDDLE]
+    return [(side.mean() + end) / 2 if len(side) else float(end) for end, side in enumerate(sides)]
 
 
 def _moments(scores: Array, labels: Array) -> Array:

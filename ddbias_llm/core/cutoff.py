@@ -32,7 +32,7 @@ def choose_cutoff(
     """Choose among the labelled rows' scores. The `labels` are from 0 to 1, and some are above 0.
 
     Of the cutoffs that are shown to reach the aim, that with the best other measure is taken. Failing those, it is the
-    one that comes nearest to showing it.
+    one that comes nearest to showing it, or to reaching it at all.
     """
     candidates, places = np.unique(scores, return_inverse=True)
 
@@ -50,8 +50,8 @@ def choose_cutoff(
     is_shown, is_seen = lower >= wanted - ROUNDING, seen >= wanted - ROUNDING
     reach: Reach = "shown" if is_shown.any() else "seen" if is_seen.any() else "missed"
     # The last key decides first.
-    keys = (lower, other, is_shown) if reach == "shown" else (other, lower, is_seen)
-    best = np.lexsort(keys)[-1]
+    keys = {"shown": (lower, other, is_shown), "seen": (other, lower, is_seen), "missed": (other, seen)}
+    best = np.lexsort(keys[reach])[-1]
     return Cutoff(
         float(candidates[best]), Estimate(*precision[:, best].tolist()), Estimate(*recall[:, best].tolist()), reach
     )

@@ -7,16 +7,16 @@ by the finite population correction (Cochran 1977, "Sampling Techniques").
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from scipy.special import ndtr, stdtrit
 
 from ddbias_llm.core.learner import Array, Indices
 
-DRAWS = 2000
+DRAWS = 1000
 MIN_LABELS_PER_STRATUM = 2  # With fewer on average, the strata say too little, and all rows count alike.
 MIN_GROUPS_OF_A_STRATUM = 8  # Strata with fewer labelled groups are resampled as one.
 MAX_STRATA = 50  # that are resampled apart
@@ -52,14 +52,16 @@ class LabelledSample:
         """The factor by which a deviation shrinks because the labelled rows are part of a finite population."""
         return self._doubt_of(self.weights)
 
-    def draw_totals(self, values: Array, rng: np.random.Generator) -> Array:
+    def draw_totals(self, values: Array, seed: int) -> Array:
         """Draw the population's total of each column of `values` [rows, columns]. Returns [draws, columns]."""
-        masses = rng.gamma(self._shape, size=(DRAWS, self.group_count))
+        masses = _draw_masses(self._shape, self.group_count, seed)
         totals = np.zeros((DRAWS, values.shape[1]))
-        for rows in pd.Series(self.strata).groupby(self.strata).indices.values():
-            weights = self.weights[rows]
-            by_group = sparse.csr_array((weights, (self.groups[rows], rows)), shape=(self.group_count, len(self)))
-            group_totals, group_sizes = by_group @ values, by_group.sum(1)
+        for stratum in range(self.strata.max() + 1):
+            rows = np.flatnonzero(self.strata == stratum)
+            weights, groups = self.weights[rows], self.groups[rows]
+            group_sizes = np.bincount(groups, weights, self.group_count)
+            group_totals = np.zeros((self.group_count, values.shape[1]))
+            np.add.at(group_totals, groups, weights[:, None] * values[rows])
             observed = group_totals.sum(0)
             drawn = masses @ group_totals / (masses @ group_sizes)[:, None] * weights.sum()
             totals += observed + self._doubt_of(weights) * (drawn - observed)
@@ -97,6 +99,12 @@ class LabelledSample:
         return float(np.sqrt(max(1 - weights.sum() / (weights @ weights), 0))) if self.is_finite else 1.0
 
 
+@lru_cache(maxsize=2)
+def _draw_masses(shape: float, groups: int, seed: int) -> Array:
+    """Draw an array [draws, groups]. It is kept, since every judge of a sheet needs the same one."""
+    return np.random.default_rng(seed).gamma(shape, size=(DRAWS, groups))
+
+
 def _rows_stood_for(labelled: Indices, strata: Indices) -> Array:
     sizes = np.bincount(strata)
     if len(labelled) < MIN_LABELS_PER_STRATUM * np.count_nonzero(sizes):
@@ -107,6 +115,8 @@ def _rows_stood_for(labelled: Indices, strata: Indices) -> Array:
 
 def _merged(strata: Indices, groups: Indices) -> Indices:
     """Number the strata from 0, with one code for all that have few labelled groups."""
-    group_counts = pd.Series(groups).groupby(strata).nunique().nlargest(MAX_STRATA)
-    apart = group_counts.index[group_counts >= MIN_GROUPS_OF_A_STRATUM]
+    cells = pd.unique(strata * MAX_GROUPS + groups)
+    group_counts = np.bincount(cells // MAX_GROUPS)
+    largest = np.argsort(-group_counts, kind="stable")[:MAX_STRATA]
+    apart = largest[group_counts[largest] >= MIN_GROUPS_OF_A_STRATUM]
     return pd.factorize(np.where(np.isin(strata, apart), strata, -1))[0]

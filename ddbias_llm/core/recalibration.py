@@ -19,6 +19,7 @@ LINE_PENALTY = 0.1  # in rows; it only keeps the slope finite where a fold's sco
 RIDGE_PENALTY = 2.0  # in rows, for each judge
 # Held-out errors share their fits, so their spread understates the doubt (Bates, Hastie and Tibshirani 2023).
 OVERLAP_FACTOR = 1.15
+FALSE_WINS = 0.6  # One of several equal judges is called best with at most this share of 1 - level.
 ROUNDING = 1e-9
 
 
@@ -51,7 +52,8 @@ class Recalibrated:
     def best(self, level: float) -> int | None:
         """Return the leader if it beats every other judge. Any could have led, so Bonferroni's limit applies."""
         judges = self.row_errors.shape[1] - 1
-        _, lower, _ = self.differences(1 - 2 * (1 - level) / judges)
+        chance_of_each = FALSE_WINS * (1 - level) / judges
+        _, lower, _ = self.differences(1 - 2 * chance_of_each)
         rivals = np.delete(lower[:-1], self.leader)
         return self.leader if (rivals > ROUNDING).all() else None
 

@@ -50,9 +50,7 @@ def _bias_unknown(wording: Wording, subject: Finding, **_: float) -> str:
 
 def _bias_not_seen(wording: Wording, subject: Finding, effect: float, lower: float, upper: float) -> str:
     size = f"{wording.number(effect, '+')} ({wording.number(lower)} to {wording.number(upper)})"
-    return (
-        f"No bias shows for {say(subject, wording)}: {size}{_comparison(subject)}."
-    )
+    return f"No bias shows for {say(subject, wording)}: {size}{_comparison(subject)}."
 
 
 def _bias_found(wording: Wording, **facts: Any) -> str:
