@@ -16,6 +16,8 @@ from ddbias_llm.evaluation.measures import Measure
 LEVELS = (0.5, 0.7, 0.8, 0.9, 0.95)
 PERCENT_RANGE = (40, 100)  # that the chart of coverage always shows
 MAX_POINTS = 2000  # Of more rows, a sample is shown.
+FEW_VALUES = 5  # Dots of labels with so few values are moved sideways, lest they hide each other.
+JITTER = 0.04  # of the range
 
 # The solver is fitted again on parts of the clean set, of so many sizes.
 SUBSET_SIZES = 5
@@ -57,8 +59,12 @@ class Chart(NamedTuple):
 
 def against_truth(cases: Cases, method: str, label_range: tuple[float, float]) -> Chart:
     """Plot a method's predictions against the labels."""
-    shown = np.random.default_rng(0).permutation(len(cases.labels))[:MAX_POINTS]
-    dots = Series("after" if method == OURS else "before", cases.labels[shown], cases.predictions[method][shown])
+    rng = np.random.default_rng(0)
+    shown = rng.permutation(len(cases.labels))[:MAX_POINTS]
+    places = cases.labels[shown]
+    if len(np.unique(places)) <= FEW_VALUES:
+        places = places + np.ptp(label_range) * rng.uniform(-JITTER, JITTER, len(shown))
+    dots = Series("after" if method == OURS else "before", places, cases.predictions[method][shown])
     return Chart.around("label", "score", _diagonal(label_range), dots)
 
 

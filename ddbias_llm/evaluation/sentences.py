@@ -13,6 +13,7 @@ from ddbias_llm.evaluation.verdict import MIN_USEFUL_GAIN, Verdict
 BIAS_TEST_LEVEL = 0.05
 MORE_LABELS = 2  # times the present number, that are advised where the labels cannot tell
 FEWEST_ADVISED = 30
+CONSTANTS = ["clean median", "clean mean"]  # the baselines that give every row the same score
 # What each row of `Evaluation.errors` is called in a sentence or a report.
 METHODS = {
     OURS: "the corrected scores",
@@ -54,7 +55,8 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, o
         return f"{opening}: {figures} {baseline} level with it."
     how = "clearly better" if best["upper"] < 0 else "better here, though within the noise"
     if best["upper"] < 0 or best["error"] < (1 - MIN_USEFUL_GAIN) * ours:
-        return f"{baseline} {how}, at {best['error']:.3g} against the correction's {ours:.3g}. {opening}: {figures}"
+        contrast = f"a {measure} of {best['error']:.3g} against the correction's {ours:.3g}"
+        return f"{baseline} {how}, with {contrast}. {opening}: {figures}"
     return f"{opening}: {figures} {baseline} {how}, at {best['error']:.3g}."
 
 
@@ -67,9 +69,15 @@ def next_step(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bo
             f"Label more rows, drawn at random from many different sources, until you have about {enough:,}, and "
             "evaluate again. It takes about four times the labels to halve the interval on the gain."
         )
+    errors_by_method = errors["error"]
+    if errors_by_method[[OURS, FIRST_PASS]].min() > (1 - MIN_USEFUL_GAIN) * errors_by_method[CONSTANTS].min():
+        return (
+            "Do not rely on single scores: corrected or not, they do little better than giving every row the same "
+            "one. Try another judge or a clearer prompt."
+        )
     best = _best_baseline(errors)
-    if best["upper"] < 0:
-        return f"Use the simple baseline, {METHODS[str(best.name)]}, or try a judge that knows the task better."
+    if best["upper"] < 0 and best["error"] < (1 - MIN_USEFUL_GAIN) * errors_by_method[FIRST_PASS]:
+        return f"Use the simple baseline, {METHODS[str(best.name)]}, or add labels and evaluate again."
     if outcome == "helps":
         return "Use the corrected scores for texts like these, and evaluate again when the judge or the texts change."
     return "Keep the scores as they are. If their error is too large for you, try another judge or a clearer prompt."

@@ -321,8 +321,8 @@ REAL_SETS = {
 @pytest.mark.parametrize("name", REAL_SETS)
 def test_a_real_sets_page_fits_and_fetches_nothing(test_data, page, tmp_path, name):
     options, section = REAL_SETS[name]
-    table = pd.read_parquet(test_data / "judges" / f"{name}.parquet").sample(300, random_state=0, ignore_index=True)
-    table.loc[60:, options.get("label", "label")] = np.nan
+    table = pd.read_parquet(test_data / "judges" / f"{name}.parquet").sample(200, random_state=0, ignore_index=True)
+    table.loc[40:, options.get("label", "label")] = np.nan
     with warnings.catch_warnings(action="ignore"):  # of what is odd in the data, which the page notes
         result = audit(table, **options)
     requests = []

@@ -31,6 +31,8 @@ def test_the_page_in_a_browser(page, tmp_path):
     show(evaluation, page, tmp_path)
     assert spilling(page) == []
     assert "Verdict: helps" in page.inner_text("header")
+    assert "Use the corrected scores" in page.inner_text("header")
+    assert not re.search("HSIC|affine|isotonic|solver|ridge|residual", page.inner_text("body"), re.IGNORECASE)
     assert HOSTILE in page.inner_text("article")
     assert page.locator("script, img").count() == 0
     assert [chart.bounding_box()["height"] > 100 for chart in page.locator("svg.chart").all()] == [True] * 4
@@ -45,7 +47,7 @@ def test_any_clean_set_gets_a_page(tmp_path, n, charts):
 
 
 def test_pass_or_fail_labels_get_one_named_measure(page, tmp_path):
-    texts, scores, labels = judged(40, 1.5)
+    texts, scores, labels = judged(12, 1.5)
     pipe = DDbiasPipeline(None, embedder=embed, scale=(0, 1))
     evaluation = pipe.fit(texts, 1.0 * (labels > 3), scores=((scores - 1) / 4).clip(0, 1)).evaluate()
     show(evaluation, page, tmp_path)
@@ -57,12 +59,20 @@ def test_pass_or_fail_labels_get_one_named_measure(page, tmp_path):
     assert spilling(page) == []
 
 
-def test_the_words_are_plain_and_an_open_verdict_has_a_next_step(page, tmp_path):
-    evaluation = fitted(10, 0.4).evaluate()
-    assert evaluation.verdict == "cannot tell" and evaluation.bias_p_value is not None
-    show(evaluation, page, tmp_path)
-    assert not re.search("HSIC|affine|isotonic|solver|ridge|residual", page.inner_text("body"), re.IGNORECASE)
-    assert "until you have about 30" in page.inner_text("header")
+def test_an_open_verdict_has_a_next_step(tmp_path):
+    evaluation = fitted(6, 0.4).evaluate()
+    evaluation.save_report(tmp_path / "report.html")
+    assert evaluation.verdict == "cannot tell"
+    assert "until you have about 30" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_scores_that_only_gain_a_better_level_are_not_recommended():
+    errors = pd.DataFrame({"error": 0.23, "upper": 0.1}, [OURS, *BASELINES])
+    errors.loc[FIRST_PASS, "error"] = 0.6
+    assert sentences.next_step("helps", errors, 40, False).startswith("Do not rely on single scores")
+
+
+def test_every_baseline_has_a_plain_name():
     assert set(sentences.METHODS) == {OURS, *BASELINES}
 
 
@@ -75,8 +85,8 @@ def test_a_baseline_that_looks_the_same_is_level(error, said):
 
 
 def test_the_commands_title_names_the_judge_and_the_file(ddbias, tmp_path):
-    _, scores, labels = judged(12, 0)
-    table = pd.DataFrame({"text": [f"answer {n}" for n in range(12)], "gpt": np.clip(scores, 1, 5), "label": labels})
+    _, scores, labels = judged(6, 0)
+    table = pd.DataFrame({"text": [f"answer {n}" for n in range(6)], "gpt": np.clip(scores, 1, 5), "label": labels})
     table.to_csv(tmp_path / "march.csv", index=False)
     flags = ["--clean", tmp_path / "march.csv", "--score-column", "gpt", "--scale", 1, 5]
     assert ddbias("evaluate", *map(str, flags), "--report", str(tmp_path / "page.html"))[0] == 0

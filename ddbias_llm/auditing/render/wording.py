@@ -16,6 +16,7 @@ class Wording:
     places: int  # decimal ones, that suit the labels' range
 
     row: ClassVar = "row"
+    compared: ClassVar = "answers that differ"  # between two systems
     quantity: ClassVar = "mean"  # a system's figure
     overrates: ClassVar = "is too generous"  # what the judge does where its score lies above the label
     high_score: ClassVar = ""  # what that means, if it needs saying
@@ -79,6 +80,7 @@ class Wording:
 
 class PairWording(Wording):
     row = "pair"
+    compared = "pairs between them"
     overrates = "favours the second answer too much"
     high_score = "; a high score favours the second answer"
     share_of_yes = ""
