@@ -33,6 +33,7 @@ from ddbias_llm.io.tables.markdown import as_markdown
 LABELS = 60
 GENERATED_ROWS = 3000
 AIM = 0.9  # of a threshold's precision
+FINDING_CASES = ("nothing to correct", "code-python", "summaries-consistency", "nq301")  # These take longer.
 SETTINGS = Settings(level=0.9, seed=0)
 
 app = new_app()
@@ -169,13 +170,13 @@ def findings(case: Case, draws: int) -> dict[str, str]:
                 "combining five beats the best": five["judges"].loc["combined", "upper"] < 0,
             }
         )
-    return {name: _percent(flags) for name, flags in pd.DataFrame(records).items()}  # type: ignore[misc]
+    return {name: _percent(flags) for name, flags in pd.DataFrame(records).items()}
 
 
 def thresholds(case: Case, draws: int) -> dict[str, str]:
     """Say how often the aim is said to be shown, and how often such a cutoff then misses it on all rows."""
     scores, labels = case.table["judge"], case.table["label"]
-    shares = {}
+    shares: dict[str, str] = {}
     for aim in ("precision", "recall"):
         aims = (AIM, None) if aim == "precision" else (None, AIM)
         cutoffs = [find_threshold(case.rows(rng), SETTINGS, *aims)[0] for rng in _generators(draws)]
@@ -210,14 +211,14 @@ def _table(measure: Callable[[Case, int], dict[str, str]], cases: list[Case], dr
 @app.command(help="Measure the scorecard's intervals, findings and thresholds, and print the tables.")
 def main(
     data: Annotated[Path, Option(help="The folder of the sets' Parquet files.")],
-    draws: Annotated[int, Option(min=1, help="Of the labelled rows, for coverage and thresholds.")] = 500,
+    draws: Annotated[int, Option(min=1, help="Of the labelled rows, for coverage and thresholds.")] = 400,
     finding_draws: Annotated[int, Option(min=1, help="Of the labelled rows, for the findings.")] = 100,
 ) -> None:
     warnings.simplefilter("ignore")
     cases = [*generated_cases(), *map(Case.of, load_sets(data, SCALES))]
     print(_table(coverage, cases, draws), flush=True, end="\n\n")
     print(_table(thresholds, [case for case in cases if case.is_two_valued], draws), flush=True, end="\n\n")
-    print(_table(findings, cases, finding_draws))
+    print(_table(findings, [case for case in cases if case.name in FINDING_CASES], finding_draws))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddbias_llm.core.labelled_sample import DRAWS, LabelledSample
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Indices
 
 MEASURES = ("offset", "error", "correlation")
 TWO_VALUED_MEASURES = ("tpr", "tnr", "accuracy", "kappa")
@@ -87,7 +87,7 @@ def estimate_of(value: float, draws: Array, sample: LabelledSample, level: float
     return Estimate(value, float(np.minimum(lower, value)), float(np.maximum(upper, value)))
 
 
-def label_multiplier(scores: Array, labels: Array, systems: Array, labelled_share: float) -> float:
+def label_multiplier(scores: Array, labels: Array, systems: Indices, labelled_share: float) -> float:
     """Estimate how many labels one label is worth for a system's mean, if all rows' scores are used with it.
 
     That is 1 / (1 - r² (1 - labelled_share)), the gain of the regression estimator (Cochran 1977, chapter 7). The

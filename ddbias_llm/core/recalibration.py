@@ -15,8 +15,8 @@ from ddbias_llm.core.learner import Array
 
 MAX_FOLDS = 20
 MIN_GROUPS = 8  # for a comparison
-LINE_PENALTY = 0.1  # in rows; it only keeps the slope finite where a fold's scores are all alike
-RIDGE_PENALTY = 2.0  # in rows, for each judge
+LINE_PENALTY = 0.01  # in rows; it only keeps the slope finite where a fold's scores are all alike
+RIDGE_PENALTY = 2.0  # in rows, for each judge, times the share of the labels' variance that the best one leaves
 # Held-out errors share their fits, so their spread understates the doubt (Bates, Hastie and Tibshirani 2023).
 OVERLAP_FACTOR = 1.15
 FALSE_WINS = 0.6  # One of several equal judges is called best with at most this share of 1 - level.
@@ -65,7 +65,10 @@ def recalibrate(scores: Array, labels: Array, sample: LabelledSample) -> Recalib
     """
     standard = np.column_stack([_standardised(column) for column in scores.T])
     singles = [_held_out(column[:, None], labels, sample, LINE_PENALTY) for column in standard.T]
-    combined = _held_out(standard, labels, sample, RIDGE_PENALTY * scores.shape[1])
+    least_squared_error = min(np.mean((single - labels) ** 2) for single in singles)
+    unexplained = min(least_squared_error / max(labels.var(), ROUNDING), 1)
+    penalty = max(RIDGE_PENALTY * len(singles) * unexplained, LINE_PENALTY)
+    combined = _held_out(standard, labels, sample, penalty)
     predictions = np.column_stack([*singles, combined]).clip(0, 1)
     return Recalibrated(np.abs(predictions - labels[:, None]), sample)
 

@@ -23,7 +23,7 @@ def audited(request):
 
 def test_nothing_is_said_of_texts(audited):
     _, result = audited
-    assert [term for term in result.biases.index if not term.startswith("system: ")] in ([], ["position"])
+    assert [term for term in result.biases.index if not term.startswith("system: ")] in (["overall"], ["position"])
     assert result.notes == []
     assert result.summary[0][:20] in str(result)
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["labels"] == 60

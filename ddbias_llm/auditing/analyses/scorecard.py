@@ -49,7 +49,7 @@ def _measure(
 
 
 def _as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
-    record = {}
+    record: dict[str, float] = {}
     for name, (value, lower, upper) in estimates.items():
         record |= {name: value, f"{name}_lower": lower, f"{name}_upper": upper}
     return record

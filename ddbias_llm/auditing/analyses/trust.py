@@ -9,7 +9,7 @@ from ddbias_llm.auditing.analyses.scorecard import Scorecard
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.agreement import MIDDLE, label_multiplier
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Indices
 
 MIN_LABELS = 8  # to say anything
 MIN_SHARED_ROWS = 5  # with several ratings, to compare the judge with the raters
@@ -48,13 +48,13 @@ def _agreement(rows: ScoredRows, scores: Array, scorecard: Scorecard) -> Finding
     return Finding.of("agrees on a scale", share=share, within=NEAR * span, error=measures["error"].value)
 
 
-def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Array) -> Finding | None:
+def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices) -> Finding | None:
     is_supposed = len(labels) > MOST_LABELLED * len(rows)
     count = max(round(SUPPOSED_SHARE * len(rows)), MIN_LABELS) if is_supposed else len(labels)
     if count > MOST_LABELLED * len(rows):
         return None
     # Labelled pairs are spread over many strata, and show little within each.
-    systems = strata if rows.layout.systems_have_scores else np.zeros(len(labels))
+    systems = strata if rows.layout.systems_have_scores else np.zeros(len(labels), int)
     multiplier = label_multiplier(rows.as_shares(scores), rows.as_shares(labels), systems, count / len(rows))
     if np.isnan(multiplier):
         return None

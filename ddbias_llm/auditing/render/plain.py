@@ -16,20 +16,24 @@ JSON_DECIMALS = 15  # the most that pandas writes
 
 def as_text(
     summary: Sequence[str],
-    means: pd.DataFrame,
+    tables: Sequence[pd.DataFrame],
     remarks: Sequence[str],
     notes: Sequence[str],
     level: float,
     wording: Wording,
 ) -> str:
     heading = f"{wording.quantity.capitalize()}s, with {level * 100:g}% intervals:"
-    table = means.to_string(
+    shown = "\n\n".join(_table(table, wording) for table in tables)
+    parts = [_wrapped(summary), f"{heading}\n{shown}", _wrapped(remarks), _wrapped(notes)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _table(means: pd.DataFrame, wording: Wording) -> str:
+    return means.to_string(
         formatters=dict.fromkeys(wording.whole_columns, "{:.0f}".format),
         float_format=lambda value: f"{value:z.{wording.figure_places}f}",
         index_names=False,
     )
-    parts = [_wrapped(summary), f"{heading}\n{table}", _wrapped(remarks), _wrapped(notes)]
-    return "\n\n".join(filter(None, parts))
 
 
 def as_json(attributes: Mapping[str, Any]) -> dict[str, Any]:
