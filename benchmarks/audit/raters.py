@@ -155,10 +155,10 @@ def real_raters(folder: Path, draws: int) -> pd.DataFrame:
     """Give the shares of draws in which any real rater is named, and in which the first is once reversed."""
     hanna, *others = load_sets(folder, ["hanna", "nq301", "xstest"])
     panels = {f"hanna, {name}": (hanna, f"_{name}") for name in HANNA} | {one.name: (one, "") for one in others}
-    shares = {
-        name: pd.DataFrame([_named_among_real(*panel, np.random.default_rng(draw)) for draw in range(draws)]).mean()
-        for name, panel in panels.items()
-    }
+    shares = {}
+    for name, (data, suffix) in panels.items():
+        named = pd.DataFrame([_named_among_real(data, suffix, np.random.default_rng(draw)) for draw in range(draws)])
+        shares[name] = named.mean()
     return pd.DataFrame(shares).T.rename_axis("data")
 
 
