@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ddbias_llm import InputError, audit
+from ddbias_llm import audit
 from tests.allowed_warnings import allowing
 from tests.auditing.votes import MATCH_OPTIONS, vote_table
 
@@ -59,8 +59,8 @@ def test_self_matches_do_not_count():
     pd.testing.assert_series_equal(
         result.means["rating"].dropna(), audit(table, **MATCH_OPTIONS).means["rating"], atol=2
     )
-    with pytest.raises(InputError, match="same system on both sides"):
-        audit(table.assign(system_b=table["system_a"]), **MATCH_OPTIONS)
+    with pytest.warns(UserWarning, match="same system on both sides"):
+        assert (audit(table.assign(system_b=table["system_a"]), **MATCH_OPTIONS).means["mean"] == 0.5).all()
 
 
 def test_head_to_head_shows_a_circle_that_ratings_cannot():

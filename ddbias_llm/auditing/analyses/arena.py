@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.standings import Standings
 from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
+from ddbias_llm.auditing.labelling.sampler import Queue, make_queue, queue_evenly
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.arena.bradley_terry import as_elo, fit_ratings, win_rates
 from ddbias_llm.core.arena.head_to_head import head_to_head
@@ -17,7 +17,6 @@ from ddbias_llm.core.arena.matches import Arena
 from ddbias_llm.core.arena.planning import Planner
 from ddbias_llm.core.arena.ratings import CorrectedRatings, correct_ratings
 from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.errors import InputError
 
 MAX_FURTHER_JUDGES = 8  # Any others are passed over.
 
@@ -26,7 +25,7 @@ def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
     # A system's match against itself says nothing of its rating.
     positions = np.flatnonzero(rows.sheet.systems[:, 0] != rows.sheet.systems[:, 1])
     if not len(positions):
-        raise InputError("Every pair has the same system on both sides; to audit the judge alone, name no systems.")
+        return _only_self_matches(rows, settings)
     arena = _arena(rows, positions)
     ratings = correct_ratings(arena, settings.allows_for_other_questions, settings.seed)
     draws = win_rates(ratings.draws, arena.leagues)
@@ -43,6 +42,19 @@ def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
         columns={name: np.where(is_rated, as_elo(values), np.nan) for name, values in logits.items()},
         attributes={"head_to_head": _head_to_head(arena, ratings, pd.Index(rows.system_names), settings)},
         notes=_notes(rows, arena),
+    )
+
+
+def _only_self_matches(rows: ScoredRows, settings: Settings) -> Standings:
+    """A system wins half of its matches with itself. Such a sheet can still show the judge's biases."""
+    count = len(rows.system_names)
+    return Standings(
+        draws=np.full((1, count), 0.5),
+        judge=np.full(count, 0.5),
+        leagues=np.zeros(count, int),
+        queue=queue_evenly(rows.sheet.strata, ~np.isnan(rows.sheet.labels), settings.seed),
+        attributes={"head_to_head": None},
+        notes=[Finding.of("self-matches", count=len(rows.sheet), unrated=[])],
     )
 
 
