@@ -11,6 +11,7 @@ import pandas as pd
 from ddbias_llm.auditing.analyses import Results
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.biases import find_biases
+from ddbias_llm.auditing.analyses.comparison import Evidence
 from ddbias_llm.auditing.analyses.drift import find_drift
 from ddbias_llm.auditing.analyses.ranking import rank_systems
 from ddbias_llm.auditing.analyses.regression import regress
@@ -18,6 +19,7 @@ from ddbias_llm.auditing.analyses.scorecard import score_judges
 from ddbias_llm.auditing.analyses.threshold import find_threshold
 from ddbias_llm.auditing.analyses.trust import assess_trust
 from ddbias_llm.auditing.arguments import Names, as_names, as_table
+from ddbias_llm.auditing.comparison import Comparison
 from ddbias_llm.auditing.disagreements import find_disagreements
 from ddbias_llm.auditing.labelling.sampler import Queue
 from ddbias_llm.auditing.render import page, plain
@@ -150,6 +152,10 @@ class Audit:
         figures = cutoff.value, cutoff.precision.value, cutoff.recall.value
         return Threshold(*figures, reached=cutoff.reach != "missed", sentence=say(finding, self._wording))
 
+    def compare(self, baseline: Any, candidate: Any, margin: float | None = None) -> Comparison:
+        """Decide whether the candidate is at most `margin` worse than the baseline (by default 5% of the range)."""
+        return Comparison(Evidence.of(self._scored), self._settings, baseline, candidate, margin)
+
     def regress(self, columns: Names) -> pd.DataFrame:
         """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`."""
         values = self._sheet.table.values(as_names(columns, "regress")).iloc[self._scored.positions]
@@ -200,7 +206,8 @@ class Audit:
 
     def __str__(self) -> str:
         remarks = [say(remark, self._wording) for result in self._results for remark in result.remarks]
-        return plain.as_text(self.summary, self.means, remarks, self.notes, self._settings.level, self._wording)
+        tables = [table for table in (self.means, self.slices) if table is not None]
+        return plain.as_text(self.summary, tables, remarks, self.notes, self._settings.level, self._wording)
 
     __repr__ = __str__
 

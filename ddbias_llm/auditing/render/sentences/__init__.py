@@ -4,6 +4,7 @@ from ddbias_llm.auditing.render.sentences import (  # noqa: F401
     arena,
     biases,
     caveats,
+    comparison,
     correction,
     drift,
     judges,

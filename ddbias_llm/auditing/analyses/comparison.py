@@ -1,0 +1,106 @@
+"""Whether a candidate may replace a baseline. `core/comparison/` has the statistics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from ddbias_llm.auditing.analyses.base import Result, Settings
+from ddbias_llm.auditing.analyses.means import judged_rows
+from ddbias_llm.auditing.findings import Finding
+from ddbias_llm.auditing.layouts import Layout
+from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.core.comparison import Contrast, Trial
+from ddbias_llm.core.comparison.record import Record, judges_record
+from ddbias_llm.core.leaderboard import JudgedRows
+from ddbias_llm.core.learner import Indices
+from ddbias_llm.data.rows import as_text
+from ddbias_llm.errors import InputError
+
+DEFAULT_MARGIN = 0.05  # of the labels' range
+NAMES_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that a comparison needs of a sheet. It takes no fit, so it can be had before there is any label."""
+
+    rows: JudgedRows
+    systems: Indices  # [rows, sides]
+    system_names: Sequence[Any]
+    layout: Layout
+    label_range: tuple[float, float]
+
+    @classmethod
+    def of(cls, rows: ScoredRows) -> Self:
+        return cls(judged_rows(rows), rows.sheet.systems, rows.system_names, rows.layout, rows.label_range)
+
+    @property
+    def unit(self) -> float:
+        """The range of a system's figure, of which the statistics take shares."""
+        return float(np.ptp(self.layout.figure_range(self.label_range)))
+
+    def code_of(self, name: Any, role: str) -> int:
+        """Find a system by its name, which may be given as text where it is a number."""
+        names = [as_text(known) for known in self.system_names]
+        if as_text(name).strip() not in names:
+            more = ", and more" if len(names) > NAMES_SHOWN else ""
+            known = ", ".join(map(repr, names[:NAMES_SHOWN]))
+            raise InputError(f"The {role} {name!r} is none of the sheet's systems, which are {known}{more}.")
+        return names.index(as_text(name).strip())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compared(Result):
+    trial: Trial
+
+
+def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: Any, margin: float | None) -> Compared:
+    """Each of the two wrong decisions has at most half of the chance that the level leaves."""
+    codes = evidence.code_of(baseline, "baseline"), evidence.code_of(candidate, "candidate")
+    if codes[0] == codes[1]:
+        raise InputError(f"The baseline and the candidate are both {baseline!r}.")
+    unit = evidence.unit
+    margin = DEFAULT_MARGIN * unit if margin is None else margin
+    if not (isinstance(margin, Real) and 0 <= margin < unit):
+        raise InputError(f"margin={margin!r} must be a number from 0 to below {unit:g}, in the units of the means.")
+
+    contrast, record = _contrast(evidence, *codes)
+    error_rate, over_questions = settings.tails[0], settings.allows_for_other_questions
+    trial = Trial(contrast, margin / unit, error_rate, over_questions, settings.seed, record.miss if record else None)
+    differs = contrast.weights != 0
+    lower, upper = trial.interval
+    attributes = {
+        "decision": trial.decision,
+        "baseline": evidence.system_names[codes[0]],
+        "candidate": evidence.system_names[codes[1]],
+        "margin": float(margin),
+        "difference": unit * trial.difference,
+        "lower": unit * lower,
+        "upper": unit * upper,
+        "judge_difference": unit * contrast.judge_difference,
+        "differing": int(differs.sum()),
+        "labelled": int((differs & contrast.is_labelled).sum()),
+        "labels_needed": len(trial.queue) if trial.labels_needed is None else trial.labels_needed,
+        "can_be_settled": trial.labels_needed is not None,
+    }
+    earlier = record and record._replace(miss=unit * record.miss)
+    facts = {"has_estimate": trial.has_enough_labels, "on_these_rows": not over_questions, "record": earlier}
+    headline = Finding.of("comparison", **attributes, **facts)
+    return Compared(attributes=attributes, headline=headline, notes=_notes(contrast), trial=trial)
+
+
+def _contrast(evidence: Evidence, baseline: int, candidate: int) -> tuple[Contrast, Record | None]:
+    if evidence.layout.systems_have_scores:
+        return Contrast.of_answers(evidence.rows, baseline, candidate), judges_record(evidence.rows, candidate)
+    if not (np.sort(evidence.systems) == sorted([baseline, candidate])).all(1).any():
+        raise InputError("No pair has both the baseline and the candidate; their ratings are in the audit's means.")
+    return Contrast.of_matches(evidence.rows, evidence.systems[:, 1], baseline, candidate), None
+
+
+def _notes(contrast: Contrast) -> list[Finding]:
+    if not contrast.left_out:
+        return []
+    return [Finding.of("questions left out", count=contrast.left_out)]

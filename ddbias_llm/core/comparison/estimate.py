@@ -1,0 +1,124 @@
+"""A contrast's value and its standard error, in a way that no bias of the judge can spoil.
+
+    label = its stratum's level + the judges' scores . slopes + length . slope + noise
+
+Each stratum's level comes from its own labels alone, so the scores only lessen the noise, as in a regression estimator
+(Särndal, Swensson and Wretman 1992). The labels of all systems show the slopes and the size of the noise.
+Labelled answers count as they are.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.core.comparison.contrast import FIRST_OTHER, Contrast
+from ddbias_llm.core.leaderboard.noise import unseen_square
+from ddbias_llm.core.learner import Array
+
+# The priors' deviations, in deviations of the noise. Those of slopes are for a standardised column.
+LEVEL = 30.0
+UNSCORED = 2.0
+SCORE_SLOPE = 0.5
+JUDGE_SLOPE = 0.25  # shared by the judges
+LENGTH_SLOPE = 0.15
+EXPECTED_SLOPE = 0.5  # of the label on the judges' mean score, before any label is seen
+
+BORROWED_FREEDOM = 10  # Other answers' labels count as at most so many of the two systems' own for the noise.
+POOLED_FREEDOM = 4  # A stratum's variance starts as the pooled one, as if so many of its labels had shown that.
+GUESSED_NOISE = 0.2  # of the range, for planning while there are no labels
+TINY = 1e-12
+
+
+class Estimate(NamedTuple):
+    value: float
+    label_variance: float  # because not every answer has a label
+    question_variance: float  # because other questions could have been asked
+    freedom: float
+    noise: Array  # the variance of one label, for the candidate and for the baseline
+
+
+def estimate(contrast: Contrast) -> Estimate:
+    known, weights = contrast.is_labelled, contrast.weights
+    centre, columns = _design(contrast)
+    rater_columns = slice(columns.shape[1] - contrast.rater_loadings.shape[1], None)
+    responses = (contrast.labels - centre)[known]
+    rows = columns[known]
+
+    # This is a ridge regression, since the columns' priors are standard normal.
+    gram = rows.T @ rows
+    covariance = np.linalg.inv(gram + np.eye(len(gram)))
+    coefficients = covariance @ (rows.T @ responses)
+    squares = (responses - rows @ coefficients) ** 2
+    variance, noise, freedom = _noise(contrast, squares, float(np.sum(covariance * gram)))
+
+    by_raters = columns[:, rater_columns] @ coefficients[rater_columns]
+    expected = np.where(known, contrast.labels - by_raters, centre + columns @ coefficients)
+    unknown_weights = weights * ~known
+    slopes = unknown_weights @ columns
+    slopes[rater_columns] = -weights @ columns[:, rater_columns]
+    from_noise = unknown_weights @ unknown_weights
+    label_variance = variance * (slopes @ covariance @ slopes + from_noise)
+
+    value = float(weights @ expected + contrast.constant)
+    question_variance = _question_variance(contrast, expected) + variance * from_noise
+    return Estimate(value, float(label_variance), float(question_variance), freedom, noise)
+
+
+def _design(contrast: Contrast) -> tuple[Array, Array]:
+    """Return each answer's label by the prior, and the columns, each times its prior's deviation."""
+    strata = pd.factorize(contrast.strata)[0]
+    in_stratum = np.eye(strata.max(initial=0) + 1)[strata]
+    is_unscored = np.isnan(contrast.scores[:, 0])
+    given = pd.DataFrame(np.column_stack([contrast.scores, contrast.lengths]))
+    within = (given - given.groupby(strata).transform("mean")).fillna(0).to_numpy()
+    deviations = np.sqrt(np.mean(within**2, axis=0))
+    standardised = within / deviations.clip(min=np.sqrt(TINY))
+    judges, lengths = standardised[:, :-1], standardised[:, -1]
+
+    judges = judges * np.where(judges[:, 0] @ judges < 0, -1, 1)  # A further judge may score the other way round.
+    panel = judges.mean(1)
+    columns = [
+        LEVEL * in_stratum,
+        UNSCORED * (in_stratum * is_unscored[:, None])[:, is_unscored @ in_stratum > 0],
+        SCORE_SLOPE * panel,
+        JUDGE_SLOPE * judges / np.sqrt(judges.shape[1]),
+        LENGTH_SLOPE * lengths,
+        contrast.rater_loadings / GUESSED_NOISE,
+    ]
+    return 0.5 + EXPECTED_SLOPE * deviations[0] * panel, np.column_stack(columns)
+
+
+def _noise(contrast: Contrast, squares: Array, parameters: float) -> tuple[float, Array, float]:
+    """Return the noise's variance as it bears on the contrast, that of each stratum, and the degrees of freedom."""
+    known = contrast.is_labelled
+    is_own = contrast.strata[known] < FIRST_OTHER
+    freedom_of_each = max(1 - parameters / max(known.sum(), 1), 0)
+    if freedom_of_each * known.sum() < 1:
+        return GUESSED_NOISE**2, np.full(FIRST_OTHER, GUESSED_NOISE**2), 1.0
+    other_freedom = freedom_of_each * np.sum(~is_own)
+    borrowed = min(1, BORROWED_FREEDOM / max(other_freedom, TINY))
+    freedom = freedom_of_each * is_own.sum() + borrowed * other_freedom
+    unseen = unseen_square(contrast.labels[known])
+    pooled = (squares[is_own].sum() + borrowed * squares[~is_own].sum() + unseen) / (freedom + 1)
+
+    counts = contrast.total_by_stratum(known)
+    own_squares = np.bincount(contrast.strata[known], squares, FIRST_OTHER)[:FIRST_OTHER]
+    noise = (own_squares + POOLED_FREEDOM * pooled) / (freedom_of_each * counts + POOLED_FREEDOM)
+    importance = contrast.total_by_stratum(contrast.weights * ~known) ** 2 / (counts + 1) + TINY
+    return max(float(np.average(noise, weights=importance)), pooled), noise, freedom + 1
+
+
+def _question_variance(contrast: Contrast, expected: Array) -> float:
+    """Return the variance over sets of questions, which is robust to clusters (Liang and Zeger 1986)."""
+    weights, question_weights = contrast.weights, contrast.question_weights
+    if contrast.is_paired:
+        influences = contrast.in_question.T @ (weights * expected) - question_weights * (weights @ expected)
+    else:
+        totals = pd.DataFrame({"value": weights * expected, "weight": weights}).groupby(weights > 0).transform("sum")
+        means = totals["value"] / totals["weight"].replace(0, 1)
+        influences = contrast.in_question.T @ (weights * (expected - means.to_numpy()))
+    count = np.count_nonzero(question_weights)
+    labels = contrast.labels[contrast.is_labelled]
+    unseen = unseen_square(labels) if len(labels) else 0
+    return float(influences @ influences * count / max(count - 1, 1) + unseen / count**2)
