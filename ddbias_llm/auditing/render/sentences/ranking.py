@@ -37,8 +37,8 @@ def _leader(
     if not rivals:
         return f"{system} is ahead of every other system{where}, with a {figure}{alone}."
     if level := [name for name in rivals if wording.figure(later_means[name]) == wording.figure(estimate[0])]:
-        behind = [name for name in rivals if name not in level]
-        undecided = f", and the labels cannot yet tell it from {listed(behind)}" if behind else ""
+        which = "them apart" if level == rivals else f"it from {listed(rivals)}"
+        undecided = f", and the labels cannot yet tell {which}"
         return f"{system} is level with {listed(level)} at the top{where}, with a {figure}{undecided}{alone}."
     return f"{system} leads{where} with a {figure}, but the labels cannot yet tell it from {listed(rivals)}{alone}."
 
