@@ -212,7 +212,7 @@ def _table(measure: Callable[[Case, int], dict[str, str]], cases: list[Case], dr
 def main(
     data: Annotated[Path, Option(help="The folder of the sets' Parquet files.")],
     draws: Annotated[int, Option(min=1, help="Of the labelled rows, for coverage and thresholds.")] = 400,
-    finding_draws: Annotated[int, Option(min=1, help="Of the labelled rows, for the findings.")] = 100,
+    finding_draws: Annotated[int, Option(min=1, help="Of the labelled rows, for the findings.")] = 200,
 ) -> None:
     warnings.simplefilter("ignore")
     cases = [*generated_cases(), *map(Case.of, load_sets(data, SCALES))]
