@@ -574,6 +574,10 @@ def steps_of(pipe: DDbiasPipeline) -> Steps:
     return getattr(pipe, "_steps", None) or pipe._build(None, Schema())
 
 
+def prompt_settings_of(pipe: DDbiasPipeline) -> PromptSettings:
+    return pipe._settings()
+
+
 def prompt_fields_of(pipe: DDbiasPipeline) -> Sequence[str]:
     return pipe._settings().fields
 

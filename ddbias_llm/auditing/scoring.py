@@ -2,26 +2,40 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.auditing.analyses.comparison import Evidence
 from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.layouts import choose_layout
 from ddbias_llm.auditing.no_text import METHOD_WITHOUT_TEXTS, details_without_texts, placeholders
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.core.leaderboard import JudgedRows
 from ddbias_llm.core.learner import Array, Flags, Indices, Output
 from ddbias_llm.data.details import FLAGS, RowWarnings, as_details
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Rows, as_items
-from ddbias_llm.data.stand_ins import STAND_IN
+from ddbias_llm.data.schema import Schema
+from ddbias_llm.data.stand_ins import STAND_IN, find_conversions
 from ddbias_llm.errors import InputError
+from ddbias_llm.features.characters import normalised
 from ddbias_llm.features.overlap import OVERLAP
-from ddbias_llm.pipeline import DDbiasPipeline, label_reader_of, prompt_fields_of, steps_of, use_method
+from ddbias_llm.models.language_model import LanguageModel
+from ddbias_llm.models.prompts.settings import ResolvedPrompt
+from ddbias_llm.models.scorers import GivenScores
+from ddbias_llm.pipeline import (
+    DDbiasPipeline,
+    label_reader_of,
+    prompt_fields_of,
+    prompt_settings_of,
+    steps_of,
+    use_method,
+)
 
 MAX_FITTED_LABELS = 2000  # Any others count in the means and the biases alone.
 NO_TEXT = "(no text)"  # An empty answer is an answer, and to leave it out would flatter its system.
@@ -112,6 +126,58 @@ class Judge:
         steps = steps_of(self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]))
         assert steps.examples
         return FittedJudge(self._pipeline, self.label_reader, sheet, chosen[steps.examples.positions])
+
+    def evidence(self, sheet: Sheet) -> Evidence:
+        """Read what a comparison needs of a sheet. Nothing is fitted, so the sheet may have no labels yet."""
+        if not sheet.columns.scores:
+            raise InputError("A comparison without an audit needs the judge's scores in a column; name it.")
+        is_labelled = ~np.isnan(sheet.labels)
+        prompt = prompt_settings_of(self._pipeline).resolve(sheet.labels[is_labelled] if is_labelled.any() else None)
+        first_pass, other_scores = self._read_scores(sheet, prompt, is_labelled)
+        is_unscored = np.isnan(first_pass)
+        rows = sheet.rows(first_pass, prompt.label_range)
+        low, high = prompt.label_range
+        judged = JudgedRows(
+            labels=(rows.labels - low) / (high - low),
+            scores=(first_pass - low) / (high - low),
+            other_scores=np.where(is_unscored[:, None], np.nan, other_scores),
+            lengths=np.where(is_unscored, np.nan, self._log_lengths(sheet)),
+            traits=np.empty((len(sheet), 0)),
+            systems=rows.systems[:, 0],
+            questions=rows.questions,
+            answers=rows.answers,
+            rater_loadings=rows.rater_loadings / (high - low),
+        )
+        return Evidence(judged, rows.systems, sheet.system_names, sheet.columns.layout, prompt.label_range)
+
+    def _read_scores(self, sheet: Sheet, prompt: ResolvedPrompt, is_labelled: Flags) -> tuple[Array, Array]:
+        """Return the first pass in the labels' units, and the further judges' scores, as a fit would read them."""
+        given = pd.DataFrame({name: sheet.table.answers(name) for name in sheet.columns.scores})
+        reader = replace(prompt.scale.reader(self._pipeline.score_pattern), numerals=True)
+        rows = Schema(list(given)).conform(Rows([()] * len(given), list(given.index), given), reader)
+        assert rows.scores is not None
+        examples = rows.scores[is_labelled] if is_labelled.any() else rows.scores
+        stand_ins = find_conversions(examples, (prompt.scale.low, prompt.scale.high))
+
+        # A scale that was only guessed is widened by the examples' scores.
+        is_stated = prompt_settings_of(self._pipeline).states_range
+        seen = np.zeros(0) if is_stated else prompt.in_label_units(examples.iloc[:, 0].dropna().to_numpy())
+        first_pass = GivenScores(LanguageModel(), prompt, seen, stand_ins).score(rows).values[0]
+        return first_pass, rows.scores.iloc[:, 1:].to_numpy(float)
+
+    def _log_lengths(self, sheet: Sheet) -> Array:
+        """Return the log of each text's length. For a pair it is the first text's less the second's."""
+        if not sheet.columns.texts:
+            return np.zeros(len(sheet))
+        texts, _ = _filled(sheet.table.texts(sheet.columns.texts), self._pipeline, labelled=False)
+
+        def log_length(fields: Sequence[str]) -> Array:
+            rows = zip(*(texts[field].tolist() for field in fields), strict=True)
+            return np.log1p([len(normalised("\n".join(row))) for row in rows])
+
+        if sides := self._pipeline.swap:
+            return log_length(sides[:1]) - log_length(sides[1:])
+        return log_length(list(texts))
 
 
 class Scoring(NamedTuple):
