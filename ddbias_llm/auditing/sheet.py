@@ -22,6 +22,8 @@ from ddbias_llm.io.tables import Table
 MAX_SYSTEMS = 200
 FEW_ROWS = 5  # that a system may well give to one question
 MANY_ANSWERS = 1.5  # on average, of one system in one group
+ENOUGH_REPEATS = 10  # of answers, to see how far their scores agree
+UNLIKE = 0.5  # of the scores' variance
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Sheet:
         """Return the rows with labels net of the raters' offsets. The judge's `scores` help to tell a suspect rater."""
         ratings, raters = self.ratings.to_numpy(float), list(self.ratings)
         checks, offsets = assess_raters(ratings, scores, self.systems, strata_of(self.systems), label_range)
-        codes = self.systems, self.groups, self.questions, self.answers
+        codes = self.systems, self.groups, self.questions, _unless_unlike(self.answers, scores)
         return SheetRows(
             ratings, raters, offsets.labels, offsets.loadings, *codes, self.slices, suspect_raters=list(checks.suspects)
         )
@@ -108,6 +110,16 @@ class Sheet:
             covariates[column] = names[self.systems[:, 0]]
             inputs["covariates"] = covariates
         return inputs
+
+
+def _unless_unlike(answers: Indices, scores: Array) -> Indices:
+    """Equal texts whose scores differ about as much as any do only stand in for the answers, and share nothing."""
+    by_answer = pd.Series(scores).groupby(answers)
+    repeats = (by_answer.count() - 1).clip(lower=0)
+    if repeats.sum() < ENOUGH_REPEATS:
+        return answers
+    variance_within = (by_answer.var() * repeats).sum() / repeats.sum()
+    return np.arange(len(answers)) if variance_within > UNLIKE * np.nanvar(scores) else answers
 
 
 def _codes(table: Table, column: str | None) -> Indices:

@@ -111,3 +111,9 @@ def test_pairs_are_compared_by_their_matches_in_either_order():
     comparison = result.compare("old", "new")
     assert comparison.decision == "pass" and comparison.lower < 0.5 < comparison.upper
     assert result.compare("new", "old").difference == pytest.approx(-comparison.difference)
+
+
+def test_one_question_decides_nothing():
+    board = Board.of(0, [5, 9])
+    board = board.only((board.systems == 0) | (board.questions == 0))
+    assert compared(board, np.arange(101)).decision == "undecided"

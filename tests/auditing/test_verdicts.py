@@ -159,3 +159,14 @@ def test_as_many_labels_as_are_asked_for_mostly_reach_the_width(over):
         means = rank_systems(board.rows([*labelled, *queue.rows[: queue.count_above(0.45)]]), settings).means
         widths.append((means["upper"] - means["lower"]).max())
     assert np.mean(np.array(widths) <= 0.45) >= 0.72 and np.median(widths) > 0.35
+
+
+def test_a_text_that_only_stands_in_for_the_answers_shares_nothing(sheet):
+    sheet = sheet.assign(text="x", question=sheet.groupby("system").cumcount())
+    result = audit(sheet.query("question < 100"), group="question", **OPTIONS)
+    assert "terse is ahead" in result.summary[0]
+
+
+def test_systems_may_be_named_true_and_false(sheet):
+    result = audit(sheet.assign(system=sheet["system"] == "terse"), **OPTIONS)
+    assert result.summary[0].startswith("True is ahead") and result.differences["a"].tolist() == [True]

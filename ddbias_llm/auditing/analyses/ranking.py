@@ -38,7 +38,7 @@ def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
     means.index = names[means.index]
     leagues = [league for _, league in means.groupby("league")]
     draws = pd.DataFrame(standings.draws, columns=names)
-    differences = [_differences(league["mean"], draws.loc[:, league.index].to_numpy(), settings) for league in leagues]
+    differences = [_differences(one["mean"], draws.reindex(columns=one.index).to_numpy(), settings) for one in leagues]
     if len(leagues) == 1:
         means = means.drop(columns="league")
     return Ranking(
@@ -130,7 +130,7 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
         "leader",
         system=name,
         estimate=estimate,
-        rivals=_rivals(draws[name], draws.loc[:, means.index[place + 1 :]], settings),
+        rivals=_rivals(draws[name], draws.reindex(columns=means.index[place + 1 :]), settings),
         later_means=means["mean"].iloc[place + 1 :].to_dict(),
         unlabelled_above=means.index[:place].tolist(),
         judges_favourites=[] if favourites.tolist() == [name] else favourites.tolist(),
@@ -141,6 +141,6 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
 def _rivals(leader: pd.Series, others: pd.DataFrame, settings: Settings) -> list[Any]:
     """Return the systems that are left when the leader is said to beat as many as it safely can, all at once."""
     is_no_worse = others.ge(leader - ROUNDING * leader.abs(), axis=0)
-    weakest_first = is_no_worse[is_no_worse.mean().sort_values(kind="stable").index]
+    weakest_first = is_no_worse.iloc[:, np.argsort(is_no_worse.mean().to_numpy(), kind="stable")]
     doubts = weakest_first.cummax(axis=1).mean()
     return [name for name in others if doubts[name] > DOUBT_SHARE * (1 - settings.level)]

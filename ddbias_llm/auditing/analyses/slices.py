@@ -70,7 +70,7 @@ def _reversals(table: pd.DataFrame, draws: Array, overall: pd.Series, settings: 
         covariance = np.atleast_2d(np.cov(own_draws.T))
         deviations = np.sqrt((covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance).clip(min=0))
         differences = means[:, None] - means
-        overall_means = overall.loc[league["system"].tolist()].to_numpy()
+        overall_means = overall.reindex(league["system"]).to_numpy()
         is_clear = differences > threshold * deviations + ROUNDING * np.abs(means).max()
         for a, b in np.argwhere(is_clear & (overall_means[:, None] < overall_means)):
             lower, upper = np.quantile(own_draws[:, a] - own_draws[:, b], settings.tails)

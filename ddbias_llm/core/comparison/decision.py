@@ -38,9 +38,8 @@ class Trial:
         if not self.contrast.weights.any():
             return 0.0, 0.0
         found = self._estimate
-        below, above = (
-            self._errors_needed(boundary, self._labels_so_far, found.freedom) for boundary in self._boundaries
-        )
+        freedom = min(found.freedom, found.question_freedom) if self.over_questions else found.freedom
+        below, above = (self._errors_needed(boundary, self._labels_so_far, freedom) for boundary in self._boundaries)
         of_questions = np.sqrt(self.over_questions * found.question_variance)
 
         # Whatever the missing labels are, the difference on this sheet lies within certain bounds.

@@ -35,6 +35,7 @@ class Estimate(NamedTuple):
     label_variance: float  # because not every answer has a label
     question_variance: float  # because other questions could have been asked
     freedom: float
+    question_freedom: float
     noise: Array  # the variance of one label, for the candidate and for the baseline
 
 
@@ -62,7 +63,11 @@ def estimate(contrast: Contrast) -> Estimate:
 
     value = float(weights @ expected + contrast.constant)
     question_variance = _question_variance(contrast, expected) + variance * from_noise
-    return Estimate(value, float(label_variance), float(question_variance), freedom, noise)
+
+    # A few questions can agree by chance, so each system gets one more that is as noisy as a label.
+    questions = _question_count(contrast)
+    question_variance += variance * (weights @ weights) / questions
+    return Estimate(value, float(label_variance), float(question_variance), freedom, max(questions - 1, 1), noise)
 
 
 def _design(contrast: Contrast) -> tuple[Array, Array]:
@@ -107,6 +112,13 @@ def _noise(contrast: Contrast, squares: Array, parameters: float) -> tuple[float
     noise = (own_squares + POOLED_FREEDOM * pooled) / (freedom_of_each * counts + POOLED_FREEDOM)
     importance = contrast.total_by_stratum(contrast.weights * ~known) ** 2 / (counts + 1) + TINY
     return max(float(np.average(noise, weights=importance)), pooled), noise, freedom + 1
+
+
+def _question_count(contrast: Contrast) -> int:
+    """Count the questions of the system that has fewer."""
+    if contrast.is_paired:
+        return int(np.count_nonzero(contrast.question_weights))
+    return min(len(np.unique(contrast.questions[sign * contrast.weights > 0])) for sign in (-1, 1)) or 1
 
 
 def _question_variance(contrast: Contrast, expected: Array) -> float:
