@@ -28,6 +28,7 @@ LEFT_OUT = {
     "vaderSentiment": "vaderSentiment",
 }
 SHEET = ROOT / "tests" / "fixtures" / "audit-1" / "sheet.csv"
+DEMO = ROOT / "ddbias_llm" / "data" / "demo_judge.csv"
 CLEAN = ROOT / "tests" / "fixtures" / "format-3" / "clean.csv"
 
 # This hides those libraries from the import system. Each line of its input is a command.
@@ -72,6 +73,7 @@ def test_given_scores_and_served_models_need_none_of_it(tmp_path, host):  # noqa
         f"import '{ROOT / 'tests/fixtures/logs/inspect-wordy.eval'}' --output imported.parquet",
         f"label '{SHEET}' --system-column system -k 5 --output todo.xlsx",
         f"audit '{SHEET}' --system-column system --scale 1 5 --report audit.html",
+        f"compare '{DEMO}' --baseline Verbose --candidate Concise --scale 1 5 --markdown summary.md",
         f"fit {scored} --save fit",
         f"evaluate {scored} --report evaluation.html",
         f"predict --fitted fit --input '{CLEAN}' --score-column judge --output predicted.csv",

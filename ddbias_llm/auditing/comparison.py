@@ -1,12 +1,15 @@
 """`Comparison`, which says whether a candidate may replace a baseline."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.comparison import Evidence, compare
+from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.labelling.sampler import Queue
+from ddbias_llm.auditing.render.markdown import comparison_as_markdown
 from ddbias_llm.auditing.render.sentences import say
 from ddbias_llm.auditing.render.wording import wording_for
 from ddbias_llm.core.comparison import Decision
@@ -44,14 +47,20 @@ class Comparison:
     can_be_settled: bool
 
     def __init__(
-        self, evidence: Evidence, settings: Settings, baseline: Any, candidate: Any, margin: float | None
+        self,
+        evidence: Evidence,
+        settings: Settings,
+        baseline: Any,
+        candidate: Any,
+        margin: float | None,
+        notes: Sequence[Finding] = (),
     ) -> None:
         self._result, self._settings = compare(evidence, settings, baseline, candidate, margin), settings
         assert self._result.headline
         vars(self).update(self._result.attributes)
-        wording = wording_for(evidence.layout, evidence.label_range)
-        self.sentence = say(self._result.headline, wording)
-        self.notes = [say(note, wording) for note in self._result.notes]
+        self._wording = wording_for(evidence.layout, evidence.label_range)
+        self.sentence = say(self._result.headline, self._wording)
+        self.notes = [say(note, self._wording) for note in (*self._result.notes, *notes)]
 
     def to_label(self, k: int = 30) -> Indices:
         """Return the positions of `k` rows to label next: random differing answers, of the less certain system."""
@@ -63,6 +72,10 @@ class Comparison:
         """Return the attributes in JSON's types."""
         about = {"sentence": self.sentence, "notes": self.notes, "level": self._settings.level}
         return {**self._result.attributes, **about}
+
+    def to_markdown(self) -> str:
+        """Return a summary for a pull request."""
+        return comparison_as_markdown(self.to_dict(), self._wording)
 
     def __str__(self) -> str:
         return "\n".join([self.sentence, *self.notes])

@@ -9,6 +9,7 @@ import typer
 from ddbias_llm import __version__
 from ddbias_llm.cli import yelp
 from ddbias_llm.cli.audit import audit
+from ddbias_llm.cli.compare import compare
 from ddbias_llm.cli.demo import demo
 from ddbias_llm.cli.evaluate import evaluate
 from ddbias_llm.cli.fit import fit
@@ -22,6 +23,7 @@ from ddbias_llm.cli.suggest import suggest
 app: typer.Typer = new_app(help="Correct a language model's biased numeric predictions with a few labels you trust.")
 app.command()(demo)
 app.command()(audit)
+app.command()(compare)
 app.command()(label)
 app.command("import")(import_results)
 app.command()(predict)

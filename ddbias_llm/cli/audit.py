@@ -5,48 +5,32 @@ import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from ddbias_llm.cli.models import ModelOptions
 from ddbias_llm.cli.options import EncodingOptions, PromptOptions, with_groups
+from ddbias_llm.cli.sheet_options import AsJson, IntervalOptions, Names, SheetOptions
 from ddbias_llm.errors import InputError
-
-Names = list[str] | None
 
 
 @with_groups
 def audit(
     *,
     sheet: Annotated[Path, Argument(help="The judged rows, a few of them labelled.")],
-    score_column: Annotated[
-        Names, Option(help="The judge's scores, by default judge. Repeat for further judges.")
-    ] = None,
-    text_column: Annotated[Names, Option(help="The judged text, by default text. Twice for pairs.")] = None,
-    no_text: Annotated[bool, Option("--no-text", help="The scores or votes have no texts.")] = False,
-    system_column: Annotated[Names, Option(help="Which system wrote it. Twice for pairs.")] = None,
-    label_column: Annotated[Names, Option(help="The labels, by default label. Repeat for several raters.")] = None,
+    named: SheetOptions,
     criterion: Annotated[
         Names, Option(metavar="NAME=SCORE:LABEL", help="One of several criteria, with its two columns. Repeatable.")
     ] = None,
-    labels: Annotated[list[Path] | None, Option(help="A sheet from `ddbias label`, filled in. Repeatable.")] = None,
-    rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None,
-    context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None,
-    group: Annotated[str | None, Option(help="Column whose equal values mark related rows.")] = None,
     covariate: Annotated[Names, Option(help="A column by which the judge may be biased. Repeatable.")] = None,
     by: Annotated[str | None, Option(help="A column of slices, within each of which to rank too.")] = None,
     new: Annotated[Path | None, Option(help="A later sheet, to check for drift.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML page here.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON in place of text.")] = False,
+    as_json: AsJson = False,
     output: Annotated[Path | None, Option(help="Write the sheet with its corrected scores here.")] = None,
     save: Annotated[Path | None, Option(help="Save the fit in this folder, for `ddbias predict --fitted`.")] = None,
-    over: Annotated[
-        str, Option(help="questions: intervals allow for other questions like these. sheet: for these rows only.")
-    ] = "questions",
-    level: Annotated[float, Option(help="Of every interval.")] = 0.9,
-    seed: Annotated[int, Option(help="Of the draws behind the intervals.")] = 0,
-    score_pattern: Annotated[str | None, Option(help="A regular expression whose group is the score.")] = None,
+    intervals: IntervalOptions,
     encodings: EncodingOptions,
     prompt: PromptOptions,
     loading: ModelOptions,
@@ -63,9 +47,9 @@ def audit(
     from ddbias_llm.io.files import check_output
     from ddbias_llm.io.tables import check_writable, read_table, write_table
 
-    settings = Settings(level, seed, over)
+    settings, labels = Settings(**vars(intervals)), named.labels
     if criteria := parse_criteria(criterion or []):
-        _check_with_criteria(score_column, label_column, new, save)
+        _check_with_criteria(named.score_column, named.label_column, new, save)
     inputs = [sheet, new, *(labels or []), prompt.template_file, prompt.instruction_file]
     check_output(output, inputs)
     check_output(report, inputs)
@@ -74,18 +58,10 @@ def audit(
     encodings.warn_if_shared([sheet, new], labels or [])
     if save:
         saved.check_destination(save)
-    new_judge = partial(Judge, **loading.arguments(), **prompt.arguments(), seed=seed, score_pattern=score_pattern)
-    if no_text and text_column:
-        raise InputError("Give --text-column or --no-text, not both.")
-    shared: dict[str, Any] = {
-        "text": None if no_text else text_column or "text",
-        "system": system_column,
-        "context": context_column,
-        "group": group,
-        "covariates": covariate,
-        "rater": rater_column,
-        "by": by,
-    }
+    new_judge = partial(
+        Judge, **loading.arguments(), **prompt.arguments(), seed=settings.seed, score_pattern=named.score_pattern
+    )
+    shared = {**named.columns(), "covariates": covariate, "by": by}
 
     result: Audit | CriteriaAudit
     if criteria:
@@ -97,7 +73,7 @@ def audit(
         drift, save_report = None, result.save_report
     else:
         judge = new_judge()
-        columns = judge.columns(score=score_column, chosen_raters=label_column or [], **shared)
+        columns = judge.columns(score=named.score_column, chosen_raters=named.label_column or [], **shared)
         table = read_table(sheet, columns.needed(has_filled_sheets=bool(labels)), encodings.of_input)
         later = new and read_table(new, columns.unlabelled, encodings.of_input)
         check_writable(table.cells, output)

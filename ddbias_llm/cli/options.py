@@ -52,15 +52,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @dataclass
-class PromptOptions:
-    template: Annotated[
-        str | None, Option(help="Text with fields such as {text}; the number follows it. \\n is a newline.")
-    ] = None
-    template_file: Annotated[Path | None, Option(help="The template, from a UTF-8 file.")] = None
-    instruction: Annotated[
-        str | None, Option(help="In place of a template: a request, put through the model's chat template.")
-    ] = None
-    instruction_file: Annotated[Path | None, Option(help="The instruction, from a UTF-8 file.")] = None
+class ScaleOptions:
     scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers that the model may write.")] = None
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None
     label_range: Annotated[Ends, Option(metavar="LOW HIGH", help="The labels' range, if it is not the scale.")] = None
@@ -71,11 +63,28 @@ class PromptOptions:
     def arguments(self) -> dict[str, Any]:
         return {
             "choices": None if self.choices is None else parse_choices(self.choices),
-            "template": _text("template", self.template, self.template_file),
-            "instruction": _text("instruction", self.instruction, self.instruction_file),
             "scale": self.scale,
             "step": self.step,
             "label_range": self.label_range,
+        }
+
+
+@dataclass
+class PromptOptions(ScaleOptions):
+    template: Annotated[
+        str | None, Option(help="Text with fields such as {text}; the number follows it. \\n is a newline.")
+    ] = None
+    template_file: Annotated[Path | None, Option(help="The template, from a UTF-8 file.")] = None
+    instruction: Annotated[
+        str | None, Option(help="In place of a template: a request, put through the model's chat template.")
+    ] = None
+    instruction_file: Annotated[Path | None, Option(help="The instruction, from a UTF-8 file.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            **super().arguments(),
+            "template": _text("template", self.template, self.template_file),
+            "instruction": _text("instruction", self.instruction, self.instruction_file),
         }
 
 

@@ -3,8 +3,11 @@
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import typer
@@ -12,6 +15,7 @@ import typer
 from ddbias_llm.errors import InputError
 
 MOST_OF_A_KIND = 5
+MISTAKE = 2  # the exit status
 
 
 class _Warnings:
@@ -32,6 +36,20 @@ def new_app(**options: Any) -> typer.Typer:
     return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **options)
 
 
+@contextmanager
+def crashing_as_a_mistake() -> Iterator[None]:
+    """Keep a crash from exiting with 1, as Python would, in a command for which that status is an answer."""
+    try:
+        yield
+    except BrokenPipeError:
+        os._exit(MISTAKE)  # Any other way out would try the pipe again, and exit with another status.
+    except (InputError, OSError, MemoryError):
+        raise
+    except Exception:
+        traceback.print_exc()
+        sys.exit(MISTAKE)
+
+
 def run(app: typer.Typer) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -42,7 +60,7 @@ def run(app: typer.Typer) -> None:
         except (InputError, OSError) as error:
             named = isinstance(error, OSError) and error.filename
             print(f"Error: {error.filename}: {error.strerror}." if named else f"Error: {error}", file=sys.stderr)  # type: ignore[union-attr]
-            sys.exit(2)
+            sys.exit(MISTAKE)
         except MemoryError:
             print("Error: the memory ran out. Give fewer rows or columns, or use a larger machine.", file=sys.stderr)
-            sys.exit(2)
+            sys.exit(MISTAKE)

@@ -6,6 +6,7 @@ import pytest
 
 from ddbias_llm import audit
 from ddbias_llm.auditing.analyses.base import Settings
+from ddbias_llm.auditing.analyses.comparison import Evidence
 from ddbias_llm.auditing.arguments import as_table
 from ddbias_llm.auditing.comparison import Comparison
 from ddbias_llm.auditing.scoring import Judge
@@ -41,10 +42,13 @@ def judged():
     )
 
 
-def without_a_fit(table, text="text", score="judge", system="system", label=("strict", "lenient"), **options):
+def read(table, text="text", score="judge", system="system", label=("strict", "lenient"), **options):
     judge = Judge(None, **options)
     columns = judge.columns(text, score, system, "context", None, None, list(label))
-    evidence = judge.evidence(Sheet.of(as_table(table, []), columns, judge.label_reader))
+    return judge, Sheet.of(as_table(table, []), columns, judge.label_reader)
+
+
+def compared(evidence):
     return Comparison(evidence, Settings(0.9, 0), "old", "new", None)
 
 
@@ -72,19 +76,27 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("change", "options"), CASES.values(), ids=CASES)
-def test_it_gives_the_comparison_of_an_audit(change, options):
-    table = change(judged())
-    result = audit(table, **{"system": "system", "context": "context", "label": ["strict", "lenient"], **options})
-    expected, found = result.compare("old", "new"), without_a_fit(table, **options)
+def assert_same(found, expected):
     assert found.sentence == expected.sentence and found.to_label(10).tolist() == expected.to_label(10).tolist()
     for figure in ("difference", "lower", "upper", "judge_difference"):
         assert getattr(found, figure) == pytest.approx(getattr(expected, figure), abs=1e-6)
 
 
+def test_it_gives_the_comparison_of_an_audit():
+    result = audit(judged(), system="system", context="context", label=["strict", "lenient"], scale=(1, 5))
+    assert_same(compared(Judge.evidence(*read(judged(), scale=(1, 5)))), result.compare("old", "new"))
+
+
+@pytest.mark.parametrize(("change", "options"), CASES.values(), ids=CASES)
+def test_it_reads_the_scores_as_a_fit_does(change, options):
+    judge, sheet = read(change(judged()), **options)
+    found = compared(judge.evidence(sheet))
+    assert_same(found, compared(Evidence.of(judge.fit(sheet).score(sheet, level=None).rows)))
+
+
 def test_it_needs_no_labels():
     table = judged()
-    comparison = without_a_fit(table, label=[], scale=(1, 5))
+    comparison = compared(Judge.evidence(*read(table, label=[], scale=(1, 5))))
     means = table.groupby("system")["judge"].mean()
     assert comparison.decision == "undecided" and comparison.labelled == 0
     assert comparison.judge_difference == pytest.approx(means["new"] - means["old"])

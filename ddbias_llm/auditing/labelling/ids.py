@@ -49,6 +49,15 @@ class RowId(NamedTuple):
             _split(names, _NAME_DIGITS), int(texts, 16), int(row, 16), _split(systems, _SYSTEM_DIGITS), int(twins)
         )
 
+    @property
+    def was_unique(self) -> bool:
+        """Whether no other row had its texts when it was drawn."""
+        return self.twins == _NO_TWINS
+
+    @property
+    def was_unique_in_its_system(self) -> bool:
+        return self.twins != _IN_ITS_SYSTEM
+
     def __str__(self) -> str:
         names = "".join(f"{name:0{_NAME_DIGITS}x}" for name in self.names)
         systems = "".join(f"{system:0{_SYSTEM_DIGITS}x}" for system in self.systems)
@@ -59,6 +68,15 @@ class Found(NamedTuple):
     position: int
     shown: tuple[int, ...]  # the positions of the columns
     certain: bool  # else the row has the texts that were shown, and may be a twin of the one drawn
+
+
+class Twins(NamedTuple):
+    """The positions of the rows that show an id's texts."""
+
+    shown: tuple[int, ...]  # the positions of the columns
+    rows: list[int]
+    own: list[int]  # those of the systems for which the id was drawn
+    unchanged: int | None  # the one whose cells are all as they were
 
 
 def make_ids(sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str]) -> list[str]:
@@ -87,14 +105,42 @@ def make_ids(sheet: Table, positions: Indices, shown: Sequence[str], systems: Se
 def find_rows(sheet: Table, ids: Iterable[RowId]) -> dict[RowId, Found]:
     """Find each id's row. An id that no row fits is left out."""
     ids = list(dict.fromkeys(ids))
-    header_tags = _name_tags(sheet)
     found: dict[RowId, Found] = {}
-    for names in dict.fromkeys(row_id.names for row_id in ids):
-        # A header's tag is short, so several columns may have it, and each is tried.
-        for shown in product(*(np.flatnonzero(header_tags == name).tolist() for name in names)):
-            if left := [row_id for row_id in ids if row_id.names == names and row_id not in found]:
-                found |= _find_among_twins(sheet, left, shown, {row.position for row in found.values()})
+    for names, shown in _shown_columns(sheet, ids):
+        if left := [row_id for row_id in ids if row_id.names == names and row_id not in found]:
+            found |= _find_among_twins(sheet, left, shown, {row.position for row in found.values()})
     return found
+
+
+def find_twins(sheet: Table, ids: Sequence[RowId], systems: Sequence[str]) -> dict[RowId, Twins]:
+    """Find all the rows that show each id's texts, whichever system gave them. An id without any is left out."""
+    system_columns = [sheet.position(name) for name in systems]
+    found: dict[RowId, Twins] = {}
+    for names, shown in _shown_columns(sheet, ids):
+        left = [row_id for row_id in ids if row_id.names == names and row_id not in found]
+        positions, texts, cells = _rows_with_texts(sheet, left, shown)
+        twins_of = pd.Series(positions).groupby(texts).indices
+        left = [row_id for row_id in left if row_id.texts in twins_of]
+        unchanged = _find_unchanged(left, positions, texts, cells)
+        system_tags = _system_tags(texts, cells[:, system_columns]).tolist()
+        for row_id in left:
+            twins = twins_of[row_id.texts]
+            own = [twin for twin in twins if tuple(system_tags[twin]) == row_id.systems]
+            found[row_id] = Twins(shown, positions[twins].tolist(), positions[own].tolist(), unchanged.get(row_id))
+    return found
+
+
+def drawn_for(sheet: Table, ids: Sequence[RowId], systems: Sequence[str]) -> dict[RowId, set[str]]:
+    """Name the sheet's systems for which each id was drawn. An id tells this even when its row is gone."""
+    texts = np.array([row_id.texts for row_id in ids], np.uint64)
+    names: dict[RowId, set[str]] = {row_id: set() for row_id in ids}
+    for side, column in enumerate(systems):
+        distinct = sheet.column(column).str.strip().drop_duplicates()
+        tags = _system_tags(texts, _cell_hashes(distinct.to_frame()).T)
+        for row_id, tag_by_name in zip(ids, tags, strict=True):
+            if len(row_id.systems) == len(systems):
+                names[row_id].update(distinct[tag_by_name == row_id.systems[side]])
+    return names
 
 
 def text_hashes(shown: pd.DataFrame) -> Hashes:
@@ -103,17 +149,24 @@ def text_hashes(shown: pd.DataFrame) -> Hashes:
     return _tag(reduce(lambda earlier, column: _mix(earlier) + column, by_column), _TEXT_DIGITS)
 
 
-def _find_among_twins(sheet: Table, ids: list[RowId], shown: tuple[int, ...], taken: set[int]) -> dict[RowId, Found]:
-    """Find ids among the rows that have their texts in the `shown` columns. Other ids already lead to those `taken`."""
+def _shown_columns(sheet: Table, ids: Sequence[RowId]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Give the ids' tags of headers, each with the positions of columns. A tag is short, so several may have it."""
+    header_tags = _name_tags(sheet)
+    for names in dict.fromkeys(row_id.names for row_id in ids):
+        for shown in product(*(np.flatnonzero(header_tags == name).tolist() for name in names)):
+            yield names, shown
+
+
+def _rows_with_texts(sheet: Table, ids: list[RowId], shown: tuple[int, ...]) -> tuple[Indices, Hashes, Hashes]:
+    """Return the positions of the rows that show some id's texts, and the hashes of their texts and of their cells."""
     texts = text_hashes(sheet.cells.iloc[:, list(shown)])
     positions = np.flatnonzero(np.isin(texts, np.array([row_id.texts for row_id in ids], np.uint64)))
-    texts = texts[positions]
-    cells = _cell_hashes(sheet.cells.iloc[positions])
-    twins_of = pd.Series(positions).groupby(texts).indices
-    ids = [row_id for row_id in ids if row_id.texts in twins_of]
+    return positions, texts[positions], _cell_hashes(sheet.cells.iloc[positions])
 
-    # First look for rows whose cells are all as they were, though the sheet may have gained columns.
-    found: dict[RowId, Found] = {}
+
+def _find_unchanged(ids: list[RowId], positions: Indices, texts: Hashes, cells: Hashes) -> dict[RowId, int]:
+    """Find the rows whose cells are all as they were, though the sheet may have gained columns."""
+    found: dict[RowId, int] = {}
     for columns in _earlier_columns(cells.shape[1]):
         if len(found) == len(ids):
             break
@@ -121,9 +174,19 @@ def _find_among_twins(sheet: Table, ids: list[RowId], shown: tuple[int, ...], ta
         position_of = dict(zip(keys, positions.tolist(), strict=True))
         for row_id in ids:
             if row_id not in found and (row_id.texts, row_id.row) in position_of:
-                found[row_id] = Found(position_of[row_id.texts, row_id.row], shown, certain=True)
+                found[row_id] = position_of[row_id.texts, row_id.row]
+    return found
 
-    # Then settle for a row that has the same texts and the same systems.
+
+def _find_among_twins(sheet: Table, ids: list[RowId], shown: tuple[int, ...], taken: set[int]) -> dict[RowId, Found]:
+    """Find ids among the rows that have their texts in the `shown` columns. Other ids already lead to those `taken`."""
+    positions, texts, cells = _rows_with_texts(sheet, ids, shown)
+    twins_of = pd.Series(positions).groupby(texts).indices
+    ids = [row_id for row_id in ids if row_id.texts in twins_of]
+    unchanged = _find_unchanged(ids, positions, texts, cells)
+    found = {row_id: Found(position, shown, certain=True) for row_id, position in unchanged.items()}
+
+    # The other ids settle for a row that has the same texts and the same systems.
     taken = taken | {row.position for row in found.values()}
     cell_tags = _system_tags(texts, cells)
     for row_id in [row_id for row_id in ids if row_id not in found]:

@@ -7,6 +7,7 @@ from ddbias_llm.auditing.render.sentences import (  # noqa: F401
     comparison,
     correction,
     drift,
+    earlier_labels,
     judges,
     ranking,
     raters,
