@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL
+from ddbias_llm.auditing.labelling.label_file import is_label_file
+from ddbias_llm.auditing.labelling.label_table import read_label_table
 from ddbias_llm.data.rows import as_items
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table, read_table
@@ -55,20 +57,22 @@ def as_table(source: Any, columns: Sequence[str]) -> Table:
 
 
 def as_filled_sheets(labels: Any, encoding: str = "utf-8") -> list[Table]:
-    """Read blind sheets that were filled in, from a path, a DataFrame or a list of those. A file counts once."""
+    """Read filled blind sheets and the labelling page's files: a path, a DataFrame or a list. A file counts once."""
     if labels is None:
         return []
-    sheets: dict[Path | int, Table] = {}
+    sheets: dict[Path | int, Table | None] = {}
     for number, source in enumerate(labels if isinstance(labels, list | tuple) else [labels]):
         if isinstance(source, str | os.PathLike):
             path = Path(source).expanduser()
             if path.resolve() not in sheets:
-                sheets[path.resolve()] = read_table(path, [ID], encoding)
+                sheets[path.resolve()] = (
+                    read_label_table(path) if is_label_file(path) else read_table(path, [ID], encoding)
+                )
         elif isinstance(source, pd.DataFrame):
             sheets[id(source)] = TypedTable(Path(f"labels[{number}]"), source.reset_index(drop=True))
         else:
             raise InputError("labels takes filled blind sheets, as paths or DataFrames; label names a column.")
-    return list(sheets.values())
+    return [sheet for sheet in sheets.values() if sheet is not None]
 
 
 def _as_frame(source: Any) -> pd.DataFrame:

@@ -9,6 +9,7 @@ import pandas as pd
 from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, shown_header
 from ddbias_llm.auditing.labelling.given import GivenLabels, has_names, split_by_person
 from ddbias_llm.auditing.labelling.ids import Found, RowId, find_rows, text_hashes
+from ddbias_llm.auditing.labelling.label_table import RATER, LabelTable
 from ddbias_llm.auditing.labelling.rater_columns import find_raters
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError, warn
@@ -27,13 +28,20 @@ def join_labels(
     joined: list[GivenLabels] = []
     for filled, ids in zip(filled_sheets, ids_by_file, strict=True):
         rows = {number: found[row_id] for number, row_id in ids.items() if row_id in found}
-        names = filled.column(rater_column) if rater_column and has_names(filled, rater_column) else None
+        names = _rater_names(filled, rater_column)
         for column, labels in _labels_by_column(sheet, filled, rows, chosen_raters, names).items():
             positions = np.array([rows[number].position for number in labels.index], dtype=int)
             given = GivenLabels(filled.path, str(column).strip(), labels, positions)
             by_rater = [given] if names is None else split_by_person(given, names[labels.index])
             joined += map(_once_for_each_row, by_rater)
     return joined
+
+
+def _rater_names(filled: Table, rater_column: str | None) -> pd.Series | None:
+    """Return who gave each label, if the file says so. The labelling page's always does."""
+    if isinstance(filled, LabelTable):
+        return filled.column(RATER)
+    return filled.column(rater_column) if rater_column and has_names(filled, rater_column) else None
 
 
 def _labels_by_column(
