@@ -158,6 +158,26 @@ def test_a_name_whose_answers_have_changed_is_another_system(compare):
     assert has_estimate(compare("2.csv", *PAIR, "--labels", "all.jsonl"))
 
 
+def test_a_promoted_candidate_takes_its_labels_along(compare):
+    promoted = answers("v2", 3, 2)
+    labelled("labels.csv", week("1.csv", answers("v1", 3, 1), promoted), 40)
+    week("2.csv", promoted.assign(system="v1"), answers("v2", 3, 3, promoted, range(20)))
+    compare("2.csv", *PAIR, "--labels", "labels.csv", "--todo", "todo.csv", "-k", 10)
+    assert fill("todo.csv")["text"].str.startswith("Answer 3.").all()
+
+
+def test_a_candidate_that_undoes_a_change_is_not_the_system_before_it(compare):
+    """It has every answer that was labelled for v0, and bad ones to the questions on which v0 and v1 agreed."""
+    before = answers("v0", 4, 1)
+    baseline = answers("v1", 3, 2, before, range(30, QUESTIONS))
+    week("1.csv", before, baseline)
+    compare("1.csv", "--baseline", "v0", "--candidate", "v1", "--todo", "labels.csv", "-k", 20)
+    fill("labels.csv")
+    week("2.csv", baseline, answers("v2", 1.5, 3, before, range(30)))
+    result = compare("2.csv", *PAIR, "--labels", "labels.csv")
+    assert result["labelled"] == 20 and not has_estimate(result)
+
+
 def test_equal_answers_without_a_context_are_not_merged(compare):
     def sheet(path, names, seed):
         rows = pd.DataFrame({"system": names * 20, "text": "Yes, worth 4"})

@@ -35,7 +35,7 @@ class _Match(NamedTuple):
     """The rows of the stacked table that have an id's answer to its question."""
 
     rows: list[int]
-    is_own: bool  # whether they are of the system for which the id was drawn
+    own: list[int]  # those of the system for which the id was drawn
     shown: tuple[str, ...]  # the headers of the columns that the rater saw
 
 
@@ -45,7 +45,12 @@ class _Place(NamedTuple):
 
 
 def join_earlier_labels(
-    sources: Sequence[Table], stacked: Table, columns: SheetColumns, filled_sheets: Sequence[Table]
+    sources: Sequence[Table],
+    stacked: Table,
+    columns: SheetColumns,
+    filled_sheets: Sequence[Table],
+    baseline: str,
+    candidate: str,
 ) -> Joined:
     """Lead each label to its row of the `stacked` sources, or to a copy of it."""
     finder = _Finder(sources, stacked, columns, filled_sheets)
@@ -56,7 +61,7 @@ def join_earlier_labels(
         matches = finder.matches(list(ids))
         is_labelled = _is_labelled(filled, columns, matches)
         labelled_ids = ids[is_labelled[ids.index]]
-        drawn_rows = finder.drawn_rows(filled, ids, matches)
+        drawn_rows = finder.drawn_rows(filled, ids, matches, baseline, candidate)
         places = {}
         for row_id in dict.fromkeys(labelled_ids):
             if row_id in drawn_rows:
@@ -87,7 +92,7 @@ class _Finder:
         self._sources, self._stacked, self._columns = sources, stacked, columns
         self._starts = np.cumsum([0, *(len(source.cells) for source in sources)]).tolist()
         self._twins = [find_twins(source, ids, columns.systems) for source in sources]
-        self._systems = np.column_stack([stacked.column(name) for name in columns.systems])
+        self._systems = np.column_stack([stacked.column(name).str.strip() for name in columns.systems])
         names = [drawn_for(source, ids, columns.systems) for source in sources]
         self._drawn_for = {row_id: set().union(*(found[row_id] for found in names)) or {UNKNOWN} for row_id in ids}
 
@@ -97,60 +102,89 @@ class _Finder:
             {row_id: match for row_id in ids if row_id in twins and (match := self._match(source, row_id))}
             for source, twins in enumerate(self._twins)
         ]
-        by_source.sort(key=lambda matches: sum(match.is_own for match in matches.values()), reverse=True)
+        by_source.sort(key=lambda matches: sum(bool(match.own) for match in matches.values()), reverse=True)
         best = {}
         for row_id in ids:
-            found = [matches[row_id] for matches in by_source if row_id in matches]
-            if own := [match for match in found if match.is_own]:
-                best[row_id] = own[0]
-            elif found:
-                best[row_id] = found[0]._replace(rows=[row for match in found for row in match.rows])
+            if found := [matches[row_id] for matches in by_source if row_id in matches]:
+                own = next((match.own for match in found if match.own), [])
+                best[row_id] = _Match([row for match in found for row in match.rows], own, found[0].shown)
         return best
 
-    def drawn_rows(self, filled: Table, ids: pd.Series, matches: Mapping[RowId, _Match]) -> dict[RowId, int]:
-        """Return the row of each id that is a random draw of its system's answers as they are now.
+    def drawn_rows(
+        self, filled: Table, ids: pd.Series, matches: Mapping[RowId, _Match], baseline: str, candidate: str
+    ) -> dict[RowId, int]:
+        """Return the row of each id that is a random draw of some system's answers as they are now.
 
-        That is so unless the file shows that the system's answers have changed. If a name is unknown and none of its
-        answers has changed, it was only renamed. A JSON Lines file grows week by week, so a change that it shows says
-        nothing against the labels that follow.
+        It is one of its own system's, unless the file shows that their answers have changed. It is one of the
+        baseline's if that has all the answers drawn under its name, as when a candidate has been promoted.
         """
-        is_in_order = format_of(filled.path) in JSON
         is_still_asked = self._is_still_asked(filled)
-        changed_at = {}
-        for number, row_id in ids.items():
-            match, names = matches.get(row_id), self._drawn_for[row_id]
-            is_intact = match is not None and (match.is_own or UNKNOWN in names)
-            if not is_intact and is_still_asked[number]:
-                changed_at |= dict.fromkeys(names, number if is_in_order else np.inf)
+        telling_ids = ids[[row_id in matches or is_still_asked[number] for number, row_id in ids.items()]]
+        changed_at = self._changes(filled, telling_ids, matches)
+        of_baseline = {row_id: self._rows_of(baseline, match.rows) for row_id, match in matches.items()}
+        not_promoted = {
+            name for row_id in telling_ids if not of_baseline.get(row_id) for name in self._drawn_for[row_id]
+        }
+        renamed = self._renamed(matches, candidate)
 
         rows: dict[RowId, int] = {}
         taken: set[int] = set()
         for number, row_id in ids.items():
-            match, names = matches.get(row_id), self._drawn_for[row_id]
-            if match is None or row_id in rows:
+            if row_id not in matches or row_id in rows:
                 continue
-            is_outdated = any(number <= changed_at.get(name, -np.inf) for name in names)
-            is_renamed = UNKNOWN in names and len({tuple(systems) for systems in self._systems[match.rows]}) == 1
-            free = [row for row in match.rows if row not in taken]
-            if free and not is_outdated and (match.is_own or is_renamed):
+            names = self._drawn_for[row_id]
+            if all(number > changed_at.get(name, -np.inf) for name in names):
+                choices = matches[row_id].own or renamed.get(row_id, [])
+            else:
+                choices = [] if names & not_promoted else of_baseline[row_id]
+            if free := [row for row in choices if row not in taken]:
                 rows[row_id] = free[0]
                 taken.add(free[0])
         return rows
 
+    def _changes(self, filled: Table, ids: pd.Series, matches: Mapping[RowId, _Match]) -> dict[str | None, float]:
+        """For each name whose answers have changed, return the last of the file's rows that this makes outdated.
+
+        A JSON Lines file grows week by week, so a change says nothing against the labels that follow it there.
+        """
+        is_in_order = format_of(filled.path) in JSON
+        changed_at: dict[str | None, float] = {}
+        for number, row_id in ids.items():
+            match, names = matches.get(row_id), self._drawn_for[row_id]
+            if match is None or not (match.own or UNKNOWN in names):
+                changed_at |= dict.fromkeys(names, number if is_in_order else np.inf)
+        return changed_at
+
+    def _renamed(self, matches: Mapping[RowId, _Match], candidate: str) -> dict[RowId, list[int]]:
+        """Return the rows of the ids whose names are unknown, where just one system has their answers.
+
+        A candidate that undoes an earlier change has all the answers that were drawn for the system before it, and
+        may be worse elsewhere. So it counts as renamed only if the file's other systems have been renamed too.
+        """
+        systems = {row_id: {tuple(names) for names in self._systems[match.rows]} for row_id, match in matches.items()}
+        renamed = [row_id for row_id in matches if UNKNOWN in self._drawn_for[row_id] and len(systems[row_id]) == 1]
+        new_names = {name for row_id in renamed for names in systems[row_id] for name in names}
+        are_all_renamed = len(new_names) > 1 and all(UNKNOWN in self._drawn_for[row_id] for row_id in matches)
+        return {
+            row_id: matches[row_id].rows
+            for row_id in renamed
+            if are_all_renamed or not self._rows_of(candidate, matches[row_id].rows)
+        }
+
+    def _rows_of(self, system: str, rows: Sequence[int]) -> list[int]:
+        return [row for row in rows if self._systems[row].tolist() == [system]]
+
     def _match(self, source: int, row_id: RowId) -> _Match | None:
         table, twins = self._sources[source], self._twins[source][row_id]
-        if twins.unchanged is not None:
-            rows, is_own = [twins.unchanged], True
-        elif self._shows_question(table, twins):
-            rows, is_own = twins.own or twins.rows, bool(twins.own)
-        elif len(twins.own) == 1 and row_id.was_unique_in_its_system:
-            rows, is_own = twins.own, True
-        elif len(twins.rows) == 1 and row_id.was_unique:
-            rows, is_own = twins.rows, False
+        own = twins.own if twins.unchanged is None else [twins.unchanged]
+        if self._shows_question(table, twins) or (len(twins.rows) == 1 and row_id.was_unique):
+            rows = twins.rows
+        elif twins.unchanged is not None or (len(own) == 1 and row_id.was_unique_in_its_system):
+            rows = own
         else:
             return None  # Without its question, an answer such as "Yes" may be any of several.
-        shown = tuple(table.cells.columns[column] for column in twins.shown)
-        return _Match([self._starts[source] + row for row in rows], is_own, shown)
+        start, shown = self._starts[source], tuple(table.cells.columns[column] for column in twins.shown)
+        return _Match([start + row for row in rows], [start + row for row in own], shown)
 
     def _shows_question(self, table: Table, twins: Twins) -> bool:
         context = self._columns.context

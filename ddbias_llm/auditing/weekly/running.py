@@ -42,8 +42,9 @@ class ComparedFiles:
         for name in (*columns.chosen_raters, *filter(None, [columns.rater])):
             if not any(file.has(name) for file in files):
                 raise no_such_column(files[0], files[1:], name)
-        stacked = stack(sources, columns, compared=[baseline.strip(), candidate.strip()])
-        joined = join_earlier_labels(sources, stacked, columns, filled_sheets)
+        baseline, candidate = baseline.strip(), candidate.strip()
+        stacked = stack(sources, columns, compared=[baseline, candidate])
+        joined = join_earlier_labels(sources, stacked, columns, filled_sheets, baseline, candidate)
         sheet = Sheet.of(joined.table, columns, judge.label_reader, joined.filled_sheets)
         evidence = judge.evidence(sheet)
         comparison = Comparison(evidence, settings, baseline, candidate, margin, joined.notes)
