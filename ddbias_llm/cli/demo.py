@@ -5,32 +5,53 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option
 
+from ddbias_llm.cli.label_page import MAX_PORT, PageOptions, label_on_a_page
+from ddbias_llm.cli.label_request import LabelRequest
+from ddbias_llm.cli.options import EncodingOptions
 from ddbias_llm.errors import require
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "Rate this restaurant review from 1 to 5 stars."
 REVIEWS = Path(__file__).parents[1] / "data" / "demo_reviews.csv"
 JUDGED = REVIEWS.with_name("demo_judge.csv")
+RUBRIC = REVIEWS.with_name("demo_rubric.txt")
+LABELS = Path("ddbias-labels.jsonl")
+ROWS_TO_LABEL = 20
 
 
 def demo(
     context: Context,
-    which: Annotated[Literal["reviews", "judge"], Argument(help="The demo to run.")] = "reviews",
+    which: Annotated[Literal["reviews", "judge", "label"], Argument(help="The demo to run.")] = "reviews",
     report: Annotated[
         Path,
         Option(
             help="Where the HTML report goes, by default ddbias-demo.html or ddbias-judge.html.", show_default=False
         ),
     ] = Path("ddbias-demo.html"),
+    port: Annotated[int, Option(min=0, max=MAX_PORT, help="Of `demo label`. By default any free one.")] = 0,
 ) -> None:
-    """Correct a small model's star ratings of bundled reviews. `demo judge` audits a judge, with no download."""
+    """Correct a small model's star ratings of bundled reviews.
+
+    `demo judge` audits a judge, and `demo label` opens the labelling page. Those two download nothing.
+    """
     from ddbias_llm.io.files import check_output
 
+    if which == "label":
+        return _label(port)
     source = context.get_parameter_source("report")
     if which == "judge" and source and source.name == "DEFAULT":
         report = Path("ddbias-judge.html")
     check_output(report, [REVIEWS, JUDGED])
     {"reviews": _reviews, "judge": _judge}[which](report)
+
+
+def _label(port: int) -> None:
+    from ddbias_llm.auditing.labelling.draw import DrawColumns
+
+    print("The questions and answers are model-written, so this shows the workflow and is no benchmark.")
+    columns = DrawColumns(texts=["text"], context="question", systems=["system"], chosen_raters=[])
+    request = LabelRequest(JUDGED, LABELS, [], columns, (1, 5), None, None, 0, EncodingOptions())
+    label_on_a_page(request, PageOptions(page=True, rubric=RUBRIC, port=port), ROWS_TO_LABEL)
 
 
 def _judge(report: Path) -> None:

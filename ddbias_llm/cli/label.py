@@ -1,14 +1,15 @@
 """`ddbias label`"""
 
-import shlex
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from ddbias_llm.cli.label_page import PageOptions, label_for_a_decision, label_on_a_page
+from ddbias_llm.cli.label_request import LabelRequest
 from ddbias_llm.cli.options import EncodingOptions, Ends, Output, parse_choices, with_groups
+from ddbias_llm.errors import InputError
 
 Names = list[str] | None
 
@@ -16,6 +17,7 @@ Names = list[str] | None
 @with_groups
 def label(
     *,
+    context: Context,
     sheet: Annotated[Path, Argument(help="The judged rows.")],
     k: Annotated[int, Option("-k", min=1, help="How many rows to draw.")] = 60,
     output: Output = None,
@@ -32,12 +34,13 @@ def label(
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None,
     choices: Annotated[str | None, Option(help="In place of a scale, words: no,yes or poor=1,fair=2.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the draw.")] = 0,
+    page: PageOptions,
     encodings: EncodingOptions,
 ) -> None:
-    """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems."""
+    """Draw rows for people to label, in a shuffled sheet or on a web page, without the scores and the systems."""
     from ddbias_llm.auditing.arguments import as_filled_sheets
     from ddbias_llm.auditing.labelling.blind_sheet import check_unfilled, write_blind_sheet
-    from ddbias_llm.auditing.labelling.criterion import FLAG, flag_values, parse_criteria
+    from ddbias_llm.auditing.labelling.criterion import parse_criteria
     from ddbias_llm.auditing.labelling.draw import DrawColumns, draw_from_table
     from ddbias_llm.auditing.labelling.drop_down import asked_options, used_options
     from ddbias_llm.io.files import check_output
@@ -49,6 +52,16 @@ def label(
         text_column or ["text"], context_column, system_column or [], label_column or [], rater_column, criteria
     )
     options = asked_options(scale, step, None if choices is None else parse_choices(choices))
+    request = LabelRequest(sheet, output, rounds, columns, scale, step, choices, seed, encodings)
+    page.check()
+    if page.baseline is not None:
+        source = context.get_parameter_source("k")
+        if source and source.name != "DEFAULT":
+            raise InputError("With --baseline, the page goes on until it can decide, so leave out -k.")
+        return label_for_a_decision(request, page)
+    if page.page:
+        return label_on_a_page(request, page, k)
+
     check_output(output, [sheet, *rounds])
     check_unfilled(output)
     encodings.warn_if_shared([sheet], rounds)
@@ -57,23 +70,9 @@ def label(
     draw = draw_from_table(table, columns, as_filled_sheets(rounds, encodings.of_clean), k, seed)
     write_blind_sheet(draw.sheet, output, options or used_options(draw.known_labels), list(columns.asked))
 
-    flags: dict[str, Sequence[object]] = {
-        "--labels": [*rounds, output if output and str(output) != "-" else "FILLED"],
-        "--text-column": text_column or [],
-        "--context-column": [draw.context] if draw.context else [],
-        "--system-column": columns.systems,
-        "--label-column": columns.chosen_raters,
-        FLAG: flag_values(criteria),
-        "--rater-column": [rater_column] if rater_column else [],
-        "--input-encoding": [encodings.of_input] if encodings.of_input != "utf-8" else [],
-        "--choices": [choices] if choices else [],
-    }
-    given = shlex.join([str(sheet), *(str(part) for flag in flags for value in flags[flag] for part in (flag, value))])
-    ends = "" if choices else f" --scale {scale[0]:.12g} {scale[1]:.12g}" if scale else " --scale LOW HIGH"
-    score = "" if criteria else " --score-column JUDGE"
     asked = f"column{'s' * (len(columns.asked) > 1)} {', '.join(map(repr, columns.asked))}"
     print(
         f"Drew {len(draw.sheet):,} of {len(table.cells):,} rows. Fill in the {asked} from the top, keep the "
-        f"ids, and then run:\n  ddbias audit {given}{ends}{score}",
+        f"ids, and then run:\n  {request.audit_command(draw.context)}",
         file=sys.stderr,
     )

@@ -20,7 +20,7 @@ from ddbias_llm.auditing.labelling.blind_sheet import LABEL, blind_sheet
 from ddbias_llm.auditing.labelling.criterion import CriteriaArgument, Criterion, as_criteria, check_filled, sheets_about
 from ddbias_llm.auditing.labelling.given import GivenLabels
 from ddbias_llm.auditing.labelling.known import gather_labels, no_such_column
-from ddbias_llm.auditing.labelling.sampler import queue_evenly
+from ddbias_llm.auditing.labelling.sampler import Queue, queue_evenly
 from ddbias_llm.auditing.systems import read_systems, strata_of
 from ddbias_llm.core.learner import Flags
 from ddbias_llm.errors import InputError
@@ -110,7 +110,20 @@ class Draw(NamedTuple):
     known_labels: list[pd.Series]  # each rater's so far
 
 
+class Unlabelled(NamedTuple):
+    queue: Queue
+    context: str | None  # the column to show as that
+    known_labels: list[pd.Series]  # each rater's so far
+
+
 def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], k: int, seed: int) -> Draw:
+    queue, context, known_labels = queue_unlabelled(table, columns, filled_sheets, seed)
+    shown = [*filter(None, [context]), *columns.texts]
+    return Draw(blind_sheet(table, queue.draw(k), shown, columns.systems, list(columns.asked)), context, known_labels)
+
+
+def queue_unlabelled(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], seed: int) -> Unlabelled:
+    """Check the columns, and queue the rows that still lack a label."""
     raters = [name for chosen in columns.asked.values() for name in chosen or [LABEL] if table.has(name)]
     named = [table.position(name) for name in (*columns.unlabelled, *raters)]
     if len(set(named)) < len(named):
@@ -131,8 +144,7 @@ def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[
     queue = queue_evenly(strata, is_labelled, seed)
     if not len(queue.rows):
         raise InputError(f"{table.path} has no answer without a label, so there is nothing to draw.")
-    shown = [*filter(None, [context]), *columns.texts]
-    return Draw(blind_sheet(table, queue.draw(k), shown, columns.systems, list(columns.asked)), context, known_labels)
+    return Unlabelled(queue, context, known_labels)
 
 
 def _given_labels(

@@ -1,0 +1,1 @@
+"""The web page on which people label rows, one at a time."""

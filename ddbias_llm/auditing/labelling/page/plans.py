@@ -1,0 +1,103 @@
+"""Which rows the page hands out, and when the work is done. A new way to choose them is a subclass of `Plan`."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from ddbias_llm.auditing.comparison import Comparison
+from ddbias_llm.auditing.labelling.label_file import Entry
+from ddbias_llm.core.comparison.boundary import LOOK_EVERY
+from ddbias_llm.errors import first_line, warn
+
+BATCHES_IN_ORDER = 3  # of `LOOK_EVERY` rows each, which is more than raters take before the next look has ended
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is to be done, as last seen. It holds nothing of who leads."""
+
+    rows: Sequence[int]  # positions, in the order in which to hand them out; some may be done by now
+    goal: int | None = None  # about how many labelled rows will bring a decision, where one is sought
+    is_settled: bool = False
+
+
+class Plan:
+    """The rows of one draw, which the labels do not change."""
+
+    def __init__(self, rows: Sequence[int]) -> None:
+        self.outlook = Outlook(rows)
+
+    def start(self, labelled: Sequence[Entry]) -> None:
+        """Take in the labels that the file has already, the oldest first."""
+
+    def update(self, labelled: Sequence[Entry]) -> None:
+        """Take in all the labels after one more answer. A rater is waiting, so this must return at once."""
+
+    def finish(self) -> None:
+        """Wait for any work in the background."""
+
+
+class UntilSettled(Plan):
+    """The rows that bear on a comparison, until that is decided.
+
+    Its error rates allow for a look after every `LOOK_EVERY` labelled rows, so only such a look can end the work.
+    """
+
+    def __init__(self, compare: Callable[[Sequence[Entry]], Comparison]) -> None:
+        super().__init__([])
+        self._compare = compare
+        self._worker = ThreadPoolExecutor(1)
+        self._latest: Sequence[Entry] = []
+        self._seen: Sequence[Entry] = []
+
+    def start(self, labelled: Sequence[Entry]) -> None:
+        self._look(labelled)
+
+    def update(self, labelled: Sequence[Entry]) -> None:
+        self._latest = labelled
+        self._worker.submit(self._look_if_due)
+
+    def finish(self) -> None:
+        self._worker.submit(lambda: None).result()
+
+    def _look_if_due(self) -> None:
+        labelled = self._latest
+        has_new_batch = _rows_in_whole_batches(labelled) != _rows_in_whole_batches(self._seen)
+        may_be_unsettled = self.outlook.is_settled and labelled is not self._seen
+        if not (has_new_batch or may_be_unsettled):
+            return
+        try:
+            self._look(labelled)
+        except (
+            Exception
+        ) as error:  # It would otherwise vanish in the worker, and the raters would never be told to stop.
+            warn(f"The comparison failed, so the page goes on with the rows that it has: {first_line(error)}")
+
+    def _look(self, labelled: Sequence[Entry]) -> None:
+        self._seen = labelled
+        count = _rows_in_whole_batches(labelled)
+        counted_ids = set(_row_ids(labelled)[:count])
+        counted = [entry for entry in labelled if entry.id in counted_ids]
+        comparison = self._compare(counted)
+        outlook = Outlook(_rows_to_label(comparison), goal=count + comparison.labels_needed)
+        if comparison.decision != "undecided":
+            # `ddbias compare` will also read the labels that have come since, and those can undo a close decision.
+            with_all = comparison if len(counted) == len(labelled) else self._compare(labelled)
+            outlook = replace(outlook, is_settled=with_all.decision == comparison.decision)
+        self.outlook = outlook
+
+
+def _row_ids(labelled: Sequence[Entry]) -> list[str]:
+    return list(dict.fromkeys(entry.id for entry in labelled))
+
+
+def _rows_in_whole_batches(labelled: Sequence[Entry]) -> int:
+    return len(_row_ids(labelled)) // LOOK_EVERY * LOOK_EVERY
+
+
+def _rows_to_label(comparison: Comparison) -> list[int]:
+    """Put the most useful rows first, batch by batch, since `to_label` shuffles what it gives."""
+    left = comparison.differing - comparison.labelled
+    sizes = [size for size in range(LOOK_EVERY, (BATCHES_IN_ORDER + 1) * LOOK_EVERY, LOOK_EVERY) if size < left]
+    draws = (comparison.to_label(size).tolist() for size in [*sizes, left] if size)
+    return list(dict.fromkeys(position for draw in draws for position in draw))
