@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import draw_labels
+from ddbias_llm.auditing.labelling.label_file import Entry
 
 ROOT = Path(__file__).parents[2]
 LOGS = ROOT / "tests" / "fixtures" / "logs"
@@ -151,10 +153,14 @@ def test_a_name_whose_answers_have_changed_is_another_system(compare):
     result = compare("2.csv", *PAIR, "--labels", "labels.csv")
     assert result["labelled"] > 23 and not has_estimate(result)
 
-    # In one growing file, the labels that follow are this week's.
+    # In the page's file the later labels are this week's, wherever a merge has put their lines.
     compare("2.csv", *PAIR, "--labels", "labels.csv", "--todo", "more.csv", "-k", 10)
     both = pd.concat([pd.read_csv("labels.csv"), fill("more.csv")])
-    both.to_json("all.jsonl", orient="records", lines=True)
+    entries = [
+        Entry(row.id, "first", datetime.fromtimestamp(turn, UTC), {"label": row.label})
+        for turn, row in enumerate(both.itertuples())
+    ]
+    Path("all.jsonl").write_text("".join(f"{entry.as_json()}\n" for entry in reversed(entries)))
     assert has_estimate(compare("2.csv", *PAIR, "--labels", "all.jsonl"))
 
 

@@ -16,10 +16,10 @@ from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.labelling.blind_sheet import ID, shown_header
 from ddbias_llm.auditing.labelling.ids import RowId, Twins, drawn_for, find_twins, make_ids, text_hashes
+from ddbias_llm.auditing.labelling.label_table import RATER, LabelTable
 from ddbias_llm.auditing.labelling.rater_columns import find_raters
 from ddbias_llm.io.tables import Table
 from ddbias_llm.io.tables.header import header_key
-from ddbias_llm.io.tables.names import JSON, format_of
 
 EARLIER = "(earlier systems)"
 UNKNOWN = None  # stands for the system of an id that has none of today's names
@@ -118,8 +118,9 @@ class _Finder:
         It is one of its own system's, unless the file shows that their answers have changed. It is one of the
         baseline's if that has all the answers drawn under its name, as when a candidate has been promoted.
         """
-        is_still_asked = self._is_still_asked(filled)
-        telling_ids = ids[[row_id in matches or is_still_asked[number] for number, row_id in ids.items()]]
+        is_still_asked = self._is_still_asked(filled)[ids.index].to_numpy()
+        ids = ids.reset_index(drop=True)  # From here on they are numbered in their order, and not by their lines.
+        telling_ids = ids[is_still_asked | np.array([row_id in matches for row_id in ids], bool)]
         changed_at = self._changes(filled, telling_ids, matches)
         of_baseline = {row_id: self._rows_of(baseline, match.rows) for row_id, match in matches.items()}
         not_promoted = {
@@ -145,9 +146,9 @@ class _Finder:
     def _changes(self, filled: Table, ids: pd.Series, matches: Mapping[RowId, _Match]) -> dict[str | None, float]:
         """For each name whose answers have changed, return the last of the file's rows that this makes outdated.
 
-        A JSON Lines file grows week by week, so a change says nothing against the labels that follow it there.
+        The labelling page's file grows week by week, so a change says nothing against its later labels.
         """
-        is_in_order = format_of(filled.path) in JSON
+        is_in_order = isinstance(filled, LabelTable)
         changed_at: dict[str | None, float] = {}
         for number, row_id in ids.items():
             match, names = matches.get(row_id), self._drawn_for[row_id]
@@ -211,7 +212,8 @@ def _ids(filled: Table) -> pd.Series:
 def _is_labelled(filled: Table, columns: SheetColumns, matches: Mapping[RowId, _Match]) -> pd.Series:
     """Mark the rows that have a label from any rater."""
     shown = {*columns.unlabelled, *(header for match in matches.values() for header in match.shown)}
-    other_headers = [*map(shown_header, shown), *filter(None, [columns.rater])]
+    rater = RATER if isinstance(filled, LabelTable) else columns.rater
+    other_headers = [*map(shown_header, shown), *filter(None, [rater])]
     chosen = [name for name in columns.chosen_raters if filled.has(name) and filled.filled(name).any()]
     is_labelled = pd.Series(False, filled.cells.index)
     for name in chosen or find_raters(filled, other_headers):
