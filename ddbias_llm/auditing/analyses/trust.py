@@ -14,6 +14,7 @@ from ddbias_llm.core.learner import Array, Indices
 MIN_LABELS = 8  # to say anything
 MIN_SHARED_ROWS = 5  # with several ratings, to compare the judge with the raters
 NEAR = 0.125  # of the range. A score so near its label agrees with it; that is half a point from 1 to 5.
+VOTES = (0, 0.5, 1)  # for the first answer, for a tie, and for the second
 ROUNDING = 1e-9
 LEAST_USEFUL_MULTIPLIER = 1.2
 # Where more than this share of the rows are labelled, the scores' worth is given for a smaller share.
@@ -45,6 +46,8 @@ def _agreement(rows: ScoredRows, scores: Array, scorecard: Scorecard) -> Finding
     span, has_score = np.ptp(rows.label_range), np.isfinite(scores)
     is_near = np.abs(scores - compared.labels) <= (NEAR + ROUNDING) * span
     share = np.average(is_near[has_score], weights=compared.sample.weights[has_score])
+    if rows.layout.has_position and np.isin(rows.as_shares(scores[has_score]), VOTES).all():
+        return Finding.of("agrees on pairs", accuracy=share)
     return Finding.of("agrees on a scale", share=share, within=NEAR * span, error=measures["error"].value)
 
 
