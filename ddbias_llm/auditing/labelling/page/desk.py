@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from ddbias_llm.auditing.labelling.page.rows import BlindRows
 from ddbias_llm.core.comparison.boundary import LOOK_EVERY
 
 HOLD_SECONDS = 180  # after a page was last heard from; a browser may let a hidden tab report only once a minute
+RETURN_SECONDS = 10  # after a restart, within which the open pages say which rows they show
 MOMENT = timedelta(microseconds=1)
 
 Stage = Literal["open", "settled", "done"]
@@ -47,6 +49,8 @@ class Desk:
             if entry.id in rows.position_of:
                 self._record(entry)
         plan.start(self._labelled)
+        self._not_heard_from = {key for _, key in self._entries}
+        self._started = time.monotonic()
 
     @property
     def entries(self) -> list[Entry]:
@@ -63,6 +67,7 @@ class Desk:
     def next_row(self, rater: str, on_screen: int | None = None) -> int | None:
         """Return the row that a rater holds, or else a new one. After a restart, they hold the row `on_screen`."""
         key, now = name_key(rater), time.monotonic()
+        self._not_heard_from.discard(key)
         own = self._holds.pop(key, None)
         self._holds = {other: hold for other, hold in self._holds.items() if now - hold.renewed < HOLD_SECONDS}
         if self.plan.outlook.is_settled:
@@ -108,7 +113,12 @@ class Desk:
             for position in self._labelled_by_one():
                 if position not in held and key not in self._raters_of[position]:
                     return position
-        return next((row for row in self.plan.outlook.rows if row not in self._raters_of and row not in held), None)
+        free = (row for row in self.plan.outlook.rows if row not in self._raters_of and row not in held)
+
+        # Just after a restart, the first free rows may still be on other raters' screens.
+        has_just_started = time.monotonic() - self._started < RETURN_SECONDS
+        first_free = list(islice(free, 1 + has_just_started * len(self._not_heard_from)))
+        return first_free[-1] if first_free else None
 
     def _record(self, entry: Entry) -> None:
         position, key = self.rows.position_of[entry.id], name_key(entry.rater)

@@ -1,7 +1,9 @@
 """Which rows the page hands out, and when the work is done. A new way to choose them is a subclass of `Plan`."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ddbias_llm.auditing.comparison import Comparison
@@ -9,6 +11,7 @@ from ddbias_llm.auditing.labelling.label_file import Entry
 from ddbias_llm.core.comparison.boundary import LOOK_EVERY
 from ddbias_llm.errors import first_line, warn
 
+SWITCH_SECONDS = 0.0002  # for which a look may keep a request waiting for the interpreter
 BATCHES_IN_ORDER = 3  # of `LOOK_EVERY` rows each, which is more than raters take before the next look has ended
 
 
@@ -67,7 +70,8 @@ class UntilSettled(Plan):
         if not (has_new_batch or may_be_unsettled):
             return
         try:
-            self._look(labelled)
+            with _yielding_to_requests():
+                self._look(labelled)
         except (
             Exception
         ) as error:  # It would otherwise vanish in the worker, and the raters would never be told to stop.
@@ -85,6 +89,17 @@ class UntilSettled(Plan):
             with_all = comparison if len(counted) == len(labelled) else self._compare(labelled)
             outlook = replace(outlook, is_settled=with_all.decision == comparison.decision)
         self.outlook = outlook
+
+
+@contextmanager
+def _yielding_to_requests() -> Iterator[None]:
+    """A request needs the interpreter's lock many times, and by default would wait 5 ms for each."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _row_ids(labelled: Sequence[Entry]) -> list[str]:

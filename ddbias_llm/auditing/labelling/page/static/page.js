@@ -16,6 +16,7 @@ let heldId = null; // of the row that awaits this rater's answer, also while the
 let labels = new Map(); // that are chosen for the row on the screen
 let current = 0; // the criterion that the next key answers
 let isBusy = false;
+let hasSaved = false;
 let moves = 0; // A report's reply is out of date if this has changed meanwhile.
 
 async function ask(path, body) {
@@ -112,11 +113,11 @@ function choose(number, label) {
 
 async function save(answer) {
   const key = draftKey();
-  const isFirst = screen.number === 1 && !screen.row.given;
   if (!(await move("answer", { id: screen.row.id, ...answer }, "Not saved. "))) return;
   sessionStorage.removeItem(key);
   showText("status", `Saved: ${inWords(answer)}`);
-  if (isFirst && !HAS_KEYBOARD) byId("rubric").open = false;
+  if (!hasSaved && !HAS_KEYBOARD) byId("rubric").open = false; // On a phone it takes the text's room.
+  hasSaved = true;
 }
 
 function skip(reason) {
