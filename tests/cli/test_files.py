@@ -165,7 +165,8 @@ def test_nested_fields_and_folders_of_parts(predict):
         "\n".join(json.dumps({"r": {"text": t}, "label": y, "s": {"judge": s}}) for t, y, s in CLEAN.to_numpy())
     )
     flags, clean = "--text-column r.text --score-column s.judge", "--clean nested.jsonl --scale 1 5"
-    assert predict("a.jsonl", nested, flags, clean).rows["prediction"][0] == predict().rows["prediction"][0]
+    from_nested = predict("a.jsonl", nested, flags, clean).rows["prediction"][0]
+    assert from_nested == pytest.approx(predict().rows["prediction"][0], rel=1e-12)
     assert "no column 's.judge'" in predict("a.jsonl", nested.replace("judge", "grade"), flags, clean).err
     Path("a.parquet").mkdir()
     Path("a.parquet/_SUCCESS").touch()

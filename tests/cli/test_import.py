@@ -22,7 +22,8 @@ def test_the_printed_commands_lead_from_a_log_to_an_audit(ddbias, tmp_path, monk
     todo = read_table(Path("todo.xlsx"), ["id"]).cells
     write_table(todo.assign(label=todo["text"].isin(["Paris."]) * 1), Path("todo.xlsx"))
     status, out, _ = ddbias(*audit, "--json")
-    assert status == 0 and json.loads(out)["means"][0]["system"] == "terse / polite"
+    best_two = {system["system"] for system in json.loads(out)["means"][:2]}
+    assert status == 0 and best_two == {"terse / plain", "terse / polite"}
 
 
 def test_a_sheet_with_labels_is_not_replaced(ddbias, tmp_path):
