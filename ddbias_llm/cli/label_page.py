@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from ddbias_llm.auditing.labelling.page.answers import Answers
     from ddbias_llm.auditing.labelling.page.desk import Desk
+    from ddbias_llm.auditing.labelling.page.opening import Contest
     from ddbias_llm.web import Listener
 
 DEFAULT_PORT = 8377  # It is fixed, so that open pages find the server again after a restart.
@@ -82,50 +83,50 @@ def label_on_a_page(request: LabelRequest, page: PageOptions, k: int) -> None:
 
 def label_for_a_decision(request: LabelRequest, page: PageOptions) -> None:
     """Serve the rows that bear on a comparison, which is made just as `ddbias compare` makes it."""
-    from ddbias_llm.auditing.analyses.base import Settings
-    from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, as_filled_sheets
-    from ddbias_llm.auditing.comparison import Comparison
     from ddbias_llm.auditing.labelling.page.opening import desk_for_a_decision
-    from ddbias_llm.auditing.scoring import Judge
-    from ddbias_llm.auditing.weekly import sources
-    from ddbias_llm.auditing.weekly.running import ComparedFiles
-    from ddbias_llm.io.tables import Table
     from ddbias_llm.web import listen
 
     if request.columns.criteria:
         raise InputError("A decision is about one criterion; name its --score-column in place of --criterion.")
-    settings = Settings(page.level, request.seed, page.over)
     request, output = _checked(request, page)
     rubric = _read_rubric(page.rubric)
     with listen(page.host, page.port, makes_token=True) as listener:
-        scores = page.score_column or [DEFAULT_SCORE_COLUMN]
-        needed = [*request.columns.unlabelled, *scores, *filter(None, [page.group])]
-        tables = sources.read_sources([request.sheet], needed, page.metric, request.encodings.of_input)
-        if not request.columns.systems:
-            tables = sources.with_systems(tables)
-        context = request.columns.context or sources.usual_column(tables, sources.CONTEXT, taken=needed)
-        group = page.group or sources.usual_column(tables, sources.GROUP, taken=needed)
-        shown = replace(request.columns, context=context, systems=request.columns.systems or [sources.SYSTEM])
-        request = replace(request, columns=shown)
-        if not (request.scale or request.choices):
-            has_margin = page.margin is not None or page.label_range is not None
-            request = replace(request, scale=sources.guess_scale(tables, scores[0], page.score_pattern, has_margin))
+        request, contest = _read_contest(request, page)
         answers = _answers(replace(request, scale=page.label_range, choices=None) if page.label_range else request)
-
-        choices = parse_choices(request.choices) if request.choices else None
-        reading = {"label_range": page.label_range, "score_pattern": page.score_pattern}
-        judge = Judge(None, scale=request.scale, choices=choices, **reading)
-        columns = judge.columns(
-            shown.texts, scores, shown.systems, context, group, None, shown.chosen_raters, shown.rater
-        )
-        rounds = as_filled_sheets(request.rounds, request.encodings.of_clean)
-        question = str(page.baseline), str(page.candidate), page.margin
-
-        def compare(page_labels: list[Table]) -> Comparison:
-            return ComparedFiles.of(judge, tables, columns, [*rounds, *page_labels], settings, *question).comparison
-
-        desk = desk_for_a_decision(tables[0], shown, compare, output, page.overlap)
+        desk = desk_for_a_decision(request.columns, contest, output, page.overlap)
         _serve(listener, request, desk, answers, rubric, _compare_command(request, page))
+
+
+def _read_contest(request: LabelRequest, page: PageOptions) -> tuple[LabelRequest, "Contest"]:
+    """Read the sheet or log and the earlier labels, and fill in what the flags leave open."""
+    from ddbias_llm.auditing.analyses.base import Settings
+    from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, as_filled_sheets
+    from ddbias_llm.auditing.labelling.page.opening import Contest
+    from ddbias_llm.auditing.scoring import Judge
+    from ddbias_llm.auditing.weekly import sources
+
+    settings = Settings(page.level, request.seed, page.over)
+    named, scores = request.columns, page.score_column or [DEFAULT_SCORE_COLUMN]
+    needed = [*named.unlabelled, *scores, *filter(None, [page.group])]
+    tables = sources.read_sources([request.sheet], needed, page.metric, request.encodings.of_input)
+    if not named.systems:
+        tables, named = sources.with_systems(tables), replace(named, systems=[sources.SYSTEM])
+    context = named.context or sources.usual_column(tables, sources.CONTEXT, taken=needed)
+    group = page.group or sources.usual_column(tables, sources.GROUP, taken=needed)
+    request = replace(request, columns=replace(named, context=context))
+    if not (request.scale or request.choices):
+        has_margin = page.margin is not None or page.label_range is not None
+        request = replace(request, scale=sources.guess_scale(tables, scores[0], page.score_pattern, has_margin))
+
+    choices = parse_choices(request.choices) if request.choices else None
+    reading = {"label_range": page.label_range, "score_pattern": page.score_pattern}
+    judge = Judge(None, scale=request.scale, choices=choices, **reading)
+    columns = judge.columns(named.texts, scores, named.systems, context, group, None, named.chosen_raters, named.rater)
+    filled_sheets = as_filled_sheets(request.rounds, request.encodings.of_clean)
+    # A table's originals serve only to write it again, and need not go to another process.
+    table, *rounds = (replace(read, originals=None) for read in (*tables, *filled_sheets))
+    question = str(page.baseline), str(page.candidate), page.margin
+    return request, Contest(judge, table, columns, rounds, settings, *question)
 
 
 def _checked(request: LabelRequest, page: PageOptions) -> tuple[LabelRequest, Path]:

@@ -11,7 +11,7 @@ from starlette.testclient import TestClient
 
 from ddbias_llm import audit, audit_criteria
 from ddbias_llm.auditing.labelling.label_file import read_entries
-from ddbias_llm.auditing.labelling.page import desk, plans
+from ddbias_llm.auditing.labelling.page import desk, opening, plans
 from ddbias_llm.auditing.weekly.running import ComparedFiles
 from ddbias_llm.web import TOKEN_VARIABLE, Listener
 
@@ -146,15 +146,30 @@ def test_each_criterion_gets_its_own_labels(serve, ddbias):
     assert "same criteria" in ddbias("label", "sheet.csv", "--page", "--output", "labels.jsonl", "--port", 0)[2]
 
 
-def test_a_decision_looks_after_every_ten_labels_and_compare_agrees(serve, ddbias, monkeypatch, tmp_path):
-    looks, compare, update = [], ComparedFiles.of, plans.UntilSettled.update
+@pytest.fixture
+def prompt_looks(monkeypatch):
+    """Have each look end before the next row is handed out."""
+    update = plans.UntilSettled.update
+    monkeypatch.setattr(plans.UntilSettled, "update", lambda plan, labelled: (update(plan, labelled), plan.finish()))
+
+
+def test_a_large_sheet_is_compared_in_a_process_of_its_own(serve, monkeypatch, prompt_looks):
+    monkeypatch.setattr(opening, "MAX_ROWS_IN_A_THREAD", 10)
+    rater = Rater(serve(*DECISION))
+    monkeypatch.delattr(ComparedFiles, "of")
+    while rater.row:
+        rater.label()
+    assert rater.screen["progress"]["stage"] == "settled"
+
+
+def test_a_decision_looks_after_every_ten_labels_and_compare_agrees(serve, ddbias, monkeypatch, tmp_path, prompt_looks):
+    looks, compare = [], ComparedFiles.of
 
     def look(judge, tables, columns, filled_sheets, *others):
         looks.append(sum(len(filled.cells) for filled in filled_sheets))
         return compare(judge, tables, columns, filled_sheets, *others)
 
     monkeypatch.setattr(ComparedFiles, "of", look)
-    monkeypatch.setattr(plans.UntilSettled, "update", lambda plan, labelled: (update(plan, labelled), plan.finish()))
     client = serve(*DECISION)
     rater = Rater(client)
     rater.label(labels={}, skip="Text is broken")

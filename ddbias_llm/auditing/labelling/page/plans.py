@@ -1,18 +1,19 @@
 """Which rows the page hands out, and when the work is done. A new way to choose them is a subclass of `Plan`."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 from ddbias_llm.auditing.comparison import Comparison
 from ddbias_llm.auditing.labelling.label_file import Entry
+from ddbias_llm.auditing.labelling.page.own_process import InOwnProcess
 from ddbias_llm.core.comparison.boundary import LOOK_EVERY
 from ddbias_llm.errors import first_line, warn
 
-SWITCH_SECONDS = 0.0002  # for which a look may keep a request waiting for the interpreter
 BATCHES_IN_ORDER = 3  # of `LOOK_EVERY` rows each, which is more than raters take before the next look has ended
+
+Compare = Callable[[Sequence[Entry]], Comparison]
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,19 @@ class UntilSettled(Plan):
     Its error rates allow for a look after every `LOOK_EVERY` labelled rows, so only such a look can end the work.
     """
 
-    def __init__(self, compare: Callable[[Sequence[Entry]], Comparison]) -> None:
+    def __init__(self, compare: Compare, needs_own_process: bool) -> None:
         super().__init__([])
-        self._compare = compare
+        self._look: Callable[[Sequence[Entry]], Outlook] = partial(look, compare)
+        self._needs_own_process = needs_own_process
         self._worker = ThreadPoolExecutor(1)
         self._latest: Sequence[Entry] = []
         self._seen: Sequence[Entry] = []
 
     def start(self, labelled: Sequence[Entry]) -> None:
-        self._look(labelled)
+        self._seen = labelled
+        self.outlook = self._look(labelled)
+        if self._needs_own_process:
+            self._look = InOwnProcess(self._look)
 
     def update(self, labelled: Sequence[Entry]) -> None:
         self._latest = labelled
@@ -64,42 +69,30 @@ class UntilSettled(Plan):
         self._worker.submit(lambda: None).result()
 
     def _look_if_due(self) -> None:
+        """A failure is reported here, since it would vanish in the worker and nobody would be told to stop."""
         labelled = self._latest
         has_new_batch = _rows_in_whole_batches(labelled) != _rows_in_whole_batches(self._seen)
         may_be_unsettled = self.outlook.is_settled and labelled is not self._seen
         if not (has_new_batch or may_be_unsettled):
             return
+        self._seen = labelled
         try:
-            with _yielding_to_requests():
-                self._look(labelled)
-        except (
-            Exception
-        ) as error:  # It would otherwise vanish in the worker, and the raters would never be told to stop.
+            self.outlook = self._look(labelled)
+        except Exception as error:
             warn(f"The comparison failed, so the page goes on with the rows that it has: {first_line(error)}")
 
-    def _look(self, labelled: Sequence[Entry]) -> None:
-        self._seen = labelled
-        count = _rows_in_whole_batches(labelled)
-        counted_ids = set(_row_ids(labelled)[:count])
-        counted = [entry for entry in labelled if entry.id in counted_ids]
-        comparison = self._compare(counted)
-        outlook = Outlook(_rows_to_label(comparison), goal=count + comparison.labels_needed)
-        if comparison.decision != "undecided":
-            # `ddbias compare` will also read the labels that have come since, and those can undo a close decision.
-            with_all = comparison if len(counted) == len(labelled) else self._compare(labelled)
-            outlook = replace(outlook, is_settled=with_all.decision == comparison.decision)
-        self.outlook = outlook
 
-
-@contextmanager
-def _yielding_to_requests() -> Iterator[None]:
-    """A request needs the interpreter's lock many times, and by default would wait 5 ms for each."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
+def look(compare: Compare, labelled: Sequence[Entry]) -> Outlook:
+    """Compare the systems by the labels of whole batches."""
+    count = _rows_in_whole_batches(labelled)
+    counted_ids = set(_row_ids(labelled)[:count])
+    counted = [entry for entry in labelled if entry.id in counted_ids]
+    comparison = compare(counted)
+    is_settled = comparison.decision != "undecided"
+    if is_settled and len(counted) < len(labelled):
+        # `ddbias compare` will also read the labels that have come since, and those can undo a close decision.
+        is_settled = compare(labelled).decision == comparison.decision
+    return Outlook(_rows_to_label(comparison), count + comparison.labels_needed, is_settled)
 
 
 def _row_ids(labelled: Sequence[Entry]) -> list[str]:
