@@ -136,6 +136,18 @@ class ReplyReader:
         unfinished = cut and reply[offset + end : offset + end + 3] in ("", " ", ".", ",", "/", "-")
         return None if unfinished else Found(value, offset + start, offset + end)
 
+    def opens_alone(self, text: str) -> bool:
+        """Whether the beginning of a reply is an answer with nothing else in its line or sentence.
+
+        >>> [ReplyReader(1, 5).opens_alone(text) for text in ("4\\n", "Score: 4\\n", "Clarity: 5/5\\n", "1. First")]
+        [True, True, False, False]
+        """
+        found = self.find(text, cut=False)
+        if not found or not re.fullmatch(rf"{_OPEN}(?:{_KEY}{_IS})?", text[spoken(text).start : found.start], re.I):
+            return False
+        stop = r"\.?[ \t\r]*\n" if text[found.end - 1].isdigit() else r"(?:[.!]|[ \t\r]*\n)"
+        return bool(re.match(rf"(?: ?/ ?\d+)?{_CLOSE}{stop}", text[found.end :]))
+
     def column(self, items: Any) -> Array:
         """NaN for what has no answer. What is a number already is taken as it is, also off the scale."""
         items = pd.Series(items).infer_objects()
