@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from ddbias_llm import audit, audit_criteria
-from ddbias_llm.auditing.labelling.label_file import read_entries
+from ddbias_llm.auditing.labelling.label_file import Entry, read_entries
 from ddbias_llm.auditing.labelling.page import desk, opening, plans
 from ddbias_llm.auditing.weekly.running import ComparedFiles
 from ddbias_llm.web import TOKEN_VARIABLE, Listener
@@ -182,6 +183,19 @@ def test_a_decision_looks_after_every_ten_labels_and_compare_agrees(serve, ddbia
     status, _, errors = ddbias(*shlex.split(client.announcement.splitlines()[-1])[1:])
     assert status == 1 and "skipped 1 of" in errors
     assert "enough to decide" in serve(*DECISION).announcement
+
+
+@pytest.mark.parametrize(
+    ("decided_at", "count", "is_settled"),
+    [({10, 12}, 12, True), ({10}, 10, True), ({10}, 12, False), ({12}, 12, False)],
+)
+def test_labels_between_looks_can_undo_a_decision_and_cannot_make_one(decided_at, count, is_settled):
+    def compare(labelled):
+        decision = "pass" if len(labelled) in decided_at else "undecided"
+        return SimpleNamespace(decision=decision, differing=0, labelled=0, labels_needed=0)
+
+    labelled = [Entry(str(number), "rater 1", datetime.now(UTC), {"label": 3}) for number in range(count)]
+    assert plans.look(compare, labelled).is_settled == is_settled
 
 
 @pytest.mark.parametrize(
