@@ -25,7 +25,7 @@ FORMAT = 1
 Label = str | float
 
 _OPENING = b'{"format": '
-_ENDING = re.compile(rb'"time": "[^"]*"}$')
+_ENDING = re.compile(rb'"time": "[^"]*"}')
 _CONFLICT_MARKER = re.compile(rb"([<=>|])\1{6}")
 _PADDING = b" \t\r\n\0"  # A power cut can leave zeros at the end of a file.
 _LINES_TO_RECOGNISE = 20

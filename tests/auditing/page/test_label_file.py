@@ -103,6 +103,7 @@ def test_a_line_is_written_before_it_is_synced(path, monkeypatch):
         (b'"rater"', b'"name"', 'line 1 needs a "rater"'),
         (b'"label": 2', b'"label": NaN', 'line 1 needs "labels"'),
         (b'"label": 2', b'"label" 2', "line 1 is not a JSON object"),
+        (b'"}\n', b'"},\n', "line 1 is not a JSON object"),
         (b'"time": "', b'"time": "on ', 'line 1 needs a "time"'),
     ],
 )
