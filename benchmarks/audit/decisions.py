@@ -28,13 +28,17 @@ app = new_app()
 
 def cases(pairs: Sequence[Duel], kind: str, runs: int) -> Iterator[Duel]:
     """Make each run's truth, and give a resample of its questions."""
+    gap = 0 if kind == "equal" else -MARGIN
+    if kind == "clear":
+        suited = [pair for pair in pairs if abs(pair.gap) >= 2 * MARGIN]
+    else:
+        # The judge then leans to the wrong decision.
+        suited = [pair for pair in pairs if (pair.gap < 0) == (kind == "equal") and pair.can_reach(gap)]
     for seed in range(runs):
         rng = np.random.default_rng(seed)
-        gaps = np.array([pair.gap for pair in pairs])
-        is_suited = {"clear": abs(gaps) >= 2 * MARGIN, "equal": gaps < 0, "worse": gaps > 0, "padded": gaps > 0}[kind]
-        duel = pairs[rng.choice(np.flatnonzero(is_suited))]
+        duel = suited[rng.integers(len(suited))]
         if kind != "clear":
-            duel = duel.with_gap(0 if kind == "equal" else -MARGIN, rng)
+            duel = duel.with_gap(gap, rng)
         yield (duel.padded() if kind == "padded" else duel).resampled(rng)
 
 

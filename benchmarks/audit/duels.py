@@ -48,6 +48,11 @@ class Duel:
         drawn = rng.integers(self.questions, size=self.questions)
         return replace(self, rows=_take(self.rows, drawn, drawn + self.questions))
 
+    def can_reach(self, gap: float) -> bool:
+        """Say whether `with_gap` can close the distance to this gap."""
+        closest = self.with_gap(gap, np.random.default_rng(0)).gap
+        return (closest - gap) * (self.gap - gap) <= 0
+
     def with_gap(self, gap: float, rng: np.random.Generator) -> Self:
         """Swap the two labels of random questions until the gap is reached. The judge keeps its wrong view."""
         labels, answers = self.rows.labels.reshape(2, -1).copy(), self.rows.answers.reshape(2, -1)

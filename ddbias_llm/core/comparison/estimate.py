@@ -26,6 +26,7 @@ EXPECTED_SLOPE = 0.5  # of the label on the judges' mean score, before any label
 
 BORROWED_FREEDOM = 10  # Other answers' labels count as at most so many of the two systems' own for the noise.
 POOLED_FREEDOM = 4  # A stratum's variance starts as the pooled one, as if so many of its labels had shown that.
+FAILURES = 4  # times the variance that the judge explains; one failure has twice that
 GUESSED_NOISE = 0.2  # of the range, for planning while there are no labels
 TINY = 1e-12
 
@@ -104,7 +105,7 @@ def _noise(contrast: Contrast, squares: Array, parameters: float) -> tuple[float
     other_freedom = freedom_of_each * np.sum(~is_own)
     borrowed = min(1, BORROWED_FREEDOM / max(other_freedom, TINY))
     freedom = freedom_of_each * is_own.sum() + borrowed * other_freedom
-    unseen = unseen_square(contrast.labels[known])
+    unseen = _unseen_square(contrast, squares)
     pooled = (squares[is_own].sum() + borrowed * squares[~is_own].sum() + unseen) / (freedom + 1)
 
     counts = contrast.total_by_stratum(known)
@@ -112,6 +113,17 @@ def _noise(contrast: Contrast, squares: Array, parameters: float) -> tuple[float
     noise = (own_squares + POOLED_FREEDOM * pooled) / (freedom_of_each * counts + POOLED_FREEDOM)
     importance = contrast.total_by_stratum(contrast.weights * ~known) ** 2 / (counts + 1) + TINY
     return max(float(np.average(noise, weights=importance)), pooled), noise, freedom + 1
+
+
+def _unseen_square(contrast: Contrast, squares: Array) -> float:
+    """Return the square of one large error, since an early look may have missed a few that decide the matter.
+
+    A judge that has followed the labels closely may now and then score an answer as if it were any other.
+    """
+    labels = pd.Series(contrast.labels[contrast.is_labelled])
+    within_strata = labels - labels.groupby(contrast.strata[contrast.is_labelled]).transform("mean")
+    explained = np.mean(within_strata**2) - squares.mean()
+    return max(unseen_square(labels.to_numpy()), FAILURES * explained)
 
 
 def _question_count(contrast: Contrast) -> int:
