@@ -10,6 +10,7 @@ import pandas as pd
 
 from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL
 from ddbias_llm.auditing.labelling.label_file import is_label_file
+from ddbias_llm.auditing.labelling.label_studio import from_label_studio
 from ddbias_llm.auditing.labelling.label_table import read_label_table
 from ddbias_llm.data.rows import as_items
 from ddbias_llm.errors import InputError
@@ -65,14 +66,16 @@ def as_filled_sheets(labels: Any, encoding: str = "utf-8") -> list[Table]:
         if isinstance(source, str | os.PathLike):
             path = Path(source).expanduser()
             if path.resolve() not in sheets:
-                sheets[path.resolve()] = (
-                    read_label_table(path) if is_label_file(path) else read_table(path, [ID], encoding)
-                )
+                sheets[path.resolve()] = _read_filled_sheet(path, encoding)
         elif isinstance(source, pd.DataFrame):
             sheets[id(source)] = TypedTable(Path(f"labels[{number}]"), source.reset_index(drop=True))
         else:
             raise InputError("labels takes filled blind sheets, as paths or DataFrames; label names a column.")
     return [sheet for sheet in sheets.values() if sheet is not None]
+
+
+def _read_filled_sheet(path: Path, encoding: str) -> Table | None:
+    return read_label_table(path) if is_label_file(path) else from_label_studio(read_table(path, [ID], encoding))
 
 
 def _as_frame(source: Any) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import numpy as np
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL
 from ddbias_llm.auditing.labelling.given import GivenLabels, has_names, split_by_person
 from ddbias_llm.auditing.labelling.join import join_labels
+from ddbias_llm.auditing.labelling.label_table import LabelTable
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.tables import Table
 from ddbias_llm.io.tables.header import header_key
@@ -62,7 +63,8 @@ def _check_rater_column(
         )
     if header_key(rater_column) in map(header_key, chosen_raters or [LABEL]):
         raise InputError(f"The column {rater_column!r} cannot hold both the labels and the raters' names.")
-    if filled_sheets and not any(has_names(file, rater_column) for file in (table, *filled_sheets)):
+    with_names = (isinstance(file, LabelTable) or has_names(file, rater_column) for file in (table, *filled_sheets))
+    if filled_sheets and not any(with_names):
         raise no_such_column(table, filled_sheets, rater_column)
 
 

@@ -1,0 +1,109 @@
+"""Label Studio's exports of a blind sheet, as a filled sheet with a row for each annotation.
+
+Its JSON has a task for each row, with our columns under `data`. Its CSV has those columns, and one for each control.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, NOTES
+from ddbias_llm.auditing.labelling.label_table import RATER, LabelTable
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.io.tables import Table
+
+ABOUT_AN_ANNOTATION = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time")
+OTHER_BOOKKEEPING = ("agreement", "history")
+RENAMED_DATA = "_data_"  # opens the header of one of our columns that has a control's name
+LABEL_VALUES = ("rating", "number", "choices")  # the fields in which the controls keep a label
+
+
+def from_label_studio(table: Table) -> Table:
+    """Return an export as a filled sheet, and any other table as it is."""
+    if table.has("annotations") and table.has("data"):
+        return _as_label_table(table, list(_annotations(table)))
+    if all(map(table.has, ABOUT_AN_ANNOTATION)):
+        return _as_label_table(table, list(_flat_annotations(table)))
+    return table
+
+
+def _annotations(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
+    skipped = 0
+    for number, data, annotations in table.cells[["data", "annotations"]].itertuples():
+        try:
+            for annotation in annotations:
+                if annotation.get("was_cancelled"):
+                    skipped += 1
+                else:
+                    yield number, {ID: data[ID], **_answers(annotation)}
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{table.path}, task {number} is not a task of Label Studio's with the {ID!r} of a blind sheet."
+            ) from error
+    if skipped:
+        warn(f"{table.path}: raters skipped {skipped:,} rows. The intervals assume that those are like the others.")
+
+
+def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
+    values = {result["from_name"]: result["value"] for result in annotation["result"] if "value" in result}
+    labels = {name: _label(value) for name, value in values.items() if set(value) & set(LABEL_VALUES)}
+    notes = [line for value in values.values() if isinstance(value.get("text"), list) for line in value["text"]]
+    rater = annotation.get("completed_by")
+    return {
+        **labels,
+        NOTES: "\n".join(notes),
+        RATER: rater.get("email", rater.get("id")) if isinstance(rater, Mapping) else rater,
+        "updated_at": annotation.get("updated_at") or "",
+    }
+
+
+def _flat_annotations(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
+    if table.column(ID).str.isdigit().all():
+        raise InputError(
+            f"{table.path} has Label Studio's own numbers in place of the rows' ids, as its JSON-MIN has. "
+            "Export the project as JSON or CSV."
+        )
+    dropped = {*ABOUT_AN_ANNOTATION, *OTHER_BOOKKEEPING}
+    kept = [name for name in table.cells if name not in dropped and not str(name).startswith(RENAMED_DATA)]
+    raters, times = table.column("annotator"), table.column("updated_at")
+    for number in table.cells.index[table.filled("annotation_id")]:
+        cells = {name: _unpacked(table.cells.at[number, name]) for name in kept}
+        yield number, {**cells, RATER: raters[number], "updated_at": times[number]}
+
+
+def _unpacked(cell: Any) -> Any:
+    """Take the label out of a cell such as `[{"rating": 4}]`."""
+    if not (isinstance(cell, str) and cell.startswith(tuple(f'[{{"{field}":' for field in LABEL_VALUES))):
+        return cell
+    try:
+        (value,) = json.loads(cell)
+    except ValueError:
+        return cell
+    return _label(value)
+
+
+def _label(value: Mapping[str, Any]) -> Any:
+    """Several choices stay a list in words, which is no label, and is refused where labels are read."""
+    label = next(value[field] for field in LABEL_VALUES if field in value)
+    if not isinstance(label, list):
+        return label
+    return label[0] if len(label) == 1 else json.dumps(label) if label else None
+
+
+def _as_label_table(table: Table, annotations: list[tuple[int, dict[str, Any]]]) -> LabelTable:
+    """Keep each rater's latest annotation of a row. A task's further annotations get numbers after the last task."""
+    if not annotations:
+        raise InputError(f"{table.path} holds no annotations yet.")
+    numbers, rows = zip(*annotations, strict=True)
+    index = pd.Series(numbers)
+    is_further = index.duplicated()
+    index[is_further] = index.max() + is_further.cumsum()[is_further]
+    cells = pd.DataFrame(list(rows), index=index.to_numpy(), dtype=object).sort_values("updated_at", kind="stable")
+    cells = cells.drop_duplicates([ID, RATER], keep="last").drop(columns="updated_at").sort_index()
+
+    controls = cells.columns.difference([ID, RATER, NOTES])
+    if len(controls) == 1:
+        cells = cells.rename(columns={controls[0]: LABEL})
+    return LabelTable(table.path, cells.where(cells.notna(), None))
