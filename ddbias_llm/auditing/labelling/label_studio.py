@@ -85,11 +85,11 @@ def _unpacked(cell: Any) -> Any:
 
 
 def _label(value: Mapping[str, Any]) -> Any:
-    """Several choices stay a list in words, which is no label, and is refused where labels are read."""
+    """Return a control's label. Several choices stay a list."""
     label = next(value[field] for field in LABEL_VALUES if field in value)
     if not isinstance(label, list):
         return label
-    return label[0] if len(label) == 1 else json.dumps(label) if label else None
+    return label[0] if len(label) == 1 else label or None
 
 
 def _as_label_table(table: Table, annotations: list[tuple[int, dict[str, Any]]]) -> LabelTable:
@@ -104,6 +104,9 @@ def _as_label_table(table: Table, annotations: list[tuple[int, dict[str, Any]]])
     cells = cells.drop_duplicates([ID, RATER], keep="last").drop(columns="updated_at").sort_index()
 
     controls = cells.columns.difference([ID, RATER, NOTES])
+    has_several = cells[controls].map(lambda label: isinstance(label, list)).any(axis=1)
+    if has_several.any():
+        raise InputError(f"{table.path}, row {has_several.idxmax()} has several choices for one label; keep one.")
     if len(controls) == 1:
         cells = cells.rename(columns={controls[0]: LABEL})
     return LabelTable(table.path, cells.where(cells.notna(), None))
