@@ -33,7 +33,7 @@ class BorrowedModel(LocalModel):
             copy.tune(self._int8)
         elif self._int8:
             raise InputError("dtype='int8' does not apply to a loaded model that has hooks; pass its name instead.")
-        vars(self).pop("packed_reach", None)
+        self._packed_reach = None
         vars(self).update(vars(copy), _seen=state)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -169,10 +169,10 @@ def _run_pack(
 
 def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
     """Logits at the positions `keep`, and every layer's states if `features`; the last layer's hold only there."""
-    keep = keep.to(tokens.device)
     trims = "logits_to_keep" in inspect.signature(model.forward).parameters
     if trims:
-        inputs["logits_to_keep"] = keep
+        # A device map's hooks would move a tensor to the first device, and it indexes the states on the last.
+        inputs["logits_to_keep"] = keep.tolist()
     inputs.setdefault("attention_mask", torch.ones_like(tokens))
     with only_at(keep):
         output = model(input_ids=tokens, output_hidden_states=features, **inputs)

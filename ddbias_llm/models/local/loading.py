@@ -15,12 +15,13 @@ from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from ddbias_llm.errors import InputError, check_choice, first_line
+from ddbias_llm.errors import InputError, check_choice, first_line, warn
 from ddbias_llm.models.local.borrowed import BorrowedModel
 from ddbias_llm.models.local.model import LocalModel
 from ddbias_llm.models.prompts.settings import find_file
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.float32}
+AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 _TURN = threading.RLock()
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
@@ -48,11 +49,7 @@ def load_model(
     device = choose_device("cpu" if int8 and device is None else device)
     if int8 and (device.type != "cpu" or device_map is not None):
         raise InputError("dtype='int8' is for a CPU, without a device_map; on a GPU use 'bfloat16'.")
-    fast_halves = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    placement = {
-        "dtype": DTYPES[_dtype_name(dtype or ("bfloat16" if fast_halves else "float32"))],
-        "device_map": device_map,
-    }
+    placement = {"dtype": DTYPES[_dtype_name(dtype or _default_dtype(device, device_map))], "device_map": device_map}
     with loading(name):
         if find_file(name, "adapter_config.json", revision):
             model, base = _load_adapter(name, revision, placement)
@@ -64,6 +61,27 @@ def load_model(
     if not (trainable or device_map):
         local.tune(int8)
     return local
+
+
+def _default_dtype(device: torch.device, device_map: Any) -> str:
+    """It is bfloat16 if the model goes to GPUs, and each of them has the instructions for it."""
+    gpus = _gpus(device if device_map is None else device_map) if device.type == "cuda" else []
+    return "bfloat16" if gpus and all(map(_has_bfloat16, gpus)) else "float32"
+
+
+def _gpus(place: Any) -> list[torch.device]:
+    """List the GPUs that a device or a device map may use."""
+    if isinstance(place, dict):
+        return [gpu for part in place.values() for gpu in _gpus(part)]
+    if place in AUTOMATIC_MAPS:
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    name = f"cuda:{place}" if isinstance(place, int) else str(place)
+    return [choose_device(name)] if name.startswith("cuda") else []
+
+
+def _has_bfloat16(gpu: torch.device) -> bool:
+    with torch.cuda.device(gpu):  # PyTorch answers for the current one
+        return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def is_causal(name: str, revision: str | None = None) -> bool:
@@ -155,6 +173,9 @@ def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any,
             raise InputError(
                 f"{name}= does not apply to a loaded model, which is left as it is; pass its name instead."
             )
+    wanted = None if device is None else choose_device(device).index
+    if model.device.type == "cuda" and wanted not in (None, model.device.index):
+        warn(f"device={device!r} does not move a loaded model, which stays on {model.device}; pass its name instead.")
     if tokenizer is None and not model.name_or_path:
         raise InputError("This loaded model has no name to find a tokenizer by; pass tokenizer= as well.")
     with loading(model.name_or_path):

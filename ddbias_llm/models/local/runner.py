@@ -16,6 +16,7 @@ from ddbias_llm.models.local.cpu.products import ARCHITECTURES, tunable, tune_pr
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.encoding import Request
 from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, run_packed, run_plain
+from ddbias_llm.models.local.memory import is_out_of_memory, release_memory
 from ddbias_llm.models.local.numbers import NumberTrie
 from ddbias_llm.models.local.packing import Budget
 from ddbias_llm.models.local.pruning import pruning_of
@@ -31,6 +32,8 @@ _MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class Runner:
+    _packed_reach: int | None = None  # until the paths have been compared
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.config = model.config.get_text_config()
@@ -55,9 +58,27 @@ class Runner:
             limits.append(rope.get("original_max_position_embeddings"))
         return min(limit for limit in (*limits, MAX_PROMPT_TOKENS) if limit and limit > 0)
 
-    @cached_property
+    @property
     def packed_reach(self) -> int:
-        """The longest prompt that the packed path gets right: none, one sliding window, or all."""
+        """The longest prompt that the packed path gets right: none, one sliding window, or all.
+
+        If memory is too short to find out, it is none for now, and the next use tries again.
+        """
+        if self._packed_reach is None:
+            try:
+                self._packed_reach = self._find_packed_reach()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+        if self._packed_reach is None:
+            release_memory()
+        return self._packed_reach or 0
+
+    @packed_reach.setter
+    def packed_reach(self, tokens: int) -> None:
+        self._packed_reach = tokens
+
+    def _find_packed_reach(self) -> int:
         layers = set(getattr(self.config, "layer_types", None) or ())
         if not (self.model.is_backend_compatible() and layers <= _MASKABLE_LAYERS and self._paths_agree()):
             return 0
@@ -108,7 +129,9 @@ class Runner:
                         waiting.difference_update(indices)
                         yield scored._replace(indices=indices)
                     continue
-                except torch.OutOfMemoryError as error:
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
                     if budget.tokens == 1:
                         self._halvings = 0
                         raise InputError(
@@ -116,7 +139,7 @@ class Runner:
                             "the model with device_map='auto' (--device-map), or shorten the texts."
                         ) from error
                 self._halvings += 1
-                torch.cuda.empty_cache()  # only here, once the error has let go of the failed pass's tensors
+                release_memory()
 
     def _paths(
         self, requests: Sequence[Request], trie: NumberTrie
@@ -165,7 +188,9 @@ class Runner:
             plain = next(run_plain(self.model, requests, trie, budget, features=False))
             try:
                 packed = next(run_packed(self.model, requests, trie, budget, features=False))
-            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+                if is_out_of_memory(error):  # which says nothing about the model
+                    raise
                 return False
         tolerance = max(1e-3, 64 * torch.finfo(self.model.dtype).eps)
         return torch.allclose(packed.log_probabilities, plain.log_probabilities, rtol=0, atol=tolerance)

@@ -10,6 +10,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.models.backend import Answers, Job
 from ddbias_llm.models.local.encoding import TokenPrompts
 from ddbias_llm.models.local.forward import input_device
+from ddbias_llm.models.local.memory import is_out_of_memory, release_memory
 from ddbias_llm.models.local.numbers import Tokens
 from ddbias_llm.models.local.runner import Runner
 from ddbias_llm.models.prompts.wording import Wording
@@ -68,13 +69,15 @@ class LocalWriter:
         """In halves, if the device cannot hold them all."""
         try:
             return self._write(prompts)
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             if len(prompts) == 1:
                 raise InputError(
                     "The device ran out of memory on a single text; use dtype='bfloat16' (--dtype), lower "
                     "max_reply_tokens (--max-reply-tokens), or shorten the texts."
                 ) from error
-        torch.cuda.empty_cache()
+        release_memory()
         return self._in_memory(prompts[: len(prompts) // 2]) + self._in_memory(prompts[len(prompts) // 2 :])
 
     def _write(self, prompts: list[Tokens]) -> list[Reading]:
