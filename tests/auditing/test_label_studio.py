@@ -33,6 +33,12 @@ def test_the_column_of_annotators_may_be_named():
     assert list(ratings(FOLDER / "rating.csv", rater="annotator")) == list(ratings(FOLDER / "rating.csv"))
 
 
+def test_an_export_that_a_spreadsheet_saved_again_reads_the_same(tmp_path):
+    export = pd.read_csv(FOLDER / "rating.csv", dtype=str)
+    export.rename(columns=str.upper).to_csv(tmp_path / "again.csv", sep=";", index=False)
+    pd.testing.assert_frame_equal(ratings(tmp_path / "again.csv"), ratings(FOLDER / "rating.csv"))
+
+
 def test_skips_are_counted_and_notes_are_kept():
     with pytest.warns(UserWarning, match="raters skipped 1 row"):
         (filled,) = as_filled_sheets(FOLDER / "rating.json")

@@ -13,6 +13,7 @@ from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, NOTES
 from ddbias_llm.auditing.labelling.label_table import RATER, LabelTable
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.tables import Table
+from ddbias_llm.io.tables.header import header_key
 
 ABOUT_AN_ANNOTATION = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time")
 OTHER_BOOKKEEPING = ("agreement", "history")
@@ -60,17 +61,20 @@ def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _flat_annotations(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
-    if table.column(ID).str.isdigit().all():
+    if len(table.cells) and table.column(ID).str.isdigit().all():
         raise InputError(
             f"{table.path} has Label Studio's own numbers in place of the rows' ids, as its JSON-MIN has. "
             "Export the project as JSON or CSV."
         )
-    dropped = {*ABOUT_AN_ANNOTATION, *OTHER_BOOKKEEPING}
-    kept = [name for name in table.cells if name not in dropped and not str(name).startswith(RENAMED_DATA)]
-    raters, times = table.column("annotator"), table.column("updated_at")
+    dropped = set(map(header_key, [ID, NOTES, *ABOUT_AN_ANNOTATION, *OTHER_BOOKKEEPING]))
+    kept = [name for name in table.cells if header_key(name) not in dropped]
+    kept = [name for name in kept if not str(name).strip().lower().startswith(RENAMED_DATA)]
+    about = {ID: table.column(ID), RATER: table.column("annotator"), "updated_at": table.column("updated_at")}
+    if table.has(NOTES):
+        about[NOTES] = table.column(NOTES)
     for number in table.cells.index[table.filled("annotation_id")]:
         cells = {name: _unpacked(table.cells.at[number, name]) for name in kept}
-        yield number, {**cells, RATER: raters[number], "updated_at": times[number]}
+        yield number, cells | {name: column[number] for name, column in about.items()}
 
 
 def _unpacked(cell: Any) -> Any:
