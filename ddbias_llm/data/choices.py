@@ -10,7 +10,8 @@ from string import capwords
 from typing import Any
 
 from ddbias_llm.data.answers import AnswerSpace
-from ddbias_llm.data.replies import ReplyReader, word_key
+from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.vocabulary import word_key
 from ddbias_llm.errors import InputError
 
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 100, 100

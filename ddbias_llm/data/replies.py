@@ -1,7 +1,12 @@
 """Reading the answer from a reply, be it a model's, a judge's in a column of scores, or a label.
 
-A reply is searched for the plainest form of an answer that it has: a final verdict before "Score: 4", and that before
-"4/5" in passing. If the answers in that form disagree, or are off the scale, the reply has none.
+1. Only the judge's own words count. Thinking does not, nor what is quoted, negated, doubted or part of an error.
+2. An object is read by its fields, and prose by its statements. The plainest decide: a final verdict comes before
+   "Score: 4", and that before "4/5" in passing. They must agree.
+3. Nothing overrules a later verdict. What may be a quotation overrules no verdict, nor the reply's last answer.
+4. An answer is one value on the scale. A list, a range or a share of another scale is none.
+
+A reply for which these rules give no value is unread.
 """
 
 import math
@@ -15,68 +20,15 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array
+from ddbias_llm.data.reply_objects import closing_object, verdict_fields
+from ddbias_llm.data.statements import IS, KEY, Prose, Rank, Statement
 from ddbias_llm.data.thinking import spoken
+from ddbias_llm.data.vocabulary import CLOSE, OPEN, PLAIN, Vocabulary, word_key
 from ddbias_llm.errors import InputError
 
 MISSING = ("", "NA", "N/A", "#N/A", "NAN", "NULL")  # cells that say, in upper case, that they are empty
 
-_TRUTHS = {0.0: ("no", "false", "fail", "failed"), 1.0: ("yes", "true", "pass", "passed")}
-_COUNTS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-# One character for one, so that places in the reply stay as they are: full-width forms, and typographic marks.
-_PLAIN = {0xFF01 + n: 0x21 + n for n in range(94)} | dict(
-    zip(map(ord, "\u2212\u2013\u2014\u2018\u2019\u201c\u201d\u3002\xa0\r"), "---''\"\".  ", strict=True)
-)
-
-# Every repetition is bounded, so the time is linear in the reply's length.
-_NUMERAL = (
-    r"(?>[-+]?[$€£]?(?:[1-9]\d{0,2}(?:,\d{3}){1,5}(?!\d)(?:\.\d{1,20})?|\d{1,20}(?:[.,]\d{1,20})?|\.\d{1,20}))"
-    r"(?![a-z\d]|[.,:]\d)"
-)
-_OPEN, _CLOSE = r"""[\s*"'`\[({#>]{0,16}""", r"""[*"'`\])}]{0,6}"""
-_STOP = r"(?![ \t]{1,4}(?!(?:because|since|as|but|for|overall|stars?|points?|out of|is (?:the )?be(?:tter|st))\b)\w)"
-_VERDICT = r"(?:score|rating|grade|verdict|judge?ment|decision|winner)"
-_KEY = rf"(?:{_VERDICT}|answer|result|label|choice|stars|classification|assessment|evaluation)"
-_ASIDE = rf"{_CLOSE}(?: ?\([^()\n]{{0,30}}\)| out of \d{{1,3}})?{_CLOSE}[ \t]{{0,3}}"
-_ARTICLE = r"(?-i: an?(?= ))?"  # in lower case, since A may be a choice
-_IS = rf"{_ASIDE}(?:[:=]|(?:is|would be)\b:?){_ARTICLE}{_OPEN}"
-_SIDE = r"(?:(?:assistant|response|answer|option|output|model) )?"
-_I_GIVE = (
-    r"\bI(?:'d|'ll| would| will)? (?:give|rate|score|grade|award|assign|choose|pick|prefer|select)"
-    rf"(?: it| this| (?:the|this) \w{{1,20}})?(?: as)?(?: an?(?= ))?(?: {_KEY} of)? {_OPEN}{_SIDE}"
-)
-# The plainest first. @ stands for an answer, with its unit.
-_FORMS = (
-    (
-        r"\[\[ ?@",
-        rf"\[RESULT\]{_OPEN}@",
-        rf"<{_KEY}>{_OPEN}@",
-        rf"""(?<!\\)["']{_VERDICT}["'] ?:{_OPEN}@""",
-        rf"""(?<!\\)["']{_VERDICT}["'] ?: ?(?P<answer>null|None)\b""",
-        rf"\b(?:final|overall|total)[ _]{_VERDICT}{_IS}{_SIDE}@",
-        rf"\b(?:final answer{_ASIDE}:|my final answer is:?|overall{_ASIDE}:){_OPEN}{_SIDE}@",
-    ),
-    (rf"(?<![a-z]){_VERDICT}(?: point)?{_IS}{_SIDE}@", rf"{_I_GIVE}@{_STOP}", r"\\boxed\{(?:\\text\{)?@"),
-    (rf"\b{_KEY}{_IS}{_SIDE}@", rf"^{_OPEN}{_VERDICT}(?: point)?(?: -)? {_OPEN}@"),
-    (
-        rf"^{_OPEN}{_SIDE}@{_CLOSE}[.!]?{_CLOSE}[ \t]{{0,16}}$",
-        rf"\A{_OPEN}@(?!:[^:]{{0,80}}\s\d:)(?={_CLOSE}(?: ?[,;:!(]| - | (?:because|since)\b)|\*\*)",
-        rf"\A{_OPEN}(?!1\.\s)@(?P<listed>{_CLOSE}\.\s(?!(?s:.{{0,2000}}?)\s\d\.\s))",
-        rf"(?<![\w.,/-])(?<!to )(?<!or )(?<!and )(?<!of )@(?(whole)|(?(unit){_STOP}|(?!)))",
-        rf"\b(?:{_VERDICT} of|(?:deserves|merits|earns)(?: an?)?) {_OPEN}@{_STOP}",
-        rf"""(?<!\\)"\w{{1,40}}" ?:{_OPEN}@(?=["']?\s{{0,8}}[,}}])""",
-        r"(?<![\w'])@(?(word)|(?!)) is (?:the )?be(?:tter|st)\b",
-        rf"\bis{_ARTICLE} {_OPEN}@(?(word)|(?!))(?={_CLOSE}[.!]|{_CLOSE}\Z)",
-    ),
-    (
-        rf"\A{_OPEN}(?P<answer>yes|no) (?:it|the|this|that|they|there)\b",
-        rf"(?:\bI(?:'d| would) say{_ARTICLE}|\ba solid|, so) {_OPEN}@{_CLOSE}[.!]?\Z",
-    ),
-)
-# The top of a scale that is named beside an answer.
-_TOP = re.compile(
-    r"(?:out of |(?:\(|scale of |scale from )\d{1,3} ?(?:-|to) ?)(\d{1,4})\b(?![.,]\d| ?[=:] ?[a-z])", re.I
-)
-_LEADS_TO_TOP = re.compile(rf"{_CLOSE} ?(?:\((?=out)|on a |(?=\())", re.I)
+_LONGEST_WORD = 200  # characters
 
 
 class Found(NamedTuple):
@@ -85,16 +37,23 @@ class Found(NamedTuple):
     end: int
 
 
-def word_key(word: str) -> str:
-    return " ".join(word.translate(_PLAIN).lower().split())
-
-
-def _named_top(match: re.Match[str]) -> str | None:
-    """As the 10 of "Score (1-10): 4" and of "Score: 4 (out of 10)"."""
-    top = _TOP.search(match.string, match.start(), match.start("answer"))
-    if not top and (lead := _LEADS_TO_TOP.match(match.string, match.end())):
-        top = _TOP.match(match.string, lead.end())
-    return top[1] if top else None
+def _decided(statements: Sequence[Statement]) -> Found | None:
+    """The verdict among a reply's statements, which are in the order of the text."""
+    own = [one for one in statements if one.is_own]
+    rank = min((one.rank for one in own), default=Rank.OTHER)
+    if rank == Rank.OTHER:
+        return None
+    plainest = [one for one in own if one.rank == rank]
+    verdict = plainest[-1]
+    must_agree = plainest + [one for one in own if one.is_firm and one.start > verdict.start]
+    if all(one.is_within_sentence or one.is_between_marks for one in plainest):  # so it may be a quotation
+        must_agree += [one for one in own if one.is_firm]
+        must_agree.append(statements[-1] if verdict.is_between_marks else own[-1])
+    later = [one for one in statements if one.start > verdict.start]
+    is_retracted = rank >= Rank.PASSING and any(one.is_denied and one.value == verdict.value for one in later)
+    if is_retracted or any(one.value != verdict.value for one in must_agree):
+        return None
+    return Found(verdict.value, plainest[0].start, plainest[0].end)
 
 
 @dataclass(frozen=True)
@@ -129,10 +88,14 @@ class ReplyReader:
         part = spoken(reply)
         text = reply[part].strip()
         offset = reply.index(text, part.start)
-        found = list(self._by_pattern(text)) if self.pattern is not None else self._by_form(text, cut)
-        if len({one.value for one in found}) != 1 or not self.low <= found[0].value <= self.high:
+        found = self._by_rules(text, cut, reply[:offset]) if self.pattern is None else self._by_pattern(text)
+        if not found or not self.low <= found.value <= self.high:
             return None
-        value, start, end = found[0]
+        value, start, end = found
+        # The mark that ended the spoken part may itself have been quoted, with the verdict still to come.
+        rest = self._statements(reply[part.stop :], cut) if self.pattern is None else []
+        if rest and rest[-1].value != value:
+            return None
         unfinished = cut and reply[offset + end : offset + end + 3] in ("", " ", ".", ",", "/", "-")
         return None if unfinished else Found(value, offset + start, offset + end)
 
@@ -143,10 +106,10 @@ class ReplyReader:
         [True, True, False, False]
         """
         found = self.find(text, cut=False)
-        if not found or not re.fullmatch(rf"{_OPEN}(?:{_KEY}{_IS})?", text[spoken(text).start : found.start], re.I):
+        if not found or not re.fullmatch(rf"{OPEN}(?:{KEY}{IS})?", text[spoken(text).start : found.start], re.I):
             return False
         stop = r"\.?[ \t\r]*\n" if text[found.end - 1].isdigit() else r"(?:[.!]|[ \t\r]*\n)"
-        return bool(re.match(rf"(?: ?/ ?\d+)?{_CLOSE}{stop}", text[found.end :]))
+        return bool(re.match(rf"(?: ?/ ?\d+)?{CLOSE}{stop}", text[found.end :]))
 
     def column(self, items: Any) -> Array:
         """NaN for what has no answer. What is a number already is taken as it is, also off the scale."""
@@ -174,69 +137,60 @@ class ReplyReader:
         return self._values.get(f"{number:.12g}", number) if math.isfinite(number) else math.nan
 
     def _of_text(self, text: str) -> float:
+        key = word_key(text[:_LONGEST_WORD])
         try:
-            number = self._values[key] if (key := word_key(text[:200])) in self._values else float(text)
+            number = self._values[key] if key in self._values else float(text.replace("_", " "))  # 2_4 is not 24
         except ValueError:
             return found.value if (found := self.find(text)) else math.nan
         return number if self.low <= number <= self.high and math.isfinite(number) else math.nan
 
-    def _by_pattern(self, text: str) -> Iterator[Found]:
+    def _by_pattern(self, text: str) -> Found | None:
+        found = []
         for match in re.finditer(self.pattern or "", text):
             group = next((n for n, held in enumerate(match.groups(), 1) if held is not None), 0)
             if held := match[group].strip():
-                inner = self._by_form(held, cut=False) or [Found(math.nan, 0, 0)]
+                if not (inner := self._by_rules(held, cut=False)):
+                    return None
                 start = text.index(held, match.start(group))
-                yield from (Found(one.value, start + one.start, start + one.end) for one in inner)
+                found.append(Found(inner.value, start + inner.start, start + inner.end))
+        return found[0] if len({one.value for one in found}) == 1 else None
 
-    def _by_form(self, text: str, cut: bool) -> list[Found]:
-        text = text.translate(_PLAIN)
-        if (key := word_key(text[:200])) in self._values:
-            return [Found(self._values[key], 0, len(text))]
-        for forms in self._forms:
-            matches = [match for form in forms for match in form.finditer(text)]
-            if matches := [match for match in matches if not (cut and match.groupdict().get("listed"))]:
-                return [Found(self._value(match), *match.span("answer")) for match in matches]
-        return []
+    def _by_rules(self, text: str, cut: bool, thinking: str = "") -> Found | None:
+        if (key := word_key(text[:_LONGEST_WORD])) in self._values:
+            return Found(self._values[key], 0, len(text))
+        return _decided(self._statements(text, cut, thinking))
 
-    def _value(self, match: re.Match[str]) -> float:
-        value, parts = self._number(match["answer"]), match.groupdict()
-        top = parts.get("whole") or _named_top(match)
-        if parts.get("other") or (top and self.high not in (self._number(top), math.inf)):
-            return math.nan
-        if parts.get("percent") and self.high not in (100, math.inf):
-            return value / 100 if (self.low, self.high) == (0, 1) else math.nan
-        return value
+    def _statements(self, text: str, cut: bool, thinking: str = "") -> list[Statement]:
+        if not text:
+            return []
+        plain = text.translate(PLAIN)
+        if not (closing := closing_object(text) or closing_object(plain)):
+            return self._prose.statements(plain, cut, thinking)
+        start, fields = closing
+        return [*self._prose.statements(plain[:start], cut, thinking), *self._of_object(fields, text, start)]
 
-    def _number(self, text: str) -> float:
-        if (key := word_key(text)) in self._values:
-            return self._values[key]
-        text = re.sub("[$€£]", "", text)
-        grouped = re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text)
-        try:
-            return float(text.replace(",", "" if grouped else "."))
-        except ValueError:  # a word in a letter case that has no way back, such as Turkish İ
-            return math.nan
+    def _of_object(self, fields: dict[Any, Any], text: str, start: int) -> Iterator[Statement]:
+        def read(written: str) -> Found | None:
+            return None if "{" in written else self._by_rules(written, cut=False)
+
+        for key, written, is_named in verdict_fields(fields, lambda written: read(written) is not None):
+            found = read(written)
+            value, first, last = found or Found(math.nan, 0, 0)
+            answer = re.compile(re.escape(written[first:last]), re.I)
+            after_key = max(text.find(f"{key}{quote}:", start) + len(key) for quote in "\"'")
+            match = answer.search(text, max(after_key, start))
+            span = match.span() if match else (start, len(text))
+            is_bare = found is not None and written[first:last] == written
+            yield Statement(value, *span, Rank.VERDICT if is_named else Rank.PASSING if is_bare else Rank.LOOSE)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.low, self.high, self.words, self.numerals)
 
     @cached_property
     def _values(self) -> dict[str, float]:
-        """Of each word. True and pass mean what yes does, and without choices all mean 1 on a scale of 0 to 1."""
-        own = {word_key(word): value for word, value in self.words}
-        values = {} if own else {word: float(count) for count, word in enumerate(_COUNTS)}
-        for truth, words in _TRUTHS.items():
-            if len(meant := {own[word] for word in words if word in own}) == 1:
-                values |= dict.fromkeys(words, meant.pop())
-            elif not own and (self.low, self.high) in ((0, 1), (-math.inf, math.inf)):
-                values |= dict.fromkeys(words, truth)
-        return values | own
+        return self._vocabulary.values
 
     @cached_property
-    def _forms(self) -> list[list[re.Pattern[str]]]:
-        words = "|".join(map(re.escape, sorted(self._values, key=len, reverse=True)))
-        word, numeral = rf"(?:{words})(?!\w|['-]\w|[.,]\d){_STOP}", _NUMERAL if self.numerals else "(?!)"
-        answer = (
-            rf"(?>(?P<answer>(?P<word>{word})|{numeral})"
-            rf"(?:(?P<percent> ?%)|\*{{0,2}}(?: ?/ ?| out of )(?P<whole>{_NUMERAL}|five|ten)|(?P<unit> stars?\b))?"
-            rf"(?P<other>(?: ?(?:[-/+]|to |and )|,? ?or (?:maybe |perhaps )?) ?(?:{word}|{numeral})"
-            rf"|(?(word)(?!)|, {numeral}{_STOP}(?! ?/| out of)))?)"
-        )
-        return [[re.compile(form.replace("@", answer), re.I | re.M) for form in forms] for forms in _FORMS]
+    def _prose(self) -> Prose:
+        return Prose(self._vocabulary)

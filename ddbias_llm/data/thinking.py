@@ -2,6 +2,8 @@
 
 import re
 
+from ddbias_llm.data.quoting import Quotations
+
 _TAG = r"(?:\w{1,12}:)?(?:think|thinking|thought)"
 _OPENER = re.compile(rf"<{_TAG}>|\[THINK\]|<\|START_THINKING\|>|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
 _CLOSER = re.compile(
@@ -24,7 +26,9 @@ def spoken(reply: str) -> slice:
     >>> reply[spoken(reply)]
     '4'
     """
-    start = max((closer.end() for closer in _CLOSER.finditer(reply)), default=0)
+    closers = [closer.span() for closer in _CLOSER.finditer(reply)]
+    quotations = Quotations(reply if closers else "")
+    start = max((end for begin, end in closers if not quotations.hold(begin, end)), default=0)
     end = _END.search(reply, start)
     return slice(start, end.start() if end else len(reply))
 
