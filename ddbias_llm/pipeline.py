@@ -508,7 +508,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             return self.model or LanguageModel()
         backend: Backend
         if isinstance(self.model, ServedModel):
-            backend = self._load(Server, self.model, reply=self.reply)
+            backend = self._load(Server, self.model, reply=self.reply, seeks_probabilities=method.seeks_probabilities)
         else:
             from ddbias_llm.models.local.loading import load_model
 

@@ -1,15 +1,20 @@
 """How a model gives its answer, and what is made of a reply that it writes."""
 
 import math
+import re
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.replies import Found, ReplyReader
+from ddbias_llm.data.thinking import spoken
 from ddbias_llm.errors import InputError, check_choice, check_count
 
 REPLIES = ("probabilities", "text")
 DEFAULT_REPLY_TOKENS, MAX_REPLY_TOKENS = 2048, 1_000_000
+
+# What leads an answer that no later one would replace: "Overall score: ", or the first key of an object.
+_LAST_WORD = re.compile(r"\b(?:final|overall)\b[\w ]{0,20}\W{0,16}\Z|\A\W{0,8}(?:json\s*)?\{\W*\w+\W+\Z", re.I)
 
 
 class Reading(NamedTuple):
@@ -57,12 +62,32 @@ current_log: ContextVar[ReplyLog] = ContextVar("current_log", default=ReplyLog()
 
 
 def read_reply(reader: ReplyReader, text: str, cut: bool, continues: bool) -> Reading:
-    """A reply that `continues` a template may go on to invent further examples, so an answer that opens it counts."""
-    line, ended, _ = text.strip().partition("\n")
-    opening = reader.find(line, cut and not ended) if continues else None
-    if found := opening if opening and not line[: opening.start].strip("* ") else reader.find(text, cut):
-        return Reading(found.value)
-    return no_answer(reader, cut)
+    found = find_answer(reader, text, cut, continues)
+    return Reading(found.value) if found else no_answer(reader, cut)
+
+
+def find_answer(reader: ReplyReader, text: str, cut: bool, continues: bool) -> Found | None:
+    """A reply that `continues` a template may go on to invent further examples, so an answer that opens it counts.
+
+    Any other that was `cut` off may have had its verdict still to come, so its answer must stand alone at the start,
+    be given as the final one, or match the user's pattern.
+    """
+    if continues and (opening := opening_answer(reader, text, cut)):
+        return opening
+    found = reader.find(text, cut)
+    if not (found and cut) or reader.pattern is not None or reader.opens_alone(text):
+        return found
+    return found if _LAST_WORD.search(text[spoken(text).start : found.start]) else None
+
+
+def opening_answer(reader: ReplyReader, text: str, cut: bool) -> Found | None:
+    """Find the answer of the first line, if that begins with it."""
+    line, ended, _ = text.lstrip().partition("\n")
+    found = reader.find(line, cut and not ended)
+    if not found or line[: found.start].strip("* "):
+        return None
+    indent = len(text) - len(text.lstrip())
+    return Found(found.value, indent + found.start, indent + found.end)
 
 
 def no_answer(reader: ReplyReader, cut: bool) -> Reading:

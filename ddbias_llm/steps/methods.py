@@ -39,6 +39,7 @@ class Method:
 
     number: ClassVar[int] = 3
     mean_pooling: ClassVar[bool] = False  # of a sentence encoder, whatever its publisher set out
+    seeks_probabilities: ClassVar[bool] = True  # in a server's chat, where its completions give none
 
     tuning: Tuning = field(default_factory=default_tuning)
     light: LightSettings = field(default_factory=LightSettings)
@@ -82,6 +83,7 @@ class Format2(Method):
     """The method of releases 0.2 and 0.3."""
 
     number = 2
+    seeks_probabilities = False
 
     def stand_ins(self, clean: Rows, scale: tuple[float, float]) -> list[Conversion]:
         """Further judges stand in as they are."""

@@ -23,6 +23,11 @@ class Written(NamedTuple):
     text: str
     steps: Sequence[Step]  # none where the server gives no probabilities
     cut: bool  # whether it ran out of tokens
+    remark: str = ""  # for a warning that the server read only a part of the prompt
+
+    @property
+    def has_probabilities(self) -> bool:
+        return any(step.probabilities for step in self.steps)
 
 
 class Api(ABC):

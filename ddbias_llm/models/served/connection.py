@@ -1,5 +1,6 @@
 """Finding out which API a server speaks, how long a prompt it takes, and whether it gives hidden states."""
 
+from contextlib import suppress
 from functools import cached_property
 
 from ddbias_llm.data.rows import MAX_PROMPT_TOKENS
@@ -14,11 +15,14 @@ WRONG_API_STATUSES = (400, 404, 405, 422, 501)
 
 
 class Connection:
-    """`context` is how many tokens a prompt and its reply may have together, if that is known."""
+    """`context` is how many tokens a prompt and its reply may have together, if that is known.
 
-    def __init__(self, served: ServedModel, needs_probabilities: bool) -> None:
+    One that `seeks_probabilities` turns to a chat where only that gives them.
+    """
+
+    def __init__(self, served: ServedModel, needs_probabilities: bool, seeks_probabilities: bool = True) -> None:
         self.served = served
-        self.api = _find_api(served, needs_probabilities)
+        self.api = _find_api(served, needs_probabilities, seeks_probabilities)
         self.context = served.window or self.api.context
         self.window = served.window or min(self.context or DEFAULT_WINDOW, MAX_PROMPT_TOKENS)
 
@@ -31,7 +35,7 @@ class Connection:
             return False
 
 
-def _find_api(served: ServedModel, needs_probabilities: bool) -> Api:
+def _find_api(served: ServedModel, needs_probabilities: bool, seeks_probabilities: bool) -> Api:
     """Completions suit probabilities best, since they can be continued. A chat suits a written reply."""
     client = Client(served, "model")
     named = served.api or API_OF_ENDPOINT.get(split_url(served.url)[1])
@@ -41,7 +45,7 @@ def _find_api(served: ServedModel, needs_probabilities: bool) -> Api:
             return native
     api = OpenAiStyle(served, client, chat=named == "chat" if named else not needs_probabilities)
     try:
-        api.try_out(needs_probabilities)
+        written = api.try_out(needs_probabilities)
     except Refused as refusal:
         if named or refusal.status not in WRONG_API_STATUSES:
             raise
@@ -50,4 +54,16 @@ def _find_api(served: ServedModel, needs_probabilities: bool) -> Api:
             api.try_out(needs_probabilities)
         except Refused as other:
             raise (refusal if other.status == 404 else other) from None
+        return api
+    if needs_probabilities and seeks_probabilities and not named and not written.has_probabilities:
+        return _chat_with_probabilities(served, client) or api
     return api
+
+
+def _chat_with_probabilities(served: ServedModel, client: Client) -> Api | None:
+    """Ollama's completions take the request for probabilities and give none, while its chat gives them."""
+    chat = OpenAiStyle(served, client, chat=True)
+    with suppress(Refused):
+        if chat.try_out(probabilities=True).has_probabilities:
+            return chat
+    return None

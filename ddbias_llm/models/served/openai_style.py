@@ -15,6 +15,7 @@ from ddbias_llm.models.served.api import Api, Written, expecting, split_url, ste
 from ddbias_llm.models.served.client import Client, Filtered, Refused, TooLong
 from ddbias_llm.models.served.dialect import LEAST_TOKENS, Dialect
 from ddbias_llm.models.served.model import ServedModel
+from ddbias_llm.models.served.truncation import TruncationCheck, prompt_tokens
 
 _USED_UP = re.compile("could not finish the message", re.I)  # how OpenAI may refuse when thinking took every token
 
@@ -24,31 +25,32 @@ class OpenAiStyle(Api):
         self.client, self.chat, self._served, self._dialect = client, chat, served, Dialect()
         base, endpoint = split_url(served.url)
         self._base = base if endpoint or base.count("/") > 2 else f"{base}/v1"
+        self._url = f"{self._base}/chat/completions" if chat else f"{self._base}/completions"
+        self._truncation = TruncationCheck()
 
     @property
     def context(self) -> int | None:
         return self._card.get("max_model_len")
 
-    def try_out(self, probabilities: bool) -> None:
-        """Learn the dialect from one tiny request, before many are under way at once."""
+    def try_out(self, probabilities: bool) -> Written:
+        """Learn the dialect from one tiny request, before many are under way at once, and give its reply."""
         roles = ["system", "user"] if probabilities else ["user"]
         prompt: str | Messages = [{"role": role, "content": "1"} for role in roles] if self.chat else "1"
         while True:
             try:
-                with suppress(Filtered):
-                    self.write(prompt, LEAST_TOKENS, probabilities)
-                return
+                return self.write(prompt, LEAST_TOKENS, probabilities)
+            except Filtered:
+                return Written("", [], cut=False)
             except Refused as refusal:  # one that names no field is most often about the alternatives
                 if refusal.status not in (400, 422) or not (probabilities and self._dialect.alternatives):
                     raise
                 self._dialect = self._dialect._replace(**self._dialect.with_fewer_alternatives())
 
     def write(self, prompt: str | Messages, tokens: int, probabilities: bool) -> Written:
-        url = f"{self._base}/chat/completions" if self.chat else f"{self._base}/completions"
         while True:
             dialect = self._dialect
             try:
-                answer = self.client.call(url, self._named | dialect.body(prompt, tokens, probabilities))
+                answer = self.client.call(self._url, self._named | dialect.body(prompt, tokens, probabilities))
                 break
             except Refused as refusal:
                 if _USED_UP.search(refusal.said):
@@ -60,12 +62,21 @@ class OpenAiStyle(Api):
                     tokens //= 2  # the prompt and the reply share a window, and the longer of them gives way
                 else:
                     raise
-        with expecting("a reply", url):
+        with expecting("a reply", self._url):
             choice = (answer["choices"] or [{"finish_reason": "content_filter"}])[0]
             written, ending = _written(choice), str(choice.get("finish_reason"))
         if ending.startswith("content_filter"):
-            raise Filtered(f"{url} withheld a reply.", said=ending)
-        return written
+            raise Filtered(f"{self._url} withheld a reply.", said=ending)
+        return written._replace(remark=self._truncation.remark(prompt, prompt_tokens(answer), self._counted))
+
+    def _counted(self, prompt: str | Messages) -> int:
+        """Ask for the host's count of a prompt's tokens. It is 0 if the host refuses the prompt."""
+        try:
+            return prompt_tokens(
+                self.client.call(self._url, self._named | self._dialect.body(prompt, LEAST_TOKENS, False))
+            )
+        except Refused:
+            return 0
 
     def embed(self, texts: Sequence[str]) -> Array:
         url = f"{self._base}/embeddings"

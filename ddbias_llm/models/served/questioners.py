@@ -15,13 +15,23 @@ from ddbias_llm.data.thinking import spoken
 from ddbias_llm.models.backend import Answers, Job
 from ddbias_llm.models.prompts.fitting import Prompts
 from ddbias_llm.models.prompts.wording import Example, Messages, Wording
-from ddbias_llm.models.replying import DEFAULT_REPLY_TOKENS, Reading, ReplySettings, current_log, no_answer, read_reply
+from ddbias_llm.models.replying import (
+    DEFAULT_REPLY_TOKENS,
+    Reading,
+    ReplySettings,
+    current_log,
+    find_answer,
+    no_answer,
+    opening_answer,
+    read_reply,
+)
+from ddbias_llm.models.served.alignment import spelled, steps_from_answer
 from ddbias_llm.models.served.api import Written
 from ddbias_llm.models.served.client import Filtered, TooLong
 from ddbias_llm.models.served.connection import Connection
 from ddbias_llm.models.served.llama_cpp import LlamaCpp
 from ddbias_llm.models.served.model import describe
-from ddbias_llm.models.served.numerals import Numerals, Step, from_place
+from ddbias_llm.models.served.numerals import Numerals, Step
 
 Result = TypeVar("Result")
 
@@ -30,6 +40,10 @@ TURN_TOKENS = 8  # that a chat template adds to each message
 SHORTEST_CUT = 20  # characters; a server that finds this too long objects to something else
 LEAST_MASS = 0.02  # below it, the answers among the alternatives are strays
 NO_PROBABILITIES = "The server gave no log-probabilities, so its written answer is used and numeric_mass is empty."
+TRY_A_CHAT = " Some, such as Ollama, give them only with api='chat' (--server-api chat)."
+OTHER_TOKENS = (
+    "The server's log-probabilities did not spell a reply, so its written answer is used and numeric_mass is empty."
+)
 
 _QUALIFIED = re.compile(r"\s*[\d.]+ ?(/|out of|or) ?\d+")  # as in "3/10" and "3 or 4"
 # A server does not tell its control tokens, so these are the spellings of the common chat templates.
@@ -133,48 +147,57 @@ class Weigher(ServedQuestioner):
         return self.wording.plain(examples, row)
 
     def _read(self, prompt: str | Messages) -> Reading:
-        read = partial(self._continuing, prompt) if isinstance(prompt, str) else self._within
         if not self._thinks:
             written = self._api.write(prompt, self._tokens, True)
-            if not (np.isnan((reading := read(written)).value) and written.cut):
-                return reading
+            reading = self._next_word(prompt, written)
+            if reading is None and self._shows_enough(prompt, written):
+                reading = self._within(prompt, written)
+            if reading and not (np.isnan(reading.value) and written.cut):
+                return _noting_truncation(reading, written)
             self._thinks = self._api.chat and not written.text[spoken(written.text)].strip()
+        written = self._api.write(prompt, self._whole_reply_tokens(prompt), True)
+        return _noting_truncation(self._next_word(prompt, written) or self._within(prompt, written), written)
+
+    def _shows_enough(self, prompt: str | Messages, written: Written) -> bool:
+        """The first few tokens of a longer reply are enough only if they are an answer and nothing else."""
+        if not written.cut or self._reader.opens_alone(written.text):
+            return True
+        ends_a_line = isinstance(prompt, str) and "\n" in written.text.lstrip()
+        return ends_a_line and opening_answer(self._reader, written.text, written.cut) is not None
+
+    def _whole_reply_tokens(self, prompt: str | Messages) -> int:
         most = self._replies.max_tokens or DEFAULT_REPLY_TOKENS
         if self._server.context:
             spent = self._api.count_tokens(prompt if isinstance(prompt, str) else ascii(prompt)) + TURN_TOKENS * 8
             most = min(most, self._server.context - spent)
-        return read(self._api.write(prompt, max(most, self._tokens), True))
+        return max(most, self._tokens)
 
-    def _continuing(self, prompt: str, written: Written) -> Reading:
-        """As for a local model, the answer is the prompt's next word, unless next to no probability goes there."""
+    def _next_word(self, prompt: str | Messages, written: Written) -> Reading | None:
+        """As for a local model, the answer is a plain prompt's next word, unless next to no probability goes there."""
+        if not isinstance(prompt, str):
+            return None
         value, mass = self._numerals.read(written.steps, partial(self._follow, prompt))
         if (qualified := _QUALIFIED.match(written.text)) and not self._reader.find(qualified[0]):
             return no_answer(self._reader, cut=False)
-        if mass >= LEAST_MASS:
-            return Reading(value, mass)
-        if np.isnan((reading := self._within(written)).value):
-            return self._remarked(read_reply(self._reader, written.text, written.cut, continues=True), written)
-        return reading
+        return Reading(value, mass) if mass >= LEAST_MASS else None
 
     def _follow(self, prompt: str, opening: str) -> Sequence[Step]:
         return self._api.write(prompt + opening, max(1, self._numerals.longest - len(opening)), True).steps
 
-    def _within(self, written: Written) -> Reading:
-        spelled = "".join(step.token for step in written.steps)
-        text = spelled if spelled.strip().endswith(written.text.strip()) else written.text
-        if not (found := self._reader.find(written.text or text, written.cut)):
+    def _within(self, prompt: str | Messages, written: Written) -> Reading:
+        """Find the answer in the reply, and weigh the alternatives at its place."""
+        text, continues = written.text or spelled(written.steps), isinstance(prompt, str)
+        if not (found := find_answer(self._reader, text, written.cut, continues)):
             return no_answer(self._reader, written.cut)
-        # The tokens may begin with thinking that the text leaves out.
-        start = text.rfind((written.text or text).strip()) + found.start - _indent(written.text or text)
-        if text is spelled and self._numerals.value(text[start : start + found.end - found.start]) == found.value:
-            value, mass = self._numerals.read(from_place(written.steps, start), None)
+        if not written.has_probabilities:
+            return Reading(found.value, remark=NO_PROBABILITIES + TRY_A_CHAT * continues)
+        if not (steps := steps_from_answer(written.steps, text, found)):
+            return Reading(found.value, remark=OTHER_TOKENS)
+        if self._numerals.value(text[found.start : found.end]) == found.value:
+            value, mass = self._numerals.read(steps, None)
             if mass >= LEAST_MASS:
                 return Reading(value, mass)
-        return self._remarked(Reading(found.value), written)
-
-    def _remarked(self, reading: Reading, written: Written) -> Reading:
-        weighed = any(step.probabilities for step in written.steps)
-        return reading if weighed or reading.remark else reading._replace(remark=NO_PROBABILITIES)
+        return Reading(found.value)
 
 
 class Listener(ServedQuestioner):
@@ -203,11 +226,12 @@ class Listener(ServedQuestioner):
     def _read(self, prompt: str | Messages) -> Reading:
         written = self._api.write(prompt, self._tokens, False)
         chats = self._api.chat or (self.wording.cue and isinstance(self._api, LlamaCpp))
-        return read_reply(self._reader, written.text, written.cut, continues=not chats)
+        return _noting_truncation(read_reply(self._reader, written.text, written.cut, continues=not chats), written)
 
 
 QUESTIONERS: dict[str, type[Weigher | Listener]] = {"probabilities": Weigher, "text": Listener}
 
 
-def _indent(text: str) -> int:
-    return len(text) - len(text.lstrip())
+def _noting_truncation(reading: Reading, written: Written) -> Reading:
+    """That the server cut the prompt matters more than any other remark, which it may have caused."""
+    return reading._replace(remark=written.remark or reading.remark)

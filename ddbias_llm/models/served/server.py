@@ -12,8 +12,8 @@ from ddbias_llm.models.served.questioners import QUESTIONERS
 class Server(Connection):
     rounding = ROUNDING["half"]
 
-    def __init__(self, served: ServedModel, reply: str) -> None:
-        super().__init__(served, needs_probabilities=QUESTIONERS[reply].weighs)
+    def __init__(self, served: ServedModel, reply: str, seeks_probabilities: bool = True) -> None:
+        super().__init__(served, QUESTIONERS[reply].weighs, seeks_probabilities)
 
     def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner:
         return QUESTIONERS[replies.kind](self, wording, scale, replies)
