@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from ddbias_llm.cli.importing import SystemFrom
 from ddbias_llm.cli.options import EncodingOptions, ScaleOptions, with_groups
 from ddbias_llm.cli.running import crashing_as_a_mistake
 from ddbias_llm.cli.sheet_options import AsJson, IntervalOptions, SheetOptions
@@ -32,6 +33,7 @@ class DecisionOptions:
         float | None, Option(help="How much worse it may be, in the labels' units. By default 5% of their range.")
     ] = None
     metric: Annotated[str | None, Option(help="A log's metric. By default one that a model graded.")] = None
+    system_from: SystemFrom = None
     undecided: Annotated[
         str | None, Option(metavar="pass|fail", help="Exit with that status, in place of 3, while it is undecided.")
     ] = None
@@ -111,7 +113,7 @@ def _compare_files(
     encodings.warn_if_shared(files, sheet.labels or [])
     named, scores = sheet.columns(), sheet.score_column or [DEFAULT_SCORE_COLUMN]
     needed = [*(named["text"] or []), *scores, *(named["system"] or []), *filter(None, [named["context"], sheet.group])]
-    tables = sources.read_sources(files, needed, decision.metric, encodings.of_input)
+    tables = sources.read_sources(files, needed, decision.metric, encodings.of_input, decision.system_from or [])
 
     if not named["system"]:
         tables, named["system"] = sources.with_systems(tables), [sources.SYSTEM]

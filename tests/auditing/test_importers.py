@@ -70,10 +70,11 @@ def test_two_runs_of_one_system_stay_apart(tmp_path):
         rows(runs[0], runs[0])
 
 
+@pytest.mark.parametrize("name", ["promptfoo.json", "promptfoo.jsonl"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_log_that_windows_saved_again(tmp_path, encoding):
-    (tmp_path / "log.json").write_text((LOGS / "promptfoo.json").read_text("utf-8"), encoding, newline="\r\n")
-    assert rows(tmp_path / "log.json").equals(rows("promptfoo.json"))
+def test_a_log_that_windows_saved_again(tmp_path, name, encoding):
+    (tmp_path / name).write_text((LOGS / name).read_text("utf-8"), encoding, newline="\r\n")
+    assert rows(tmp_path / name).equals(rows(name))
 
 
 @pytest.mark.parametrize(

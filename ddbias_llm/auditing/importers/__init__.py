@@ -1,5 +1,16 @@
 """The result files of evaluation tools, as one sheet for an audit. A new tool is a module, and a name in `READERS`."""
 
-from ddbias_llm.auditing.importers.sheet import ImportedSheet, check_unlabelled, import_logs
+from ddbias_llm.auditing.importers.answer import QUESTION_GROUP, Log
+from ddbias_llm.auditing.importers.reading import read_log
+from ddbias_llm.auditing.importers.sheet import ImportedSheet, check_unlabelled, choose_metric, import_logs, sheet_of
 
-__all__ = ["ImportedSheet", "check_unlabelled", "import_logs"]
+__all__ = [
+    "QUESTION_GROUP",
+    "ImportedSheet",
+    "Log",
+    "check_unlabelled",
+    "choose_metric",
+    "import_logs",
+    "read_log",
+    "sheet_of",
+]

@@ -3,11 +3,20 @@
 import json
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from io import BytesIO
 from typing import Any
 
-from ddbias_llm.auditing.importers.answer import Answer, Grade, score_of, text_of
+from ddbias_llm.auditing.importers.answer import (
+    RUN_FAILED,
+    Answer,
+    Grade,
+    Run,
+    fields_of,
+    score_of,
+    text_of,
+    transcript,
+)
 from ddbias_llm.errors import InputError, first_line, warn
 from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES
 
@@ -23,21 +32,44 @@ TOOL = "Inspect"
 _HEADERS = ("header.json", "_journal/start.json")  # a run that never ended has only the second
 _LETTERS = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}  # these and the words are as in Inspect's value_to_float
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
+_SETTINGS = ("model", "task", "task_version", "task_args", "solver", "solver_args", "model_generate_config")
+_EDITABLE_SETTINGS = ("tags", "metadata")  # The log's own have the later edits, and those under "eval" do not.
+_USED_OF_A_SAMPLE = ("id", "epoch", "input", "choices", "output", "scores", "error", "invalidation", "metadata")
+_NO_GRADE = ("grader_failed", "scoring_failed", "excluded")  # among a score's reasons
+_UNCHANGED = "UNCHANGED"  # in an edit of a score
+_INVALID = "the sample was marked invalid"
 
 
 def recognises(log: dict[str, Any]) -> bool:
     return isinstance(log.get("eval"), dict) and "task" in log["eval"]
 
 
-def answers(log: dict[str, Any]) -> Iterator[Answer]:
+def run(log: dict[str, Any]) -> Run:
+    spec = log["eval"]
+    settings = {name: spec.get(name) for name in _SETTINGS}
+    settings |= {name: log.get(name, spec.get(name)) for name in _EDITABLE_SETTINGS}
+    return Run(fields_of(settings), text_of(spec["task"]), text_of(spec.get("task_id")), text_of(spec.get("created")))
+
+
+def answers(log: dict[str, Any], hidden: Collection[str]) -> Iterator[Answer]:
     task, model = text_of(log["eval"]["task"]), text_of(log["eval"]["model"])
     samples = sorted(log.get("samples") or [], key=lambda sample: (str(sample["id"]).zfill(20), sample["epoch"]))
     if samples and log.get("status") != "success":
         warn(f"The run of {model} on {task} did not finish, so its log may lack samples.")
     for sample in samples:
-        failed = bool(sample.get("error"))
-        grades = {} if failed else dict(_grades(sample.get("scores") or {}))
-        yield Answer(_completion(sample["output"]), _question(sample), model, f"{task}/{sample['id']}", grades, failed)
+        failure = RUN_FAILED if sample.get("error") else _INVALID if sample.get("invalidation") else ""
+        scores = {} if failure else sample.get("scores") or {}
+        yield Answer(
+            text=_conversation(sample) or _completion(sample["output"]),
+            context=_question(sample),
+            system=model,
+            group=f"{task}/{sample['id']}",
+            grades=dict(_grades(scores)),
+            failure=failure,
+            model=model,
+            overrides=dict(_overrides(scores)),
+            fields=fields_of({"metadata": sample.get("metadata")}),
+        )
 
 
 def unpack(archive: bytes) -> dict[str, Any]:
@@ -50,18 +82,42 @@ def unpack(archive: bytes) -> dict[str, Any]:
             if any(member.file_size > MAX_WHOLE_BYTES for member in members.values()):
                 raise InputError(f"a part of it unpacks to over {MAX_WHOLE_BYTES // 10**9} GB")
             names = [name for name in members if name.startswith("samples/") and name.endswith(".json")]
-            kept = ("id", "epoch", "input", "choices", "output", "scores", "error")
-            samples = ({key: sample.get(key) for key in kept} for sample in map(json.loads, map(file.read, names)))
+            samples = map(_used_parts, map(json.loads, map(file.read, names)))
             return json.loads(file.read(header)) | {"samples": list(samples)}
     except (zipfile.BadZipFile, ZstdError, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"it is cut short or damaged ({first_line(error)})") from error
 
 
+def _used_parts(sample: dict[str, Any]) -> dict[str, Any]:
+    used = {key: sample.get(key) for key in _USED_OF_A_SAMPLE}
+    messages = sample.get("messages") or []
+    may_be_conversation = sum(message.get("role") == "user" for message in messages) > 1
+    return used | {"messages": messages if may_be_conversation else []}
+
+
+def _conversation(sample: dict[str, Any]) -> str:
+    """Return the whole conversation if the user spoke again after the model's first answer, and else nothing.
+
+    The opening is the sample's own input, since a solver's prompts would show raters the system.
+    """
+    given = sample["input"]
+    opening = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    messages = sample.get("messages") or []
+    replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    generated = [at for at in replies if messages[at].get("source") == "generate"]
+    own_replies = generated or replies[sum(message["role"] == "assistant" for message in opening) :]
+    later = messages[own_replies[0] : replies[-1] + 1] if own_replies else []
+    if not any(message["role"] == "user" for message in later):
+        return ""
+    turns = [(message["role"], _content(message)) for message in [*opening, *later]]
+    return text_of(transcript([(role, said) for role, said in turns if said and role in ("user", "assistant")]))
+
+
 def _question(sample: dict[str, Any]) -> str:
     given = sample["input"]
     if isinstance(given, list):
-        turns = [f"{message['role']}: {_content(message)}" for message in given]
-        given = _content(given[0]) if len(given) == 1 else "\n\n".join(turns)
+        turns = [(message["role"], _content(message)) for message in given]
+        given = _content(given[0]) if len(given) == 1 else transcript(turns)
     choices = [f"{chr(ord('A') + number)}) {choice}" for number, choice in enumerate(sample.get("choices") or [])]
     return text_of("\n".join([given, *choices]))
 
@@ -80,16 +136,39 @@ def _content(message: dict[str, Any]) -> str:
 
 
 def _grades(scores: dict[str, Any]) -> Iterator[tuple[str, Grade]]:
-    for scorer, score in scores.items():
-        reason, value = text_of(score.get("explanation")), score["value"]
-        by_model = "model_graded" in scorer or "grading" in (score.get("metadata") or {})
+    for scorer, edited in scores.items():
+        if (score := _before_edits(edited)) is None:
+            continue
+        explanation, metadata = text_of(score.get("explanation")), score.get("metadata") or {}
+        by_model = "model_graded" in scorer or "grading" in metadata
         # Some releases and scorers mark an answer as incorrect when its grading fails.
-        failed = score.get("reason") in ("grader_failed", "scoring_failed") or reason.startswith("Grade not found in")
-        values = {scorer: value}
-        if isinstance(value, dict):
-            values = {f"{scorer}.{key}": part for key, part in value.items()}
-        for name, given in values.items():
-            yield name, Grade(None if failed else _number(given), reason, by_model)
+        failed = score.get("reason") in _NO_GRADE or explanation.startswith("Grade not found in")
+        for name, number in _numbers(scorer, score["value"]).items():
+            yield name, Grade(None if failed else number, explanation, by_model)
+
+
+def _before_edits(score: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a score as its scorer gave it, or None if an edit added it. The first edit puts that into the history."""
+    history = score.get("history")
+    if not history:
+        return score
+    return history[0] if len(history) > 1 and not history[0].get("provenance") else None
+
+
+def _overrides(scores: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """Give the values that an edit has set."""
+    for scorer, score in scores.items():
+        original = _before_edits(score)
+        edits = [edit for edit in score.get("history") or [] if edit is not original]
+        if any(edit.get("value", _UNCHANGED) != _UNCHANGED for edit in edits):
+            numbers = _numbers(scorer, score["value"])
+            yield from ((name, number) for name, number in numbers.items() if number is not None)
+
+
+def _numbers(scorer: str, value: Any) -> dict[str, float | None]:
+    if isinstance(value, dict):
+        return {f"{scorer}.{key}": _number(part) for key, part in value.items()}
+    return {scorer: _number(value)}
 
 
 def _number(value: Any) -> float | None:

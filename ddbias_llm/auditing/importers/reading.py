@@ -1,11 +1,13 @@
 """From a file to its answers, whichever tool wrote it."""
 
 import json
+from collections.abc import Collection
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 from ddbias_llm.auditing.importers import deepeval, inspect_ai, promptfoo
-from ddbias_llm.auditing.importers.answer import Answer, LogReader
+from ddbias_llm.auditing.importers.answer import Log, LogReader
 from ddbias_llm.errors import InputError, first_line
 from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES
 
@@ -14,7 +16,8 @@ READERS: tuple[LogReader, ...] = (promptfoo, inspect_ai, deepeval)
 _KINDS = "promptfoo's .json or .jsonl output, an Inspect .eval or .json log, or a DeepEval test run's .json"
 
 
-def read_log(path: Path) -> list[Answer]:
+def read_log(path: Path, hidden: Collection[str] = ()) -> Log:
+    """Read one log. The `hidden` fields name the system, so they stay out of what raters see."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the logs in it, as in {path / '*.eval'}.")
     if path.stat().st_size > MAX_WHOLE_BYTES:
@@ -33,18 +36,19 @@ def read_log(path: Path) -> list[Answer]:
     if reader is None:
         raise InputError(f"{path} is of no known kind. It must be {_KINDS}.")
     try:
-        answers = list(reader.answers(log))
+        run, answers = reader.run(log), list(reader.answers(log, hidden))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         fault = f"lacks the field {error}" if isinstance(error, KeyError) else f"has a field of another type ({error})"
         raise InputError(f"{path} looks like a log of {reader.TOOL}, but {fault}.") from error
     if not answers:
         raise InputError(f"{path} is a log of {reader.TOOL} that holds no results.")
-    return answers
+    return Log(path, run, answers)
 
 
 def _parse(data: bytes, suffix: str) -> Any:
     if data.startswith(b"PK\3\4"):
         return inspect_ai.unpack(data)
     if suffix == ".jsonl":
-        return {"results": [json.loads(line) for line in data.splitlines() if line.strip()]}
+        lines = StringIO(data.decode(json.detect_encoding(data)), newline=None)
+        return {"results": [json.loads(line) for line in lines if line.strip()]}
     return json.loads(data)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ddbias_llm.auditing.arguments import TypedTable
-from ddbias_llm.auditing.importers import import_logs
+from ddbias_llm.auditing.importers import Log, choose_metric, read_log, sheet_of
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.tables import Table, read_table
@@ -20,24 +20,38 @@ JSON_SUFFIXES = (".json", ".jsonl")  # of a sheet or of a log
 SHARES, STARS = (0, 1), (1, 5)  # the usual scales
 
 
-def read_sources(paths: Sequence[Path], needed: Sequence[str], metric: str | None, encoding: str) -> list[Table]:
-    """Read each sheet or log as a table that has the `needed` columns. All logs give the same metric."""
+def read_sources(
+    paths: Sequence[Path], needed: Sequence[str], metric: str | None, encoding: str, system_from: Sequence[str] = ()
+) -> list[Table]:
+    """Read each sheet or log as a table that has the `needed` columns. All logs give the same metric.
+
+    Inspect's logs make one table, since one system may have several of them.
+    """
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("A file is named twice, so its rows would count twice.")
-    tables, has_logs = [], False
+    tables: dict[Path, Table] = {}
+    logs = []
     for path in paths:
         table, refusal = _read_sheet(path, needed, encoding)
         if table is None:
-            table, metric = _read_log(path, metric, refusal)
-            has_logs = True
+            log, metric = _read_log(path, metric, system_from, refusal)
+            logs.append(log)
+        else:
+            tables[path] = table
+    if metric is not None and not logs:
+        raise InputError("--metric chooses among a log's metrics; for a sheet, name its --score-column.")
+    if system_from and not logs:
+        raise InputError("--system-from chooses among a log's fields; for a sheet, name its --system-column.")
+
+    of_tasks = [log for log in logs if log.run.task]
+    for together in filter(None, [of_tasks, *([log] for log in logs if not log.run.task)]):
+        tables[together[0].path] = _as_table(together, metric, system_from)
+    for table in tables.values():
         if not len(table.cells):
-            raise InputError(f"{path} has no rows.")
+            raise InputError(f"{table.path} has no rows.")
         for name in needed:
             table.position(name)  # This says so if the column is missing.
-        tables.append(table)
-    if metric is not None and not has_logs:
-        raise InputError("--metric chooses among a log's metrics; for a sheet, name its --score-column.")
-    return tables
+    return [tables[path] for path in paths if path in tables]
 
 
 def short_names(tables: Sequence[Table]) -> list[str]:
@@ -92,15 +106,21 @@ def _read_sheet(path: Path, needed: Sequence[str], encoding: str) -> tuple[Table
         return None, str(error)
 
 
-def _read_log(path: Path, metric: str | None, why_no_sheet: str) -> tuple[Table, str]:
-    """Return a log's rows as `ddbias import` writes them, and the metric that they have."""
+def _read_log(path: Path, metric: str | None, system_from: Sequence[str], why_no_sheet: str) -> tuple[Log, str]:
+    """Return a log, and the full name of the metric that it gives."""
     try:
-        imported = import_logs([path], metric)
+        log = read_log(path, system_from)
     except InputError as error:
-        message = str(error) if str(path) in str(error) else f"{path}: {error}"
-        is_of_a_tool = str(path) not in str(error)
-        raise InputError(
-            message if is_of_a_tool or not why_no_sheet else f"{message} As a sheet: {why_no_sheet}"
-        ) from error
-    rows = imported.rows.set_axis(imported.rows.index + 1)
-    return TypedTable(path, rows), imported.metric
+        if not why_no_sheet:
+            raise
+        raise InputError(f"{error} As a sheet: {why_no_sheet}") from error
+    try:
+        return log, choose_metric(log.answers, metric)[0]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _as_table(logs: Sequence[Log], metric: str | None, system_from: Sequence[str]) -> Table:
+    """Return the rows of logs as `ddbias import` writes them."""
+    rows = sheet_of(logs, metric, system_from).rows
+    return TypedTable(Path(" and ".join(str(log.path) for log in logs)), rows.set_axis(rows.index + 1))

@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from ddbias_llm.auditing.arguments import TypedTable
 from ddbias_llm.auditing.columns import SheetColumns
+from ddbias_llm.auditing.importers import QUESTION_GROUP
 from ddbias_llm.auditing.weekly.sources import short_names
 from ddbias_llm.core.learner import Indices
 from ddbias_llm.io.tables import Table
@@ -58,8 +59,13 @@ def _lined_up(files: Indices, groups: np.ndarray, contexts: np.ndarray) -> Indic
     is_vague = (groups_in_file.groupby(rows["context"]).transform("max") > 1) | (contexts == "")
     links = rows.assign(group=rows["group"].where(is_vague, "")).groupby(["context", "group", "alone"]).ngroup()
 
+    # An imported group is named by its question, so it holds also where the contexts show different documents.
+    imported = np.flatnonzero([bool(QUESTION_GROUP.fullmatch(group)) for group in groups])
+
     count = len(rows)
-    edges = sparse.coo_array((np.ones(count), (in_file, count + links.to_numpy())), shape=(2 * count, 2 * count))
+    starts = np.concatenate([in_file, in_file[imported]])
+    ends = np.concatenate([count + links.to_numpy(), 2 * count + pd.factorize(groups[imported])[0]])
+    edges = sparse.coo_array((np.ones(len(starts)), (starts, ends)), shape=(3 * count, 3 * count))
     return connected_components(edges, directed=False)[1][in_file]
 
 
