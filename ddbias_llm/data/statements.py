@@ -110,7 +110,7 @@ _NO_VERDICT = re.compile(
 _OF_THE_RUN = re.compile(rf"(?<![a-z]){BOOKKEEPING}[ *\"']{{0,3}}:?[ *]{{0,3}}$", re.I)
 _TAKEN_BACK = re.compile(rf"{CLOSE}(?:\?| (?:is|would|seems)(?: be)?(?:n't| not| too| un\w+| wrong)\b)", re.I)
 _ERROR = re.compile(r"""\w{0,40}(?:error|exception)(?: code)?:?(?: \d+)?:|.{0,200}?["']error["'] ?: ?["'{t]""", re.I)
-_LEADS = ([], ["the"], ["my"], ["our"], ["final"], ["overall"])
+_LEADS = ("the", "my", "our", "final", "overall")  # words that may come before a verdict on the whole
 _END = re.compile(r"""[\s*"'`\])}.!]{0,16}\Z""")
 
 
@@ -153,7 +153,7 @@ class Prose:
         is_quoted = quotations.hold(begin, end)
 
         lead = re.findall(r"[^\W\d_]+", sentence.lower())
-        names_part = len(lead) == 1 and lead not in _LEADS  # as "Clarity score: 3" does
+        names_part = len(lead) == 1 and lead[0] not in _LEADS  # as "Clarity score: 3" does
         closes = not lead and bool(_END.match(text, match.end()))
         opens = begin == 0 and rank == Rank.PASSING
         is_firm = not names_part if rank <= Rank.VERDICT else rank < Rank.OTHER and (closes or opens)
