@@ -74,8 +74,10 @@ def find_answer(reader: ReplyReader, text: str, cut: bool, continues: bool) -> F
     """
     if continues and (opening := opening_answer(reader, text, cut)):
         return opening
+    if not cut or reader.opens_alone(text):
+        return reader.find(text)
     found = reader.find(text, cut)
-    if not (found and cut) or reader.pattern is not None or reader.opens_alone(text):
+    if not found or reader.pattern is not None:
         return found
     return found if _LAST_WORD.search(text[spoken(text).start : found.start]) else None
 

@@ -17,11 +17,12 @@ WRONG_API_STATUSES = (400, 404, 405, 422, 501)
 class Connection:
     """`context` is how many tokens a prompt and its reply may have together, if that is known.
 
-    One that `seeks_probabilities` turns to a chat where only that gives them.
+    One that `seeks_probabilities` turns to a chat where only that gives them, and finds them among tokens that differ
+    from a reply's text. Older fits did neither, and their first pass must stay what they learned to correct.
     """
 
     def __init__(self, served: ServedModel, needs_probabilities: bool, seeks_probabilities: bool = True) -> None:
-        self.served = served
+        self.served, self.seeks_probabilities = served, seeks_probabilities
         self.api = _find_api(served, needs_probabilities, seeks_probabilities)
         self.context = served.window or self.api.context
         self.window = served.window or min(self.context or DEFAULT_WINDOW, MAX_PROMPT_TOKENS)

@@ -20,6 +20,7 @@ class ServedEmbedder:
     def __init__(self, served: ServedModel) -> None:
         self._served, self._api = served, OpenAiStyle(served, Client(served, "embedder"))
         self._most = BATCH_TEXTS  # in one request; it falls when the server refuses so many
+        self._longest_checked = 0  # characters
 
     def __call__(self, texts: Sequence[str]) -> Array:
         room = BYTES_PER_TOKEN * (self._served.window or self._api.context or DEFAULT_WINDOW)
@@ -29,7 +30,19 @@ class ServedEmbedder:
         vectors = np.concatenate(list(progress("Embedding", iterable=parts, total=len(batches), unit="batch")))
         if count := sum(part != text for part, text in zip(sent, texts, strict=True)):
             warn(f"{count} of {len(texts)} texts were too long for the embedder, and were shortened at their end.")
+        self._check_length(max(sent, key=len))
         return vectors
+
+    def _check_length(self, longest: str) -> None:
+        """Warn if the host cuts a text without refusing it, as Ollama does."""
+        if len(longest) <= self._longest_checked:
+            return
+        self._longest_checked = len(longest)
+        if self._api.embeds_in_part(longest):
+            warn(
+                "The embedder's server read only a part of the longest text, and perhaps of others. Raise its context "
+                "length (for Ollama, OLLAMA_CONTEXT_LENGTH or num_ctx), or choose a model with a longer one."
+            )
 
     def _embed(self, texts: list[str], batch: range) -> Array:
         """A batch that is refused is halved. A single text that is too long is shortened, in `texts`."""

@@ -31,7 +31,7 @@ class ServedModel:
         Its name on the server, where that has several.
     api
         "llama.cpp", or OpenAI-style "completions" or "chat". By default the one that the URL ends in, else llama.cpp
-        if that answers, else whichever of the other two does.
+        if that answers, else whichever of the other two does, or alone gives probabilities.
     window
         The longest prompt, in tokens. By default what the server reports, up to 8,192, else 4,096.
     api_key_env

@@ -15,7 +15,7 @@ from ddbias_llm.models.served.api import Api, Written, expecting, split_url, ste
 from ddbias_llm.models.served.client import Client, Filtered, Refused, TooLong
 from ddbias_llm.models.served.dialect import LEAST_TOKENS, Dialect
 from ddbias_llm.models.served.model import ServedModel
-from ddbias_llm.models.served.truncation import TruncationCheck, prompt_tokens
+from ddbias_llm.models.served.truncation import LEAST_CONTEXT, TruncationCheck, prompt_tokens
 
 _USED_UP = re.compile("could not finish the message", re.I)  # how OpenAI may refuse when thinking took every token
 
@@ -27,6 +27,7 @@ class OpenAiStyle(Api):
         self._base = base if endpoint or base.count("/") > 2 else f"{base}/v1"
         self._url = f"{self._base}/chat/completions" if chat else f"{self._base}/completions"
         self._truncation = TruncationCheck()
+        self._counts_embedded = False  # whether it has told of enough embedded tokens for a text to have been cut
 
     @property
     def context(self) -> int | None:
@@ -67,7 +68,9 @@ class OpenAiStyle(Api):
             written, ending = _written(choice), str(choice.get("finish_reason"))
         if ending.startswith("content_filter"):
             raise Filtered(f"{self._url} withheld a reply.", said=ending)
-        return written._replace(remark=self._truncation.remark(prompt, prompt_tokens(answer), self._counted))
+        if self._truncation.was_cut(prompt, prompt_tokens(answer), self._counted):
+            return written._replace(remark=self._truncation.warning)
+        return written
 
     def _counted(self, prompt: str | Messages) -> int:
         """Ask for the host's count of a prompt's tokens. It is 0 if the host refuses the prompt."""
@@ -81,9 +84,20 @@ class OpenAiStyle(Api):
     def embed(self, texts: Sequence[str]) -> Array:
         url = f"{self._base}/embeddings"
         answer = self.client.call(url, self._named | {"input": list(texts)})
+        self._counts_embedded = prompt_tokens(answer) >= LEAST_CONTEXT or self._counts_embedded
         with expecting("embeddings", url):
             items = sorted(answer["data"], key=lambda item: item.get("index") or 0)  # some hosts leave it out
             return np.array([item["embedding"] for item in items], dtype=np.float32).reshape(len(texts), -1)
+
+    def embeds_in_part(self, text: str) -> bool:
+        """Tell whether the host cuts this text. A batch's count is a sum, so the text is sent again alone."""
+        return self._counts_embedded and self._truncation.was_cut(text, self._embedded(text), self._embedded)
+
+    def _embedded(self, text: str | Messages) -> int:
+        try:
+            return prompt_tokens(self.client.call(f"{self._base}/embeddings", self._named | {"input": [text]}))
+        except Refused:
+            return 0
 
     @cached_property
     def _card(self) -> dict[str, Any]:

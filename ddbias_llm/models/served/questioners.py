@@ -191,6 +191,8 @@ class Weigher(ServedQuestioner):
             return no_answer(self._reader, written.cut)
         if not written.has_probabilities:
             return Reading(found.value, remark=NO_PROBABILITIES + TRY_A_CHAT * continues)
+        if not (self._server.seeks_probabilities or spelled(written.steps).rstrip().endswith(text.strip())):
+            return Reading(found.value)
         if not (steps := steps_from_answer(written.steps, text, found)):
             return Reading(found.value, remark=OTHER_TOKENS)
         if self._numerals.value(text[found.start : found.end]) == found.value:

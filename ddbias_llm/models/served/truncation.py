@@ -28,26 +28,28 @@ class TruncationCheck:
         self._highest = 0  # the highest count that is taken to be within the host's limit
         self._kept: list[int] = []  # the counts of the prompts that proved to be cut
 
-    def remark(self, prompt: str | Messages, counted: int, count: Callable[[str | Messages], int]) -> str:
-        """Give a warning if the host cut this prompt, of which it `counted` so many tokens. `count` sends another."""
+    def was_cut(self, prompt: str | Messages, counted: int, count: Callable[[str | Messages], int]) -> bool:
+        """Tell whether the host cut this prompt, of which it `counted` so many tokens. `count` sends another."""
         if counted < LEAST_CONTEXT:
-            return ""
+            return False
         share = counted / max(1, _pieces(prompt))
         is_low = share < self._least_share
         is_round = counted > self._highest and -counted % ROUND_CONTEXT <= ROUND_WITHIN
         if (is_low and self._kept) or (is_round and counted in self._kept):
-            return self._warning()
+            return True
         if is_low or is_round:
             if (longer := count(_padded(prompt))) == counted:
                 self._kept.append(counted)
-                return self._warning()
+                return True
             self._highest = max(self._highest, longer - 1)  # the longer one may itself have met the limit
         if is_low:
             self._least_share = share * LEEWAY
         self._highest = max(self._highest, counted)
-        return ""
+        return False
 
-    def _warning(self) -> str:
+    @property
+    def warning(self) -> str:
+        """It is the same for every prompt that was cut, so that it is given once."""
         return (
             f"The server read only {self._kept[0]:,} tokens of a longer prompt, so the instruction or the examples "
             "may be lost and such rows' scores wrong. Raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH or "

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from ddbias_llm import ServedModel
+from ddbias_llm import DDbiasPipeline, ServedModel, pipeline
+from ddbias_llm.models.served.embedder import ServedEmbedder
 from ddbias_llm.models.served.server import Server
 from ddbias_llm.steps.methods import Format2
 from tests.models.served.host import choice, error, warned
@@ -98,6 +99,18 @@ def test_the_end_of_a_turn_competes_with_a_further_digit(host):
     assert read(host, scale=(1, 10))[0]["first_pass"] == pytest.approx(0.6 * 1 + 0.4 * 10)
 
 
+def test_an_older_fit_keeps_the_written_answers_that_it_learned_to_correct(host, monkeypatch, tmp_path):
+    steps = [{"yes": 0.6, "no": 0.4}, "<|im_end|>"]
+    host.answers = lambda request: request.text and with_tokens("yes", steps)
+    monkeypatch.setattr(pipeline, "Method", Format2)
+    warned(host.pipeline(**YES_NO, second_pass="solve").fit, [f"row {n}" for n in range(8)], [0, 1] * 4)[0].save(
+        tmp_path
+    )
+    monkeypatch.undo()
+    details, _ = warned(lambda: DDbiasPipeline.load(tmp_path).predict_details(["row"]))
+    assert details["first_pass"][0] == 1 and read(host, **YES_NO)[0]["first_pass"] == pytest.approx(0.6)
+
+
 def test_probabilities_of_other_tokens_are_not_dropped_in_silence(host):
     host.answers = lambda request: request.text and with_tokens("4", ["token_id:19"])
     row, warnings = read(host)
@@ -149,6 +162,18 @@ def test_a_host_that_reads_it_all_is_not_blamed(host, count):
     texts = ["word " * words for words in range(470, 520)]  # some come to just 512 tokens
     assert "read only" not in read(host, texts=texts, served={"concurrency": 1})[1]
     assert len(host.asked("word")) <= len(texts) + 5
+
+
+@pytest.mark.parametrize(("words", "is_cut"), [(500, False), (520, True)])
+def test_an_embedder_that_cuts_a_text_is_named(host, words, is_cut):
+    def answers(request):
+        counts = [min(len(text.split()), 512) for text in request.body.get("input", [])]
+        vectors = [{"embedding": [1, count]} for count in counts]
+        return counts and (200, {"data": vectors, "usage": {"prompt_tokens": sum(counts)}})
+
+    host.answers = answers
+    _, warnings = warned(ServedEmbedder(ServedModel(host.url)), ["short", "word " * words])
+    assert ("read only a part" in warnings) == is_cut
 
 
 def test_a_refusal_of_the_longer_prompt_costs_no_row(host):
