@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from ddbias_llm import DDbiasPipeline, ServedModel, pipeline
+from ddbias_llm import DDbiasPipeline, ServedModel
 from ddbias_llm.models.served.embedder import ServedEmbedder
 from ddbias_llm.models.served.server import Server
 from ddbias_llm.steps.methods import Format2
@@ -102,7 +102,7 @@ def test_the_end_of_a_turn_competes_with_a_further_digit(host):
 def test_an_older_fit_keeps_the_written_answers_that_it_learned_to_correct(host, monkeypatch, tmp_path):
     steps = [{"yes": 0.6, "no": 0.4}, "<|im_end|>"]
     host.answers = lambda request: request.text and with_tokens("yes", steps)
-    monkeypatch.setattr(pipeline, "Method", Format2)
+    monkeypatch.setattr(DDbiasPipeline, "_method", Format2())
     warned(host.pipeline(**YES_NO, second_pass="solve").fit, [f"row {n}" for n in range(8)], [0, 1] * 4)[0].save(
         tmp_path
     )
