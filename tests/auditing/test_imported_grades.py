@@ -92,6 +92,19 @@ def test_promptfoo_tells_a_real_zero_from_a_failed_grading(name):
     assert table.loc["Weighted set", "judge_llm_rubric"] == 0.45
 
 
+@pytest.mark.parametrize(
+    ("reason", "expected"), [("None of the provided values met the similarity threshold", 0), ("Try later.", -1)]
+)
+def test_a_similarity_of_zero_is_told_from_an_error_by_its_reason(edited, reason, expected):
+    """The first reason is that of `handleSimilar`."""
+
+    def change(log):
+        similar = {"assertion": {"type": "similar"}, "score": 0, "pass": False, "reason": reason}
+        result_for(log, "Wrong fact")["gradingResult"]["componentResults"] = [similar]
+
+    assert edited(PROMPTFOO[0], change, metric="overall")["judge"].fillna(-1)[2] == expected
+
+
 def test_an_unmarked_error_of_a_grader_that_counts_no_tokens_is_told_by_its_words(edited):
     def change(log):
         del result_for(log, "Wrong fact")["gradingResult"]["componentResults"][0]["tokensUsed"]

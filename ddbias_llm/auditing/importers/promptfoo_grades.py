@@ -36,7 +36,7 @@ _VERDICT_OPENINGS: dict[str, str | tuple[str, ...]] = {
     "context-recall": "Recall",
     "context-relevance": "Context relevance",
     "select-best": "Output",
-    "similar": ("Similarity", "Distance"),
+    "similar": ("Similarity", "Distance", "None of the provided values"),
     "classifier": ("Classification", "Maximum classification"),
 }
 

@@ -1,7 +1,7 @@
 """From a file to its answers, whichever tool wrote it."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,15 @@ def _parse(data: bytes, suffix: str) -> Any:
     if data.startswith(b"PK\3\4"):
         return inspect_ai.unpack(data)
     if suffix == ".jsonl":
-        lines = StringIO(data.decode(json.detect_encoding(data)), newline=None)
-        return {"results": [json.loads(line) for line in lines if line.strip()]}
+        return {"results": list(_records(data))}
     return json.loads(data)
+
+
+def _records(data: bytes) -> Iterator[Any]:
+    lines = StringIO(data.decode(json.detect_encoding(data)), newline=None)
+    for number, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                yield json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{error.msg}: line {number}") from error
