@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -51,13 +52,19 @@ class SavedFit:
 
     def check_model(self, folder: str | os.PathLike[str], distance: float) -> None:
         """`distance` is how differently the model in hand reads the clean examples, in units of their rounding."""
-        if distance > ANOTHER_MODEL:
+        is_older_and_served = isinstance(self.parameters["model"], ServedModel) and self.method.number < Method.number
+        if distance > ANOTHER_MODEL and is_older_and_served and math.isfinite(distance):
+            warn(
+                f"The server's answers to the clean examples of {folder} differ much from those that were saved. Its "
+                "model has changed, or the fit took the start of a longer reply for the answer. Fit again."
+            )
+        elif distance > ANOTHER_MODEL:
             raise InputError(
                 f"{folder} was fitted with another model, tokenizer or embedder than this one (it names "
                 f"{self.source}). If that has moved, or was changed in memory, as by merging an adapter, supply it as "
                 "model= or embedder=. Otherwise fit again."
             )
-        if distance > 1:
+        elif distance > 1:
             warn(f"The model reads the clean examples of {folder} a little differently now; if it changed, fit again.")
 
 

@@ -182,3 +182,12 @@ def test_a_refusal_of_the_longer_prompt_costs_no_row(host):
     host.answers = lambda request: error(400, "Too long") if "Note." in request.text else counted(request)
     row, warnings = read(host)
     assert row["first_pass"] == 2 and "read only" not in warnings and host.asked("Note.")
+
+
+def test_an_older_fit_whose_answers_are_now_read_otherwise_opens_with_a_warning(host, monkeypatch, tmp_path):
+    host.answers = lambda request: request.text and with_tokens("yes", [{"yes": 0.9, "no": 0.1}])
+    monkeypatch.setattr(DDbiasPipeline, "_method", Format2())
+    pipe = host.pipeline(**YES_NO, second_pass="solve")
+    warned(pipe.fit, [f"row {n}" for n in range(8)], [0, 1] * 4)[0].save(tmp_path)
+    host.answers = lambda request: request.text and with_tokens("no", [{"no": 0.9, "yes": 0.1}])
+    assert "differ much from those that were saved" in str(warned(DDbiasPipeline.load, tmp_path)[1])
