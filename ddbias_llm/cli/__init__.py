@@ -18,6 +18,7 @@ from ddbias_llm.cli.label import label
 from ddbias_llm.cli.predict import predict
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.cli.select import select
+from ddbias_llm.cli.serve import serve
 from ddbias_llm.cli.suggest import suggest
 
 app: typer.Typer = new_app(help="Correct a language model's biased numeric predictions with a few labels you trust.")
@@ -28,6 +29,7 @@ app.command()(label)
 app.command("import")(import_results)
 app.command()(predict)
 app.command()(fit)
+app.command()(serve)
 app.command()(evaluate)
 app.command()(suggest)
 app.command()(select)

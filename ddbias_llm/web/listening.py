@@ -39,11 +39,14 @@ class Listener:
         """The names under which it may be asked. Those of a network are not known, and there the token protects it."""
         return [*_LOOPBACK_NAMES, self._host] if _is_loopback(self._address) else ["*"]
 
-    def run(self, app: ASGIApp, announcement: str) -> None:
-        """Print the announcement, and answer requests until Ctrl+C."""
+    def run(self, app: ASGIApp, announcement: str, seconds_to_finish: int | None = SECONDS_TO_FINISH) -> None:
+        """Print the announcement, and answer requests until Ctrl+C or SIGTERM.
+
+        Requests in progress then get `seconds_to_finish`, or with None all the time that they need.
+        """
         # A log of the requests would hold the tokens of links.
         config = uvicorn.Config(
-            app, log_level="warning", access_log=False, proxy_headers=False, timeout_graceful_shutdown=SECONDS_TO_FINISH
+            app, log_level="warning", access_log=False, proxy_headers=False, timeout_graceful_shutdown=seconds_to_finish
         )
         with suppress(KeyboardInterrupt):
             print(announcement, flush=True)

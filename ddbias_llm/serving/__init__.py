@@ -1,0 +1,1 @@
+"""A saved fit behind HTTP: `app` takes requests, `batching` gathers them, and `predictor` answers their rows."""
