@@ -88,7 +88,7 @@ def test_unread_scores_are_named_and_their_rows_left_out():
     scores = rows["judge"].round().clip(1, 5)
     replies, labels = scores.map("Score: {:g}".format), rows["label"].map("{}/5".format)
     replies[[2, 5]] = "I cannot say.", "8/10"
-    with pytest.warns(UserWarning, match="2 of 20 labelled rows are unread, and were left out: rows 2, 5"):
+    with pytest.warns(UserWarning, match="2 of 20 labelled rows are unread, so the fit leaves them out: rows 2, 5"):
         pipe = judged.pipeline().fit(rows["text"], labels, scores=replies)
     with pytest.warns(UserWarning, match="2 of 20 rows are unread.*rows 2, 5"):
         predictions = pipe.predict(rows["text"], scores=replies)

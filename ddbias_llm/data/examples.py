@@ -129,7 +129,7 @@ class Examples:
         if known.all():
             return self, first
         names = [self.rows.names[row] for row in np.flatnonzero(~known)]
-        warn(f"{len(names)} of {len(known)} labelled rows are unread, and were left out: {name_rows(names)}.")
+        warn(f"{len(names)} of {len(known)} labelled rows are unread, so the fit leaves them out: {name_rows(names)}.")
         return self.take(np.flatnonzero(known)), first.take(np.flatnonzero(known))
 
     def take(self, rows: Indices) -> "Examples":
