@@ -2,11 +2,12 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from ddbias_llm.jobs.journal import Journal, journal_of, method_of
 from ddbias_llm.jobs.processes import Processes
 from ddbias_llm.jobs.queries import Queries
 from ddbias_llm.jobs.reply_log import log_of
+from ddbias_llm.jobs.workers import in_order, workers_for
 from ddbias_llm.pipeline import DDbiasPipeline, steps_of
 from ddbias_llm.progress import progress
 from ddbias_llm.steps.methods import Method
@@ -69,18 +71,25 @@ def predict_file(
         for _ in _results(pipe, queries, level, processes, skip=processes.gather(0)[0]):
             pass
     elif output is None or str(output) == "-":
-        results = _results(pipe, queries, level, processes, skip=processes.gather(0)[0])
-        write_parts(lambda: _joined(steps, queries, results), None, escape_formulas)
+        with closing(_results(pipe, queries, level, processes, skip=processes.gather(0)[0])) as results:
+            write_parts(lambda: _joined(steps, queries, results), None, escape_formulas)
     else:
         with ExitStack() as stack:
             place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out") if is_stream(output) else output
             journal = stack.enter_context(closing(Journal(journal_of(place), identity, steps.method, resume)))
             if journal.done:
                 print(f"Resuming after {journal.done:,} of {queries.count:,} rows.", file=sys.stderr)
-            for _, table in _results(pipe, queries, level, processes, skip=processes.gather(journal.done)[0]):
-                journal.add(table)
+            results = _results(pipe, queries, level, processes, skip=processes.gather(journal.done)[0])
+            stack.enter_context(closing(results))
+            # Without a model, reading the input once more would be much of the work.
+            writes_at_once = _is_light(pipe) and processes.size == 1 and not is_stream(output)
+            if not writes_at_once:
+                _record(results, journal)
             write_parts(
-                lambda: _joined(steps, queries, _recorded(queries, journal)), output, escape_formulas, queries.originals
+                lambda: _joined(steps, queries, _all_results(queries, results, journal)),
+                output,
+                escape_formulas,
+                queries.originals,
             )
         journal.path.unlink(missing_ok=True)
         if resume:
@@ -88,19 +97,50 @@ def predict_file(
             remove_drafts(journal.path)
 
 
+def _is_light(pipe: DDbiasPipeline) -> bool:
+    return pipe.model is None and pipe.embedder is None
+
+
 def _results(
     pipe: DDbiasPipeline, queries: Queries, level: float, processes: Processes, skip: int
-) -> Iterator[tuple[Table, Array]]:
+) -> Generator[tuple[Table, Array], None, None]:
     """Each part with all its results, of which this process computes its share."""
     # Examples in a prompt are read anew for each part, and without a model a part's upkeep is most of its cost.
     shows_examples = hasattr(pipe, "weights_") and (pipe.first_pass == "context" or pipe.weights_["prompt"])
-    rows = CHUNK_ROWS if shows_examples or (pipe.model is None and pipe.embedder is None) else PART_ROWS
+    rows = CHUNK_ROWS if shows_examples or _is_light(pipe) else PART_ROWS
+    # The count is of all rows, so that a resumed run computes its last ones as an unbroken run would.
+    workers = workers_for(queries.count) if _is_light(pipe) and processes.size == 1 else 1
+
+    def own_arguments(part: Table) -> dict[str, Any]:
+        return queries.of(replace(part, cells=part.cells.iloc[processes.share(len(part.cells))]))
+
+    def predicted(arguments: dict[str, Any]) -> Array:
+        details = pipe.predict_details(**arguments, level=level, flag_rows=True, explain=queries.explain)
+        return details.to_numpy(dtype=float)
+
+    tasks = ((part, own_arguments(part)) for part in queries.parts(rows * processes.size, skip))
     with progress("Predicting", initial=skip, total=queries.count, unit="row", disable=not processes.leader) as bar:
-        for part in queries.parts(rows * processes.size, skip):
-            own = replace(part, cells=part.cells.iloc[processes.share(len(part.cells))])
-            details = pipe.predict_details(**queries.of(own), level=level, flag_rows=True, explain=queries.explain)
-            yield part, np.concatenate(processes.gather(details.to_numpy(dtype=float)))
+        for part, own in in_order(predicted, tasks, workers):
+            yield part, np.concatenate(processes.gather(own))
             bar.update(len(part.cells))
+
+
+def _record(results: Iterator[tuple[Table, Array]], journal: Journal) -> None:
+    for _, table in results:
+        journal.add(table)
+
+
+def _all_results(
+    queries: Queries, remaining: Iterator[tuple[Table, Array]], journal: Journal
+) -> Iterator[tuple[Table, Array]]:
+    """Give every part from the first on, and record the `remaining` ones. An output may ask for them again."""
+    if journal.done or not queries.count:
+        _record(remaining, journal)
+        yield from _recorded(queries, journal)
+        return
+    for part, table in remaining:
+        journal.add(table)
+        yield part, table
 
 
 def _recorded(queries: Queries, journal: Journal) -> Iterator[tuple[Table, Array]]:

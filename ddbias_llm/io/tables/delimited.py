@@ -94,12 +94,16 @@ def unescaped(text: str) -> str:
 def _lines(columns: list[list[Any]], delimiter: str) -> bytes:
     """What Python's writer would give. That goes character by character, which is slow for long texts."""
 
-    def spelled(cell: Any) -> str:
-        text = "" if cell is None else str(cell)
-        special = delimiter in text or '"' in text or "\n" in text or "\r" in text
-        return '"' + text.replace('"', '""') + '"' if special else text
+    def is_special(text: str) -> bool:
+        return delimiter in text or '"' in text or "\n" in text or "\r" in text
 
-    rows = zip(*(map(spelled, cells) for cells in columns), strict=True)
+    def spelled(cells: list[Any]) -> list[str]:
+        texts = ["" if cell is None else str(cell) for cell in cells]
+        if not is_special("".join(texts)):  # as in any column of numbers
+            return texts
+        return ['"' + text.replace('"', '""') + '"' if is_special(text) else text for text in texts]
+
+    rows = zip(*map(spelled, columns), strict=True)
     return "".join([(delimiter.join(row) or '""') + "\n" for row in rows]).encode(errors="backslashreplace")
 
 
