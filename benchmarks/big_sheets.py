@@ -6,6 +6,7 @@ python -m benchmarks.big_sheets [--cje PYTHON]
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -14,18 +15,20 @@ import pandas as pd
 from typer import Option
 
 from benchmarks.usage import Usage, measured
+from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.demo import REVIEWS
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.io.tables.markdown import as_markdown
 
 CHARACTERS, CLEAN, LABELS_EACH = 500, 60, 10
+SINGLE_ROWS = 500
 COPY = "import pandas; pandas.read_csv('rows.csv').to_csv('copy.csv', index=False)"
 DDBIAS = [sys.executable, "-m", "ddbias_llm"]
 
 app = new_app()
 
 
-@app.command(help="Time `ddbias predict --fitted` beside pandas, and `ddbias audit` beside CJE.")
+@app.command(help="Time `ddbias predict --fitted` beside pandas, `ddbias audit` beside CJE, and single rows.")
 def main(
     rows: Annotated[int, Option(min=100_000)] = 1_000_000,
     cje: Annotated[Path | None, Option(help="A Python that has cje-eval.")] = None,
@@ -56,7 +59,23 @@ def main(
             results[f"{count:,} rows, {systems} systems"] = {
                 name: str(timed(command, folder)) for name, command in commands.items()
             }
+        single = single_row_milliseconds(folder)
     print(as_markdown(pd.DataFrame(results).T.rename_axis("sheet")))
+    print()
+    for name, milliseconds in single.items():
+        print(f"One row through {name}: {milliseconds:.1f} ms")
+
+
+def single_row_milliseconds(folder: Path) -> dict[str, float]:
+    """Return the median time of a call with one row, in a process that has loaded the fit."""
+    pipe, sheet = DDbiasPipeline.load(folder / "fit"), pd.read_csv(folder / "rows.csv", nrows=SINGLE_ROWS)
+    seconds: dict[str, list[float]] = {"predict": [], "predict_details": []}
+    for text, score in zip(sheet["text"], sheet["judge"], strict=True):
+        for name, times in seconds.items():
+            start = time.perf_counter()
+            getattr(pipe, name)([text], scores=[score])
+            times.append(time.perf_counter() - start)
+    return {name: 1000 * float(np.median(times)) for name, times in seconds.items()}
 
 
 def write_sheet(path: Path, count: int, systems: int) -> None:

@@ -22,7 +22,8 @@ MANY_FAR = 0.2  # a few texts in a hundred are far by chance alone
 
 def as_details(table: pd.DataFrame) -> pd.DataFrame:
     """From one that has the `FLAGS` as numbers."""
-    return table.assign(**{flag: table[flag] == 1 for flag in FLAGS})
+    columns = dict(zip(table.columns.tolist(), table.to_numpy(float).T, strict=True))
+    return pd.DataFrame(columns | {flag: columns[flag] == 1 for flag in FLAGS}, table.index)
 
 
 @dataclass
@@ -49,10 +50,11 @@ class RowWarnings:
 
     def add(self, details: pd.DataFrame, blank: Flags) -> Self:
         self._rows += len(details)
-        self._blank.add(details.index[blank])
-        self._unread.add(details.index[details["prediction"].isna() & ~blank])
-        self._far.add(details.index[details["far"]])
-        self._shortened += details["shortened"].sum()
+        unread = np.isnan(details["prediction"].to_numpy()) & ~blank
+        for marked, rows in ((self._blank, blank), (self._unread, unread), (self._far, details["far"].to_numpy())):
+            if rows.any():
+                marked.add(details.index[rows])
+        self._shortened += details["shortened"].to_numpy().sum()
         return self
 
     def warn(self, window: int | None) -> None:
@@ -93,7 +95,9 @@ def warn_of_fit(examples: int, level: float | None, once: set[str]) -> None:
 
 
 def warn_of_mass(masses: Array | None, once: set[str]) -> None:
-    if masses is not None and (mass := pd.Series(masses.ravel()).mean()) < LOW_NUMERIC_MASS:
+    if masses is None or np.isnan(masses).all():
+        return
+    if (mass := np.nanmean(masses)) < LOW_NUMERIC_MASS:
         warn(
             f"The model puts only {mass:.1%} of its probability on the scale's numbers (numeric_mass), so its "
             "first pass may mean little. End the template where a number is the natural next word.",

@@ -92,6 +92,8 @@ class Rows:
         return Rows(self.texts, self.names).digests
 
     def take(self, indices: Indices) -> "Rows":
+        if np.array_equal(indices, np.arange(len(self))):
+            return self
         texts, names = (list(map(own.__getitem__, np.asarray(indices).tolist())) for own in (self.texts, self.names))
         scores, covariates = (None if one is None else one.iloc[indices] for one in (self.scores, self.covariates))
         return Rows(texts, names, scores, self.context and [self.context[index] for index in indices], covariates)
@@ -162,13 +164,14 @@ def as_table(values: Any, what: str, count: int) -> pd.DataFrame:
         if items and all(isinstance(item, Mapping | list | tuple) or getattr(item, "ndim", 0) for item in items):
             values = pd.DataFrame([item.tolist() if hasattr(item, "tolist") else item for item in items])
         else:
-            values = as_column(items, what, count).to_frame(0 if name is None else name)
+            values = as_column(items, what, count).to_frame(str(0 if name is None else name))
     if len(values) != count:
         raise InputError(f"There are {count} texts but {len(values)} rows of {what}; give one for each.")
-    names = [str(name) for name in values]
+    given = values.columns.tolist()
+    names = [str(name) for name in given]
     if not 0 < len(set(names)) == len(names) <= MAX_COLUMNS:
         raise InputError(f"{what} has {len(names)} columns; give 1 to {MAX_COLUMNS}, each with a name of its own.")
-    return values.set_axis(names, axis=1)
+    return values if names == given else values.set_axis(names, axis=1)
 
 
 def numbers_in(items: Iterable[Any]) -> Array:

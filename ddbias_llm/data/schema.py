@@ -68,7 +68,7 @@ def _read(scores: pd.DataFrame, reader: ReplyReader) -> pd.DataFrame:
     columns = {}
     for name, replies in scores.items():
         columns[name] = reader.column(replies)
-        if len(lost := unread(replies, columns[name])):
+        if np.isnan(columns[name]).any() and len(lost := unread(replies, columns[name])):
             whose = f" of {name!r}" if scores.shape[1] > 1 else ""
             warn(
                 f"The score{whose} cannot be read in {name_rows(lost.index)}, and counts as missing: "
@@ -76,7 +76,7 @@ def _read(scores: pd.DataFrame, reader: ReplyReader) -> pd.DataFrame:
                 "choices (--choices) names words, and score_pattern (--score-pattern) another form."
             )
         reader = reader.on_any_scale()  # as further judges may be
-    return pd.DataFrame(columns, scores.index)
+    return pd.DataFrame(np.stack(list(columns.values())).T, scores.index, scores.columns, copy=False)
 
 
 def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:
@@ -88,10 +88,13 @@ def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:
 
 def _matched(table: pd.DataFrame, names: Sequence[str], what: str) -> pd.DataFrame:
     """By name, or by position where either side has no names. A single judge's column may have any name."""
-    if set(names) <= set(table):
+    given = table.columns.tolist()
+    if given == list(names):
+        return table
+    if set(names) <= set(given):
         return table[list(names)]
     positions = [str(position) for position in range(len(names))]
-    unnamed = positions in (list(names), list(table)) or (what, len(names)) == ("scores", 1)
+    unnamed = positions in (list(names), given) or (what, len(names)) == ("scores", 1)
     if table.shape[1] == len(names) and unnamed:
         return table.set_axis(names, axis=1)
-    raise InputError(f"This pipeline was fitted with the {what} {list(names)}, but these are {list(table)}.")
+    raise InputError(f"This pipeline was fitted with the {what} {list(names)}, but these are {given}.")

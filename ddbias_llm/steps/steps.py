@@ -72,8 +72,7 @@ class Steps:
         Without a `level` the intervals are empty. `measure` may add columns, and `once` has the warnings already given.
         """
         present = np.flatnonzero(~rows.blank)
-        names = dict.fromkeys(self.columns(explain))
-        parts = []
+        table = {name: np.full(len(rows), np.nan) for name in self.columns(explain)}
         for start in range(0, len(present), CHUNK_ROWS):
             chunk = present[start : start + CHUNK_ROWS]
             scored = self.scorer.score(rows.take(chunk))
@@ -85,16 +84,18 @@ class Steps:
             queries = rows.take(chunk)
             first = self.with_features(queries, scored)
             measured = measure(queries, first) if measure else {}
-            names |= dict.fromkeys(measured)
-            parts.append(pd.DataFrame({**self._results(queries, first, level, once), **measured}, chunk, dtype=float))
+            table |= {name: np.full(len(rows), np.nan) for name in measured if name not in table}
+            for name, column in {**self._results(queries, first, level, once), **measured}.items():
+                if name in table:
+                    table[name][chunk] = column
 
-        table = (pd.concat(parts) if parts else pd.DataFrame()).reindex(range(len(rows)), columns=list(names))
         if len(rows):
             warn_of_fit(len(self.examples.rows) if self.examples else 0, level, once)
-            warn_of_mass(table["numeric_mass"].to_numpy(), once)
-        if self.fit and parts:
-            warn_of_reach(self.fit, table["first_pass"].dropna().to_numpy()[None], once)
-        return table
+            warn_of_mass(table["numeric_mass"], once)
+        first_pass = table["first_pass"][~np.isnan(table["first_pass"])]
+        if self.fit and len(first_pass):
+            warn_of_reach(self.fit, first_pass[None], once)
+        return pd.DataFrame(np.stack(list(table.values())).T, columns=list(table), copy=False)
 
     def _results(self, rows: Rows, first: Output, level: float | None, once: set[str]) -> dict[str, Any]:
         """Return the columns of some rows that have a first pass and features."""
