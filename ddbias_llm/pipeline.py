@@ -35,6 +35,7 @@ from ddbias_llm.features.hidden import HiddenStates
 from ddbias_llm.io import saved
 from ddbias_llm.models.backend import Backend
 from ddbias_llm.models.language_model import MODELS, LanguageModel
+from ddbias_llm.models.precision import UNRECORDED, EarlierPrecision, precision_of_the_run
 from ddbias_llm.models.prompts.settings import PromptSettings, ResolvedPrompt
 from ddbias_llm.models.replying import ReplySettings
 from ddbias_llm.models.scorers import FIRST_PASSES, Alone, GivenScores, InContext, Scorer
@@ -94,6 +95,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         Decides the folds wherever examples are cross-fitted.
     device, dtype, revision
         How a named model is loaded. By default on the best device, in bfloat16 on CUDA and else in float32.
+        A CPU with bfloat16 instructions takes bfloat16 too, if the model is accurate in it in a short trial.
         The dtype "int8" is faster on some CPUs, and less exact.
     device_map
         In place of `device`: "auto", or any other of transformers' device maps, spreads a model over several devices.
@@ -108,9 +110,13 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         The weight that "none", "solve" and "prompt" have in the correction; and "median", in a fit of release 0.1.
     window_
         The model's longest prompt in tokens, or None without a model.
+    dtype_
+        The precision in which the model runs, such as "bfloat16", or None without a local model.
     """
 
     _method = Method()
+    _earlier: tuple[Any, EarlierPrecision] | None = None  # the model of a fit that was loaded, and its precision
+    _as_saved: tuple[float, str | None] | None = None  # that fit's rounding and precision, until the next fit
     __metadata_request__fit: ClassVar = {"texts": UNUSED, "labels": UNUSED, "groups": True, "proxy": True, **ROUTED}
     __metadata_request__predict: ClassVar = {"texts": UNUSED, **ROUTED}
     __metadata_request__score: ClassVar = ROUTED
@@ -194,7 +200,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         columns = {"scores": scores, "context": context, "covariates": covariates}
         examples = Examples.of(texts, labels, *self._layout(), groups, proxy, proxy_reference, **columns)
         self._warned: set[str] = set()
-        return self._adopt(self._fitted_on(examples, confounded))
+        steps = self._fitted_on(examples, confounded)
+        self._as_saved = None
+        return self._adopt(steps)
 
     def predict(self, texts: Any, *, scores: Any = None, context: Any = None, covariates: Any = None) -> Array:
         """Corrected predictions in input order; NaN for an empty or unread row. `texts` may hold `Prompt`s."""
@@ -308,7 +316,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         steps, examples, fit = self._fitted("save")
         directions = [one.direction for one in steps.featurizers if isinstance(one, ConfoundedDirection)]
         parts = examples, fit.clean.first, fit.clean.narrow, next(iter(directions), None), fit.corrector.state()
-        kept = saved.SavedFit(steps.parameters, steps.method, steps.schema, steps.rounding, *parts)
+        rounding, precision = self._as_saved or (steps.rounding, steps.model.precision)
+        kept = saved.SavedFit(steps.parameters, steps.method, steps.schema, rounding, *parts, precision)
         saved.write(Path(folder).expanduser(), kept)
 
     @classmethod
@@ -330,6 +339,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         kept = saved.read(folder := Path(folder).expanduser(), given)
         with saved.blaming(folder):
             pipe = cls(**kept.parameters, device=device, device_map=device_map, dtype=dtype, batch_size=batch_size)
+        pipe._earlier = pipe.model, EarlierPrecision(kept.precision or UNRECORDED)
+        pipe._as_saved = kept.rounding, kept.precision
         steps = pipe._build(kept.examples, kept.schema, kept.method, seen=kept.first.values[0])
         kept.check_model(folder, steps.distance_from(kept.first) / max(kept.rounding, steps.rounding))
         if kept.direction is not None:
@@ -343,6 +354,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         """Clones share the model, however late it is loaded, where the default would copy it."""
         copy = type(self)(**self.get_params(deep=False))
         copy._loaded = self.__dict__.setdefault("_loaded", {})
+        if self._earlier:
+            copy._earlier = self._earlier
         if hasattr(self, "_metadata_request"):
             copy._metadata_request = clone(self._metadata_request, safe=False)
         return copy
@@ -430,6 +443,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     def _adopt(self, steps: Steps) -> Self:
         assert steps.fit is not None
         self._steps, self.window_ = steps, steps.model.window
+        self.dtype_ = steps.model.precision
         self.scale_, self.label_range_ = (steps.prompt.scale.low, steps.prompt.scale.high), steps.prompt.label_range
         weights = {name: float(weight[0]) for name, weight in steps.fit.corrector.weights.items()}
         self.weights_ = dict.fromkeys(("none", "solve", "prompt", "median"), 0.0) | weights
@@ -512,7 +526,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         else:
             from ddbias_llm.models.local.loading import load_model
 
-            backend = self._load(load_model, self.model, **{name: getattr(self, name) for name in LOADING})
+            options = {name: getattr(self, name) for name in LOADING}
+            backend = self._load(load_model, self.model, **options, earlier=self._earlier_precision())
         states = self.embedder is None and method.wants_states(backend)
         if fitting and self.embedder is None and not states:
             warn(
@@ -520,6 +535,11 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
                 "An embedder (--embedder), such as sentence-transformers/all-MiniLM-L6-v2, adds its meaning."
             )
         return MODELS[self.reply](backend, prompt, self._replies(), states=states, batch_size=self.batch_size)
+
+    def _earlier_precision(self) -> EarlierPrecision | None:
+        """Return that of a run which is being resumed, or else that of the saved fit which this model came with."""
+        of_the_fit = self._earlier[1] if self._earlier and self._earlier[0] is self.model else None
+        return precision_of_the_run() or of_the_fit
 
     def _check(self, schema: Schema) -> None:
         if schema.judges and self.first_pass == "context":

@@ -14,6 +14,8 @@ from ddbias_llm.jobs.journal import Journal
 from ddbias_llm.steps.methods import Method
 from tests import tiny
 
+# Tests compare with float32 figures on any CPU, also in the processes that they start.
+os.environ["DDBIAS_CPU_BFLOAT16"] = "0"
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(100_000)  # with torch and transformers imported, full collections are slow

@@ -26,9 +26,11 @@ def predict(
     from ddbias_llm.core.intervals import examples_needed
     from ddbias_llm.io.tables import open_table
     from ddbias_llm.jobs.job import check_destination, method_for, predict_file, resumable
+    from ddbias_llm.jobs.journal import journal_of, precision_of
     from ddbias_llm.jobs.processes import Processes
     from ddbias_llm.jobs.queries import Queries
     from ddbias_llm.jobs.reply_log import keeping_replies
+    from ddbias_llm.models.precision import keeping_precision
     from ddbias_llm.steps.pairs import POSITION_BIAS
 
     examples_needed(level)
@@ -39,6 +41,7 @@ def predict(
         with open_table(input, files.columns.names, source.encodings.of_input) as file:
             extra = [POSITION_BIAS] * files.swapped + ["far"] * flag_far
             queries = Queries(file, files.fitted_columns(), output, extra=extra, explain=explain)
-            with keeping_replies(resumable(output), resume):
+            precision = processes.gather(precision_of(journal_of(output)) if resume and output else None)[0]
+            with keeping_replies(resumable(output), resume), keeping_precision(precision):
                 pipe, _ = files.pipeline(method=method_for(output, resume, processes))
                 predict_file(pipe, queries, level, output, resume, processes, escape_formulas)

@@ -48,6 +48,7 @@ class SavedFit:
     narrow: Flags
     direction: Array | None  # that confounded rows gave
     corrector: Mapping[str, Any]  # its state
+    precision: str | None  # in which a local model read the examples
     source: Any = None  # the model or embedder that the folder names
 
     def check_model(self, folder: str | os.PathLike[str], distance: float) -> None:
@@ -139,6 +140,7 @@ def write(folder: Path, fit: SavedFit) -> None:
         "unnamed": unnamed,
         "schema": asdict(fit.schema),
         "rounding": fit.rounding,
+        "precision": fit.precision,
         "features": list(fit.first.features),
         "corrector": plain,
         "arrays": name,
@@ -247,8 +249,16 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
         arrays["narrow"],
         arrays.get("direction"),
         arrays | manifest["corrector"],
+        _precision(manifest),
         parameters["model"] or parameters["embedder"] or "one without a name",
     )
+
+
+def _precision(manifest: dict[str, Any]) -> str | None:
+    precision = manifest.get("precision")
+    if not isinstance(precision, str | None):
+        raise ValueError("its precision is no name")
+    return precision
 
 
 def _schema(manifest: dict[str, Any]) -> Schema:

@@ -1,6 +1,7 @@
 """What two runs, or two processes of one run, must have in common for their rows to belong in one file."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import astuple
 from typing import Any, NamedTuple, cast
 
@@ -22,6 +23,7 @@ class Identity(NamedTuple):
     fit: list[float]  # the clean examples' first pass and errors, as shares of the range
     probe: list[float]  # the features of one text, which other weights would change
     rounding: float
+    precision: str | None = None  # of a local model; the first journals did not record it
 
     @classmethod
     def of(cls, steps: Steps, input_digest: str, level: float) -> "Identity":
@@ -41,11 +43,18 @@ class Identity(NamedTuple):
             numbers = np.r_[numbers, fit.clean.first.values[0], fit.errors[0], fit.corrector.proxy_effect[0]]
         numbers, features = numbers / np.ptp(label_range), np.nan_to_num(probe.vectors.ravel())
         digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
-        return cls(input_digest, digest, np.nan_to_num(numbers).tolist(), features.tolist(), steps.rounding)
+        fit_numbers = np.nan_to_num(numbers).tolist()
+        return cls(input_digest, digest, fit_numbers, features.tolist(), steps.rounding, steps.model.precision)
+
+    @classmethod
+    def recorded(cls, header: Mapping[str, Any]) -> "Identity":
+        return cls(**{name: header[name] for name in cls._fields if name in header})
 
     def difference(self, other: "Identity") -> str | None:
         if self.input != other.input:
             return "the input"
+        if self.precision and other.precision and self.precision != other.precision:
+            return f"the precision (--dtype {self.precision} here, {other.precision} there)"
         tolerance = self.rounding
         same = (
             (self.settings, len(self.probe)) == (other.settings, len(other.probe))

@@ -15,6 +15,7 @@ from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import replacing
 from ddbias_llm.jobs.identity import Identity
+from ddbias_llm.models.precision import UNRECORDED
 from ddbias_llm.steps.methods import Format1, Method, recorded_method
 
 FORMAT = 3  # The first had no `method`, and releases that wrote the second know only methods 1 and 2.
@@ -30,6 +31,13 @@ def method_of(path: Path) -> Method:
         header = json.loads(file.readline())
         return Format1() if header["format"] == 1 else recorded_method(header["method"])
     return Method()
+
+
+def precision_of(path: Path) -> str | None:
+    """Return the precision in which the run in this journal began, or None if there is no such run."""
+    with suppress(OSError, AttributeError, ValueError), path.open("rb") as file:
+        return str(json.loads(file.readline()).get("precision") or UNRECORDED)
+    return None
 
 
 class Journal:
@@ -81,6 +89,6 @@ class Journal:
         with self.path.open("rb") as file, suppress(AttributeError, KeyError, TypeError, ValueError):
             header = json.loads(file.readline())
             if header["format"] <= FORMAT:
-                changed = self._identity.difference(Identity(*(header[name] for name in Identity._fields)))
+                changed = self._identity.difference(Identity.recorded(header))
                 return changed and f"{changed} has changed since"
         return "this release did not write"

@@ -60,6 +60,10 @@ class Backend(Protocol):
         """One of `ROUNDING`."""
 
     @property
+    def precision(self) -> str | None:
+        """The name of its dtype, where that is known."""
+
+    @property
     def has_states(self) -> bool: ...
 
     def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner: ...

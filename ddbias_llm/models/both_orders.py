@@ -17,6 +17,7 @@ class BothOrders(LanguageModel):
         self._model, self._sides, self._middle = model, sides, sum(label_range) / 2
         self.window, self.rounding, self.gives_states = model.window, model.rounding, model.gives_states
         self.residual_learner, self.has_costly_replies = model.residual_learner, model.has_costly_replies
+        self.precision = model.precision
 
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         both_orders = np.hstack([queries, self._sides.exchange(queries)])

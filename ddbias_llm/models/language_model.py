@@ -28,6 +28,7 @@ class LanguageModel:
 
     window: int | None = None  # the longest prompt, in tokens
     rounding = ROUNDING["float32"]
+    precision: str | None = None  # of a model that runs in this process
     gives_states = False
     residual_learner: Learner | None = None
     has_costly_replies = False  # whether a reply costs so much that none is asked for unless the user wants it
@@ -58,6 +59,7 @@ class PromptedModel(LanguageModel):
         batch_size: int | None = None,
     ) -> None:
         self.window, self.rounding, self.gives_states = backend.window, backend.rounding, states
+        self.precision = backend.precision
         options: dict[str, Any] = {"label_range": prompt.label_range, "batch_size": batch_size}
         self._learner = partial(NumberLearner, backend, prompt.wording, prompt.scale, **options)
         self._labels = self._learner(replies=replies, features=states)

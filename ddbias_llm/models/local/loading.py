@@ -4,8 +4,9 @@ import copy
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from ddbias_llm.errors import InputError, check_choice, first_line, warn
 from ddbias_llm.models.local.borrowed import BorrowedModel
+from ddbias_llm.models.local.cpu.bfloat16 import cpu_has_bfloat16
+from ddbias_llm.models.local.cpu.products import tunable
+from ddbias_llm.models.local.merging import can_merge_in_bfloat16, merge_in_bfloat16
 from ddbias_llm.models.local.model import LocalModel
+from ddbias_llm.models.local.trial import accurate_in_bfloat16
+from ddbias_llm.models.precision import EarlierPrecision
 from ddbias_llm.models.prompts.settings import find_file
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.float32}
@@ -36,8 +42,12 @@ def load_model(
     dtype: Any = None,
     revision: str | None = None,
     trainable: bool = False,
+    earlier: EarlierPrecision | None = None,
 ) -> LocalModel:
-    """Unless it is to be `trainable`, a model on a CPU gets faster matrix products."""
+    """Unless it is to be `trainable`, a model on a CPU gets faster matrix products.
+
+    Without a `dtype`, such a model keeps to an `earlier` precision, or else takes the one that suits it and the CPU.
+    """
     if not isinstance(source, str | os.PathLike):
         return _adopt(source, tokenizer, device, device_map, dtype, revision)
     name = os.fspath(source)
@@ -49,18 +59,50 @@ def load_model(
     device = choose_device("cpu" if int8 and device is None else device)
     if int8 and (device.type != "cpu" or device_map is not None):
         raise InputError("dtype='int8' is for a CPU, without a device_map; on a GPU use 'bfloat16'.")
-    placement = {"dtype": DTYPES[_dtype_name(dtype or _default_dtype(device, device_map))], "device_map": device_map}
+    tunes = not (trainable or device_map)
+    load = partial(_load_named, name, revision, tokenizer, device, device_map, tunes)
+    if dtype is None and tunes and device.type == "cpu":
+        return _load_as_before(load, earlier) if earlier else _load_to_suit_the_cpu(load)
+    return _tuned(load(_dtype_name(dtype or _default_dtype(device, device_map))), int8, tunes)
+
+
+def _load_to_suit_the_cpu(load: Callable[[str], LocalModel]) -> LocalModel:
+    def load_for_trial(dtype: str) -> LocalModel:
+        return _tuned(load(dtype), tunes=dtype == "bfloat16")  # The float32 one is only read once.
+
+    if cpu_has_bfloat16() and (accurate := accurate_in_bfloat16(load_for_trial)):
+        return accurate
+    return _tuned(load("float32"))
+
+
+def _load_as_before(load: Callable[[str], LocalModel], earlier: EarlierPrecision) -> LocalModel:
+    """Where the earlier precision would be slow or cannot run, float32 stands in for it."""
+    if earlier.name == "int8":
+        local = load("float32")
+        return _tuned(local, int8=tunable(local.model, int8=True))
+    is_fast = earlier.name == "bfloat16" and cpu_has_bfloat16()
+    is_kept = earlier.name in DTYPES and (earlier.binding or is_fast)
+    return _tuned(load(earlier.name if is_kept else "float32"))
+
+
+def _tuned(local: LocalModel, int8: bool = False, tunes: bool = True) -> LocalModel:
+    if tunes:
+        local.tune(int8)
+    return local
+
+
+def _load_named(
+    name: str, revision: str | None, tokenizer: Any, device: torch.device, device_map: Any, tunes: bool, dtype: str
+) -> LocalModel:
+    placement = {"dtype": DTYPES[dtype], "device_map": device_map}
     with loading(name):
         if find_file(name, "adapter_config.json", revision):
-            model, base = _load_adapter(name, revision, placement)
+            model, base = _load_adapter(name, revision, placement, for_tuning=tunes and device.type == "cpu")
         else:
             model, base = _load_weights(name, revision, placement), name
         if tokenizer is None and base != name and not find_file(name, "tokenizer_config.json", revision):
             tokenizer = base
-        local = LocalModel((model if device_map else model.to(device)).eval(), _tokenizer(tokenizer, name, revision))
-    if not (trainable or device_map):
-        local.tune(int8)
-    return local
+        return LocalModel((model if device_map else model.to(device)).eval(), _tokenizer(tokenizer, name, revision))
 
 
 def _default_dtype(device: torch.device, device_map: Any) -> str:
@@ -119,7 +161,7 @@ def _load_weights(name: str, revision: str | None, placement: dict[str, Any]) ->
     return model
 
 
-def _load_adapter(name: str, revision: str | None, placement: dict[str, Any]) -> tuple[Any, str]:
+def _load_adapter(name: str, revision: str | None, placement: dict[str, Any], for_tuning: bool) -> tuple[Any, str]:
     config = PeftConfig.from_pretrained(name, revision=revision)
     base = config.base_model_name_or_path
     if not base:
@@ -132,9 +174,13 @@ def _load_adapter(name: str, revision: str | None, placement: dict[str, Any]) ->
         adapted = _attach(model, name, revision, config)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
-    # Merging saves two products a layer, but in half precision it would round small updates away.
-    mergeable = model.dtype == torch.float32 and config.peft_type in ("LORA", "IA3") and not placement["device_map"]
-    return adapted.merge_and_unload() if mergeable else _unwrap(adapted), base
+    # Merging saves two products a layer, but in half precision PEFT's own would round small updates away.
+    mergeable = config.peft_type in ("LORA", "IA3") and not placement["device_map"]
+    if mergeable and placement["dtype"] == torch.float32:
+        return adapted.merge_and_unload(), base
+    if mergeable and placement["dtype"] == torch.bfloat16 and for_tuning and can_merge_in_bfloat16(adapted):
+        return merge_in_bfloat16(adapted), base
+    return _unwrap(adapted), base
 
 
 def _attach(model: Any, name: str, revision: str | None, config: Any) -> Any:

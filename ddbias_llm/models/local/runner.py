@@ -47,6 +47,7 @@ class Runner:
         self._pack_tokens = CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS
         self._halvings = 0
         self.tuned = False
+        self.precision = str(model.dtype).removeprefix("torch.")
         self.rounding = ROUNDING["half" if model.dtype.itemsize < 4 else "float32"]
 
     @cached_property
@@ -96,7 +97,8 @@ class Runner:
             self.packed_reach  # noqa: B018  decided before rounding can blur the comparison
             if tune_products(self.model, int8):
                 self.tuned = True
-                self.rounding = ROUNDING["int8"] if int8 else self.rounding
+                if int8:
+                    self.precision, self.rounding = "int8", ROUNDING["int8"]
                 return
         if int8:
             raise InputError(

@@ -11,6 +11,7 @@ from ddbias_llm.models.served.questioners import QUESTIONERS
 
 class Server(Connection):
     rounding = ROUNDING["half"]
+    precision = None
 
     def __init__(self, served: ServedModel, reply: str, seeks_probabilities: bool = True) -> None:
         super().__init__(served, QUESTIONERS[reply].weighs, seeks_probabilities)

@@ -48,7 +48,7 @@ def tune_products(model: Any, int8: bool) -> bool:
     """Replace the linear maps of the model's layers, with their adapters merged in. No weight is written to."""
     base = model.base_model
     adapted = {name: module for name, module in base.named_modules() if isinstance(module, BaseTunerLayer)}
-    if adapted and not (model.dtype == torch.float32 and all(map(_mergeable, adapted.values()))):
+    if adapted and not (model.dtype == torch.float32 and all(map(is_mergeable, adapted.values()))):
         return False  # in half precision, merging would round small updates away
     for name in [name for name, module in _outside_adapters(base) if type(module) in _LINEAR or name in adapted]:
         module = _merged(base.get_submodule(name))
@@ -75,7 +75,7 @@ def _outside_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str
             yield from _outside_adapters(child, f"{prefix}{name}.")
 
 
-def _mergeable(layer: Any) -> bool:
+def is_mergeable(layer: Any) -> bool:
     """Other adapters depend on the input or the token, or are untested."""
     variants = {type(variant).__name__ for variant in getattr(layer, "lora_variant", {}).values()}
     return isinstance(layer, LoraLayer | IA3Layer) and all(name.startswith("Dora") for name in variants)
