@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from ddbias_llm import DDbiasPipeline
@@ -111,6 +111,27 @@ def test_an_adapter_keeps_updates_that_are_smaller_than_a_step_of_bfloat16(cpu, 
         weights.append(local.model.model.layers[0].mlp.whole.up_proj(torch.eye(32).bfloat16()).float())
     assert weights[0].mean().item() - 2**-5 == pytest.approx(update, rel=0.15)
     assert torch.equal(*weights)
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("config", "merged"),
+    [
+        (LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, use_dora=True), True),
+        (LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False, modules_to_save=["lm_head"]), True),
+        (IA3Config(init_ia3_weights=False), True),
+        (LoraConfig(r=2, target_modules=["v_proj", "embed_tokens"], init_lora_weights=False), False),
+    ],
+    ids=["dora", "own head", "ia3", "embeddings"],
+)
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_each_kind_of_adapter_has_its_effect_in_bfloat16(folder, tmp_path, config, merged):
+    torch.manual_seed(0)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).save_pretrained(tmp_path)
+    rounded = load_model(tmp_path, device="cpu", dtype="bfloat16")
+    assert rounded.tuned is merged
+    exact, base = (trial.read_trial(load_model(source, device="cpu")) for source in (tmp_path, folder))
+    assert trial.drift_between(exact, trial.read_trial(rounded)).states < trial.drift_between(exact, base).states / 10
 
 
 def test_a_fit_in_bfloat16_keeps_it_without_a_trial_and_loads_on_any_cpu(cpu, folder, tmp_path, monkeypatch):
