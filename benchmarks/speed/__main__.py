@@ -40,8 +40,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M",
     neighbours: Annotated[bool, Option(help="Also time second_pass='prompt', for 5 more minutes.")] = True,
 ) -> None:
-    present = set(Path("/proc/cpuinfo").read_text().split())
-    print("The CPU has", ", ".join(name for name in FEATURES if name in present), flush=True)
+    print(describe_cpu(), flush=True)
     reviews = load_reviews(data)
     texts, truth = tuple(reviews["text"][CLEAN:]), reviews["label"].to_numpy()[CLEAN : CLEAN + SCORED]
     short = Work(model, clean_examples(reviews), texts[:SHORT])
@@ -88,6 +87,11 @@ def main(
         sides = {"prompt": InProcess(partial(speed.ddbias, second_pass="prompt")), "first": InProcess(speed.first_pass)}
         prompt, first = (usage.seconds for usage in compare(sides, replace(short, queries=texts[:MANY])).values())
         print(f"{MANY:,} queries: first pass {first:.0f} s, with `prompt` {prompt:.0f} s ({prompt / first:.2f} times).")
+
+
+def describe_cpu() -> str:
+    present = set(Path("/proc/cpuinfo").read_text().split())
+    return "The CPU has " + ", ".join(name for name in FEATURES if name in present)
 
 
 def timed(side: Side, work: Work) -> Usage:

@@ -1,18 +1,22 @@
 """The sides of the speed benchmark: ways to get a number for each query. Each runs in a process of its own."""
 
+import json
 import os
+import subprocess
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import httpx
 import numpy as np
 
 from benchmarks.llama_cpp import Running
+from benchmarks.speed import openvino_peer
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.rows import as_inputs
 from ddbias_llm.models.prompts.wording import Wording
@@ -59,6 +63,28 @@ class InProcess:
         return self.pool.submit(self._method, work).result()
 
 
+class OpenVino:
+    """It runs under another Python, whose environment has optimum-intel."""
+
+    def __init__(self, python: Path) -> None:
+        command = [str(python), openvino_peer.__file__]
+        environment = os.environ | {"CI": "true"}  # This turns OpenVINO's telemetry off.
+        self._process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self.pid = self._process.pid
+
+    def __call__(self, work: Work) -> None:
+        assert self._process.stdin and self._process.stdout
+        request = {"name": work.model, "prompts": work.prompts(), "digits": work.digits}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not self._process.stdout.readline():
+            raise RuntimeError("OpenVINO's side has stopped; its message is above.")
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
 class LlamaSetting(NamedTuple):
     slots: int
     flash_attention: str
@@ -94,7 +120,7 @@ class LlamaServer:
                 answer.raise_for_status()
 
 
-def ddbias(work: Work, dtype: str = "float32", second_pass: str = "solve", adapted: bool = False) -> Any:
+def ddbias(work: Work, dtype: str | None = "float32", second_pass: str = "solve", adapted: bool = False) -> Any:
     """A whole corrected prediction; behind examples, the one pass that the peers make too."""
     pipe = _fitted(work.model, work.clean, work.scale, dtype, second_pass, adapted)
     if not work.shown:
@@ -104,28 +130,34 @@ def ddbias(work: Work, dtype: str = "float32", second_pass: str = "solve", adapt
     return pipe._steps.model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
 
 
+def default_precision(work: Work) -> str | None:
+    return _fitted(work.model, work.clean, work.scale, None, "solve", False).dtype_
+
+
 def first_pass(work: Work) -> Any:
     return _unfitted(work.model, "float32").predict(work.queries)
 
 
-def pipeline(work: Work) -> None:
-    generate(_generator(work.model), work, PIPELINE_BATCH)
+def pipeline(work: Work, dtype: str | None = "float32") -> None:
+    """The dtype "auto" is the pipeline's default, which keeps the precision that the weights were published in."""
+    generate(_generator(work.model, dtype), work, PIPELINE_BATCH)
 
 
 def full_prompts(work: Work) -> None:
-    generate(_generator(work.model), work, 1)
+    generate(_generator(work.model, "float32"), work, 1)
 
 
-def products(work: Work) -> None:
+def products(work: Work, dtype: str | None = "float32") -> None:
     """Only PyTorch's matrix products in the layers, for every token of every prompt."""
     import torch
 
-    generator = _generator(work.model)
+    generator = _generator(work.model, dtype)
     tokens = sum(map(len, generator.tokenizer(work.prompts())["input_ids"]))
     layers = [module for module in generator.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
     with torch.no_grad():
         for rows in np.array_split(np.arange(tokens), max(1, tokens // 1024)):
-            inputs = {width: torch.ones(len(rows), width) for width in {layer.in_features for layer in layers}}
+            widths = {layer.in_features for layer in layers}
+            inputs = {width: torch.ones(len(rows), width, dtype=generator.model.dtype) for width in widths}
             for layer in layers:
                 layer(inputs[layer.in_features])
 
@@ -145,14 +177,14 @@ def generate(generator: Any, work: Work, batch_size: int) -> None:
 
 
 @cache
-def _unfitted(model: str, dtype: str, adapted: bool = False) -> DDbiasPipeline:
+def _unfitted(model: str, dtype: str | None, adapted: bool = False) -> DDbiasPipeline:
     source = _with_adapter(model) if adapted else model
     return DDbiasPipeline(source, template=TEMPLATE, scale=(1, 5), label_range=(1, 5), dtype=dtype, device="cpu")
 
 
 @cache
 def _fitted(
-    model: str, clean: Any, scale: tuple[int, int], dtype: str, second_pass: str, adapted: bool
+    model: str, clean: Any, scale: tuple[int, int], dtype: str | None, second_pass: str, adapted: bool
 ) -> DDbiasPipeline:
     pipe = _unfitted(model, dtype, adapted).__sklearn_clone__().set_params(scale=scale, second_pass=second_pass)
     return pipe.fit(*zip(*clean, strict=True))
@@ -168,8 +200,8 @@ def _with_adapter(name: str) -> Any:
 
 
 @cache
-def _generator(model: str) -> Any:
-    return new_generator(model, model, dtype="float32", device="cpu")
+def _generator(model: str, dtype: str | None) -> Any:
+    return new_generator(model, model, dtype=dtype, device="cpu")
 
 
 def _inputs(texts: Sequence[str]) -> Any:
