@@ -40,7 +40,7 @@ class Contrast:
     def of_answers(cls, rows: JudgedRows, baseline: int, candidate: int) -> Self:
         """Make the candidate's mean label less the baseline's."""
         is_baseline, is_candidate = rows.systems == baseline, rows.systems == candidate
-        asked = [np.unique(rows.questions[is_own]) for is_own in (is_baseline, is_candidate)]
+        asked = np.unique(rows.questions[is_baseline]), np.unique(rows.questions[is_candidate])
         shared = np.intersect1d(*asked)
         is_paired = len(shared) >= LEAST_SHARED * min(map(len, asked))
         is_used = np.isin(rows.questions, shared) | (not is_paired)
@@ -84,7 +84,7 @@ class Contrast:
         )
         shares = is_match / is_match.sum()
         strata = np.where(is_match, CANDIDATE, FIRST_OTHER)
-        question_weights = np.bincount(rows.questions, shares)
+        question_weights = np.bincount(rows.questions, shares).astype(float)
         return cls._of(Answers.of(oriented), 2 * shares, -1.0, strata, oriented.answers, question_weights, True, 0)
 
     @classmethod
