@@ -111,20 +111,15 @@ def _compare_files(
     if not 0 <= settings.seed <= MAX_SEED:
         raise InputError(f"--seed must be from 0 to {MAX_SEED}.")
     encodings.warn_if_shared(files, sheet.labels or [])
-    named, scores = sheet.columns(), sheet.score_column or [DEFAULT_SCORE_COLUMN]
-    needed = [*(named["text"] or []), *scores, *(named["system"] or []), *filter(None, [named["context"], sheet.group])]
-    tables = sources.read_sources(files, needed, decision.metric, encodings.of_input, decision.system_from or [])
-
-    if not named["system"]:
-        tables, named["system"] = sources.with_systems(tables), [sources.SYSTEM]
-    for role in (sources.CONTEXT, sources.GROUP):
-        named[role] = named[role] or sources.usual_column(tables, role, taken=needed)
+    flags, scores = sheet.columns(), sheet.score_column or [DEFAULT_SCORE_COLUMN]
+    named = sources.Roles(flags["text"] or [], scores, flags["system"] or [], flags["context"], flags["group"])
+    tables, roles = sources.read_sources(files, named, decision.metric, encodings.of_input, decision.system_from or [])
     if not (scale.scale or scale.choices):
         has_margin = decision.margin is not None or scale.label_range is not None
         scale = replace(scale, scale=sources.guess_scale(tables, scores[0], sheet.score_pattern, has_margin))
 
     judge = Judge(None, **scale.arguments(), score_pattern=sheet.score_pattern)
-    columns = judge.columns(score=scores, chosen_raters=sheet.label_column or [], covariates=None, **named)
+    columns = judge.columns(*roles, covariates=None, chosen_raters=sheet.label_column or [], rater=flags["rater"])
     filled_sheets = as_filled_sheets(sheet.labels, encodings.of_clean)
     systems = decision.baseline, decision.candidate
     return ComparedFiles.of(judge, tables, columns, filled_sheets, settings, *systems, decision.margin)

@@ -106,14 +106,10 @@ def _read_contest(request: LabelRequest, page: PageOptions) -> tuple[LabelReques
     from ddbias_llm.auditing.weekly import sources
 
     settings = Settings(page.level, request.seed, page.over)
-    named, scores = request.columns, page.score_column or [DEFAULT_SCORE_COLUMN]
-    needed = [*named.unlabelled, *scores, *filter(None, [page.group])]
-    tables = sources.read_sources([request.sheet], needed, page.metric, request.encodings.of_input)
-    if not named.systems:
-        tables, named = sources.with_systems(tables), replace(named, systems=[sources.SYSTEM])
-    context = named.context or sources.usual_column(tables, sources.CONTEXT, taken=needed)
-    group = page.group or sources.usual_column(tables, sources.GROUP, taken=needed)
-    request = replace(request, columns=replace(named, context=context))
+    flags, scores = request.columns, page.score_column or [DEFAULT_SCORE_COLUMN]
+    named = sources.Roles(flags.texts, scores, flags.systems, flags.context, page.group)
+    tables, roles = sources.read_sources([request.sheet], named, page.metric, request.encodings.of_input)
+    request = replace(request, columns=replace(flags, systems=roles.systems, context=roles.context))
     if not (request.scale or request.choices):
         has_margin = page.margin is not None or page.label_range is not None
         request = replace(request, scale=sources.guess_scale(tables, scores[0], page.score_pattern, has_margin))
@@ -121,7 +117,7 @@ def _read_contest(request: LabelRequest, page: PageOptions) -> tuple[LabelReques
     choices = parse_choices(request.choices) if request.choices else None
     reading = {"label_range": page.label_range, "score_pattern": page.score_pattern}
     judge = Judge(None, scale=request.scale, choices=choices, **reading)
-    columns = judge.columns(named.texts, scores, named.systems, context, group, None, named.chosen_raters, named.rater)
+    columns = judge.columns(*roles, covariates=None, chosen_raters=flags.chosen_raters, rater=flags.rater)
     filled_sheets = as_filled_sheets(request.rounds, request.encodings.of_clean)
     # A table's originals serve only to write it again, and need not go to another process.
     table, *rounds = (replace(read, originals=None) for read in (*tables, *filled_sheets))

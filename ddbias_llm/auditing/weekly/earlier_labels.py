@@ -94,7 +94,9 @@ class _Finder:
         self._twins = [find_twins(source, ids, columns.systems) for source in sources]
         self._systems = np.column_stack([stacked.column(name).str.strip() for name in columns.systems])
         names = [drawn_for(source, ids, columns.systems) for source in sources]
-        self._drawn_for = {row_id: set().union(*(found[row_id] for found in names)) or {UNKNOWN} for row_id in ids}
+        self._drawn_for: dict[RowId, set[str | None]] = {
+            row_id: {name for found in names for name in found[row_id]} or {UNKNOWN} for row_id in ids
+        }
 
     def matches(self, ids: Sequence[RowId]) -> dict[RowId, _Match]:
         """Match one file's ids. Where several sources have an id's row, take the one that has most of the file's."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +21,36 @@ JSON_SUFFIXES = (".json", ".jsonl")  # of a sheet or of a log
 SHARES, STARS = (0, 1), (1, 5)  # the usual scales
 
 
+class Roles(NamedTuple):
+    """The columns that a comparison reads, by what they are for."""
+
+    texts: Sequence[str]
+    scores: Sequence[str]
+    systems: Sequence[str]
+    context: str | None
+    group: str | None
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.texts, *self.scores, *self.systems, *filter(None, [self.context, self.group])]
+
+
 def read_sources(
-    paths: Sequence[Path], needed: Sequence[str], metric: str | None, encoding: str, system_from: Sequence[str] = ()
+    paths: Sequence[Path], named: Roles, metric: str | None, encoding: str, system_from: Sequence[str] = ()
+) -> tuple[list[Table], Roles]:
+    """Read the sheets and logs, and give each role that the user left open to its usual column, if there is one."""
+    tables = _read_tables(paths, named.names, metric, encoding, system_from)
+    if not named.systems:
+        tables = _with_systems(tables)
+    return tables, named._replace(
+        systems=named.systems or [SYSTEM],
+        context=named.context or _usual_column(tables, CONTEXT, taken=named.names),
+        group=named.group or _usual_column(tables, GROUP, taken=named.names),
+    )
+
+
+def _read_tables(
+    paths: Sequence[Path], needed: Sequence[str], metric: str | None, encoding: str, system_from: Sequence[str]
 ) -> list[Table]:
     """Read each sheet or log as a table that has the `needed` columns. All logs give the same metric.
 
@@ -60,7 +89,7 @@ def short_names(tables: Sequence[Table]) -> list[str]:
     return [table.path.stem if stems[table.path.stem] == 1 else table.path.as_posix() for table in tables]
 
 
-def with_systems(tables: Sequence[Table]) -> list[Table]:
+def _with_systems(tables: Sequence[Table]) -> list[Table]:
     """Give each sheet that has no column of systems one with its file's name."""
     if len(tables) == 1 and not tables[0].has(SYSTEM):
         raise InputError(
@@ -73,7 +102,7 @@ def with_systems(tables: Sequence[Table]) -> list[Table]:
     ]
 
 
-def usual_column(tables: Sequence[Table], name: str, taken: Sequence[str]) -> str | None:
+def _usual_column(tables: Sequence[Table], name: str, taken: Sequence[str]) -> str | None:
     """Return the name if every table has such a column, and it serves nothing else."""
     return name if name not in taken and all(table.has(name) for table in tables) else None
 
