@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.selection import select_unbiased
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Audit",
     "DDbiasPipeline",
