@@ -57,8 +57,10 @@ def test_workers_give_the_same_bytes_and_warnings_also_when_resumed(ddbias, kill
     assert (ddbias(*command), Path(output).read_bytes()) == (alone, written)
 
     Path(output).write_text("earlier output")
+    of_other_tests = set(multiprocessing.active_children())
     killed(*command)
-    assert Path(output).read_text() == "earlier output" and not multiprocessing.active_children()
+    assert Path(output).read_text() == "earlier output"
+    assert set(multiprocessing.active_children()) <= of_other_tests
     assert "Resuming after 24 of 62 rows" in ddbias(*command, "--resume")[2]
     assert Path(output).read_bytes() == written
 
