@@ -1,4 +1,4 @@
-"""The time and memory of a fit on thousands of labels, beside release 0.1's method.
+"""The time and memory of a fit on thousands of labels.
 
 python -m benchmarks.many_labels
 """
@@ -14,19 +14,16 @@ import pandas as pd
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.io.tables.markdown import as_markdown
-from ddbias_llm.pipeline import use_method
-from ddbias_llm.steps.methods import Format1, Method
 
 WORDS, WIDTH, MOST, QUERIES = 100, 384, 5000, 1000
 CASES = {
-    "release 0.1's method, 2,000 labels": (Format1(), 2000, 1),
-    "2,000 labels": (Method(), 2000, 1),
-    "5,000 labels": (Method(), 5000, 1),
-    "5,000 labels, in two groups": (Method(), 5000, 2500),
+    "2,000 labels": (2000, 1),
+    "5,000 labels": (5000, 1),
+    "5,000 labels, in two groups": (5000, 2500),
 }
 
 
-def measure(method: Method, count: int, group_size: int) -> list[str]:
+def measure(count: int, group_size: int) -> list[str]:
     """Random texts of about 500 characters, and an embedder that costs nothing. The bias is linear in its vectors."""
     rng, total = np.random.default_rng(0), MOST + QUERIES
     texts = [" ".join(map(str, words)) for words in rng.integers(10_000, size=(total, WORDS))]
@@ -34,7 +31,6 @@ def measure(method: Method, count: int, group_size: int) -> list[str]:
     labels = np.clip(scores + vectors @ rng.normal(0, 0.2, WIDTH) + rng.normal(0, 0.5, total), 1, 5)
     vector_of = dict(zip(texts, vectors, strict=True))
     pipe = DDbiasPipeline(None, scale=(1, 5), embedder=lambda given: [vector_of[text] for text in given])
-    use_method(pipe, method)
     warnings.simplefilter("ignore")
     start = time.perf_counter()
     pipe.fit(texts[:count], labels[:count], scores=scores[:count], groups=np.arange(count) // group_size)
