@@ -32,7 +32,7 @@ def import_results(
     sheet = import_logs(logs, metric, system_from or [])
     rows = sheet.rows
     check_unlabelled(output, list(rows.columns))
-    write_table(rows, output, escape_formulas=True)
+    write_table(rows, output)
 
     name = shlex.quote(str(output)) if output and str(output) != "-" else "SHEET"
     scale = "0 1" if rows["judge"].dropna().between(0, 1).all() else "LOW HIGH"

@@ -57,7 +57,7 @@ def assert_home(labels, drawn=DRAWN):
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "jsonl", "parquet"])
 @pytest.mark.parametrize("systems", [[], ["system"]])
 def test_labels_go_home_after_sorting_and_converting(suffix, systems):
-    file = saved(filled(systems=systems).sort_values("text"), f"filled.{suffix}", escape_formulas=True)
+    file = saved(filled(systems=systems).sort_values("text"), f"filled.{suffix}")
     assert_home(joined(file, sheet=SHEET.sample(frac=1, random_state=0), name=f"sheet.{suffix}"))
 
 
@@ -144,11 +144,3 @@ def test_an_edited_text_is_refused_if_it_has_a_label(row):
 def test_a_spoiled_file_is_refused(spoil, message):
     with pytest.raises(InputError, match=message):
         joined(saved(spoil(filled()), "filled.xlsx"))
-
-
-def test_formulas_are_escaped_only_on_request():
-    cells = ["=1", "+a", "-a", "@a", "\tb", "\rb", "-1+1", "-3.5", "-1e-5", -2, "a=b"]
-    frame = pd.DataFrame({"=head": cells})
-    escaped = read_table(saved(frame, "a.csv", escape_formulas=True), ["'=head"]).column("'=head")
-    assert escaped.tolist() == [f"'{cell}" for cell in cells[:7]] + ["-3.5", "-1e-5", "-2", "a=b"]
-    assert read_table(saved(frame, "b.csv"), ["=head"]).column("=head").tolist() == list(map(str, cells))

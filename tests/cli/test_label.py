@@ -8,9 +8,6 @@ from openpyxl import load_workbook
 from ddbias_llm.auditing.arguments import as_filled_sheets
 from ddbias_llm.auditing.labelling.join import join_labels
 from ddbias_llm.io.tables import read_table, write_table
-from tests.allowed_warnings import allowing
-
-pytestmark = allowing("formula")
 
 SHEET = pd.DataFrame(
     {
@@ -84,7 +81,7 @@ def test_pairs_are_even_whichever_system_comes_first(label):
     sheet = SHEET.assign(notes="=rival", a=list("xy" * 12 + "x" * 6), b=list("yx" * 12 + "z" * 6))
     label("-k 12 --output a.csv --text-column text --text-column notes --system-column a --system-column b", sheet)
     assert sum(row >= 24 for row in rows("a.csv")) == 6
-    assert set(cells("a.csv")["notes (text)"]) == {"'=rival"}
+    assert set(cells("a.csv")["notes (text)"]) == {"=rival"} and ",'=rival," in Path("a.csv").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
+import csv
 import io
+import itertools
 from pathlib import Path
 
 import datasets
@@ -12,9 +14,6 @@ from hypothesis import strategies as st
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import replacing
 from ddbias_llm.io.tables import read_table, write_table
-from tests.allowed_warnings import allowing
-
-pytestmark = allowing("formula")
 
 
 @pytest.fixture
@@ -107,11 +106,48 @@ def test_every_format_keeps_its_cells(tmp_path, suffix):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_formula_stays_text_in_a_workbook_and_unchanged_in_csv(tmp_path):
+def test_a_formula_stays_text_in_a_workbook_and_in_csv(tmp_path):
     for name in ("out.xlsx", "out.csv"):
         write_table(pd.DataFrame({"=head": ["=1+1"]}), tmp_path / name)
     assert [cell.data_type for (cell,) in openpyxl.load_workbook(tmp_path / "out.xlsx").active] == ["s", "s"]
-    assert (tmp_path / "out.csv").read_text() == "=head\n=1+1\n"
+    assert (tmp_path / "out.csv").read_text() == "'=head\n'=1+1\n"
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.tsv", "\t")])
+def test_no_text_is_written_as_a_formula_and_each_comes_back(tmp_path, name, delimiter):
+    texts = ["".join(signs) for count in range(5) for signs in itertools.product("'=+-@\t\ra ", repeat=count)]
+    write_table(pd.DataFrame({"-text": texts, "'=n": 1}), tmp_path / name)
+    with (tmp_path / name).open(newline="") as file:
+        cells = [cell for row in csv.reader(file, delimiter=delimiter) for cell in row]
+    assert not [cell for cell in cells if cell.startswith(tuple("=+-@\t\r"))]
+    assert list(read_table(tmp_path / name, ["-text", "'=n"]).column("-text")) == texts
+
+
+def test_numbers_with_a_sign_stay_numbers_and_no_delimiter_starts_a_formula(tmp_path):
+    cells = [-1.5, -2, -np.inf, "-1.5", "+3", "-1e-5", "-1+1", "a;=1"]
+    write_table(pd.DataFrame({"n": cells}), tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().split() == ["n", *map(str, cells[:6]), "'-1+1", '"a;=1"']
+
+
+def test_other_programs_apostrophes_and_formulas_are_read_as_they_stand(read):
+    texts = ["'Tis good", "'=' assigns", "'--force' is a flag", "'-1.5", "''", "=1+1", "- a list"]
+    assert list(read(pd.DataFrame({"text": texts, "label": 1}).to_csv()).column("text")) == texts
+
+
+@pytest.mark.parametrize("saved", ["'- a list", '"\'- a list"', "- a list"])
+def test_a_spreadsheet_may_keep_the_apostrophe_or_drop_it(read, saved):
+    assert list(read(f"\ufefftext;label\r\n{saved};4\r\n").column("text")) == ["- a list"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl", ".parquet", ".xlsx"])
+def test_lookalikes_stay_apart_and_a_choice_is_not_missing(tmp_path, suffix):
+    texts, labels = ["1,000", "1", "3.10", "3.1", "007", "7"], ["n/a", "NA", "null", "1", "", "0"]
+    write_table(pd.DataFrame({"text": texts, "label": labels, "other": "None"}), tmp_path / f"out{suffix}")
+    table = read_table(tmp_path / f"out{suffix}", ["text"])
+    assert [list(table.column(name)) for name in table.cells] == [texts, labels, ["None"] * 6]
+    assert list(table.answers("label")[table.filled("label")]) == [1, 0]
+    choices = ["N/A", "null", "0", "1"]
+    assert list(table.answers("label", choices=choices)[table.filled("label", choices)]) == ["n/a", "null", "1", "0"]
 
 
 def test_a_workbook_as_people_keep_it(tmp_path):

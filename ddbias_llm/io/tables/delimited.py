@@ -1,4 +1,4 @@
-"""CSV and its kin. Cells stay the text that was typed."""
+"""CSV and its kin. Cells stay the text that was typed, but for the apostrophe that keeps a formula from running."""
 
 import csv
 import re
@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 
 import pandas as pd
 
-from ddbias_llm.data.details import MarkedRows
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.tables.cells import flattened
+from ddbias_llm.io.tables.formulas import FORMULA, protect, restore
 from ddbias_llm.io.tables.header import MAX_ROWS_ABOVE_HEADER, check_above, find_header, has_columns, header_key
 from ddbias_llm.io.tables.names import format_of
 from ddbias_llm.io.tables.table import Record, TableFile
@@ -20,7 +20,8 @@ from ddbias_llm.io.tables.text import BYTE_ORDER_MARK, TextFile
 DELIMITERS = ",;\t|"
 MAX_CELL_CHARACTERS = 10_000_000
 
-_FORMULA = re.compile(r"[=@\t\r]|[-+](?![.,]?\d[\d.,]*([eE][+-]?\d+)?\Z)")
+# A spreadsheet may split at any of these, whichever the file uses, unless the cell is in quotes.
+_FORMULA_AFTER_DELIMITER = re.compile(r"[,;\t]=")
 
 
 class _Misquoted(InputError):
@@ -65,55 +66,38 @@ def open_delimited(text: TextFile, columns: Sequence[str]) -> TableFile:
     return TableFile(text.path, header, records, delimiter)
 
 
-def write_delimited(
-    frames: Iterable[pd.DataFrame], file: BinaryIO, delimiter: str, escape_formulas: bool = False
-) -> None:
-    live = MarkedRows()
+def write_delimited(frames: Iterable[pd.DataFrame], file: BinaryIO, delimiter: str, escape_formulas: bool) -> None:
     for index, frame in enumerate(frames):
         if not index:
-            file.write(_lines([[_escaped(name) if escape_formulas else name] for name in frame], delimiter))
-        columns = [flattened(column) for _, column in frame.items()]
-        formulas = {at: _formulas(columns[at]) for at, kind in enumerate(frame.dtypes) if kind.kind not in "fiub"}
-        if escape_formulas:
-            columns = [list(map(_escaped, cells)) if formulas.get(at) else cells for at, cells in enumerate(columns)]
-        else:
-            live.add(frame.index[sorted({row for rows in formulas.values() for row in rows})])
-        file.write(_lines(columns, delimiter))
+            file.write(_lines([[name] for name in frame], delimiter, escape_formulas))
+        file.write(_lines([flattened(column) for _, column in frame.items()], delimiter, escape_formulas))
         file.flush()
-    if live.count:
-        warn(
-            f"A spreadsheet may run a text of the input's {live} as a formula. To open the output in one, write .xlsx "
-            "or add --escape-formulas."
-        )
 
 
 def unescaped(text: str) -> str:
-    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+    """Return a text without an apostrophe before a formula, as the ids of blind sheets hash it."""
+    return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text
 
 
-def _lines(columns: list[list[Any]], delimiter: str) -> bytes:
-    """What Python's writer would give. That goes character by character, which is slow for long texts."""
+def _lines(columns: list[list[Any]], delimiter: str, escape_formulas: bool) -> bytes:
+    """Join the cells into lines. Python's writer goes character by character, which is slow for long texts."""
 
-    def is_special(text: str) -> bool:
-        return delimiter in text or '"' in text or "\n" in text or "\r" in text
+    def needs_quotes(text: str) -> bool:
+        if delimiter in text or '"' in text or "\n" in text or "\r" in text:
+            return True
+        return "=" in text and bool(_FORMULA_AFTER_DELIMITER.search(text))
 
     def spelled(cells: list[Any]) -> list[str]:
         texts = ["" if cell is None else str(cell) for cell in cells]
-        if not is_special("".join(texts)):  # as in any column of numbers
+        if escape_formulas:
+            pairs = zip(cells, texts, strict=True)
+            texts = [text if isinstance(cell, float) else protect(text) for cell, text in pairs]
+        if not needs_quotes("".join(texts)):  # as in any column of numbers
             return texts
-        return ['"' + text.replace('"', '""') + '"' if is_special(text) else text for text in texts]
+        return ['"' + text.replace('"', '""') + '"' if needs_quotes(text) else text for text in texts]
 
     rows = zip(*map(spelled, columns), strict=True)
     return "".join([(delimiter.join(row) or '""') + "\n" for row in rows]).encode(errors="backslashreplace")
-
-
-def _escaped(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a text."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-
-def _formulas(cells: list[Any]) -> list[int]:
-    return [row for row, cell in enumerate(cells) if isinstance(cell, str) and _FORMULA.match(cell)]
 
 
 def _find_dialect(text: TextFile, columns: Sequence[str]) -> tuple[dict[str, Any], int]:
@@ -152,7 +136,7 @@ def _records(text: TextFile, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     number = 0
     try:
         for number, record in enumerate(csv.reader(text.lines(), strict=True, **dialect), 1):
-            yield number, record
+            yield number, [restore(cell) if cell[:1] == "'" else cell for cell in record]
     except csv.Error as error:
         if "field limit" in str(error):
             error = csv.Error(f"a cell has over {MAX_CELL_CHARACTERS:,} characters, which is the limit")

@@ -1,7 +1,7 @@
 """A user's table, whose cells stay what they were in the file."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import length_hint
@@ -68,9 +68,9 @@ class Table:
     def has(self, name: str) -> bool:
         return header_key(name) in map(header_key, self.cells.columns)
 
-    def filled(self, name: str) -> pd.Series:
-        """Which cells are neither empty nor say so, as N/A does."""
-        return ~self.column(name).str.strip().str.upper().isin(MISSING)
+    def filled(self, name: str, choices: Collection[str] = ()) -> pd.Series:
+        """Which cells are neither empty nor say so, as N/A does unless it is one of the `choices`."""
+        return ~self._among(name, set(MISSING) - {choice.strip().upper() for choice in choices})
 
     def cells_of(self, name: str) -> pd.Series:
         cells = self.cells.iloc[:, self.position(name)].astype(object)
@@ -89,10 +89,14 @@ class Table:
         )
         return marks if plain else marks | {WORDS}
 
-    def answers(self, name: str, marks: set[str] | None = None) -> pd.Series:
-        """Scores or labels: `numbers` if they are all numerals, and else replies for the pipeline to read."""
+    def answers(self, name: str, marks: set[str] | None = None, choices: Collection[str] = ()) -> pd.Series:
+        """Scores or labels: `numbers` if they are all numerals, and else replies for the pipeline to read.
+
+        A cell such as N/A is a reply if it is one of the `choices`.
+        """
         marks = self.notations(name) if marks is None else marks
-        if WORDS not in marks:
+        seem_missing = [choice for choice in choices if choice.strip().upper() in MISSING]
+        if WORDS not in marks and not (seem_missing and self._among(name, seem_missing).any()):
             return self.numbers(name, marks)
         return self.cells_of(name).rename(name).map(_as_reply).astype(object)
 
@@ -134,6 +138,10 @@ class Table:
                     f"is an amount, {_BARE}."
                 )
         return pd.DataFrame(columns)
+
+    def _among(self, name: str, words: Collection[str]) -> pd.Series:
+        """Which cells are one of the words, whatever their case and outer spaces."""
+        return self.column(name).str.strip().str.upper().isin([word.strip().upper() for word in words])
 
     def _numerals(self, name: str) -> tuple[pd.Series, pd.Series]:
         """The cells as text, and which of them could have a thousands separator."""

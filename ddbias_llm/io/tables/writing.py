@@ -44,14 +44,14 @@ def check_writable(frame: pd.DataFrame, output: Path | None, rows_before: int = 
 
 
 def write_table(
-    frame: pd.DataFrame, output: Path | None, escape_formulas: bool = False, originals: Originals | None = None
+    frame: pd.DataFrame, output: Path | None, escape_formulas: bool = True, originals: Originals | None = None
 ) -> None:
     check_writable(frame, output)
     write_parts(lambda: [frame], output, escape_formulas, originals)
 
 
 def write_parts(
-    parts: Parts, output: Path | None, escape_formulas: bool = False, originals: Originals | None = None
+    parts: Parts, output: Path | None, escape_formulas: bool = True, originals: Originals | None = None
 ) -> None:
     """Without a path, or with "-", CSV goes to standard output as it comes. Other outputs may call `parts` again.
 
