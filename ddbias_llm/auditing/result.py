@@ -63,6 +63,9 @@ class Audit:
     slices, reversals
         With `by`, the `means` of each system in each slice, and where a system `a` is clearly ahead of a system `b`
         although it is behind overall. Otherwise None.
+    leaders
+        For pairs whose systems form leagues that never meet, each league's leading `system` and a `sentence`.
+        Otherwise None.
     head_to_head
         For pairs, the `votes` and `win_rate` of each system `a` against each `b` that it met. Otherwise None.
     raters
@@ -84,6 +87,7 @@ class Audit:
     differences: pd.DataFrame
     slices: pd.DataFrame | None
     reversals: pd.DataFrame | None
+    leaders: pd.DataFrame | None
     head_to_head: pd.DataFrame | None
     raters: pd.DataFrame
     biases: pd.DataFrame

@@ -49,6 +49,21 @@ def test_systems_that_no_chain_connects_are_rated_apart():
         assert result.means.loc[league, "mean"].sum() == pytest.approx(1)
 
 
+@pytest.mark.filterwarnings("ignore:The systems form", "ignore:There are no labels for s4 and s5")
+def test_each_league_has_its_own_leader(tmp_path):
+    pairs = [(0, 1), (1, 0), (2, 3), (3, 2), (4, 5)]
+    table = vote_table([1200, 800, 800, 1200, 1200, 800], 600, labels=120, pairs=pairs)
+    result = audit(table.assign(label=table["label"].mask(table["system_a"] == "s4")), **MATCH_OPTIONS)
+    headline = result.summary[0]
+    assert "s0 is ahead in the league of s0 and s1" in headline and "s3 is ahead in the league of s3 and s2" in headline
+    assert "The league of s4 and s5 has no labels" in headline and "every other" not in headline
+    assert result.means.index[result.means["worst_rank"] == 1].tolist() == ["s0", "s3", "s4"]
+    leaders = [(row["league"], row["system"]) for row in result.to_dict()["leaders"]]
+    assert leaders == [(1, "s0"), (2, "s3"), (3, None)]
+    result.save_report(tmp_path / "report.html")
+    assert "3 leagues that never meet" in (tmp_path / "report.html").read_text()
+
+
 def test_self_matches_do_not_count():
     table = vote_table(RATINGS, 400, labels=80)
     alone = pd.DataFrame({"system_a": ["s0"] * 30 + ["hermit"], "judge": 1.0}).eval("system_b = system_a")
@@ -56,6 +71,7 @@ def test_self_matches_do_not_count():
         result = audit(pd.concat([table, alone], ignore_index=True), **MATCH_OPTIONS)
     assert any("31 pairs have the same system" in str(one.message) and "hermit" in str(one.message) for one in caught)
     assert np.isnan(result.means.loc["hermit", "rating"])
+    assert "in the league of s0" in result.summary[0] and result.leaders is None
     pd.testing.assert_series_equal(
         result.means["rating"].dropna(), audit(table, **MATCH_OPTIONS).means["rating"], atol=2
     )

@@ -39,12 +39,18 @@ def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
     leagues = [league for _, league in means.groupby("league")]
     draws = pd.DataFrame(standings.draws, columns=names)
     differences = [_differences(one["mean"], draws.reindex(columns=one.index).to_numpy(), settings) for one in leagues]
+    leaders = [_leader(league, draws, names[rows.sheet.has_labels], settings) for league in leagues]
     if len(leagues) == 1:
         means = means.drop(columns="league")
     return Ranking(
-        attributes={"means": means, "differences": pd.concat(differences, ignore_index=True), **standings.attributes},
+        attributes={
+            "means": means,
+            "differences": pd.concat(differences, ignore_index=True),
+            "leaders": _leaders_table(leaders) if len(leagues) > 1 else None,
+            **standings.attributes,
+        },
         notes=standings.notes,
-        headline=_leader(leagues[0], draws, names[rows.sheet.has_labels], settings),
+        headline=Finding.of("leaders of leagues", leaders=leaders) if len(leagues) > 1 else leaders[0],
         means=means,
         standings=standings,
     )
@@ -116,13 +122,16 @@ def _differences(means: pd.Series, draws: Array, settings: Settings) -> pd.DataF
 
 
 def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, settings: Settings) -> Finding:
-    """Name the best system that has labels, those that cannot be told from it, and the judge's favourites."""
+    """Name a league's best system that has labels, those that cannot be told from it, and the judge's favourites."""
     candidates = means.index[means.index.isin(with_labels)]
     name = means.index[0] if candidates.empty else candidates[0]
     best = means.loc[name]
     estimate = best["mean"], best["lower"], best["upper"]
     if len(draws.columns) == 1:
         return Finding.of("only system", estimate=estimate, judge=best["judge"])
+
+    if candidates.empty:
+        return Finding.of("league without labels", systems=means.index.tolist())
 
     place = means.index.get_loc(name)
     favourites = means.index[np.isclose(means["judge"], means["judge"].max(), rtol=ROUNDING, atol=0)]
@@ -135,7 +144,15 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
         unlabelled_above=means.index[:place].tolist(),
         judges_favourites=[] if favourites.tolist() == [name] else favourites.tolist(),
         on_these_rows=not settings.allows_for_other_questions,
+        league=means.index.tolist() if len(means) < len(draws.columns) else [],
     )
+
+
+def _leaders_table(leaders: list[Finding]) -> pd.DataFrame:
+    """Give a row for each league. One without labels has no leader."""
+    numbers = pd.RangeIndex(1, len(leaders) + 1, name="league")
+    systems = pd.Series([leader.facts.get("system") for leader in leaders], numbers, dtype=object)
+    return pd.DataFrame({"system": systems, "finding": leaders})
 
 
 def _rivals(leader: pd.Series, others: pd.DataFrame, settings: Settings) -> list[Any]:

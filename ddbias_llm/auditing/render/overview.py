@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from ddbias_llm.auditing.analyses import Results
 from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.ranking import rank_systems
+from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.render.sentences import listed
 
 
@@ -25,9 +26,20 @@ def trust(results: Mapping[str, Results]) -> list[str]:
 
 def _leader(results: Results) -> str:
     headline = results.of(rank_systems).headline
-    if headline is None or headline.code != "leader" or headline.facts["rivals"] or headline.facts["unlabelled_above"]:
+    assert headline
+    leaders = headline.facts.get("leaders", [headline])
+    clear = [leader.facts["system"] for leader in leaders if _is_clear(leader)]
+    if not clear:
         return "The labels cannot yet tell which is best"
-    return f"{headline.facts['system']} is ahead of every other system"
+    if len(clear) > 1:
+        return f"{listed(clear)} are each ahead in their own league"
+    if len(leaders) > 1 or headline.facts["league"]:
+        return f"{clear[0]} is ahead in its own league"
+    return f"{clear[0]} is ahead of every other system"
+
+
+def _is_clear(leader: Finding) -> bool:
+    return leader.code == "leader" and not leader.facts["rivals"] and not leader.facts["unlabelled_above"]
 
 
 def _leaning(results: Results) -> str:

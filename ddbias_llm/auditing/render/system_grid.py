@@ -1,5 +1,6 @@
 """Each system's figure in each part of a sheet, such as a slice or a criterion, as a page's table."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -36,10 +37,17 @@ def system_grid(parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any], s
 
 
 def _cells(means: Sequence[Record], show: Show) -> dict[Any, Cell]:
-    """Give a cell for each system that has a figure. Systems of separate leagues have no common leader."""
-    known = [row for row in means if row["mean"] is not None]
-    is_contest = len(known) > 1 and len({row.get("league") for row in known}) == 1
-    highest = max((row["mean"] for row in known), default=0)
+    """Give a cell for each system that has a figure. Each league has its own leader."""
+    leagues = defaultdict(list)
+    for row in means:
+        if row["mean"] is not None:
+            leagues[row.get("league")].append(row)
+    return {system: cell for league in leagues.values() for system, cell in _cells_of_league(league, show).items()}
+
+
+def _cells_of_league(league: Sequence[Record], show: Show) -> dict[Any, Cell]:
+    is_contest = len(league) > 1
+    highest = max(row["mean"] for row in league)
     return {
         row["system"]: Cell(
             row["mean"],
@@ -48,5 +56,5 @@ def _cells(means: Sequence[Record], show: Show) -> dict[Any, Cell]:
             leads=is_contest and show(row["mean"]) == show(highest),
             could_lead=is_contest and row["best_rank"] == 1,
         )
-        for row in known
+        for row in league
     }
