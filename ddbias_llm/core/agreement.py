@@ -6,7 +6,8 @@ that it has seen, and few labels miss rare ones. So a prior adds rows that were 
 - For two-valued labels, half a row in each cell of the confusion table. A rate's interval is then that of Jeffreys
   (Brown, Cai and DasGupta 2001, "Interval estimation for a binomial proportion").
 - For other labels, one row in half of the draws, as in a mid-p interval (Lancaster 1961). Its score is one of the
-  judge's and its label one of those seen, but the two are unrelated.
+  judge's and its label one of those seen, but the two are unrelated. Where they happen to be equal, the label is
+  drawn from the whole range instead, since the row stands for an error.
 """
 
 from typing import NamedTuple
@@ -73,9 +74,11 @@ def draw_measures(
     if two_valued:
         cells = _moments(np.repeat(_unseen_verdicts(scores), 2), np.tile([0.0, 1.0], 2))
         return _measures(totals + sample.draw_unseen_masses(JEFFREYS_ROWS, len(cells), rng) @ cells)
-    unrelated = _moments(rng.choice(scores[np.isfinite(scores)], DRAWS), rng.choice(labels, DRAWS))
+    unseen_scores, unseen_labels = rng.choice(scores[np.isfinite(scores)], DRAWS), rng.choice(labels, DRAWS)
     is_added = rng.random((DRAWS, 1)) < UNSEEN_CHANCE
-    return _measures(totals + is_added * sample.draw_unseen_masses(1, 1, rng) * unrelated)
+    masses = is_added * sample.draw_unseen_masses(1, 1, rng)
+    unseen_labels = np.where(np.isclose(unseen_scores, unseen_labels), rng.random(DRAWS), unseen_labels)
+    return _measures(totals + masses * _moments(unseen_scores, unseen_labels))
 
 
 def estimate_of(value: float, draws: Array, sample: LabelledSample, level: float) -> Estimate:

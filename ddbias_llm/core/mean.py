@@ -37,14 +37,15 @@ def unseen_error(labels: Array, label_range: tuple[float, float], two_valued: bo
     """Return the size of the rare errors that an interval should allow for, although no label has shown one.
 
     That is one step between labels. But where most answers get full marks, a small sample often has none of the few
-    that fail badly, and the steps among the others say nothing of those.
+    that fail badly, and the steps among the others say nothing of those. Labels that are all equal show no step at all.
     """
     low, high = label_range
     if two_valued:
         return high - low
-    step = min(np.diff(np.unique(labels)), default=0.0)
+    far_fall = FALL_FROM_TOP * (high - low) if np.isfinite(high - low) else 0.0
+    step = min(np.diff(np.unique(labels)), default=far_fall)
     is_top_crowded = np.mean(labels >= high) > CROWDED_TOP and np.isfinite(low)
-    return float(max(step, FALL_FROM_TOP * (high - low)) if is_top_crowded else step)
+    return float(max(step, far_fall) if is_top_crowded else step)
 
 
 def powered_mean(

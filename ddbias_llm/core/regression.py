@@ -17,13 +17,21 @@ LEAST_FREEDOM = 0.5  # With less, an interval is infinite.
 
 
 def powered_regression(
-    design: Array, predictions: Array, labelled: Indices, labels: Array, groups: Indices, strata: Indices, level: float
+    design: Array,
+    predictions: Array,
+    labelled: Indices,
+    labels: Array,
+    groups: Indices,
+    strata: Indices,
+    level: float,
+    unseen_error: float = 0,
 ) -> tuple[Array, Array, Array]:
     """Return the population's coefficients, and their lower and upper bounds, each [p].
 
     `design` [N, p] has full rank. `predictions` [N] are held-out ones at the `labelled` rows [n], which were drawn at
     random within `strata` [N]. Those of one of the `groups` [n] may be correlated. A coefficient that the labelled rows
-    cannot determine is that of the predictions, and has infinite bounds.
+    cannot determine is that of the predictions, and has infinite bounds. No standard error is less than what one
+    `unseen_error` in a label could do to its coefficient.
     """
     # An influence says how much each row's value adds to each coefficient.
     basis, triangle = np.linalg.qr(design)  # so that no tolerance depends on the columns' units
@@ -52,6 +60,7 @@ def powered_regression(
     share[~is_determined] = 1
     coefficients = of_labels + share * (of_all_predictions - of_labelled_predictions)
     standard_errors = np.sqrt(((label_parts - share * prediction_parts) ** 2).sum(0) + share**2 * unlabelled_variance)
+    standard_errors = standard_errors.clip(min=unseen_error * np.abs(root_weights * influence).max(0))
 
     freedom = np.zeros(len(coefficients))
     freedom[is_determined] = _freedom(

@@ -4,8 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ddbias_llm.auditing.findings import Finding
+from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.intervals import check_level
+from ddbias_llm.core.leaderboard.noise import unseen_square
 from ddbias_llm.errors import InputError
 
 POPULATIONS = ("questions", "sheet")
@@ -44,3 +48,9 @@ class Result:
     headline: Finding | None = None  # for the summary
     remarks: Sequence[Finding] = ()  # that are printed below it
     notes: Sequence[Finding] = ()  # to bear in mind, of which the caller is warned
+
+
+def unseen_error(rows: ScoredRows) -> float:
+    """Return the size of an error that an interval allows for although no label has shown one, in the labels' units."""
+    shares = rows.as_shares(rows.labels[rows.labelled])
+    return float(np.ptp(rows.label_range) * np.sqrt(unseen_square(shares))) if len(shares) else 0.0

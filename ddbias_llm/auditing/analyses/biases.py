@@ -5,7 +5,8 @@
 Traits go together, as when one system writes all the long answers. So the plainest bias is named first, and another
 only if it still shows beside those: this is forward selection, with Bonferroni's limits on the p-values. A trait's
 reported effect remains its plain contrast over the whole sheet. A standard error is the larger of the classical one and
-one that is robust to groups, with residuals enlarged as in the HC3 estimator of MacKinnon and White (1985).
+one that is robust to groups, with residuals enlarged as in the HC3 estimator of MacKinnon and White (1985). Few labels
+may show no error at all, so it is also at least what one unseen error in the most influential row would do.
 
 The labels are net of the raters' offsets. What stays unknown of those is noise that the rows of one rater share, so
 with several raters the least squares are generalised ones (Aitken, 1935).
@@ -20,7 +21,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr, stdtrit
 
-from ddbias_llm.auditing.analyses.base import Result, Settings
+from ddbias_llm.auditing.analyses.base import Result, Settings, unseen_error
 from ddbias_llm.auditing.analyses.leniency import find_leniency
 from ddbias_llm.auditing.analyses.traits import OVERALL, POSITION, Trait, overall_trait, traits_of
 from ddbias_llm.auditing.findings import Finding
@@ -35,7 +36,7 @@ MIN_ROWS = 2  # on either side of a contrast
 MIN_FREEDOM = 3
 MAX_ROWS = 10_000  # Of more, a sample is taken.
 MAX_LEVERAGE = 0.9
-ROUNDING = 1e-9  # of the largest error, which a standard error is never below
+ROUNDING = 1e-9
 LEAST_NOISE = 1e-4  # of a row, as a share of what the raters' offsets add
 INTERCEPT = 0  # its column in the design; each trait's is its number plus one
 
@@ -118,6 +119,7 @@ class _ErrorRegression:
         sample = np.random.default_rng(0).permutation(len(rows))[:MAX_ROWS]
         self._traits = traits
         self._errors = rows.judge_errors[compared]
+        self._unseen_error = unseen_error(rows)
         self._groups = pd.factorize(rows.groups[compared])[0]
         self._labelled_design = self._design(compared)
         self._sheet_design = self._design(sample)
@@ -182,7 +184,8 @@ class _ErrorRegression:
         by_group = np.bincount(self._groups, influence * residuals / (1 - leverage))
         robust_variance = by_group @ by_group
 
-        standard_error = np.sqrt(max(classical_variance, robust_variance)) + ROUNDING * (np.abs(errors).max() or 1)
+        unseen_variance = (self._unseen_error * np.abs(influence).max()) ** 2
+        standard_error = np.sqrt(max(classical_variance, robust_variance, unseen_variance, ROUNDING**2))
         return _Estimate(float(influence @ errors), float(standard_error), int(freedom))
 
     def _without_shared_noise(self, design: Array, errors: Array) -> tuple[Array, Array]:

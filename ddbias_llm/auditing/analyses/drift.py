@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr
 
-from ddbias_llm.auditing.analyses.base import Result, Settings
+from ddbias_llm.auditing.analyses.base import Result, Settings, unseen_error
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.learner import Array, Flags, Indices
@@ -155,6 +155,7 @@ class _Comparison(NamedTuple):
     after: _Sample
     subject: Any = None  # the trait or the system, for a measure that has several
     among: int = 1  # how many subjects the measure has
+    unseen_error: float = 0  # that either sample may have missed in one row
 
     @property
     def share(self) -> float:
@@ -179,7 +180,7 @@ class _Comparison(NamedTuple):
             error, freedom = standard_error(sample.weights * own_residuals, sample.clusters)
             # A small sheet may lack the rare values that the other has, so each gets at least the common spread.
             least_error = common_spread * np.linalg.norm(sample.weights) / len(sample.weights)
-            errors.append(max(error, least_error))
+            errors.append(max(error, least_error, self.unseen_error / len(sample.values)))
             freedoms.append(freedom)
         return bool(2 * stdtr(min(freedoms), -abs(move) / np.linalg.norm(errors)) <= p_value_limit)
 
@@ -214,8 +215,9 @@ def _comparisons(audited: _Sheet, later: _Sheet) -> Iterator[_Comparison]:
 
     if len(later.rows.labelled) >= MIN_ROWS:
         before, after = _matched_or_pooled(*samples(lambda rows: rows.labels - rows.corrected))
-        yield _Comparison("signed error", before, after)
-        yield _Comparison("error", _absolute(before), _absolute(after))
+        unseen = unseen_error(audited.rows)
+        yield _Comparison("signed error", before, after, unseen_error=unseen)
+        yield _Comparison("error", _absolute(before), _absolute(after), unseen_error=unseen)
 
     if audited.rows.layout.systems_have_scores and len(audited.rows.system_names) > 1:
         shared = [name for name in _names(audited.rows) if name in _names(later.rows)]

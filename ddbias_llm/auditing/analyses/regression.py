@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.base import Result, Settings
+from ddbias_llm.auditing.analyses.base import Result, Settings, unseen_error
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.regression import powered_regression
@@ -39,6 +39,7 @@ def regress(rows: ScoredRows, settings: Settings, values: pd.DataFrame) -> Regre
         groups=rows.groups[complete][labelled],
         strata=rows.strata[complete],
         level=settings.level,
+        unseen_error=unseen_error(rows),
     )
     table = pd.DataFrame({"coefficient": coefficient, "lower": lower, "upper": upper}, design.columns.rename("term"))
     remarks = [] if complete.all() else [Finding.of("incomplete rows", count=int((~complete).sum()), rows=len(rows))]

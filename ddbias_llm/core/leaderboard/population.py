@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse, stats
 
 from ddbias_llm.core.leaderboard.answers import averaging, indicators, scaled_rows
-from ddbias_llm.core.leaderboard.bounds import within_bounds
+from ddbias_llm.core.leaderboard.bounds import TINY, within_bounds
 from ddbias_llm.core.leaderboard.model import LabelModel, draw_normal
+from ddbias_llm.core.leaderboard.noise import END_MARGIN, PILE_POWER
 from ddbias_llm.core.learner import Array, Indices
 
 
@@ -38,4 +39,18 @@ def sampling_covariance(model: LabelModel, weights: sparse.csr_array, cells: Ind
     # Labels that all agree would show no sampling error, so the errors that they may have missed are added.
     by_answer = weights @ answers.copies
     unseen_variance = model.noise.unseen_square / len(answers)
-    return covariance + unseen_variance * (by_answer @ by_answer.T).toarray()
+    overlaps = (by_answer @ by_answer.T).toarray()
+    covariance += unseen_variance * overlaps
+
+    # Those are spread over the whole sheet, but a mean of few rows may have missed an error of its own.
+    answer_weights = overlaps.diagonal().clip(min=TINY)
+    least_variances = _own_unseen_squares(model, weights) * answer_weights**2
+    added_deviations = np.sqrt((least_variances - covariance.diagonal()).clip(min=0) / answer_weights)
+    return covariance + np.outer(added_deviations, added_deviations) * overlaps
+
+
+def _own_unseen_squares(model: LabelModel, weights: sparse.csr_array) -> Array:
+    """Return the square of that error for each mean. It grows to the whole range where the rows pile up at one end."""
+    expected = model.expected_labels
+    piled = np.maximum(weights @ (expected < END_MARGIN), weights @ (expected > 1 - END_MARGIN)).clip(0, 1)
+    return np.maximum(model.noise.unseen_square, piled ** (2 * PILE_POWER))
