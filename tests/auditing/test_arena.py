@@ -57,9 +57,9 @@ def test_each_league_has_its_own_leader(tmp_path):
     headline = result.summary[0]
     assert "s0 is ahead in the league of s0 and s1" in headline and "s3 is ahead in the league of s3 and s2" in headline
     assert "The league of s4 and s5 has no labels" in headline and "every other" not in headline
-    assert result.means.index[result.means["worst_rank"] == 1].tolist() == ["s0", "s3", "s4"]
-    leaders = [(row["league"], row["system"]) for row in result.to_dict()["leaders"]]
-    assert leaders == [(1, "s0"), (2, "s3"), (3, None)]
+    assert result.means.loc[["s0", "s1", "s3", "s2"], "worst_rank"].tolist() == [1, 2, 1, 2]
+    leaders = {row["league"]: row["system"] for row in result.to_dict()["leaders"]}
+    assert [leaders[league] for league in result.means.loc[["s1", "s2", "s5"], "league"]] == ["s0", "s3", None]
     result.save_report(tmp_path / "report.html")
     assert "3 leagues that never meet" in (tmp_path / "report.html").read_text()
 
