@@ -119,6 +119,11 @@ REFUSED = {
     "plain.csv.xz": (CSV, "cut short or damaged"),
     "a.parquet.gz": (b"", ".parquet.gz file"),
     "reordered.csv": ("text,judge\nGood,4\njudge,text\n2,Cold\n", "row 3: the header is repeated"),
+    "sorted.csv": ("Good,4,\ntext,judge,notes\nWarm,2,\n", "header in row 2, below what looks like data"),
+    "sorted.xlsx": (as_bytes(workbook([["Good", 4], ["text", "judge"], ["Warm", 2]]).save), "looks like data"),
+    "tabs.tsv": ('judge\ttext\n4\t"def f():\n\treturn 1"\n', "row 2: a quote may open a text"),
+    "two sheets.xlsx": (as_bytes(workbook(*[[["text", "judge"], ["Good", 4]]] * 2).save), "['page 0', 'page 1']"),
+    "formula.xlsx": (as_bytes(workbook([["text", "judge"], ["Good", "=1+1"]]).save), "row 2: judge is a formula"),
     "picture.parquet": (ROWS.assign(text=b"\xff\xd8").to_parquet(), "'text' holds bytes"),
     "far.parquet": (
         ROWS.assign(day=pd.array([3000000] * 2, "int32[pyarrow]").astype("date32[pyarrow]")).to_parquet(
@@ -155,8 +160,10 @@ def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
     assert read("text\nGood\nThey use email; text; phone\ntext\n") == ["Good", "They use email; text; phone", "text"]
     with pytest.raises(ValueError, match=r"only in row 3.*'review'"):
         read("review,kind\nGood soup,audio\nCold fish,text\nNice,audio\n")
-    with pytest.warns(UserWarning, match="taken to be row 2"):
-        assert read("Exported,2026\nid,text\n1,Nice\n") == ["Nice"]
+    with pytest.raises(ValueError, match=r"only in row 2.*'review'"):
+        read("review,kind,n\nGood soup,text,1\nNice,audio,2\n")
+    assert read("Exported,2026\nid,text\n1,Nice\n") == ["Nice"]
+    assert read("My reviews\n\ntext\nNice\n") == ["Nice"]
 
 
 def test_nested_fields_and_folders_of_parts(predict):
@@ -184,10 +191,18 @@ def test_each_file_has_its_own_encoding(predict):
         result = predict(content=line, flags=flags)
         assert result.rows.equals(expected) and "encoding" not in result.err
     assert predict("a.jsonl", '{"text": "Café crème", "judge": 4}', "--encoding cp1252").rows.equals(expected)
-    assert "applies to clean.csv and in.csv alike" in predict(content=line, flags="--encoding cp1252").err
-    assert "is UTF-8, and was read as cp1252" in predict(content="\ufeff" + line, flags="--encoding cp1252").err
+    for content in (line, "\ufeff" + line, line.encode("cp1252")):
+        assert predict(content=content, flags="--encoding cp1252").rows.equals(expected)
     older = predict("a.jsonl", '{"text": "Café crème", "judge": 4}'.encode("cp1252"), "--encoding cp1252")
-    assert older.rows.equals(expected) and "should be UTF-8" in older.err
+    assert older.rows.equals(expected) and "UTF-8" not in older.err
+
+
+@pytest.mark.parametrize("named", ["utf-16", "utf-16-le", "shift_jis", "iso2022_jp", "gbk"])
+@pytest.mark.parametrize("text", ["料理", "Soup"])
+def test_a_file_in_utf8_is_read_as_that_whichever_encoding_is_named(tmp_path, named, text):
+    for encoding in (named, "utf-8", "utf-8-sig"):
+        (tmp_path / "a.csv").write_text(f"text\n{text}\n", encoding)
+        assert list(read_table(tmp_path / "a.csv", ["text"], named).column("text")) == [text]
 
 
 @pytest.mark.parametrize(
@@ -223,12 +238,19 @@ def test_a_workbook_s_percentages_are_read_as_they_are_shown(predict, top):
 
 
 @pytest.mark.parametrize(
-    ("labels", "warned"),
-    [("1.200 2.500 950 3.100 800", True), ("3.125 4.5 1 2 5", False), ("3.667 4 1 2.333 5", False)],
+    ("labels", "refused"),
+    [
+        ("1.200 2.500 950 3.100 800", True),
+        ("3.125 4.5 1 2 500", False),
+        ("3.667 4 1 2.333 5", False),
+        ("33.333 66.667 100 0 50", False),
+        ("3.125 4.500 1.000 2.250 5.000", False),
+    ],
 )
-def test_a_point_that_may_mark_thousands(predict, labels, warned):
+def test_a_point_that_may_mark_thousands(predict, labels, refused):
     CLEAN.assign(label=labels.split() * 4).to_csv("clean.csv")
-    assert ("thousands" in predict(flags="--label-range 0 5000").err) is warned
+    result = predict(flags="--label-range 0 5000")
+    assert ("thousands" in result.err, result.status) == (refused, 2 * refused)
 
 
 def test_a_summary_row_is_no_example(predict):
@@ -239,6 +261,12 @@ def test_a_summary_row_is_no_example(predict):
     assert "row 4: what looks like a summary" in predict(content=CSV + b"Average,3\n").err
 
 
+def test_a_last_review_that_says_average_is_not_dropped(predict):
+    Path("clean.csv").write_text(CLEAN.to_csv(index=False) + "Average,3,3\n", "utf-8")
+    result = predict()
+    assert result.status == 2 and "row 22: 'average' may be a summary" in result.err
+
+
 @pytest.mark.parametrize("score", ["", "N/A", "85", "-1"])
 def test_a_row_without_a_score_on_the_scale_stays_empty(predict, score):
     result = predict(content=f"text,judge\nGood,4\nCold,{score}\n")
@@ -247,12 +275,16 @@ def test_a_row_without_a_score_on_the_scale_stays_empty(predict, score):
         assert score in result.err and "1 to 5" in result.err
 
 
-def test_what_a_workbook_hides_is_named(predict):
-    rows = [["text", "judge"], ["Good", 4], ["#NAME?", 3], ["Cold", "=1+1"]]
-    result = predict("a.xlsx", as_bytes(workbook(rows, rows).save))
-    assert list(result.rows["prediction"].isna()) == [False, True, True]
-    for said in ("and not 'page 1'", "row 3: an error such as #NAME?", "row 4: a formula was never computed"):
-        assert said in result.err
+def test_a_workbook_s_errors_are_counted_and_its_other_formulas_kept(predict):
+    rows = [["text", "judge", "more"], ["Good", 4, "=1+1"], ["#NAME?", 3, 2]]
+    book = workbook(rows[:1], rows, rows)
+    book["page 2"].sheet_state = "hidden"
+    result = predict("a.xlsx", as_bytes(book.save))
+    assert list(result.rows["prediction"].isna()) == [False, True] and "row 3: an error such as #NAME?" in result.err
+    table = read_table(Path("a.xlsx"), ["judge"])
+    assert list(table.column("more")) == ["=1+1", "2"]
+    with pytest.raises(ValueError, match="row 2: more is a formula that was never computed"):
+        table.answers("more")
 
 
 def test_formulas_in_csv(predict):
@@ -341,12 +373,16 @@ def test_a_saved_fit_is_an_input_and_a_report_may_go_to_standard_output(predict,
     assert status == 0 and out.lower().startswith("<!doctype html>") and not Path("-").exists()
 
 
-@pytest.mark.parametrize(
-    ("spelled", "status"), [("{:,}", 2), ("${}", 0), ("{} kg", 0), ("1 {}", 0), ("1\N{NO-BREAK SPACE}{}", 0)]
-)
-def test_an_amount_with_a_unit_or_in_groups_is_named(predict, spelled, status):
+@pytest.mark.parametrize("spelled", ["{:,}", "${}", "{} kg", "1 {}", "1\N{NO-BREAK SPACE}{}"])
+def test_an_amount_with_a_unit_or_in_groups_is_refused(predict, spelled):
     prices = [spelled.format(1100.5 + row if "," in spelled else 100.5 + row) for row in range(len(CLEAN))]
     CLEAN.assign(price=prices).to_csv("clean.csv", index=False)
     run = predict(content=ROWS.assign(price=prices[:2]).to_csv(index=False), flags="--covariate price")
-    assert run.status == status
+    assert run.status == 2
     assert f"row 2: price is {prices[0]!r}" in run.err and "without a unit or a thousands separator" in run.err
+
+
+def test_sizes_that_recur_and_versions_are_categories(tmp_path):
+    columns = {"size": ["8 oz", "12 oz"] * 10, "version": [f"1.{minor}.2 rc" for minor in range(20)]}
+    pd.DataFrame(columns).to_csv(tmp_path / "a.csv")
+    assert read_table(tmp_path / "a.csv", ["size"]).values(list(columns)).to_dict("list") == columns

@@ -9,10 +9,18 @@ from typing import Any, BinaryIO
 
 import pandas as pd
 
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables.cells import flattened
 from ddbias_llm.io.tables.formulas import FORMULA, protect, restore
-from ddbias_llm.io.tables.header import MAX_ROWS_ABOVE_HEADER, check_above, find_header, has_columns, header_key
+from ddbias_llm.io.tables.header import (
+    MAX_ROWS_ABOVE_HEADER,
+    ROWS_COMPARED,
+    check_above,
+    find_header,
+    has_columns,
+    header_key,
+    is_number,
+)
 from ddbias_llm.io.tables.names import format_of
 from ddbias_llm.io.tables.table import Record, TableFile
 from ddbias_llm.io.tables.text import BYTE_ORDER_MARK, TextFile
@@ -31,12 +39,14 @@ class _Misquoted(InputError):
 def open_delimited(text: TextFile, columns: Sequence[str]) -> TableFile:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     dialect, header_row = _find_dialect(text, columns)
-    opening = [record for _, record in islice(_records(text, **dialect), header_row)]
-    check_above(text.path, opening, columns)
-    header, delimiter = opening[-1], dialect["delimiter"]
+    _, header = next(islice(_records(text, **dialect), header_row - 1, None))
+    delimiter = dialect["delimiter"]
     if delimiter == "\t" and _quotes_are_text(text, header_row, len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
-    keys, told = list(map(header_key, header)), set[str]()
+    if header_row > 1:
+        opening = [record for _, record in islice(_records(text, **dialect), header_row + ROWS_COMPARED)]
+        check_above(text.path, opening, header_row - 1, columns)
+    keys = list(map(header_key, header))
     firsts = {name for name in (*header, *keys) if len(header) > 1}
 
     def records() -> Iterator[Record]:
@@ -52,9 +62,6 @@ def open_delimited(text: TextFile, columns: Sequence[str]) -> TableFile:
                 record = (record + [""] * len(header))[: len(header)]
             if record[-1] in firsts and (own := [header_key(cell).strip(f'{BYTE_ORDER_MARK}"') for cell in record]):
                 if own == keys:
-                    warn(
-                        f"{text.path}, row {number}: the header is repeated, and passed over.", once=told, topic="again"
-                    )
                     continue
                 if sorted(own) == sorted(keys):
                     raise InputError(
@@ -124,11 +131,17 @@ def _quotes_are_text(text: TextFile, header_row: int, width: int) -> bool:
         return False
     try:
         rows = islice(_records(text, delimiter="\t"), header_row, None)
-        joined = next((number for number, record in rows if "\t" in "".join(record)), None)
+        joined = [(number, "\t".join(record)) for number, record in rows if "\t" in "".join(record)]
     except _Misquoted:
         return True
-    if joined:
-        warn(f"{text.path}, row {joined}: a quote would join whole rows, so quotes are read as part of the texts.")
+    for number, joined_lines in joined:
+        # Lines that each have a number in one column are rows, and no text that happens to hold as many tabs.
+        columns = zip(*(line.split("\t") for line in re.split("[\r\n]+", joined_lines) if line.strip()), strict=False)
+        if not any(all(map(is_number, column)) for column in columns):
+            raise InputError(
+                f"{text.path}, row {number}: a quote may open a text of several lines with tabs in it, or be part of "
+                "a text. Save the table as .csv or .jsonl, which leave no doubt."
+            )
     return bool(joined)
 
 

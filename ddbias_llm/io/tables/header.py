@@ -1,16 +1,18 @@
 """Where a table's rows begin and end, among the titles and totals that people put around them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
 
 MAX_ROWS_ABOVE_HEADER = 20
+ROWS_COMPARED = 100  # so many rows below the header show what a row of data looks like
 
 _SUMMARY = re.compile(r"(grand |overall )?(average|avg\.?|mean|median|sum|totals?)( (score|rating|label)s?)?:?")
 _FIGURE = re.compile(r"[-+$€£\d.,%e ]*")
@@ -44,18 +46,24 @@ def no_column(path: Path, header: Sequence[Any], columns: Sequence[str]) -> Inpu
     )
 
 
-def check_above(path: Path, rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> None:
-    """`rows` end with the header. A title is narrower than that, and what is as wide may be the table's real start."""
-    *above, header = rows
-    wide = [row for row in above if _width(row) >= _width(header)]
-    if len(set(columns)) == 1 and _width(header) > 1 and len(wide) > 1 and all(map(_width, above)):
+def check_above(path: Path, rows: Sequence[Sequence[Any]], start: int, columns: Sequence[str]) -> None:
+    """Refuse to pass over what may be data, and no title. `rows` are a table's first, and `start` is its header."""
+    above, header, below = rows[:start], rows[start], rows[start + 1 :]
+    adjoining = list(takewhile(_width, reversed(above)))
+    shapes = set(map(_shape, below))
+    wide = [row for row in adjoining if _width(row) >= _width(header)]
+    # The name of a single column may also be a value in a row of data.
+    if len(set(columns)) == 1 and wide and (len(wide) > 1 or _shape(header) in shapes):
         raise InputError(
-            f"{path} has {columns[0]!r} only in row {len(rows)}, below what looks like a table with the header "
-            f"{[as_text(cell)[:40] for cell in above[0][:12]]}. Name your column with the matching option, such as "
-            f"--text-column; or if row {len(rows)} is the header, delete the rows above it."
+            f"{path} has {columns[0]!r} only in row {start + 1}, below what looks like a table with the header "
+            f"{[as_text(cell)[:40] for cell in wide[-1][:12]]}. Name your column with the matching option, such as "
+            f"--text-column; or if row {start + 1} is the header, delete the rows above it."
         )
-    if wide:
-        warn(f"The header of {path} is taken to be row {len(rows)}, and the rows above it are passed over.")
+    if any(_width(row) > 1 and _shape(row) in shapes for row in adjoining):
+        raise InputError(
+            f"{path} has its header in row {start + 1}, below what looks like data, as after sorting. Move the header "
+            "to the top; or if that is a title, put an empty row under it."
+        )
 
 
 def summary_rows(cells: pd.DataFrame) -> list[int]:
@@ -70,6 +78,50 @@ def summary_rows(cells: pd.DataFrame) -> list[int]:
             break
         found.insert(0, cells.index[place])
     return found
+
+
+def check_summaries(path: Path, cells: pd.DataFrame, summaries: Sequence[int]) -> None:
+    """Refuse a row that only its word marks as a summary, since an answer or a review may be "Average" too."""
+    above = cells.drop(summaries)
+    for number in summaries:
+        row = list(map(header_key, cells.loc[number]))
+        word = next(filter(_SUMMARY.fullmatch, row))
+        statistic = "sum" if re.search("sum|total", word) else "median" if "median" in word else "mean"
+        figures = [(cell, _numbers(above.iloc[:, at])) for at, cell in enumerate(row) if cell and cell != word]
+        agrees = all(_is_rounded(cell, column.agg(statistic)) for cell, column in figures)
+        is_unlike_data = any(_are_whole(column) and not _are_whole(_numbers([cell])) for cell, column in figures)
+        if not agrees and not is_unlike_data:
+            raise InputError(
+                f"{path}, row {number}: {word!r} may be a summary, but its figures are not the {statistic} of the rows "
+                "above. Delete the row if it is one, and else move it up."
+            )
+
+
+def is_number(cell: Any) -> bool:
+    text = header_key(cell)
+    return bool(_FIGURE.fullmatch(text)) and any(map(str.isdigit, text))
+
+
+def _numbers(cells: Iterable[Any]) -> pd.Series:
+    """Return the cells that are numbers, with a decimal point or comma and without their units."""
+    texts = [header_key(cell).strip("$€£% ").replace(",", ".") for cell in cells]
+    return pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce").dropna()
+
+
+def _are_whole(numbers: pd.Series) -> bool:
+    return bool((numbers % 1 == 0).all())
+
+
+def _is_rounded(cell: str, value: float) -> bool:
+    """Say whether a cell shows the value to as many decimals as it has. A whole number must be exact."""
+    decimals = re.search(r"[.,](\d+)", cell)
+    rounding = 0.5 * 10.0 ** -len(decimals[1]) if decimals else 0
+    return any(abs(shown - value) <= rounding + 1e-9 * abs(value) for shown in _numbers([cell]))
+
+
+def _shape(row: Sequence[Any]) -> tuple[tuple[int, bool], ...]:
+    """Return the place of each filled cell, and whether it is a number."""
+    return tuple((at, is_number(cell)) for at, cell in enumerate(row) if header_key(cell))
 
 
 def _width(row: Sequence[Any]) -> int:

@@ -2,30 +2,17 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pandas as pd
 
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables.cells import as_json, with_nulls
 from ddbias_llm.io.tables.header import has_columns, header_key
 from ddbias_llm.io.tables.table import MAX_COLUMNS, Record, TableFile, too_wide
 from ddbias_llm.io.tables.text import BYTE_ORDER_MARK, TextFile
-
-
-def open_json(text: TextFile, columns: Sequence[str]) -> TableFile:
-    """JSON is UTF-8, whatever the other files are. Only a file that is not gets the encoding that was named."""
-    try:
-        return _open(replace(text, encoding="utf-8"), columns)
-    except InputError:
-        if text.encoding == "utf-8":
-            raise
-    file = _open(text, columns)
-    warn(f"{text.path} was read as {text.encoding}, though JSON should be UTF-8.")
-    return file
 
 
 def write_lines(frames: Iterable[pd.DataFrame], file: BinaryIO) -> None:
@@ -35,7 +22,7 @@ def write_lines(frames: Iterable[pd.DataFrame], file: BinaryIO) -> None:
         file.write("".join(lines).encode(errors="backslashreplace"))
 
 
-def _open(text: TextFile, columns: Sequence[str]) -> TableFile:
+def open_json(text: TextFile, columns: Sequence[str]) -> TableFile:
     def lines() -> Iterator[tuple[int, str]]:
         every = enumerate((line.removeprefix(BYTE_ORDER_MARK) for line in text.lines()), 1)
         return ((number, line) for number, line in every if line.strip())

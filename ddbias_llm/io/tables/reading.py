@@ -12,7 +12,7 @@ from pathlib import Path
 from ddbias_llm.data.rows import name_rows
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.tables import arrow, delimited, jsonl, names, workbook
-from ddbias_llm.io.tables.header import summary_rows
+from ddbias_llm.io.tables.header import check_summaries, summary_rows
 from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES, Table, TableFile, size_of, too_large
 from ddbias_llm.io.tables.text import TextFile
 
@@ -31,7 +31,8 @@ def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> T
                 raise too_large(path)
         table = file.table(records)
     if summaries := summary_rows(table.cells):
-        warn(f"{path}, {name_rows(summaries)}: a summary of the rows above is left out. If it is none, move it up.")
+        check_summaries(path, table.cells, summaries)
+        warn(f"{path}, {name_rows(summaries)}: a summary of the rows above is left out.")
     return replace(table, cells=table.cells.drop(summaries), encoding=encoding)
 
 
@@ -58,6 +59,7 @@ def _open_file(text: TextFile, columns: Sequence[str]) -> TableFile:
         b"a".decode(text.encoding, "ignore")
     except (LookupError, ValueError) as error:
         raise InputError(f"--encoding {text.encoding} is not a known text encoding.") from error
+    text = text.preferring_utf8()
     try:
         is_json = kind in names.JSON or (kind != ".csv" and _JSON_OPENING.match(text.opening()))
         return (jsonl.open_json if is_json else delimited.open_delimited)(text, columns)

@@ -13,26 +13,32 @@ import pandas as pd
 
 from ddbias_llm.data.replies import MISSING
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables.header import has_columns, header_key, no_column
 from ddbias_llm.io.tables.originals import Originals
 
 MAX_WHOLE_BYTES = 2_000_000_000  # of a table that is read into memory
 MAX_COLUMNS = 16_384
 MAX_PART_CHARACTERS = 20_000_000
-WORDS = "words"
+MAX_AMOUNTS_AS_CATEGORIES = 10
+WORDS, HUNDREDS = "words", "hundreds"
 
 Record = tuple[int, Sequence[Any]]  # a row's number and its cells
 Parts = Callable[[], Iterable[pd.DataFrame]]  # a table in one or more pieces, anew at each call
 
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: thousands, or three decimals
-_AMOUNT = re.compile(r"[-+$€£¥\s]*\d[\d.,'\s]*(%|[$€£¥]|\s[A-Za-z]{1,4})?")  # also with a unit, or digits in groups
+# A number, also with a unit or with its digits in groups. A date or a version, as in 1.2.3, is none.
+_AMOUNT = re.compile(r"[-+$€£¥\s]*\d+([.,'\s]\d{3})*([.,]\d+)?\s?(%|[$€£¥]|\s[A-Za-z]{1,4})?")
 _BARE = "write it without a unit or a thousands separator"
 
 
 class Percent(float):
     """A share that a workbook shows as a percentage."""
+
+
+class Uncomputed(str):
+    """A workbook's formula for which no value is stored."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Table:
     cells: pd.DataFrame  # indexed by row number, as a spreadsheet or an editor shows it
     delimiter: str = ","
     originals: Originals | None = None
-    encoding: str = "utf-8"  # under which the file was read
+    encoding: str = "utf-8"  # that was named for the file
 
     def column(self, name: str) -> pd.Series:
         """Found whatever its header's case and outer spaces, and given as text."""
@@ -81,9 +87,14 @@ class Table:
         return cells
 
     def notations(self, name: str) -> set[str]:
-        """The decimal marks that some cell of a column uses beyond doubt, and `WORDS` if some cell is no numeral."""
+        """The decimal marks that some cell of a column uses beyond doubt.
+
+        With them are `WORDS` if some cell is no numeral, and `HUNDREDS` if some is a whole number from 101 to 999.
+        """
         cells, doubtful = self._numerals(name)
         marks = {mark for mark in ",." if cells[~doubtful].str.fullmatch(rf"[+-]?\d*[{mark}]\d+").any()}
+        if (cells.str.fullmatch(r"[+-]?[1-9]\d\d") & ~cells.str.endswith("100")).any():
+            marks.add(HUNDREDS)
         plain = (cells.str.fullmatch(_NUMBER) | (cells == "")).all() and Percent not in map(
             type, self.cells_of(name).tolist()
         )
@@ -104,9 +115,11 @@ class Table:
         """A column with decimal points or commas; empty cells are NaN. A part of a file needs the whole's `marks`."""
         marks = self.notations(name) if marks is None else marks
         (cells, doubtful), commas, points = self._numerals(name), "," in marks, "." in marks
+        # A point is decimal unless the file looks European, or the column is like 950 and 1.200.
+        point_may_group = commas or (not points and (self.delimiter == ";" or HUNDREDS in marks))
+        comma_may_group = points or not commas
         for row, cell in cells[doubtful].items():
-            # Points are decimal unless the file looks European; a comma only where other cells show it to be.
-            if (not commas or points) if "," in cell else (commas or (self.delimiter == ";" and not points)):
+            if comma_may_group if "," in cell else point_may_group:
                 raise InputError(
                     f"{self.path}, row {row}: {name} is {cell!r}, which is ambiguous between thousands and decimals; "
                     "write it without a thousands separator, or with another number of decimals."
@@ -115,11 +128,6 @@ class Table:
         for row, cell in cells[numbers.isna() & (cells != "")].head(1).items():
             advice = f"; {_BARE}" if _AMOUNT.fullmatch(cell) else ""
             raise InputError(f"{self.path}, row {row}: {name} is {cell!r}, which is not a number{advice}.")
-        if not points and doubtful.any() and not numbers[~doubtful].abs().max() < 10 and not commas:
-            warn(
-                f"{self.path}, row {doubtful.idxmax()}: {name} is {cells[doubtful].iloc[0]}, whose point is read as a "
-                "decimal one. If it marks thousands, write the column without it."
-            )
         return numbers
 
     def values(self, names: Sequence[str]) -> pd.DataFrame:
@@ -131,11 +139,13 @@ class Table:
             numeric = len(written) and written.str.fullmatch(_NUMBER).mean() > 0.9
             coded = written.str.fullmatch(r"0\d+").any()
             columns[name] = self.numbers(name) if numeric and not coded else cells
-            if len(written) and not numeric and all(map(_AMOUNT.fullmatch, written)):
+            # A few amounts that recur, such as 8 oz and 12 oz, serve as categories. Many would lose their order.
+            are_many = written.nunique() > min(MAX_AMOUNTS_AS_CATEGORIES, len(written) / 2)
+            if are_many and not numeric and not coded and all(map(_AMOUNT.fullmatch, written)):
                 row = written.str.fullmatch(_NUMBER).idxmin()
-                warn(
-                    f"{self.path}, row {row}: {name} is {written[row]!r}, so the column is read as categories. If it "
-                    f"is an amount, {_BARE}."
+                raise InputError(
+                    f"{self.path}, row {row}: {name} is {written[row]!r}. If it is an amount, {_BARE}; if it is a "
+                    "category, begin it with a letter."
                 )
         return pd.DataFrame(columns)
 
@@ -145,9 +155,12 @@ class Table:
 
     def _numerals(self, name: str) -> tuple[pd.Series, pd.Series]:
         """The cells as text, and which of them could have a thousands separator."""
+        stored = self.cells_of(name).tolist()
+        if Uncomputed in (kinds := list(map(type, stored))):
+            raise never_computed(self.path, self.cells.index[kinds.index(Uncomputed)], name)
         cells = self.column(name).str.strip().str.replace("\N{MINUS SIGN}", "-")
         cells = cells.mask(cells.str.upper().isin(MISSING), "")
-        written = [isinstance(cell, str) for cell in self.cells_of(name).tolist()]
+        written = [isinstance(cell, str) for cell in stored]
         return cells, cells.str.fullmatch(_GROUPED) & np.array(written, bool)
 
 
@@ -199,6 +212,13 @@ def _as_reply(cell: Any) -> Any:
 def size_of(record: Record) -> int:
     """About its characters."""
     return len(record[1]) + sum(map(length_hint, record[1]))
+
+
+def never_computed(path: Path, row: int, name: str) -> InputError:
+    return InputError(
+        f"{path}, row {row}: {name} is a formula that was never computed. Open the workbook in a spreadsheet, and save "
+        "it; or if that is a text which starts with =, write the table as .csv or .jsonl."
+    )
 
 
 def too_large(path: Path) -> InputError:

@@ -1,8 +1,9 @@
-"""From a file's bytes to its lines. No encoding is guessed."""
+"""From a file's bytes to its lines. It is UTF-8, or in the encoding that was named."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from io import TextIOWrapper
 from pathlib import Path
@@ -35,6 +36,25 @@ class TextFile:
     stored: Path
     encoding: str = "utf-8"
 
+    def preferring_utf8(self) -> "TextFile":
+        """Return the file as UTF-8 if all of it is that. One encoding may be named for files that differ.
+
+        Other encodings read UTF-8 without an error, as other letters, while their own text is not valid UTF-8.
+        """
+        if self.encoding == "utf-8":
+            return self
+        as_utf8, is_ascii = replace(self, encoding="utf-8"), True
+        try:
+            for line in as_utf8.lines():
+                if "\0" in line:  # as in UTF-16
+                    return self
+                is_ascii &= line.isascii()
+        except InputError:
+            return self
+        # An encoding such as ISO-2022-JP spells all its letters in ASCII.
+        spells_in_ascii = is_ascii and b"ab".decode(self.encoding, "ignore") == "ab"
+        return self if spells_in_ascii and not self._has_utf8_mark() else as_utf8
+
     def lines(self) -> Iterator[str]:
         with self._opened() as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
@@ -57,10 +77,12 @@ class TextFile:
         """If its first bytes show it to be something else than text in this encoding."""
         with self.stored.open("rb") as file:
             start = file.read(16)
-        if start.startswith(BYTE_ORDER_MARK.encode()) and BYTE_ORDER_MARK not in start.decode(self.encoding, "replace"):
-            return f"UTF-8, and was read as {self.encoding}; --clean-encoding and --input-encoding set each file's own"
         kinds = (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature))
         return next((kind for kind in kinds if not kind.endswith(f" {self.path.suffix.lower()}")), None)
+
+    def _has_utf8_mark(self) -> bool:
+        with self.stored.open("rb") as stored:
+            return packed(stored, self.path, "rb").read(len(BOM_UTF8)) == BOM_UTF8
 
     def _start(self, text: str) -> str:
         if "\0" in text[:4]:

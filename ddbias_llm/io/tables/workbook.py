@@ -21,8 +21,8 @@ from openpyxl.utils.escape import unescape
 from ddbias_llm.data.rows import as_text, name_rows
 from ddbias_llm.errors import InputError, first_line, warn
 from ddbias_llm.io.tables.cells import flattened
-from ddbias_llm.io.tables.header import MAX_ROWS_ABOVE_HEADER, check_above, find_header, has_columns
-from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES, Percent, TableFile, too_large
+from ddbias_llm.io.tables.header import MAX_ROWS_ABOVE_HEADER, ROWS_COMPARED, check_above, find_header, has_columns
+from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES, Percent, TableFile, Uncomputed, never_computed, too_large
 
 MAX_ROWS, MAX_CELL_CHARACTERS, MAX_DIGITS = 1_048_576, 32_767, 15  # Excel's own
 
@@ -35,22 +35,18 @@ class _Error(str):
 
 
 def open_workbook(path: Path, stored: Path, columns: Sequence[str]) -> TableFile:
-    """The first visible sheet that has the columns. A formula gives the value that was last computed for it."""
+    """The visible sheet that has the columns. A formula gives the value that was last computed for it."""
     with _opened(path, stored, data_only=True) as book:
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        openings = {sheet.title: list(islice(_rows(sheet), MAX_ROWS_ABOVE_HEADER + 1)) for sheet in sheets}
-        if not openings:
-            raise InputError(f"{path} has no visible sheet.")
-        having = [title for title, rows in openings.items() if any(has_columns(row, columns) for row in rows)]
-        title = (having or list(openings))[0]
-        start, rows = find_header(path, openings[title], columns), list(_rows(book[title]))
-    check_above(path, rows[: start + 1], columns)
-    if having[1:]:
-        warn(f"Only the sheet {title!r} of {path} is read, and not {', '.join(map(repr, having[1:]))}.")
+        sheet = _choose_sheet(path, book, columns)
+        title, rows = sheet.title, list(_rows(sheet))
+    start = find_header(path, rows[: MAX_ROWS_ABOVE_HEADER + 1], columns)
+    check_above(path, rows[: start + 1 + ROWS_COMPARED], start, columns)
     needed = [at for at, name in enumerate(rows[start]) if has_columns(columns, [as_text(name)])]
     filled = {number: row for number, row in enumerate(rows[start:], start + 1) if any(map(as_text, row))}
-    if any(at >= len(row) or row[at] is None for row in rows[start:] for at in needed):
-        _warn_of_formulas(path, stored, title, rows, needed)
+    for index, at, formula in _uncomputed_formulas(path, stored, title, rows):
+        if index > start and at in needed:
+            raise never_computed(path, index + 1, rows[start][at])
+        rows[index][at] = formula
     errors = [(n, at) for n, row in filled.items() for at in needed if at < len(row) and isinstance(row[at], _Error)]
     if errors:
         numbers, (number, at) = list(dict(errors)), errors[0]
@@ -145,6 +141,26 @@ def _opened(path: Path, stored: Path, data_only: bool) -> Iterator[Any]:
             raise InputError(f"{path} is not a whole, unprotected .xlsx workbook: {first_line(error)}") from error
 
 
+def _choose_sheet(path: Path, book: Any, columns: Sequence[str]) -> Any:
+    """Return the one visible sheet that has the columns with rows under them, or else the nearest to that."""
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    if not visible:
+        raise InputError(f"{path} has no visible sheet.")
+    with_header, with_rows = [], []
+    for sheet in visible:
+        rows = _rows(sheet)
+        if any(has_columns(row, columns) for row in islice(rows, MAX_ROWS_ABOVE_HEADER + 1)):
+            with_header.append(sheet)
+            if any(any(map(as_text, row)) for row in rows):
+                with_rows.append(sheet)
+    if len(with_rows) > 1:
+        raise InputError(
+            f"{path} has the columns {list(columns)} in several sheets, {[sheet.title for sheet in with_rows]}. "
+            "Hide those that should not be read, or put all the rows into one."
+        )
+    return (with_rows or with_header or visible)[0]
+
+
 def _rows(sheet: Any) -> Iterator[list[Any]]:
     sheet.reset_dimensions()  # some programs record them wrongly
     return (list(map(_value, row)) for row in sheet.iter_rows())
@@ -162,18 +178,17 @@ def _value(cell: Any) -> Any:
     return cell.value
 
 
-def _warn_of_formulas(path: Path, stored: Path, title: str, values: list[list[Any]], needed: list[int]) -> None:
-    """Only a second reading tells a formula without a value from an empty cell."""
+def _uncomputed_formulas(
+    path: Path, stored: Path, title: str, values: list[list[Any]]
+) -> list[tuple[int, int, Uncomputed]]:
+    """Return each with its row and column. Only a second reading tells such a formula from an empty cell."""
+    if not any(None in row for row in values):
+        return []
     with _opened(path, stored, data_only=False) as book:
         book[title].reset_dimensions()
-        rows = enumerate(zip(book[title].iter_rows(), values, strict=True), 1)
-        numbers = [
-            number
-            for number, (cells, row) in rows
-            if any(at < len(row) and row[at] is None and cells[at].data_type == "f" for at in needed)
+        return [
+            (index, at, Uncomputed(getattr(cell.value, "text", cell.value)))  # an array formula is an object
+            for index, (cells, row) in enumerate(zip(book[title].iter_rows(), values, strict=True))
+            for at, cell in enumerate(cells)
+            if cell.data_type == "f" and row[at] is None
         ]
-    if numbers:
-        warn(
-            f"{path}, {name_rows(numbers)}: a formula was never computed, and is read as an empty cell. "
-            "Open the workbook in a spreadsheet, and save it."
-        )
