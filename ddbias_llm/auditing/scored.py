@@ -10,6 +10,7 @@ import pandas as pd
 from ddbias_llm.auditing.layouts import Layout
 from ddbias_llm.auditing.systems import strata_of
 from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.core.sampling import Pool
 from ddbias_llm.evaluation.evaluation import Evaluation
 
 
@@ -30,6 +31,7 @@ class SheetRows:
     # Where the `systems` are cells of a grid, [rows, 2] of the slice and the true system to which each belongs.
     nesting: Indices | None = None
     suspect_raters: Sequence[int] = ()  # as columns of the `ratings`
+    pools: Sequence[Pool] | None = None  # from which the labels were drawn; by default they are a draw of all rows
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -41,6 +43,10 @@ class SheetRows:
     @property
     def strata(self) -> Indices:
         return strata_of(self.systems)
+
+    @property
+    def label_pools(self) -> Sequence[Pool]:
+        return [Pool.assumed(~np.isnan(self.labels))] if self.pools is None else self.pools
 
     @property
     def has_labels(self) -> Flags:

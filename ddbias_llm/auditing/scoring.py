@@ -148,7 +148,9 @@ class Judge:
             answers=rows.answers,
             rater_loadings=rows.rater_loadings / (high - low),
         )
-        return Evidence(judged, rows.systems, sheet.system_names, sheet.columns.layout, prompt.label_range)
+        return Evidence(
+            judged, rows.systems, sheet.system_names, sheet.columns.layout, prompt.label_range, rows.label_pools
+        )
 
     def _read_scores(self, sheet: Sheet, prompt: ResolvedPrompt, is_labelled: Flags) -> tuple[Array, Array]:
         """Return the first pass in the labels' units, and the further judges' scores, as a fit would read them."""

@@ -16,6 +16,7 @@ from ddbias_llm.core.comparison import Contrast, Trial
 from ddbias_llm.core.comparison.record import Record, judges_record
 from ddbias_llm.core.leaderboard import JudgedRows
 from ddbias_llm.core.learner import Indices
+from ddbias_llm.core.sampling import Pool
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
 
@@ -32,10 +33,14 @@ class Evidence:
     system_names: Sequence[Any]
     layout: Layout
     label_range: tuple[float, float]
+    pools: Sequence[Pool]  # from which the labels were drawn
 
     @classmethod
     def of(cls, rows: ScoredRows) -> Self:
-        return cls(judged_rows(rows), rows.sheet.systems, rows.system_names, rows.layout, rows.label_range)
+        sheet = rows.sheet
+        return cls(
+            judged_rows(rows), sheet.systems, rows.system_names, rows.layout, rows.label_range, sheet.label_pools
+        )
 
     @property
     def unit(self) -> float:
