@@ -1,5 +1,6 @@
 """Where the LoRA weights go."""
 
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ DEFAULT_LAYER_SHARE = 0.6  # gradients then stop short of the lowest layers, whi
 
 # State-space layers use these weights directly, so an adapter around the module would never be called.
 _BYPASSED_IN_MAMBA = ("dt_proj", "out_proj")
+_MAMBA = re.compile("Mamba|FalconH1Mixer")
 
 
 def add_adapter(model: Any, rank: int, layers: int | None) -> Any:
@@ -20,12 +22,12 @@ def add_adapter(model: Any, rank: int, layers: int | None) -> Any:
     path, stack = max(stacks, key=lambda named: sum(weight.numel() for weight in named[1].parameters()))
     if layers is not None and layers > len(stack):
         raise InputError(f"--layers {layers} is more than the model's {len(stack)}.")
-    bypassed = _BYPASSED_IN_MAMBA if any("Mamba" in type(module).__name__ for module in stack.modules()) else ()
+    bypassed = _BYPASSED_IN_MAMBA if any(_MAMBA.search(type(module).__name__) for module in stack.modules()) else ()
     targets = {
         f"{path}.{index}.{name}": module
         for index in range(len(stack) - (layers or max(1, round(DEFAULT_LAYER_SHARE * len(stack)))), len(stack))
         for name, module in stack[index].named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(bypassed)
+        if _is_linear(module) and not name.endswith(bypassed)
     }
     config = LoraConfig(
         task_type="CAUSAL_LM",
@@ -35,3 +37,8 @@ def add_adapter(model: Any, rank: int, layers: int | None) -> Any:
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
     )
     return get_peft_model(model, config)
+
+
+def _is_linear(module: Any) -> bool:
+    """A router of experts may derive from `Linear`, though it returns its choices too."""
+    return isinstance(module, torch.nn.Linear | Conv1D) and "Router" not in type(module).__name__

@@ -7,10 +7,11 @@ import torch
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import replacing
+from ddbias_llm.models.local.loading import FINGERPRINT, was_trained_with_bos
 from ddbias_llm.models.prompts.settings import RECORD
 
 CHECKPOINT = "checkpoint.pt"
-FINGERPRINT = "training.sha256"
+FINGERPRINT_FORMAT = "format-2"
 
 
 class RunFolder:
@@ -20,11 +21,12 @@ class RunFolder:
         self.path, self._fingerprint = path, fingerprint
         mark = path / FINGERPRINT
         started = path.exists() and any(file != mark for file in path.iterdir())
-        if started and not (mark.exists() and mark.read_text() == fingerprint):
+        if started and not (mark.exists() and mark.read_text().split()[:1] == [fingerprint]):
             raise InputError(
                 f"{path} holds other files, or a run with other data or settings; choose a new output folder, "
                 "or remove this one to start again."
             )
+        self.bos_before_chats = (path / CHECKPOINT).exists() and was_trained_with_bos(mark)  # A run ends as it began.
 
     @property
     def finished(self) -> bool:
@@ -33,7 +35,7 @@ class RunFolder:
     def claim(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         if not (self.path / CHECKPOINT).exists():
-            (self.path / FINGERPRINT).write_text(self._fingerprint)
+            (self.path / FINGERPRINT).write_text(f"{self._fingerprint} {FINGERPRINT_FORMAT}")
 
     def save(self, step: int, weights: list[torch.Tensor], parts: list[Any]) -> None:
         with replacing(self.path / CHECKPOINT) as draft:

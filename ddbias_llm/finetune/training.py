@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import shutil
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,7 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
         return
 
     local = load_model(model, device=accelerator.device, trainable=True)
-    encoder = Encoder(local.tokenizer, wording, scale, local.window)
+    encoder = Encoder(local.tokenizer, wording, scale, local.window, folder.bos_before_chats)
     local.packed_reach  # noqa: B018  decided while the model is still untouched
     torch.manual_seed(options.seed)
     adapted = add_adapter(local.model, options.rank, options.layers)
@@ -69,6 +70,8 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
         if run.shortened:
             warn(f"{len(run.shortened)} rows were too long for the model's {local.window} tokens, and shortened.")
         adapted.save_pretrained(output)
+        # safetensors lets only the owner read its files, and a model's folder is there to be shared.
+        shutil.copymode(output / "adapter_config.json", output / "adapter_model.safetensors")
         local.tokenizer.save_pretrained(output)
         with replacing(output / RECORD) as draft:  # last, since it marks the run as finished
             draft.write_text(resolved.as_settings(settings).as_record(), encoding="utf-8")

@@ -5,28 +5,40 @@ from typing import Any
 import psutil
 
 from ddbias_llm.errors import InputError
+from ddbias_llm.models.local.adapters import adapted_layers, runnable
 from ddbias_llm.models.local.copies import has_hooks, register_class, shallow_copy
 from ddbias_llm.models.local.model import LocalModel
 
 SPARE_MEMORY = 2  # times the weights, of which tuning makes one more copy
 SAMPLED_WEIGHTS = 64  # of each tensor, to notice a change that PyTorch has not counted
 
-_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_ADAPTER_STATE = (
+    "active_adapter",
+    "_active_adapter",
+    "_adapters_disabled",
+    "_disable_adapters",
+    "merged_adapters",
+    "scaling",
+)
 
 
 class BorrowedModel(LocalModel):
     """The copy is made again whenever the caller has trained the model, moved it, or switched its adapter."""
 
     def __init__(self, source: Any, tokenizer: Any, int8: bool) -> None:
-        super().__init__(source, tokenizer)
+        super().__init__(runnable(source), tokenizer)
         self._source, self._int8 = source, int8
         self._seen: list[Any] = []
         self.refresh()
 
     def refresh(self) -> None:
+        for layer in adapted_layers(self._source):
+            if layer.disable_adapters and layer.merged:
+                # PEFT does this in the next forward pass. In the copy it would change the caller's weights unnoticed.
+                layer.unmerge()
         if (state := _state_of(self._source)) == self._seen:
             return
-        source = self._source
+        source = runnable(self._source)
         copy = LocalModel(shallow_copy(source), self.tokenizer)
         size = sum(weight.nbytes for weight in source.parameters())
         if copy.model is not source and not has_hooks(source) and (self._int8 or _has_room(size)):
@@ -37,10 +49,12 @@ class BorrowedModel(LocalModel):
         vars(self).update(vars(copy), _seen=state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"source": self._source, "tokenizer": self.tokenizer, "int8": self._int8}
+        arguments = {"source": self._source, "tokenizer": self.tokenizer, "int8": self._int8}
+        return arguments | {"bos_before_chats": self.bos_before_chats}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         register_class(state["source"])
+        self.bos_before_chats = state.pop("bos_before_chats", True)
         BorrowedModel.__init__(self, **state)
 
 

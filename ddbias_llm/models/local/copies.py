@@ -4,9 +4,12 @@ transformers reads hidden states with hooks that it installs on first use. They 
 """
 
 import copy
+from types import MethodType
 from typing import Any
 
 import torch
+
+from ddbias_llm.models.local.adapters import unwrapped
 
 _RECORDER, _INSTALLED = "output_capturing_hook", "_output_capturing_hooks_installed"
 
@@ -27,7 +30,7 @@ def has_hooks(model: Any) -> bool:
 def register_class(model: Any) -> None:
     """A process learns where a class has its hidden states when it builds one, which unpickling does not."""
     with torch.device("meta"):
-        type(model)(copy.deepcopy(model.config))
+        type(unwrapped(model))(copy.deepcopy(model.config))
 
 
 def _copy(module: Any, done: dict[int, Any]) -> Any:
@@ -39,6 +42,9 @@ def _copy(module: Any, done: dict[int, Any]) -> Any:
         name: copy.copy(part) if isinstance(part, dict | list | set) else part for name, part in vars(module).items()
     }
     state["_modules"] |= {name: _copy(child, done) for name, child in module._modules.items()}
+    for name, part in vars(module).items():
+        if isinstance(part, MethodType) and id(part.__self__) in done:  # PEFT's wrapper keeps one of its model's.
+            state[name] = MethodType(part.__func__, done[id(part.__self__)])
     for key in [key for key, hook in module._forward_hooks.items() if _is_recorder(hook)]:
         del state["_forward_hooks"][key]
     state.pop(_INSTALLED, None)

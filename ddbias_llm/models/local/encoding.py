@@ -1,4 +1,4 @@
-"""Prompts as tokens: one BOS, and split where the queries begin to differ."""
+"""Prompts as tokens, split where the queries begin to differ."""
 
 import re
 from collections.abc import Sequence
@@ -20,9 +20,15 @@ class Request(NamedTuple):
 
 
 class TokenPrompts(Prompts):
-    def __init__(self, tokenizer: Any, wording: Wording, room: int) -> None:
+    """A chat has its template's tokens alone. Plain text starts with one BOS if the tokenizer gives it one.
+
+    `bos_before_chats` treats a chat as plain text, for a fit or an adapter that was made so.
+    """
+
+    def __init__(self, tokenizer: Any, wording: Wording, room: int, bos_before_chats: bool = False) -> None:
         self.tokenizer, self._bos = tokenizer, tokenizer.bos_token_id
-        self._needs_bos = tokenizer.encode("a")[:1] == [self._bos]
+        is_plain = bos_before_chats or not wording.chats_with(tokenizer)
+        self._needs_bos = is_plain and tokenizer.encode("a")[:1] == [self._bos]
         markup = (token for token in tokenizer.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token))
         super().__init__(wording, room, any_of([*tokenizer.all_special_tokens, *markup]))
 
@@ -47,9 +53,11 @@ class TokenPrompts(Prompts):
 class Encoder(TokenPrompts):
     """Turns rows into requests, which end where the answer is the next token."""
 
-    def __init__(self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int) -> None:
+    def __init__(
+        self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int, bos_before_chats: bool = False
+    ) -> None:
         self.trie = NumberTrie(tokenizer, scale, wording.render(tokenizer, [], ("text",) * len(wording.fields)))
-        super().__init__(tokenizer, wording, window - max(map(len, self.trie.branches)))
+        super().__init__(tokenizer, wording, window - max(map(len, self.trie.branches)), bos_before_chats)
 
     def requests(self, examples: Sequence[Example], queries: Sequence[Row]) -> list[Request]:
         """One request for each query, behind one of the `contexts`."""

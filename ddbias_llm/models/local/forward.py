@@ -1,8 +1,9 @@
-"""The two ways to run requests through a causal LM. They give the same numbers.
+"""The three ways to run requests through a causal LM. They give the same numbers.
 
 The packed path computes a shared prefix once and lays queries behind it as a tree, each followed by the number
 trie, with a mask that lets a token see only its ancestors. The plain path runs whole sequences, for architectures
-that such a mask cannot describe. Both keep gradients, so fine-tuning uses them too.
+that such a mask cannot describe. Both keep gradients, so fine-tuning uses them too. The single path is for adapters
+that act on a sequence as a whole.
 """
 
 import inspect
@@ -16,6 +17,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ddbias_llm.core.learner import Array
+from ddbias_llm.models.local.adapters import unwrapped
 from ddbias_llm.models.local.cpu.attention import SparseMask
 from ddbias_llm.models.local.cpu.products import only_at
 from ddbias_llm.models.local.encoding import Request
@@ -104,6 +106,27 @@ def run_plain(
         yield Scored(batch, selected, torch.cat(summaries) if features else None)
 
 
+def run_singly(
+    model: Any, requests: Sequence[Request], trie: NumberTrie, budget: Budget, features: bool
+) -> Iterator[Scored]:
+    """Give each branch of each request a forward pass of its own, in which an adapter sees no other token."""
+    inputs = {"use_cache": False} | ({"logits_to_keep": 1} if _trims(unwrapped(model)) else {})
+    for index, (prefix, body, _) in enumerate(requests):
+        logits, summary = [], None
+        for branch, path in enumerate(trie.branches):
+            tokens = torch.tensor([prefix + body + path], device=input_device(model))
+            summarises = features and branch == trie.anchor
+            output = model(
+                input_ids=tokens, attention_mask=torch.ones_like(tokens), output_hidden_states=summarises, **inputs
+            )
+            logits.append(output.logits[0, -1])
+            if summarises:
+                length, size = len(prefix + body), tokens.shape[1]
+                states = [state[:, -size:] for state in _states(model, output)]  # A learned prompt comes before them.
+                summary = _summarise(states, 0, [range(_pooled_from(len(prefix), length), length)], [size - 1])
+        yield Scored([index], trie.select(torch.stack(logits)[None]), summary)
+
+
 def named_views(features: Tensor, hidden_size: int) -> dict[str, Array]:
     """The answer position's states, and the states pooled over the text."""
     return {"hidden: answer": features[:, :-hidden_size].numpy(), "hidden: text": features[:, -hidden_size:].numpy()}
@@ -169,14 +192,24 @@ def _run_pack(
 
 def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
     """Logits at the positions `keep`, and every layer's states if `features`; the last layer's hold only there."""
-    trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+    trims = _trims(model)
     if trims:
         # A device map's hooks would move a tensor to the first device, and it indexes the states on the last.
         inputs["logits_to_keep"] = keep.tolist()
     inputs.setdefault("attention_mask", torch.ones_like(tokens))
     with only_at(keep):
         output = model(input_ids=tokens, output_hidden_states=features, **inputs)
-    return output.logits if trims else output.logits[:, keep], output.hidden_states or ()
+    return output.logits if trims else output.logits[:, keep], _states(model, output)
+
+
+def _trims(model: Any) -> bool:
+    return "logits_to_keep" in inspect.signature(model.forward).parameters
+
+
+def _states(model: Any, output: Any) -> list[Tensor]:
+    """Return each layer's states as [batch, tokens, width]. Gemma 3n has several streams, and its layers act on one."""
+    stream = getattr(model.config.get_text_config(), "altup_active_idx", None)
+    return [state if stream is None or state.ndim == 3 else state[stream] for state in output.hidden_states or ()]
 
 
 def input_device(model: Any) -> torch.device:

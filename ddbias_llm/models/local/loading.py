@@ -1,8 +1,8 @@
 """Getting a model from a Hub name, a folder, a PEFT adapter or the caller."""
 
 import copy
+import json
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,15 +12,21 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
-from peft import PeftConfig, PeftModel
-from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from peft import PeftConfig
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from ddbias_llm.errors import InputError, check_choice, first_line, warn
+from ddbias_llm.models.local.adapters import attach, check_adapter, runnable, unwrapped
 from ddbias_llm.models.local.borrowed import BorrowedModel
 from ddbias_llm.models.local.cpu.bfloat16 import cpu_has_bfloat16
 from ddbias_llm.models.local.cpu.products import tunable
-from ddbias_llm.models.local.merging import can_merge_in_bfloat16, merge_in_bfloat16
+from ddbias_llm.models.local.heads import check_no_head
+from ddbias_llm.models.local.merging import can_merge, merge
 from ddbias_llm.models.local.model import LocalModel
 from ddbias_llm.models.local.trial import accurate_in_bfloat16
 from ddbias_llm.models.precision import EarlierPrecision
@@ -28,9 +34,11 @@ from ddbias_llm.models.prompts.settings import find_file
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.float32}
 AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+# Fine-tuning leaves this file beside an adapter: a digest of the run, and from format 2 on, the format.
+FINGERPRINT = "training.sha256"
 
 _TURN = threading.RLock()
-_EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
+_ONLY_WITH_IMAGES = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
 
 
 def load_model(
@@ -43,14 +51,37 @@ def load_model(
     revision: str | None = None,
     trainable: bool = False,
     earlier: EarlierPrecision | None = None,
+    bos_before_chats: bool = False,
 ) -> LocalModel:
     """Unless it is to be `trainable`, a model on a CPU gets faster matrix products.
 
     Without a `dtype`, such a model keeps to an `earlier` precision, or else takes the one that suits it and the CPU.
+    `bos_before_chats` is for earlier work that put a BOS before a chat whose template has none.
     """
-    if not isinstance(source, str | os.PathLike):
-        return _adopt(source, tokenizer, device, device_map, dtype, revision)
-    name = os.fspath(source)
+    if isinstance(source, str | os.PathLike):
+        local = _load(os.fspath(source), tokenizer, device, device_map, dtype, revision, trainable, earlier)
+        bos_before_chats |= was_trained_with_bos(find_file(os.fspath(source), FINGERPRINT, revision))
+    else:
+        local = _adopt(source, tokenizer, device, device_map, dtype, revision)
+    local.bos_before_chats = bos_before_chats
+    return local
+
+
+def was_trained_with_bos(fingerprint: Path | None) -> bool:
+    """Tell whether a `FINGERPRINT` is in format 1, whose runs put a BOS before every chat."""
+    return fingerprint is not None and len(fingerprint.read_bytes().split()) == 1
+
+
+def _load(
+    name: str,
+    tokenizer: Any,
+    device: Any,
+    device_map: Any,
+    dtype: Any,
+    revision: str | None,
+    trainable: bool,
+    earlier: EarlierPrecision | None,
+) -> LocalModel:
     if revision is not None and Path(name).is_dir():
         raise InputError(f"revision={revision!r} applies to a Hub name, but {name!r} is a folder.")
     if device is not None and device_map is not None:
@@ -142,70 +173,60 @@ def loading(name: str) -> Iterator[None]:
             yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError, RuntimeError) as error:
+    except (OSError, ValueError, SafetensorError, RuntimeError, ImportError) as error:
         response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
         if isinstance(error.__cause__, GatedRepoError) or getattr(response, "status_code", None) == 403:
             raise InputError(
                 f"Access to {name!r} was refused. Accept its licence at https://huggingface.co/{name} and run "
                 "`hf auth login`, or choose an open model such as HuggingFaceTB/SmolLM2-135M."
             ) from error
+        if Path(name).is_absolute() and not Path(name).exists():
+            raise InputError(f"Cannot load the model {name!r}: there is no such folder.") from error
         raise InputError(f"Cannot load the model {name!r} from a folder or the Hub: {first_line(error)}") from error
 
 
 def _load_weights(name: str, revision: str | None, placement: dict[str, Any]) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    path = find_file(name, "config.json", revision)
+    config = dict(json.loads(path.read_bytes())) if path else {}
+    check_no_head(repr(name), config.get("architectures") or ())
+    auto = AutoModelForImageTextToText if config.get("model_type") in _ONLY_WITH_IMAGES else AutoModelForCausalLM
+    model, report = auto.from_pretrained(
         name, revision=revision, trust_remote_code=False, output_loading_info=True, **placement
     )
+    check_no_head(repr(name), unused_weights=report["unexpected_keys"])
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name!r} is not a whole causal language model: it lacks weights such as {missing[0]}.")
+    if model.config.is_encoder_decoder:
+        raise InputError(f"{name!r} has an encoder and a decoder, and is not a causal language model.")
     return model
 
 
 def _load_adapter(name: str, revision: str | None, placement: dict[str, Any], for_tuning: bool) -> tuple[Any, str]:
     config = PeftConfig.from_pretrained(name, revision=revision)
+    check_adapter(f"The adapter {name!r}", config)
+    if config.peft_type == "XLORA":
+        raise InputError(f"{name!r} is an X-LoRA, which needs its experts beside it; load it with PEFT and pass that.")
     base = config.base_model_name_or_path
     if not base:
         raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
     with loading(base):
         model = _load_weights(base, config.revision, placement)
-    if (rows := _embedding_rows(name, revision)) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter brings their values
     try:
-        adapted = _attach(model, name, revision, config)
+        adapted = attach(model, name, revision, config)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
-    # Merging saves two products a layer, but in half precision PEFT's own would round small updates away.
-    mergeable = config.peft_type in ("LORA", "IA3") and not placement["device_map"]
-    if mergeable and placement["dtype"] == torch.float32:
-        return adapted.merge_and_unload(), base
-    if mergeable and placement["dtype"] == torch.bfloat16 and for_tuning and can_merge_in_bfloat16(adapted):
-        return merge_in_bfloat16(adapted), base
-    return _unwrap(adapted), base
+    # In half precision, merging costs a rounding, which only the CPU's tuned path repays.
+    pays = placement["dtype"] == torch.float32 or (placement["dtype"] == torch.bfloat16 and for_tuning)
+    merges = pays and not placement["device_map"] and can_merge(adapted)
+    return merge(adapted) if merges else runnable(adapted), base
 
 
-def _attach(model: Any, name: str, revision: str | None, config: Any) -> Any:
-    """PEFT saves grown embeddings that were trained whole under two names, and its own check refuses the second."""
-    if not getattr(config, "modules_to_save", None):
-        return PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
-    adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="ignore")
-    report = adapted.load_adapter(name, "default", revision=revision, strict_adapter_check="ignore")
-    if faults := [*report.missing_keys, *(key for key in report.unexpected_keys if ".modules_to_save." not in key)]:
-        raise ValueError(f"only one of them has {faults[0]}.")
-    return adapted
-
-
-def _embedding_rows(name: str, revision: str | None) -> int:
-    """Of an adapter that was trained with added tokens, and so has its own embeddings."""
-    if not (path := find_file(name, "adapter_model.safetensors", revision)):
-        return 0
-    with safe_open(path, "pt") as weights:
-        names = filter(_EMBEDDINGS.search, weights.keys())
-        return max((weights.get_slice(name).get_shape()[0] for name in names), default=0)
-
-
-def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> LocalModel:
+def _adopt(source: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> LocalModel:
     int8 = dtype is not None and _dtype_name(dtype) == "int8"
-    model = _unwrap(getattr(model, "_orig_mod", model))
+    source = getattr(source, "_orig_mod", source)
+    model = unwrapped(source)
+    declared = getattr(getattr(model, "config", None), "architectures", None) or ()
+    check_no_head("This model", [type(model).__name__, *declared])
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise InputError(f"model must be a Hub name, a folder or a loaded causal LM, not {type(model).__name__}.")
     conflicts = {
@@ -226,16 +247,7 @@ def _adopt(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any,
         raise InputError("This loaded model has no name to find a tokenizer by; pass tokenizer= as well.")
     with loading(model.name_or_path):
         tokenizer = _tokenizer(tokenizer, model.name_or_path, None)
-    return BorrowedModel(model, tokenizer, int8)
-
-
-def _unwrap(model: Any) -> Any:
-    """The model inside a PEFT wrapper. Adapters such as LoRA are part of its layers."""
-    if not isinstance(model, PeftModel):
-        return model
-    if model.active_peft_config.is_prompt_learning:
-        raise InputError("Prompt-tuning and prefix-tuning adapters are not supported; use one such as LoRA.")
-    return model.get_base_model()
+    return BorrowedModel(source, tokenizer, int8)
 
 
 def _tokenizer(given: Any, name: str, revision: str | None) -> Any:

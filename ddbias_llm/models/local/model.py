@@ -16,4 +16,4 @@ class LocalModel(Runner):
     def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner:
         if replies.kind == "text":
             return LocalWriter(self, wording, scale, replies)
-        return LocalWeigher(self, Encoder(self.tokenizer, wording, scale, self.window))
+        return LocalWeigher(self, Encoder(self.tokenizer, wording, scale, self.window, self.bos_before_chats))

@@ -11,11 +11,12 @@ from ddbias_llm.data.rows import MAX_PROMPT_TOKENS
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.backend import ROUNDING, CannotWrite
+from ddbias_llm.models.local.adapters import is_tokenwise, virtual_tokens
 from ddbias_llm.models.local.copies import register_class, shallow_copy
 from ddbias_llm.models.local.cpu.products import ARCHITECTURES, tunable, tune_products
 from ddbias_llm.models.local.cpu.threads import side_by_side
 from ddbias_llm.models.local.encoding import Request
-from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, run_packed, run_plain
+from ddbias_llm.models.local.forward import SHORT_PREFIX, Scored, run_packed, run_plain, run_singly
 from ddbias_llm.models.local.memory import is_out_of_memory, release_memory
 from ddbias_llm.models.local.numbers import NumberTrie
 from ddbias_llm.models.local.packing import Budget
@@ -33,6 +34,7 @@ _MASKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 class Runner:
     _packed_reach: int | None = None  # until the paths have been compared
+    bos_before_chats = False  # as `TokenPrompts` describes
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
@@ -57,7 +59,7 @@ class Runner:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # past this length it re-encodes every position of the batch
             limits.append(rope.get("original_max_position_embeddings"))
-        return min(limit for limit in (*limits, MAX_PROMPT_TOKENS) if limit and limit > 0)
+        return min(limit for limit in (*limits, MAX_PROMPT_TOKENS) if limit and limit > 0) - virtual_tokens(self.model)
 
     @property
     def packed_reach(self) -> int:
@@ -81,7 +83,8 @@ class Runner:
 
     def _find_packed_reach(self) -> int:
         layers = set(getattr(self.config, "layer_types", None) or ())
-        if not (self.model.is_backend_compatible() and layers <= _MASKABLE_LAYERS and self._paths_agree()):
+        is_maskable = self.model.is_backend_compatible() and layers <= _MASKABLE_LAYERS
+        if not (is_maskable and is_tokenwise(self.model) and self._paths_agree()):
             return 0
         spans = (getattr(self.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         return min([self.window, *(span for span in spans if span and layers != {"full_attention"})])
@@ -102,7 +105,8 @@ class Runner:
                 return
         if int8:
             raise InputError(
-                f"dtype='int8' needs an x86 CPU, and float32 weights of one of {', '.join(ARCHITECTURES)}."
+                f"dtype='int8' needs an x86 CPU, and float32 weights of one of {', '.join(ARCHITECTURES)}, "
+                "with no adapter or one that can be merged, such as a plain LoRA."
             )
 
     def refresh(self) -> None:
@@ -155,7 +159,7 @@ class Runner:
             rest -= short
             yield partial(packed, pruning=pruning_of(trie)), short
         yield packed, rest
-        yield run_plain, plain
+        yield run_plain if is_tokenwise(self.model) else run_singly, plain
 
     def check_tokens(self, tokens: Iterable[int]) -> None:
         if (highest := max(tokens, default=0)) >= self._rows:

@@ -2,7 +2,7 @@ import pytest
 
 from ddbias_llm.data.scale import Scale
 from ddbias_llm.errors import InputError
-from ddbias_llm.models.local.encoding import Encoder
+from ddbias_llm.models.local.encoding import Encoder, TokenPrompts
 from ddbias_llm.models.prompts.wording import Wording
 from tests import tiny
 
@@ -24,11 +24,22 @@ def prompt(encoder, query, examples=()):
 
 @pytest.mark.parametrize(
     ("adds_bos", "chat", "expected"),
-    [(True, tiny.CHAT, 1), (False, tiny.CHAT, 1), (True, None, 1), (True, tiny.CHAT[15:], 1), (False, None, 0)],
+    [(True, tiny.CHAT, 1), (False, tiny.CHAT, 1), (True, None, 1), (True, tiny.CHAT[15:], 0), (False, None, 0)],
 )
 def test_bos_comes_once(adds_bos, chat, expected):
     found = tokens(encoder(tiny.tokenizer(bos=adds_bos, chat=chat), instruction="Rate."), ("Hm",), [(("Ok",), "3")])
     assert found.count(0) == found[:1].count(0) == expected
+
+
+@pytest.mark.parametrize("chat", [tiny.CHAT, tiny.CHAT[15:], "Be fair.\n" + tiny.CHAT], ids=["first", "none", "later"])
+def test_a_chat_is_exactly_its_templates_tokens(chat):
+    tokenizer = tiny.tokenizer(bos=True, chat=chat)
+    turns = [{"role": "user", "content": "Rate: Hm"}]
+    right = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    prompts = encoder(tokenizer, instruction="Rate: {text}")
+    assert list(tokens(prompts, ("Hm",))) == right + tokenizer.encode("Rating:", add_special_tokens=False)
+    assert list(TokenPrompts(tokenizer, prompts.wording, 2048).fitted([], ("Hm",))[0]) == right
+    assert tokens(encoder(tokenizer), ("Hm",))[0] == tokenizer.bos_token_id  # A plain template keeps it.
 
 
 def test_instruction_through_a_chat_template():

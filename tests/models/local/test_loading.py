@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.local.loading import load_model
@@ -87,10 +92,57 @@ def test_options_that_a_loaded_model_cannot_take(options, cause):
 def test_what_is_no_model(tmp_path, model_folder):
     for source, options, cause in [
         (tmp_path, {}, "Cannot load"),
-        (tmp_path / "absent", {}, "Cannot load"),
+        (tmp_path / "absent", {}, "no such folder"),
         (7, {}, "must be a Hub name"),
         (model_folder, {"device": "gpu"}, "not a device"),
         (model_folder, {"device": "cuda:99"}, "not available"),
     ]:
         with pytest.raises(InputError, match=cause):
             load_model(source, **options)
+
+
+def with_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_reward_model_is_not_read_without_its_head(model_folder, tmp_path, tied):
+    reward = AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1, tie_word_embeddings=tied)
+    reward.save_pretrained(tmp_path / "reward")
+    reward.save_pretrained(tmp_path / "undeclared")
+    sources = [tmp_path / "reward", with_config(tmp_path / "undeclared", architectures=None), reward]
+    sources.append(AutoModelForCausalLM.from_pretrained(tmp_path / "reward"))
+    for task in ("SEQ_CLS", None):
+        base = AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+        adapted = get_peft_model(base, LoraConfig(task_type=task))
+        adapted.save_pretrained(tmp_path / str(task))
+        sources += [adapted, tmp_path / str(task)]
+    for source in sources:
+        with pytest.raises(InputError, match=r"is a reward model or a classifier.*scores="):
+            load_model(source, tokenizer=tiny.tokenizer())
+
+
+def test_a_quantised_model_names_the_library_that_it_lacks(tmp_path):
+    folder = with_config(tiny.save(tmp_path), quantization_config={"quant_method": "aqlm"})
+    with pytest.raises(InputError, match=r"Cannot load.*aqlm"):
+        load_model(folder)
+
+
+SMALL = tiny.ARCHITECTURES["llama"] | {"vocab_size": 700, "pad_token_id": 1}
+
+
+def test_a_model_that_also_reads_images_loads_by_name(make_pipe, tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("mistral3", text_config=SMALL | {"model_type": "mistral"}, vision_config=vision)
+    (model := AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
+    named, loaded = (make_pipe(source).predict(tiny.TEXTS[:2]) for source in (tmp_path, model))
+    np.testing.assert_allclose(named, loaded, atol=1e-5)
+
+
+def test_states_with_several_streams_are_read(make_pipe):
+    own = {"vocab_size_per_layer_input": 700, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}
+    config = AutoConfig.for_model("gemma3n_text", **SMALL, **own, activation_sparsity_pattern=[0.0] * 3)
+    pipe = make_pipe(AutoModelForCausalLM.from_config(config), second_pass="solve").fit(tiny.TEXTS[:8], tiny.LABELS[:8])
+    np.testing.assert_allclose(pipe.predict(tiny.TEXTS[:5])[4:], pipe.predict(tiny.TEXTS[4:5]), atol=1e-4)

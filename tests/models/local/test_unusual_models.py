@@ -86,16 +86,25 @@ def test_an_ia3_adapter_is_merged_and_tuned(make_pipe, model_folder, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"target_modules": ["q_proj", "embed_tokens"]}],
-    ids=["saved whole", "trained whole", "adapted"],
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"trainable_token_indices": [703]},
+    ],
+    ids=["saved whole", "trained whole", "adapted", "trainable tokens"],
 )
-def test_an_adapter_with_added_tokens_resizes_its_base(make_pipe, model_folder, tmp_path, options):
+@pytest.mark.parametrize(("rows", "safe"), [(700, True), (700, False), (768, True)], ids=["grown", "bin", "shrunk"])
+def test_an_adapter_with_added_tokens_resizes_its_base(make_pipe, tmp_path, options, rows, safe):
+    base = tiny.model()
+    base.resize_token_embeddings(rows, mean_resizing=False)
+    base.save_pretrained(model_folder := tmp_path / "base")
     model, tokenizer = AutoModelForCausalLM.from_pretrained(model_folder), tiny.tokenizer()
     tokenizer.add_tokens([f"new{n}" for n in range(704 - len(tokenizer))])
     model.resize_token_embeddings(704, mean_resizing=False)
     config = LoraConfig(**{"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False} | options)
     adapted = get_peft_model(model, config)
-    adapted.save_pretrained(tmp_path, save_embedding_layers=True)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=True, safe_serialization=safe)
     tokenizer.save_pretrained(tmp_path)
     expected = make_pipe(adapted, tokenizer=tokenizer).predict(["So new3."])
     np.testing.assert_allclose(make_pipe(tmp_path, tokenizer=None).predict(["So new3."]), expected, atol=1e-4)

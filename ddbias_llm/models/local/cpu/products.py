@@ -8,12 +8,12 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from peft.tuners.ia3 import IA3Layer
-from peft.tuners.lora import LoraLayer
+from peft.tuners import ia3, lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ddbias_llm.models.local.adapters import adapted_layers, is_tokenwise
 from ddbias_llm.models.local.cpu.int8 import Int8Linear
 from ddbias_llm.models.local.cpu.linear import exact_linear, in_blocks
 
@@ -41,19 +41,19 @@ def tunable(model: Any, int8: bool = False) -> bool:
     kinds = (torch.float32,) if int8 else (torch.float32, torch.bfloat16)
     plain = all(weight.device.type == "cpu" and weight.dtype == model.dtype for weight in model.parameters())
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return is_x86 and plain and model.dtype in kinds and model.config.model_type in ARCHITECTURES
+    is_known = model.config.model_type in ARCHITECTURES and is_tokenwise(model)
+    return is_x86 and plain and model.dtype in kinds and is_known
 
 
 def tune_products(model: Any, int8: bool) -> bool:
     """Replace the linear maps of the model's layers, with their adapters merged in. No weight is written to."""
     base = model.base_model
-    adapted = {name: module for name, module in base.named_modules() if isinstance(module, BaseTunerLayer)}
-    if adapted and not (model.dtype == torch.float32 and all(map(is_mergeable, adapted.values()))):
-        return False  # in half precision, merging would round small updates away
-    for name in [name for name, module in _outside_adapters(base) if type(module) in _LINEAR or name in adapted]:
+    adapted = set(adapted_layers(base))
+    in_layers = adapted - set(adapted_layers(model.get_input_embeddings()))  # The embeddings are left as they are.
+    if not all(map(is_mergeable, in_layers)) or (adapted and model.dtype != torch.float32):
+        return False  # In half precision, merging would round small updates away.
+    for name in [name for name, module in _outside_adapters(base) if type(module) in _LINEAR or module in in_layers]:
         module = _merged(base.get_submodule(name))
-        if type(module) not in _LINEAR:  # an embedding
-            continue
         weight = (module.weight.T if isinstance(module, Conv1D) else module.weight).detach().contiguous()
         bias = None if module.bias is None else module.bias.detach().clone()
         base.set_submodule(name, (Int8Linear if int8 else exact_linear)(weight, bias))
@@ -76,19 +76,26 @@ def _outside_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str
 
 
 def is_mergeable(layer: Any) -> bool:
-    """Other adapters depend on the input or the token, or are untested."""
-    variants = {type(variant).__name__ for variant in getattr(layer, "lora_variant", {}).values()}
-    return isinstance(layer, LoraLayer | IA3Layer) and all(name.startswith("Dora") for name in variants)
+    """Tell whether PEFT's `merge` is known to give a linear map that does what the adapted layer does.
+
+    That holds for IA3, LoRA and a single DoRA on a plain linear map, if that has a bias for any that LoRA adds.
+    """
+    if type(layer) not in (lora.Linear, ia3.Linear) or type(layer.base_layer) not in _LINEAR:
+        return False
+    if type(layer) is ia3.Linear:
+        return True
+    variants = {type(variant).__name__ for variant in layer.lora_variant.values()}
+    is_one_dora = variants == {"DoraLinearVariant"} and len(layer.active_adapters) == 1
+    has_room_for_bias = layer.base_layer.bias is not None or not any(layer.lora_bias.values())
+    return (is_one_dora or not variants) and has_room_for_bias
 
 
 def _merged(module: Any) -> Any:
     """The plain layer that does what an adapted one does."""
-    if not isinstance(module, BaseTunerLayer) or type(module.get_base_layer()) not in _LINEAR:
+    if not isinstance(module, BaseTunerLayer):
         return module
     layer = copy.deepcopy(module)
-    if layer.disable_adapters and layer.merged:
-        layer.unmerge()
-    elif not (layer.disable_adapters or layer.merged):
+    if not (layer.disable_adapters or layer.merged):
         layer.merge()
     return layer.get_base_layer()
 

@@ -1,0 +1,89 @@
+"""PEFT adapters: attaching one to its base, and finding how each kind must run to give PEFT's own numbers."""
+
+import re
+from typing import Any
+
+from peft import PeftModel, PeftModelForCausalLM, load_peft_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from ddbias_llm.errors import InputError
+from ddbias_llm.models.local.heads import check_no_head
+
+# These kinds live in the model's layers and treat each token by itself, so prompts may share a forward pass. Each is
+# tested against PEFT. Any other kind, including one that PEFT adds later, runs through PEFT on one sequence at a time.
+TOKENWISE = frozenset(
+    "ADALORA ADAMSS BEFT BOFT C3A DEFT DELORA FOURIERFT FROD GLORA GRALORA HIRA HRA IA3 LN_TUNING LOHA LOKR LORA MISS "  # noqa: SIM905
+    "OFT OSF PACA PEANUT PSOFT RANDLORA ROAD SHIRA SUPERTUNING TINYLORA TRAINABLE_TOKENS UNILORA VBLORA VERA "
+    "WAVEFT".split()
+)
+NEED_TASK_IDS = ("MULTITASK_PROMPT_TUNING", "POLY")
+
+_EMBEDDINGS = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
+
+
+def check_adapter(name: str, config: Any) -> None:
+    """Refuse a kind that cannot give a language model's answer to a prompt alone."""
+    base_class = (config.auto_mapping or {}).get("base_model_class", "")
+    check_no_head(name, [getattr(config.task_type, "value", config.task_type) or "", base_class])
+    if config.peft_type in NEED_TASK_IDS:
+        raise InputError(
+            f"{name} is of the kind {config.peft_type.value}, which needs a task's number beside each prompt. "
+            "Run it yourself, and pass its outputs as scores= (--score-column), with no model."
+        )
+
+
+def attach(model: Any, name: str, revision: str | None, config: Any) -> Any:
+    """Return PEFT's wrapper around `model`, whose vocabulary is resized if the adapter brings its own embeddings."""
+    weights = load_peft_weights(name, device="cpu", revision=revision)
+    rows = max((len(weights[key]) for key in filter(_EMBEDDINGS.search, weights)), default=0)
+    if rows and rows != model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    if not getattr(config, "modules_to_save", None):
+        return PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="error")
+    # PEFT saves resized embeddings that were trained whole under two names, and its own check refuses the second.
+    adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="ignore")
+    report = adapted.load_adapter(name, "default", revision=revision, strict_adapter_check="ignore")
+    if faults := [*report.missing_keys, *(key for key in report.unexpected_keys if ".modules_to_save." not in key)]:
+        raise ValueError(f"only one of them has {faults[0]}.")
+    return adapted
+
+
+def runnable(model: Any) -> Any:
+    """Return the module to call: the model inside PEFT's wrapper, unless an adapter needs that wrapper."""
+    for config in _configs(model):
+        check_adapter("The model's adapter", config)
+        if (config.is_prompt_learning or _is_activated(config)) and not isinstance(model, PeftModelForCausalLM):
+            raise InputError(
+                "A learned prompt or an activated LoRA acts only through PEFT's PeftModelForCausalLM, and would have "
+                f"no effect in this {type(model).__name__}. Pass the whole PeftModel, with task_type='CAUSAL_LM'."
+            )
+    return unwrapped(model) if is_tokenwise(model) else model
+
+
+def unwrapped(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def is_tokenwise(model: Any) -> bool:
+    """Tell whether every adapter treats each token by itself. That is true of a model that has none."""
+    return all(config.peft_type in TOKENWISE and not _is_activated(config) for config in _configs(model))
+
+
+def virtual_tokens(model: Any) -> int:
+    """Count the positions that a learned prompt takes before the text."""
+    return max((config.num_virtual_tokens for config in _configs(model) if config.is_prompt_learning), default=0)
+
+
+def adapted_layers(model: Any) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+
+
+def _configs(model: Any) -> list[Any]:
+    return list(getattr(model, "peft_config", {}).values())
+
+
+def _is_activated(config: Any) -> bool:
+    """An activated LoRA acts from the last occurrence of some tokens on, which PEFT's wrapper looks for."""
+    return bool(getattr(config, "alora_invocation_tokens", None))
