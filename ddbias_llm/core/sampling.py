@@ -3,22 +3,28 @@
 A pool is a set of rows from which some were drawn for labelling, each with the same chance. Pools of different draws
 overlap, and a sheet may have gained rows that are in none. So each system's rows are divided into strata, within each
 of which the labels that count are a simple random sample. That is post-stratification (Holt and Smith 1979).
+
+Labels without a record of their draw are assumed to be random, unless the judge's scores show that they were picked.
+Then their stratum is divided into bands of the score, within each of which they are assumed to be random. `picking.py`
+has the test and the bands. No label stands for the rows of a stratum in which none was drawn.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core.learner import Flags, Indices
+from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.core.picking import bands_of, find_picked
 
 # How a pool is known: from a draw's record; or by assumption, for a sheet's own column and for a file without a record.
 Origin = Literal["record", "column", "file"]
 
 # The half-width of an interval that rests on one label, as a share of the range. It only serves to choose among pools.
 DOUBT_OF_ONE_LABEL = 0.55
+FALSE_BANDING = 0.003  # the chance that labels which were drawn at random are taken to be picked
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Sampling:
     is_skipped: Flags  # whether a row was drawn for its stratum, and a rater declined to label it
     is_covered: Flags  # whether any pool that counts has the row
     is_assumed: Flags  # whether some of its stratum's labels are only assumed to be random
+    is_banded: Flags  # whether its stratum is a band of the score
 
     @classmethod
     def of(cls, pools: Sequence[Pool], systems: Indices) -> Self:
@@ -60,7 +67,46 @@ class Sampling:
                     is_skipped[np.intersect1d(pool.skipped, stratum)] = True
                     is_assumed[stratum] |= pool.origin != "record" and len(drawn) > 0
         strata = pd.factorize(systems * (parts.max(initial=0) + 1) + parts)[0]
-        return cls(strata, is_drawn, is_skipped & ~is_drawn, is_covered, is_assumed)
+        return cls(strata, is_drawn, is_skipped & ~is_drawn, is_covered, is_assumed, np.zeros(len(systems), bool))
+
+    def banded(self, scores: Array, chance: float = FALSE_BANDING, questions: Indices | None = None) -> Self:
+        """Divide the assumed strata whose labels were picked by the `scores`, which are NaN where there is none.
+
+        Random labels are taken for picked ones with about that `chance`, also if whole `questions` were drawn.
+        """
+        drawn, sizes = self._count(self.is_drawn), np.bincount(self.strata)[self.strata]
+        tested = np.flatnonzero(self.is_assumed & (drawn > 0) & (drawn < sizes))
+        if not len(tested):
+            return self
+        strata = pd.factorize(self.strata[tested])[0]
+        clusters = tested if questions is None else questions[tested]
+        by_score, by_lack = find_picked(scores[tested], self.is_drawn[tested], strata, clusters, chance)
+        bands, is_banded = np.zeros(len(scores), int), self.is_banded.copy()
+        for stratum, places in pd.Series(strata).groupby(strata).indices.items():
+            if by_score[stratum] or by_lack[stratum]:
+                rows = tested[places]
+                bands[rows] = (
+                    bands_of(scores[rows], self.is_drawn[rows]) if by_score[stratum] else np.isnan(scores[rows])
+                )
+                is_banded[rows] = True
+        return replace(self, strata=pd.factorize(self.strata * (bands.max() + 1) + bands)[0], is_banded=is_banded)
+
+    def among(self, rows: Indices | Flags) -> Self:
+        """Keep only some rows, which must have been chosen without a look at which have labels."""
+        return replace(self, **{each.name: getattr(self, each.name)[rows] for each in fields(self)})
+
+    def weights(self, is_labelled: Flags) -> Array:
+        """Return how many rows each row's label counts for: its own, and its share of its stratum's unlabelled ones."""
+        is_drawn = self.is_drawn & is_labelled
+        return is_labelled + is_drawn * self._count(~is_labelled) / self._count(is_drawn).clip(min=1)
+
+    def is_unknown(self, is_labelled: Flags) -> Flags:
+        """Mark the rows for which no label counts. The `weights` add up to the number of the others."""
+        return ~is_labelled & (self._count(self.is_drawn & is_labelled) == 0)
+
+    def _count(self, flags: Flags) -> Array:
+        """Count for each row the flagged rows of its stratum."""
+        return np.bincount(self.strata, flags)[self.strata]
 
 
 def _by_system(pools: Sequence[Pool], systems: Indices) -> Iterator[tuple[Indices, list[Pool]]]:
