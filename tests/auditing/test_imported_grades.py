@@ -8,6 +8,7 @@ import json
 import pandas as pd
 import pytest
 
+from ddbias_llm import InputError
 from ddbias_llm.auditing.importers import import_logs
 from tests.allowed_warnings import allowing
 from tests.auditing.test_importers import LOGS, rows
@@ -145,3 +146,60 @@ def test_inspect_keeps_the_judges_grade_under_an_edit_and_none_of_an_invalid_sam
     expected = {"judge": [1, 1, 1, None], "human": [0, None, None, None], "human_added": [None, 0.25, None, None]}
     assert table.filter(regex="judge|human").equals(pd.DataFrame(expected, dtype=float))
     assert list(table["reply"]) == ["Right. GRADE: C"] * 3 + [""]
+
+
+def inspect_log(path, **scorers):
+    """Write a log in which each scorer gives its grades to the samples in turn."""
+    samples = [
+        {
+            "id": number,
+            "epoch": 1,
+            "input": f"Question {number}",
+            "output": {"completion": f"Answer {number}"},
+            "scores": {name: {"value": grade} for name, grade in zip(scorers, grades, strict=True)},
+        }
+        for number, grades in enumerate(zip(*scorers.values(), strict=True))
+    ]
+    path.write_text(json.dumps({"status": "success", "eval": {"task": "quiz", "model": path.stem}, "samples": samples}))
+    return path
+
+
+@pytest.mark.parametrize("grades", ["ABC", ["yes", "partly", "no"]])
+def test_grades_of_unknown_value_are_not_read_in_part(tmp_path, grades):
+    logs = [
+        inspect_log(tmp_path / "one.json", model_graded_fact=grades, match="CIC"),
+        inspect_log(tmp_path / "two.json", model_graded_fact=[grades[-1]] * 3, match="CIC"),
+    ]
+    with pytest.raises(InputError, match=rf"'model_graded_fact' grades with .*'{grades[1]}'.*\['match'\]"):
+        import_logs(logs)
+    sheet = import_logs(logs, "match")
+    assert list(sheet.rows["judge"]) == [1, 0, 1] * 2 and not sheet.others
+
+
+def test_a_grade_that_is_missing_costs_no_other(tmp_path):
+    log = inspect_log(tmp_path / "one.json", model_graded_qa=["C", "N/A", "I", "Request timed out"])
+    assert list(import_logs([log]).rows["judge"].fillna(-1)) == [1, -1, 0, -1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_order_of_a_logs_keys_does_not_choose_the_judge(tmp_path, order):
+    scorers = dict([("model_graded_qa", "CC"), ("model_graded_fact", "II")][::order])
+    log = inspect_log(tmp_path / "one.json", **scorers)
+    with pytest.raises(InputError, match=r"\['model_graded_fact', 'model_graded_qa'\].*--metric"):
+        import_logs([log])
+    assert list(import_logs([log], "model_graded_qa").rows["judge"]) == [1, 1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_promptfoo_prefers_the_first_assertion_whatever_the_order_of_its_named_scores(edited, order):
+    def with_two_rubrics(log):
+        rubrics = {"tone": 1, "facts": 0.25}
+        for result in log["results"]["results"]:
+            checks = [
+                {"score": score, "reason": "Fine.", "assertion": {"type": "llm-rubric", "metric": name}}
+                for name, score in rubrics.items()
+            ]
+            named = dict(list(rubrics.items())[::order])
+            result["gradingResult"] = {"score": 0.6, "componentResults": checks, "namedScores": named}
+
+    assert set(edited("promptfoo.json", with_two_rubrics)["judge"].dropna()) == {1}

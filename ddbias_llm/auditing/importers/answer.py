@@ -22,6 +22,8 @@ class Grade:
     by_model: bool = False
     reads_answer: bool = True  # A metric may grade only the retrieved documents, for example.
     is_flipped: bool = False  # Lower was better in the log, and the score is 1 less the log's.
+    place: int = 0  # in the list of metrics that the user wrote, where the log keeps one
+    word: str = ""  # what the judge gave, where that was a word or a letter and no number
 
 
 @dataclass(frozen=True)

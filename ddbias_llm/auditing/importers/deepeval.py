@@ -96,7 +96,9 @@ def _grades(case: dict[str, Any], directions: Mapping[str, set[bool]]) -> dict[s
         score, is_flipped = _upward_score(metric, directions.get(metric["name"], set()))
         reads_answer = not _NOT_ABOUT_THE_ANSWER.fullmatch(metric["name"])
         by_model = bool(metric.get("evaluationModel"))
-        grades[name] = Grade(score, text_of(metric.get("reason")), by_model, reads_answer, is_flipped)
+        grades[name] = Grade(
+            score, text_of(metric.get("reason")), by_model, reads_answer, is_flipped, place=len(grades)
+        )
     return grades
 
 

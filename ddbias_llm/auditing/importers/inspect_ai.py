@@ -17,6 +17,8 @@ from ddbias_llm.auditing.importers.answer import (
     text_of,
     transcript,
 )
+from ddbias_llm.data.failures import is_notice
+from ddbias_llm.data.replies import MISSING
 from ddbias_llm.errors import InputError, first_line, warn
 from ddbias_llm.io.tables.table import MAX_WHOLE_BYTES
 
@@ -32,6 +34,7 @@ TOOL = "Inspect"
 _HEADERS = ("header.json", "_journal/start.json")  # a run that never ended has only the second
 _LETTERS = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}  # these and the words are as in Inspect's value_to_float
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
+_NO_WORDS = (*MISSING, "NONE", "ERROR")  # values that say, in upper case, that there is no grade
 _SETTINGS = ("model", "task", "task_version", "task_args", "solver", "solver_args", "model_generate_config")
 _EDITABLE_SETTINGS = ("tags", "metadata")  # The log's own have the later edits, and those under "eval" do not.
 _USED_OF_A_SAMPLE = ("id", "epoch", "input", "choices", "output", "scores", "error", "invalidation", "metadata")
@@ -143,8 +146,11 @@ def _grades(scores: dict[str, Any]) -> Iterator[tuple[str, Grade]]:
         by_model = "model_graded" in scorer or "grading" in metadata
         # Some releases and scorers mark an answer as incorrect when its grading fails.
         failed = score.get("reason") in _NO_GRADE or explanation.startswith("Grade not found in")
-        for name, number in _numbers(scorer, score["value"]).items():
-            yield name, Grade(None if failed else number, explanation, by_model)
+        for name, value in _values(scorer, score["value"]).items():
+            if failed:
+                yield name, Grade(None, explanation, by_model)
+            else:
+                yield name, Grade(_number(value), explanation, by_model, word=_word(value))
 
 
 def _before_edits(score: dict[str, Any]) -> dict[str, Any] | None:
@@ -161,14 +167,19 @@ def _overrides(scores: dict[str, Any]) -> Iterator[tuple[str, float]]:
         original = _before_edits(score)
         edits = [edit for edit in score.get("history") or [] if edit is not original]
         if any(edit.get("value", _UNCHANGED) != _UNCHANGED for edit in edits):
-            numbers = _numbers(scorer, score["value"])
+            numbers = {name: _number(value) for name, value in _values(scorer, score["value"]).items()}
             yield from ((name, number) for name, number in numbers.items() if number is not None)
 
 
-def _numbers(scorer: str, value: Any) -> dict[str, float | None]:
-    if isinstance(value, dict):
-        return {f"{scorer}.{key}": _number(part) for key, part in value.items()}
-    return {scorer: _number(value)}
+def _values(scorer: str, value: Any) -> dict[str, Any]:
+    return {f"{scorer}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {scorer: value}
+
+
+def _word(value: Any) -> str:
+    """Return a value if it is a grade in words or letters."""
+    if not isinstance(value, str) or score_of(value) is not None:
+        return ""
+    return "" if value.strip().upper() in _NO_WORDS or is_notice(value) else value
 
 
 def _number(value: Any) -> float | None:

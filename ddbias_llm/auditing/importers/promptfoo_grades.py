@@ -96,8 +96,10 @@ def grades(result: dict[str, Any], counts_tokens: bool) -> dict[str, Grade]:
     totals = {OVERALL: _overall(result, checks)} | {
         name: score_of(score) if all_graded else None for name, score in named
     }
-    of_assertions = {name: _mean_grade(alike) for name, alike in by_metric.items()}
-    return {name: Grade(score) for name, score in totals.items()} | of_assertions
+    places = {name: place for place, name in enumerate(dict.fromkeys([OVERALL, *by_metric, *sorted(totals)]))}
+    graded = {name: Grade(score) for name, score in totals.items()}
+    graded |= {name: _mean_grade(alike) for name, alike in by_metric.items()}
+    return {name: replace(grade, place=places[name]) for name, grade in graded.items()}
 
 
 def overrides(result: dict[str, Any]) -> dict[str, float]:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -19,6 +19,7 @@ from ddbias_llm.io.tables.header import header_key
 
 _COLUMNS = re.compile(r"text|context|system|group|judge(_.*)?|reply|label")
 _UNGRADED = Grade(None)
+_MAX_LISTED = 12  # grades in a message
 
 # These fields become columns, under their last names unless the commands give such a header a meaning.
 _CARRIED = re.compile(r"(?:metadata|vars|task_args)\.(?P<name>[^_].*)|(?P<whole>tags)", re.DOTALL)
@@ -42,7 +43,7 @@ def import_logs(paths: Sequence[Path], metric: str | None = None, system_from: S
 
 
 def sheet_of(logs: Sequence[Log], metric: str | None, system_from: Sequence[str]) -> ImportedSheet:
-    answers = named_answers(logs, system_from)
+    answers = _without_partial_scales(named_answers(logs, system_from))
     metric, others = choose_metric(answers, metric)
     columns = {
         field: pd.Series([getattr(answer, field) for answer in answers], dtype=object)
@@ -67,11 +68,17 @@ def choose_metric(answers: Sequence[Answer], wanted: str | None) -> tuple[str, l
     """Return the metric for the column `judge`, and the others that have scores."""
     metrics = list(dict.fromkeys(name for answer in answers for name in answer.grades))
     with_scores = {name for answer in answers for name, grade in answer.grades.items() if grade.score is not None}
-    if not (scored := [name for name in metrics if name in with_scores]):
+    if not (scored := [name for name in metrics if name in with_scores]) and not _in_unknown_words(answers):
         raise InputError(f"None of the {len(answers):,} results has a score: they failed, or were not graded.")
     metric = _default_metric(answers) if wanted is None else _find_metric(wanted, metrics)
     if metric not in scored:
-        raise InputError(f"The metric {metric!r} gave no score to any row. With --metric, choose from {scored}.")
+        others = f" With --metric, choose from {scored}." if scored else ""
+        if words := _in_unknown_words(answers).get(metric):
+            raise InputError(
+                f"The metric {metric!r} grades with {words[:_MAX_LISTED]}, and the log does not say what those are "
+                f"worth. Have its scorer give numbers, or put them in a sheet and name them with --choices.{others}"
+            )
+        raise InputError(f"The metric {metric!r} gave no score to any row.{others}")
     return metric, [name for name in scored if name != metric]
 
 
@@ -87,6 +94,26 @@ def check_unlabelled(output: Path | None, imported_columns: Collection[str] = ()
     added = [name for name in sheet.cells.columns if name not in imported_columns and not _COLUMNS.fullmatch(name)]
     if sheet.filled("label").any() or added:
         raise refusal
+
+
+def _in_unknown_words(answers: Sequence[Answer]) -> dict[str, list[str]]:
+    """Find the metrics that gave a word or a letter of unknown value, each with all the words that it gave."""
+    worded = [(name, grade) for answer in answers for name, grade in answer.grades.items() if grade.word]
+    unknown = {name for name, grade in worded if grade.score is None}
+    return {metric: sorted({grade.word for name, grade in worded if name == metric}) for metric in unknown}
+
+
+def _without_partial_scales(answers: Sequence[Answer]) -> list[Answer]:
+    """Take the numbers from such a metric's other words. Among the grades A to F, a C does not mean "correct"."""
+    unknown = _in_unknown_words(answers)
+
+    def checked(name: str, grade: Grade) -> Grade:
+        return replace(grade, score=None) if grade.word and name in unknown else grade
+
+    return [
+        replace(answer, grades={name: checked(name, grade) for name, grade in answer.grades.items()})
+        for answer in answers
+    ]
 
 
 def _free(header: str, taken: Collection[str]) -> str:
@@ -128,14 +155,22 @@ def _carried_columns(answers: Sequence[Answer], taken: Collection[str]) -> dict[
 
 
 def _default_metric(answers: Sequence[Answer]) -> str:
-    """Of the metrics that most answers have, prefer one that reads the answer, then a model's, then the most used."""
+    """Of the metrics that most answers have, prefer one that reads the answer, then a model's, then the most used.
+
+    Among equals it is the first that the user listed. The order of a log's keys is no such list.
+    """
     used = Counter(name for answer in answers for name in answer.grades)
     grades = [(name, grade) for answer in answers for name, grade in answer.grades.items()]
     by_model = {name for name, grade in grades if grade.by_model}
     reading = {name for name, grade in grades if grade.reads_answer}
     most = max(used.values())
     common = [name for name in used if 2 * used[name] > most]
-    return max(common, key=lambda name: (name in reading, name in by_model, used[name]))
+    first_place = {name: min(grade.place for own, grade in grades if own == name) for name in common}
+    merits = {name: (name in reading, name in by_model, used[name], -first_place[name]) for name in common}
+    best = sorted(name for name in common if merits[name] == max(merits.values()))
+    if len(best) > 1:
+        raise InputError(f"Any of the metrics {best} could be the judge; choose one with --metric.")
+    return best[0]
 
 
 def _find_metric(wanted: str, metrics: list[str]) -> str:
