@@ -1,6 +1,5 @@
 """Labels that use a part of their scale, and judges whose scores are on another."""
 
-import json
 import re
 
 import numpy as np
@@ -105,8 +104,9 @@ def test_a_further_judge_stands_in_on_the_first_ones_scale_also_after_saving(uni
     assert judged.rmse(details["first_pass"], new["truth"]) < 0.15
 
 
-def test_a_judge_whose_scale_cannot_be_found_does_not_stand_in():
-    table = two_judges(UNITS["percent"])[:40]
+@pytest.mark.parametrize("units", UNITS)
+def test_a_judge_that_shares_no_rows_with_the_first_does_not_stand_in(units):
+    table = two_judges(UNITS[units])[:40]
     scores = table[["judge"]].assign(second=table["second"].where(table["judge"].isna()))
     with pytest.warns(UserWarning, match=f"{table['judge'].isna().sum()} of 40 labelled rows are unread"):
         pipeline().fit(table["text"], table["label"], scores=scores)
@@ -134,18 +134,17 @@ ADVICE = r"Nearly all scores are off the scale of 1 to 5.*--scale.*--label-range
 LABELS = np.random.default_rng(0).uniform(1, 5, 60).round(1)
 
 
-@pytest.mark.parametrize("scores", [(LABELS - 1) / 4, 1.0 * (LABELS > 1.3), LABELS + 4], ids=["0-1", "pass", "5-9"])
-def test_scores_on_another_scale_are_named_before_the_verdict(scores):
+def test_scores_at_one_end_of_the_scale_are_named_before_the_verdict():
     with pytest.warns(UserWarning) as caught:
-        pipe = pipeline().fit(TEXTS[:60], LABELS, scores=scores)
+        pipe = pipeline().fit(TEXTS[:60], LABELS, scores=np.where(LABELS > 1.3, 1, 0.5))
     assert any(re.search(ADVICE, str(one.message)) for one in caught)
     assert pipe.evaluate().sentence.startswith("Nearly all scores are off the scale")
 
 
-def test_scores_that_are_all_far_off_the_scale_name_the_flags_before_the_fit_stops():
-    with pytest.warns(UserWarning) as caught, pytest.raises(InputError, match="No labelled row has a score"):
-        pipeline().fit(TEXTS[:60], LABELS, scores=20 * LABELS)
-    assert "--label-range" in str(caught[0].message)
+@pytest.mark.parametrize("scores", [(LABELS - 1) / 4, LABELS + 4, 20 * LABELS], ids=["0-1", "5-9", "20-100"])
+def test_a_fit_on_scores_in_other_units_is_refused(scores):
+    with pytest.raises(InputError, match=ADVICE):
+        pipeline().fit(TEXTS[:60], LABELS, scores=scores)
 
 
 def test_later_scores_on_another_scale_are_named_too():
@@ -160,9 +159,8 @@ def test_the_right_flags_and_a_judge_that_mostly_passes_draw_no_warning():
     assert pipe.predict(TEXTS[:60], scores=np.arange(60) > 0).mean() > 4.5
 
 
-def test_the_audit_command_says_so_on_the_screen_and_in_its_notes(ddbias, tmp_path):
+def test_the_audit_command_refuses_them_too(ddbias, tmp_path):
     sheet = pd.DataFrame({"text": TEXTS[:60], "judge": (LABELS - 1) / 4, "label": LABELS})
     sheet.to_csv(tmp_path / "sheet.csv", index=False)
-    _, printed, warned = ddbias("audit", tmp_path / "sheet.csv", "--scale", 1, 5, "--json")
-    assert warned.count("--label-range") == 1
-    assert json.loads(printed)["notes"][0].startswith("Nearly all scores")
+    status, printed, said = ddbias("audit", tmp_path / "sheet.csv", "--scale", 1, 5, "--json")
+    assert (status, printed) == (2, "") and said.count("--label-range") == 1

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ddbias_llm.data.failures import is_notice
 from ddbias_llm.data.statements import BOOKKEEPING, FINAL, KEY, VERDICT
 
 _MAX_DEPTH = 4
@@ -21,6 +22,7 @@ _NAMES = [
 _TOP = re.compile(r"out of|max(?:imum)?(?: score)?")
 _ERROR = re.compile(r"(?:is )?(?:error|exception|traceback)(?: (?:message|msg|code))?")
 _ERROR_KINDS = ("error", "timeout")
+_REMARK = re.compile(r"reason(?:ing)?|explanation|rationale|comment|feedback|message|detail")
 _OF_THE_RUN = re.compile(r"\b(?:message|detail|status|code|errors)\b")
 _NO_VERDICT = re.compile(rf"\b(?:{BOOKKEEPING}|usage|input|prompt|metadata)\b")
 
@@ -81,6 +83,8 @@ def _withholds(name: str, content: Any) -> bool:
 
 
 def _is_error(name: str, content: Any) -> bool:
+    if _REMARK.fullmatch(name) and isinstance(content, str):
+        return is_notice(content)
     if name in ("status", "type", "object"):
         return str(content).lower() in _ERROR_KINDS
     return bool(_ERROR.fullmatch(name) and content and str(content).lower() != "none")

@@ -1,7 +1,8 @@
 """Further judges' scores in place of the first judge's, in the rows where that has none.
 
 A judge on another scale is converted by linear equating (Kolen and Brennan 2014, "Test Equating, Scaling, and
-Linking"): on the clean examples that both have scored, its scores get the first judge's mean and deviation.
+Linking"): on the clean examples that both have scored, its scores get the first judge's mean and deviation. Without
+such examples nothing shows its scale or its direction, so it does not stand in.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array
+from ddbias_llm.data.off_scale import is_no_score
 
 STAND_IN = "stand_in"  # The name of the note that is 1 where a first pass came from the further judges.
 MIN_SHARED_ROWS = 3
@@ -45,13 +47,12 @@ def stand_in_scores(scores: pd.DataFrame, conversions: Sequence[Conversion]) -> 
 
 
 def _conversion(other: Array, first: Array, low: float, high: float) -> Conversion:
-    given = other[~np.isnan(other)]
     margin = (high - low) / 2
-    could_be_on_scale = bool(np.all((given > low - margin) & (given < high + margin)))
-    shared = ~np.isnan(other) & (first > low - margin) & (first < high + margin)
+    could_be_on_scale = not np.any((other <= low - margin) | (other >= high + margin))
+    shared = ~np.isnan(other) & ~np.isnan(first) & ~is_no_score(first, low, high)
     other, first = other[shared], first[shared]
     if len(other) < MIN_SHARED_ROWS or np.ptp(other) == 0 or np.ptp(first) == 0:
-        return UNCHANGED if could_be_on_scale else UNKNOWN
+        return UNKNOWN
 
     slope = first.std() / other.std()
     alike_spread = 1 / MAX_SPREAD_RATIO < slope < MAX_SPREAD_RATIO

@@ -1,10 +1,12 @@
 """The places at which a reply's prose states an answer, and how firmly it does so."""
 
+import math
 import re
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from ddbias_llm.data.failures import Notices
 from ddbias_llm.data.quoting import Quotations
 from ddbias_llm.data.vocabulary import BETTER, CLOSE, OPEN, STOP, Vocabulary
 
@@ -109,7 +111,6 @@ _NO_VERDICT = re.compile(
 )
 _OF_THE_RUN = re.compile(rf"(?<![a-z]){BOOKKEEPING}[ *\"']{{0,3}}:?[ *]{{0,3}}$", re.I)
 _TAKEN_BACK = re.compile(rf"{CLOSE}(?:\?| (?:is|would|seems)(?: be)?(?:n't| not| too| un\w+| wrong)\b)", re.I)
-_ERROR = re.compile(r"""\w{0,40}(?:error|exception)(?: code)?:?(?: \d+)?:|.{0,200}?["']error["'] ?: ?["'{t]""", re.I)
 _LEADS = ("the", "my", "our", "final", "overall")  # words that may come before a verdict on the whole
 _END = re.compile(r"""[\s*"'`\])}.!]{0,16}\Z""")
 
@@ -128,11 +129,14 @@ class Prose:
     def statements(self, text: str, cut: bool, thinking: str) -> list[Statement]:
         """In the order of the text, each in its plainest form. In a text that was `cut`, "2. It" may be a list's."""
         quotations = Quotations(text, thinking)
-        error_end = len(text.partition("\n")[0]) if _ERROR.match(text) else 0
+        notices = Notices(text)
         by_place: dict[int, Statement] = {}
         for rank, match in self._matches(text, cut):
-            if (start := match.start("answer")) not in by_place and start >= error_end:
-                by_place[start] = self._statement(rank, match, quotations)
+            if (start := match.start("answer")) in by_place or notices.open_line(start):
+                continue
+            statement = self._statement(rank, match, quotations)
+            may_count_tries = rank >= Rank.PASSING and notices.share_line(start)
+            by_place[start] = statement._replace(value=math.nan) if may_count_tries else statement
         found = [by_place[start] for start in sorted(by_place) if not _is_bookkeeping(text, start)]
         return [one for one in found if one.is_firm or text[one.start : one.end].upper() != "N/A"]  # a part may be N/A
 

@@ -10,15 +10,14 @@ import pandas as pd
 from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.examples import Examples
-from ddbias_llm.data.off_scale import is_off_scale, off_scale_warning
+from ddbias_llm.data.off_scale import is_mostly_off, is_no_score, is_off_scale, off_scale_warning
 from ddbias_llm.data.rows import Rows, name_rows
 from ddbias_llm.data.stand_ins import STAND_IN, Conversion, stand_in_scores
-from ddbias_llm.errors import warn
+from ddbias_llm.errors import InputError, warn
 from ddbias_llm.models.language_model import LanguageModel
 from ddbias_llm.models.prompts.settings import ResolvedPrompt
 
 FIRST_PASSES = ("alone", "context")
-MOST_BEYOND = 0.5  # of the scale's span
 
 
 @dataclass
@@ -76,8 +75,7 @@ class InContext(Scorer):
 class GivenScores(Scorer):
     """Scores that the user already has. A model, if there is one, serves the second pass alone.
 
-    A number may lie a little beyond the scale and the values `seen` in the clean examples, as an estimate can. One
-    that lies further off is a code such as -1, or on another scale.
+    A number that `is_no_score` on the scale is missing. The values `seen` in the clean examples widen that scale.
     """
 
     prompt: ResolvedPrompt
@@ -100,20 +98,31 @@ class GivenScores(Scorer):
             )
         return Output(self.prompt.in_label_units(scores)[None], notes={STAND_IN: stands_in.astype(float)[None]})
 
+    def score_clean(self, examples: Examples) -> Output:
+        """Refuse scores in other units than were named, since all that is said of the judge would then be wrong."""
+        assert examples.rows.scores is not None
+        if is_mostly_off(examples.rows.scores.iloc[:, 0].to_numpy(), *self._ends):
+            raise InputError(off_scale_warning(self.prompt.scale.low, self.prompt.scale.high))
+        return self.score(examples.rows)
+
     def read(self, rows: Rows) -> Output:
         return (self.model if self.model.gives_states else LanguageModel()).read(rows)
 
+    @property
+    def _ends(self) -> tuple[float, float]:
+        """The ends of the scale in its own units, widened by the values that were `seen`."""
+        scale, (least, most) = self.prompt.scale, self.prompt.label_range
+        unit = (scale.high - scale.low) / (most - least)
+        below, above = least - self.seen.min(initial=least), self.seen.max(initial=most) - most
+        return scale.low - unit * below, scale.high + unit * above
+
     def _on_scale(self, given: pd.Series) -> Array:
-        scores, known = given.to_numpy(), np.r_[self.prompt.label_range, self.seen]
-        if is_off_scale(scores, self.prompt.scale.low, self.prompt.scale.high):
-            warn(off_scale_warning(self.prompt.scale.low, self.prompt.scale.high))
-        values = self.prompt.in_label_units(scores)
-        beyond = np.fmax(known.min() - values, values - known.max()) / np.ptp(known)
-        lost = beyond >= MOST_BEYOND
-        for fate, rows in {"counts as missing": lost, "was kept": ~lost & (beyond > 0) & (scores % 1 == 0)}.items():
-            if rows.any():
-                warn(
-                    f"The score in {name_rows(given.index[rows])} is off the scale of {self.prompt.scale.low:g} to "
-                    f"{self.prompt.scale.high:g}, as {scores[rows][0]:g} is, and {fate}; correct it, or the scale."
-                )
+        scores, scale = given.to_numpy(), self.prompt.scale
+        if is_off_scale(scores, scale.low, scale.high):
+            warn(off_scale_warning(scale.low, scale.high))
+        if (lost := is_no_score(scores, *self._ends)).any():
+            warn(
+                f"The score in {name_rows(given.index[lost])} is off the scale of {scale.low:g} to {scale.high:g}, "
+                f"as {scores[lost][0]:g} is, and counts as missing."
+            )
         return np.where(lost, np.nan, scores)

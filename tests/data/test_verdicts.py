@@ -150,7 +150,7 @@ def test_no_quoted_text_turns_a_closing_verdict_into_another_value():
     assert read > draws / 3
 
 
-@pytest.mark.parametrize("run", ["Score: 4 ", "not ", '"a ', " 'a", "{", "if 4/5 ", "\n", '{"a":'])
+@pytest.mark.parametrize("run", ["Score: 4 ", "not ", '"a ', " 'a", "{", "if 4/5 ", "\n", '{"a":', "[1] ", "error "])
 def test_a_long_reply_is_read_in_time(run):
     began = time.process_time()
     assert value(FIVE, run * (10_000 // len(run)) + "\nScore: 4") == 4
