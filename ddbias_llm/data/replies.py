@@ -12,7 +12,7 @@ A reply for which these rules give no value is unread.
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ import pandas as pd
 from ddbias_llm.core.learner import Array
 from ddbias_llm.data.reply_objects import closing_object, verdict_fields
 from ddbias_llm.data.statements import IS, KEY, Prose, Rank, Statement
-from ddbias_llm.data.thinking import spoken
+from ddbias_llm.data.thinking import Thinking
 from ddbias_llm.data.vocabulary import CLOSE, OPEN, PLAIN, Vocabulary, word_key
 from ddbias_llm.errors import InputError
 
@@ -71,6 +71,7 @@ class ReplyReader:
     words: Sequence[tuple[str, float]] = ()
     pattern: str | None = None
     numerals: bool = True
+    thinking: Thinking = field(default=Thinking(), repr=False)  # The repr is part of a logged reply's key.
 
     def __post_init__(self) -> None:
         try:
@@ -85,7 +86,7 @@ class ReplyReader:
 
     def find(self, reply: str, cut: bool = False) -> Found | None:
         """A reply that was `cut` short may have been about to add a digit, or to go on with a list."""
-        part = spoken(reply)
+        part = self.thinking.spoken(reply)
         text = reply[part].strip()
         offset = reply.index(text, part.start)
         found = self._by_rules(text, cut, reply[:offset]) if self.pattern is None else self._by_pattern(text)
@@ -106,7 +107,9 @@ class ReplyReader:
         [True, True, False, False]
         """
         found = self.find(text, cut=False)
-        if not found or not re.fullmatch(rf"{OPEN}(?:{KEY}{IS})?", text[spoken(text).start : found.start], re.I):
+        if not found or not re.fullmatch(
+            rf"{OPEN}(?:{KEY}{IS})?", text[self.thinking.spoken(text).start : found.start], re.I
+        ):
             return False
         stop = r"\.?[ \t\r]*\n" if text[found.end - 1].isdigit() else r"(?:[.!]|[ \t\r]*\n)"
         return bool(re.match(rf"(?: ?/ ?\d+)?{CLOSE}{stop}", text[found.end :]))
@@ -119,6 +122,9 @@ class ReplyReader:
             return np.where(np.isfinite(numbers), numbers, np.nan)
         known: dict[str, float] = {}
         return np.array([self._of_item(item, known) for item in items], dtype=float)
+
+    def with_thinking(self, thinking: Thinking) -> "ReplyReader":
+        return replace(self, thinking=thinking)
 
     def on_any_scale(self) -> "ReplyReader":
         return replace(self, low=-math.inf, high=math.inf)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddbias_llm.data.replies import Found, ReplyReader
-from ddbias_llm.data.thinking import spoken
 from ddbias_llm.errors import InputError, check_choice, check_count
 
 REPLIES = ("probabilities", "text")
@@ -79,7 +78,7 @@ def find_answer(reader: ReplyReader, text: str, cut: bool, continues: bool) -> F
     found = reader.find(text, cut)
     if not found or reader.pattern is not None:
         return found
-    return found if _LAST_WORD.search(text[spoken(text).start : found.start]) else None
+    return found if _LAST_WORD.search(text[reader.thinking.spoken(text).start : found.start]) else None
 
 
 def opening_answer(reader: ReplyReader, text: str, cut: bool) -> Found | None:

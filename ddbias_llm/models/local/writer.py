@@ -31,10 +31,10 @@ GREEDY = {
 
 class LocalWriter:
     def __init__(self, local: Runner, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
-        self._local, self._reader = local, scale.reader(replies.pattern)
+        self._local = local
+        self._reader = scale.reader(replies.pattern).with_thinking(wording.thinking(local.tokenizer))
         self._tokens = replies.tokens_within(local.window)
         self.prompts = TokenPrompts(local.tokenizer, wording, local.window - self._tokens)
-        self._opening = wording.open_thinking(local.tokenizer)
         ends = [*np.ravel(local.model.generation_config.eos_token_id), local.tokenizer.eos_token_id]
         self._ends = sorted({int(token) for token in ends if token is not None})
 
@@ -99,5 +99,5 @@ class LocalWriter:
         for tokens in written[:, width:].tolist():
             end = next((place for place, token in enumerate(tokens) if token in self._ends), len(tokens))
             text = tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)  # thinking's marks included
-            readings.append(read_reply(self._reader, self._opening + text, end == len(tokens), continues))
+            readings.append(read_reply(self._reader, text, end == len(tokens), continues))
         return readings

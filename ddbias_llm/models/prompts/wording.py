@@ -9,8 +9,9 @@ from typing import Any
 
 from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row
-from ddbias_llm.data.thinking import closer_for, left_open
+from ddbias_llm.data.thinking import Thinking
 from ddbias_llm.errors import InputError
+from ddbias_llm.models.prompts.thinking_marks import thinking_of
 
 Example = tuple[Row, str]  # a row and the number that follows it
 Messages = list[dict[str, str]]
@@ -102,7 +103,8 @@ class Wording:
         """The prompt up to the query's number, without the space that may lead it."""
         if not self.chats_with(tokenizer):
             return self.plain(examples, query)
-        return self.cued(examples, query, partial(_chat, tokenizer, enable_thinking=False))
+        thinking = thinking_of(tokenizer.get_chat_template())
+        return self.cued(examples, query, partial(_chat, tokenizer, enable_thinking=False), thinking)
 
     def render_open(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
         """The prompt for a reply in the model's own words, with thinking if that is its habit."""
@@ -110,20 +112,29 @@ class Wording:
             return self.plain(examples, query)
         return _chat(tokenizer, self.messages(examples, query, self.cue or "")[:-1])
 
-    def open_thinking(self, tokenizer: Any) -> str:
-        """The mark of the thinking, if any, inside which a reply to `render_open` begins."""
-        if not self.chats_with(tokenizer):  # a template may also just speak of the marks
-            return opener if self.pattern.rstrip().endswith(opener := left_open(self.pattern)) else ""
-        return left_open(_chat(tokenizer, [{"role": "user", "content": _MARK}]).rpartition(_MARK)[2])
+    def thinking(self, tokenizer: Any) -> Thinking:
+        """How a reply to `render_open` marks its thinking."""
+        if self.chats_with(tokenizer):
+            return thinking_in_chat(tokenizer.get_chat_template(), partial(_chat, tokenizer))
+        return self.plain_thinking(tokenizer.get_chat_template() if tokenizer.chat_template else "")
+
+    def plain_thinking(self, template: str) -> Thinking:
+        """The same after a `plain` prompt, which opens the thinking only if it ends with the mark."""
+        marks = thinking_of(template)
+        opener = marks.left_open(self.pattern)
+        return marks.after(opener if not self.cue and self.pattern.rstrip().endswith(opener) else "")
 
     def chats_with(self, tokenizer: Any) -> bool:
         return bool(self.cue and tokenizer.chat_template)
 
-    def cued(self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str]) -> str:
+    def cued(
+        self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str], thinking: Thinking
+    ) -> str:
         """A chat template's text, continued to the cue outside any thinking."""
         *asked, answer = self.messages(examples, query, self.cue or "")
         text = apply_template(asked)
-        return text + closer_for(text.rpartition(asked[-1]["content"].strip() or "\n\n")[2]) + answer["content"]
+        ending = text.rpartition(asked[-1]["content"].strip() or "\n\n")[2]
+        return text + thinking.way_to_answer(ending) + answer["content"]
 
     def plain(self, examples: Sequence[Example], query: Row) -> str:
         """The prompt up to the query's number, without a chat template."""
@@ -146,6 +157,12 @@ class Wording:
         values: Mapping[str, str] = dict(zip(self.fields, row, strict=True))
         literals, names = self._parts
         return literals[0] + "".join(values[name] + literal for name, literal in zip(names, literals[1:], strict=True))
+
+
+def thinking_in_chat(template: str, apply_template: Callable[[Messages], str]) -> Thinking:
+    """Return a chat template's marks of thinking, and whether a reply begins inside them."""
+    ending = apply_template([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2]
+    return thinking_of(template).after(ending)
 
 
 def _join(text: str, number: str) -> str:

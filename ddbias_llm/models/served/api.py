@@ -5,12 +5,12 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.models.prompts.wording import Messages
-from ddbias_llm.models.served.client import Client
+from ddbias_llm.models.served.client import Client, Refused
 from ddbias_llm.models.served.numerals import Step
 
 BYTES_PER_TOKEN = 3  # where a server does not count tokens: few for English, about right for Chinese
@@ -23,7 +23,6 @@ class Written(NamedTuple):
     text: str
     steps: Sequence[Step]  # none where the server gives no probabilities
     cut: bool  # whether it ran out of tokens
-    remark: str = ""  # for a warning that the server read only a part of the prompt
 
     @property
     def has_probabilities(self) -> bool:
@@ -51,6 +50,16 @@ def split_url(url: str) -> tuple[str, str]:
     match = _ENDPOINT.fullmatch(url.partition("?")[0])
     assert match
     return match[1], match[2] or ""
+
+
+def model_card(client: Client, base: str, name: str | None) -> dict[str, Any]:
+    """Find the model's entry in the server's list, which not every server has. Without a name it is the only one."""
+    cards = {}
+    with suppress(Refused, KeyError, TypeError):
+        cards = {card["id"]: card for card in client.call(f"{base}/models")["data"]}
+    if not name and len(cards) > 1:
+        raise InputError(f"{base} lists {len(cards)} models {list(cards)[:8]}; name one as model (--model).")
+    return cards.get(name, {"id": name}) if name else next(iter(cards.values()), {})
 
 
 @contextmanager

@@ -81,14 +81,15 @@ class Client:
         """A copy reads the key from its own environment."""
         return type(self), (self._served, self._role)
 
-    def call(self, url: str, body: dict[str, Any] | None = None) -> Any:
+    def call(self, url: str, body: dict[str, Any] | None = None, **query: str) -> Any:
         """POST `body`. Without one, GET something that we can do without, and is soon given up as `Refused`."""
+        method = "GET" if body is None else "POST"
         for attempt in range(self._served.retries + 1):
             backoff = attempt and min(FIRST_PAUSE * 2 ** min(attempt - 1, 20), LONGEST_PAUSE) * random.uniform(0.5, 1)
             self._pause(backoff)
             last = attempt >= min(RETRIES_OF_A_LOOK_UP, self._served.retries)  # for a look-up
             try:
-                response = self._http.request("GET" if body is None else "POST", url, json=body)
+                response = self._http.request(method, url, json=body, params=query or None)
             except httpx.RequestError as error:
                 fault = f"{type(error).__name__}: {first_line(error)}"
                 unreachable = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)

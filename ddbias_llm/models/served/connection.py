@@ -18,12 +18,19 @@ class Connection:
     """`context` is how many tokens a prompt and its reply may have together, if that is known.
 
     One that `seeks_probabilities` turns to a chat where only that gives them, and finds them among tokens that differ
-    from a reply's text. Older fits did neither, and their first pass must stay what they learned to correct.
+    from a reply's text. One that `knows_router` asks llama.cpp's router through llama.cpp's own interface. Older fits
+    did not, and their first pass must stay what they learned to correct.
     """
 
-    def __init__(self, served: ServedModel, needs_probabilities: bool, seeks_probabilities: bool = True) -> None:
+    def __init__(
+        self,
+        served: ServedModel,
+        needs_probabilities: bool,
+        seeks_probabilities: bool = True,
+        knows_router: bool = True,
+    ) -> None:
         self.served, self.seeks_probabilities = served, seeks_probabilities
-        self.api = _find_api(served, needs_probabilities, seeks_probabilities)
+        self.api = _find_api(served, needs_probabilities, seeks_probabilities, knows_router)
         self.context = served.window or self.api.context
         self.window = served.window or min(self.context or DEFAULT_WINDOW, MAX_PROMPT_TOKENS)
 
@@ -36,13 +43,13 @@ class Connection:
             return False
 
 
-def _find_api(served: ServedModel, needs_probabilities: bool, seeks_probabilities: bool) -> Api:
+def _find_api(served: ServedModel, needs_probabilities: bool, seeks_probabilities: bool, knows_router: bool) -> Api:
     """Completions suit probabilities best, since they can be continued. A chat suits a written reply."""
     client = Client(served, "model")
     named = served.api or API_OF_ENDPOINT.get(split_url(served.url)[1])
     if named in (None, "llama.cpp"):
         native = LlamaCpp(served, client)
-        if named or native.context:
+        if named or (knows_router if native.is_router else native.context):
             return native
     api = OpenAiStyle(served, client, chat=named == "chat" if named else not needs_probabilities)
     try:

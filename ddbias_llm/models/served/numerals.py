@@ -92,8 +92,10 @@ def from_place(steps: Sequence[Step], start: int) -> list[Step]:
 
 
 def _by_text(text: str, steps: Sequence[Step]) -> dict[str, Mapping[str, float]]:
+    """A step without alternatives, such as one that llama.cpp took from a draft model, tells nothing."""
     known: dict[str, Mapping[str, float]] = {}
     for step in steps:
-        known.setdefault(text, step.probabilities)
+        if step.probabilities:
+            known.setdefault(text, step.probabilities)
         text += step.token
     return known

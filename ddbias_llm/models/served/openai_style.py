@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.errors import InputError
 from ddbias_llm.models.prompts.wording import Messages
-from ddbias_llm.models.served.api import Api, Written, expecting, split_url, step_of, steps_of
+from ddbias_llm.models.served.api import Api, Written, expecting, model_card, split_url, step_of, steps_of
 from ddbias_llm.models.served.client import Client, Filtered, Refused, TooLong
 from ddbias_llm.models.served.dialect import LEAST_TOKENS, Dialect
 from ddbias_llm.models.served.model import ServedModel
@@ -69,7 +67,7 @@ class OpenAiStyle(Api):
         if ending.startswith("content_filter"):
             raise Filtered(f"{self._url} withheld a reply.", said=ending)
         if self._truncation.was_cut(prompt, prompt_tokens(answer), self._counted):
-            return written._replace(remark=self._truncation.warning)
+            raise TooLong(self._truncation.message)
         return written
 
     def _counted(self, prompt: str | Messages) -> int:
@@ -101,13 +99,7 @@ class OpenAiStyle(Api):
 
     @cached_property
     def _card(self) -> dict[str, Any]:
-        """The model's entry in the server's list, which not every server has."""
-        name, cards = self._served.model, {}
-        with suppress(Refused, KeyError, TypeError):
-            cards = {card["id"]: card for card in self.client.call(f"{self._base}/models")["data"]}
-        if not name and len(cards) > 1:
-            raise InputError(f"{self._base} lists {len(cards)} models {list(cards)[:8]}; name one as model (--model).")
-        return cards.get(name, {"id": name}) if name else next(iter(cards.values()), {})
+        return model_card(self.client, self._base, self._served.model)
 
     @property
     def _named(self) -> dict[str, str]:

@@ -11,10 +11,11 @@ import numpy as np
 from ddbias_llm.core.learner import Array
 from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row
-from ddbias_llm.data.thinking import spoken
+from ddbias_llm.data.thinking import Thinking
 from ddbias_llm.models.backend import Answers, Job
 from ddbias_llm.models.prompts.fitting import Prompts
-from ddbias_llm.models.prompts.wording import Example, Messages, Wording
+from ddbias_llm.models.prompts.thinking_marks import thinking_of
+from ddbias_llm.models.prompts.wording import Example, Messages, Wording, thinking_in_chat
 from ddbias_llm.models.replying import (
     DEFAULT_REPLY_TOKENS,
     Reading,
@@ -58,8 +59,10 @@ class ServedQuestioner(Prompts):
 
     def __init__(self, server: Connection, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> None:
         self._server, self._api, self._scale, self._replies = server, server.api, scale, replies
-        self._reader, self.prompts = scale.reader(replies.pattern), self
+        self._template = self._api.chat_template if isinstance(self._api, LlamaCpp) else ""
+        self.prompts = self
         super().__init__(wording, self._room(), _CONTROL)
+        self._reader = scale.reader(replies.pattern).with_thinking(self._thinking())
 
     def length(self, examples: Sequence[Example], query: Row) -> int:
         text = self.wording.plain(examples, query)
@@ -97,6 +100,10 @@ class ServedQuestioner(Prompts):
 
     @abstractmethod
     def _read(self, prompt: str | Messages) -> Reading: ...
+
+    def _thinking(self) -> Thinking:
+        """Find how a reply to `_prompt` marks its thinking. A chat's server does not tell."""
+        return Thinking() if self._api.chat else self.wording.plain_thinking(self._template)
 
     def _read_unless_filtered(self, prompt: str | Messages) -> Reading:
         try:
@@ -143,7 +150,8 @@ class Weigher(ServedQuestioner):
         if self._api.chat:
             return [{"role": "system", "content": self._scale.rule}, *self.wording.messages(examples, row, "")[:-1]]
         if self.wording.cue and isinstance(self._api, LlamaCpp):
-            return self.wording.cued(examples, row, partial(self._api.apply_template, enable_thinking=False))
+            apply_template = partial(self._api.apply_template, enable_thinking=False)
+            return self.wording.cued(examples, row, apply_template, thinking_of(self._template))
         return self.wording.plain(examples, row)
 
     def _read(self, prompt: str | Messages) -> Reading:
@@ -153,10 +161,10 @@ class Weigher(ServedQuestioner):
             if reading is None and self._shows_enough(prompt, written):
                 reading = self._within(prompt, written)
             if reading and not (np.isnan(reading.value) and written.cut):
-                return _noting_truncation(reading, written)
-            self._thinks = self._api.chat and not written.text[spoken(written.text)].strip()
+                return reading
+            self._thinks = self._api.chat and not written.text[self._reader.thinking.spoken(written.text)].strip()
         written = self._api.write(prompt, self._whole_reply_tokens(prompt), True)
-        return _noting_truncation(self._next_word(prompt, written) or self._within(prompt, written), written)
+        return self._next_word(prompt, written) or self._within(prompt, written)
 
     def _shows_enough(self, prompt: str | Messages, written: Written) -> bool:
         """The first few tokens of a longer reply are enough only if they are an answer and nothing else."""
@@ -174,7 +182,7 @@ class Weigher(ServedQuestioner):
 
     def _next_word(self, prompt: str | Messages, written: Written) -> Reading | None:
         """As for a local model, the answer is a plain prompt's next word, unless next to no probability goes there."""
-        if not isinstance(prompt, str):
+        if not isinstance(prompt, str) or self._reader.thinking.is_open:
             return None
         value, mass = self._numerals.read(written.steps, partial(self._follow, prompt))
         if (qualified := _QUALIFIED.match(written.text)) and not self._reader.find(qualified[0]):
@@ -186,7 +194,7 @@ class Weigher(ServedQuestioner):
 
     def _within(self, prompt: str | Messages, written: Written) -> Reading:
         """Find the answer in the reply, and weigh the alternatives at its place."""
-        text, continues = written.text or spelled(written.steps), isinstance(prompt, str)
+        text, continues = written.text, isinstance(prompt, str)
         if not (found := find_answer(self._reader, text, written.cut, continues)):
             return no_answer(self._reader, written.cut)
         if not written.has_probabilities:
@@ -195,11 +203,27 @@ class Weigher(ServedQuestioner):
             return Reading(found.value)
         if not (steps := steps_from_answer(written.steps, text, found)):
             return Reading(found.value, remark=OTHER_TOKENS)
+        if isinstance(prompt, str):
+            steps = steps_from_answer(self._with_alternatives(prompt, written.steps, len(steps)), text, found)
+        if not (steps and steps[0].probabilities):
+            return Reading(found.value, remark=NO_PROBABILITIES)
         if self._numerals.value(text[found.start : found.end]) == found.value:
             value, mass = self._numerals.read(steps, None)
             if mass >= LEAST_MASS:
                 return Reading(value, mass)
         return Reading(found.value)
+
+    def _with_alternatives(self, prompt: str, steps: Sequence[Step], from_end: int) -> list[Step]:
+        """Ask again for each token of the answer that came without alternatives. It begins `from_end` steps back.
+
+        With a draft model, llama.cpp is sure to give them only for the first token that it writes.
+        """
+        filled, start = list(steps), len(steps) - from_end
+        for place in range(start, min(start + self._numerals.longest, len(steps))):
+            if not steps[place].probabilities:
+                again = self._api.write(prompt + spelled(steps[:place]), 1, True).steps
+                filled[place] = Step(steps[place].token, again[0].probabilities if again else {})
+        return filled
 
 
 class Listener(ServedQuestioner):
@@ -220,6 +244,11 @@ class Listener(ServedQuestioner):
             return self._api.apply_template(messages)
         return self.wording.plain(examples, row)
 
+    def _thinking(self) -> Thinking:
+        if self.wording.cue and isinstance(self._api, LlamaCpp):
+            return thinking_in_chat(self._template, self._api.apply_template)
+        return super()._thinking()
+
     def _read_unless_filtered(self, prompt: str | Messages) -> Reading:
         key = ascii([describe(self._server.served), self._tokens, self._reader, prompt])
         log = current_log.get()
@@ -228,12 +257,7 @@ class Listener(ServedQuestioner):
     def _read(self, prompt: str | Messages) -> Reading:
         written = self._api.write(prompt, self._tokens, False)
         chats = self._api.chat or (self.wording.cue and isinstance(self._api, LlamaCpp))
-        return _noting_truncation(read_reply(self._reader, written.text, written.cut, continues=not chats), written)
+        return read_reply(self._reader, written.text, written.cut, continues=not chats)
 
 
 QUESTIONERS: dict[str, type[Weigher | Listener]] = {"probabilities": Weigher, "text": Listener}
-
-
-def _noting_truncation(reading: Reading, written: Written) -> Reading:
-    """That the server cut the prompt matters more than any other remark, which it may have caused."""
-    return reading._replace(remark=written.remark or reading.remark)

@@ -13,8 +13,10 @@ class Server(Connection):
     rounding = ROUNDING["half"]
     precision = None
 
-    def __init__(self, served: ServedModel, reply: str, seeks_probabilities: bool = True) -> None:
-        super().__init__(served, QUESTIONERS[reply].weighs, seeks_probabilities)
+    def __init__(
+        self, served: ServedModel, reply: str, seeks_probabilities: bool = True, knows_router: bool = True
+    ) -> None:
+        super().__init__(served, QUESTIONERS[reply].weighs, seeks_probabilities, knows_router)
 
     def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner:
         return QUESTIONERS[replies.kind](self, wording, scale, replies)

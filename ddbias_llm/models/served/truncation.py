@@ -32,11 +32,11 @@ class TruncationCheck:
         """Tell whether the host cut this prompt, of which it `counted` so many tokens. `count` sends another."""
         if counted < LEAST_CONTEXT:
             return False
+        if counted in self._kept:
+            return True
         share = counted / max(1, _pieces(prompt))
         is_low = share < self._least_share
         is_round = counted > self._highest and -counted % ROUND_CONTEXT <= ROUND_WITHIN
-        if (is_low and self._kept) or (is_round and counted in self._kept):
-            return True
         if is_low or is_round:
             if (longer := count(_padded(prompt))) == counted:
                 self._kept.append(counted)
@@ -48,12 +48,12 @@ class TruncationCheck:
         return False
 
     @property
-    def warning(self) -> str:
-        """It is the same for every prompt that was cut, so that it is given once."""
+    def message(self) -> str:
+        """Explain the refusal of a prompt that the host still cuts when its text has been shortened to nothing."""
         return (
-            f"The server read only {self._kept[0]:,} tokens of a longer prompt, so the instruction or the examples "
-            "may be lost and such rows' scores wrong. Raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH or "
-            "num_ctx), or give that length as window (--server-window) to have long texts shortened at their end."
+            f"The server read only {self._kept[-1]:,} tokens of a longer prompt, and dropped the instruction or the "
+            "examples. Raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH or num_ctx), or give that length "
+            "as window (--server-window)."
         )
 
 

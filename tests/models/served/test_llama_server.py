@@ -56,6 +56,13 @@ def test_the_first_pass_is_the_local_one(url, local, api, prompt):
     np.testing.assert_allclose(served["numeric_mass"], expected["numeric_mass"], atol=0.03)
 
 
+def test_a_draft_model_leaves_the_first_pass_as_it_is(weights, url):
+    drafting = "--model-draft", str(weights), "--spec-type", "draft-simple", "--spec-draft-n-max", "2"
+    with serving(weights, "--threads", "1", "--ctx-size", "512", *drafting) as server:
+        drafted = DDbiasPipeline(ServedModel(server.url), **TEMPLATE).predict(TEXTS)
+    np.testing.assert_allclose(drafted, DDbiasPipeline(ServedModel(url), **TEMPLATE).predict(TEXTS), atol=0.03)
+
+
 def test_a_chat_model_follows_examples_that_all_agree(url):
     pipe = DDbiasPipeline(ServedModel(f"{url}/v1/chat/completions"), instruction="Rate this.", scale=(1, 5))
     pipe.set_params(first_pass="context", second_pass="prompt", neighbours="all")

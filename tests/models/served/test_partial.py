@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from ddbias_llm import DDbiasPipeline, ServedModel
+from ddbias_llm import DDbiasPipeline, InputError, ServedModel
 from ddbias_llm.models.served.embedder import ServedEmbedder
 from ddbias_llm.models.served.server import Server
 from ddbias_llm.steps.methods import Format2
@@ -94,6 +94,24 @@ def test_probabilities_are_used_though_their_tokens_differ_from_the_text(host, t
     assert (row["first_pass"], row["numeric_mass"]) == pytest.approx((3.5, 1))
 
 
+@KINDS
+@pytest.mark.parametrize("content", ["", None])
+def test_thinking_that_a_host_split_off_is_not_read_from_its_tokens(host, kind, content):
+    steps = with_tokens("", ["Overall", " score", ": ", "2", ".", " Wait"])[1]["choices"][0]["logprobs"]
+    host.answers = lambda request: request.text and choice(content, logprobs=steps, finish_reason="length")
+    row, warnings = read(host, reply=kind)
+    assert np.isnan(row["first_pass"]) and "max_reply_tokens" in warnings
+
+
+def test_a_chat_that_gives_no_alternatives_at_the_answer_says_so(host):
+    status, answer = with_tokens("Score: 10", ["Score", ": ", "1", "0"])
+    for step in answer["choices"][0]["logprobs"]["content"][1:]:
+        step["top_logprobs"] = []
+    host.answers = lambda request: request.text and (status, answer)
+    row, warnings = read(host, scale=(1, 10))
+    assert row["first_pass"] == 10 and "no log-probabilities" in warnings
+
+
 def test_the_end_of_a_turn_competes_with_a_further_digit(host):
     host.answers = lambda request: request.text and with_tokens("1", ["1", {"<|im_end|>": 0.6, "0": 0.4}])
     assert read(host, scale=(1, 10))[0]["first_pass"] == pytest.approx(0.6 * 1 + 0.4 * 10)
@@ -141,26 +159,34 @@ def counting(host, count):
 @KINDS
 @pytest.mark.parametrize("api", ["chat", "completions"])
 @pytest.mark.parametrize(("limit", "words"), [(2048, 2060), (2047, 2060), (1000, 1500)])
-def test_a_host_that_keeps_only_a_prompts_end_is_named(host, api, kind, limit, words):
+def test_a_text_is_shortened_for_a_host_that_would_keep_only_a_prompts_end(host, api, kind, limit, words):
     counting(host, lambda turns: min(sum(turns), limit))
+    counted = host.answers
+
+    def answers(request):
+        """Without the instruction, it answers 5."""
+        if answer := counted(request):
+            return answer if answer[1]["usage"]["prompt_tokens"] < limit else (200, answer[1] | choice("5")[1])
+
+    host.answers = answers
     texts = [f"{n} " + "word " * words for n in range(5)]
-    _, warnings = read(host, api, texts, reply=kind, served={"concurrency": 1})
-    assert warnings.count(f"read only {limit:,} tokens") == 1 and "OLLAMA_CONTEXT_LENGTH" in warnings
-    assert len(host.asked("word")) == len(texts) + 1
+    values, warnings = warned(host.pipeline(api, {"concurrency": 1}, reply=kind).predict, texts)
+    assert list(values) == [2] * 5 and "5 rows were too long" in warnings
 
 
-def test_so_is_one_that_drops_the_first_turns(host):
+def test_a_host_that_drops_the_examples_is_refused(host):
     counting(host, lambda turns: sum(turns) if sum(turns) < 300 else turns[0] + sum(turns[-5:]))
     pipe = host.pipeline(first_pass="context", second_pass="solve")
     texts = [f"{n} " + "word " * 50 for n in range(8)]
-    assert "--server-window" in warned(lambda: pipe.fit(texts, [1, 2, 3, 4] * 2).predict(["word"]))[1]
+    with pytest.raises(InputError, match=r"read only \d+ tokens.*--server-window"):
+        warned(pipe.fit, texts, [1, 2, 3, 4] * 2)
 
 
 @pytest.mark.parametrize("count", [sum, lambda turns: sum(turns) // 2, lambda turns: 0], ids=["true", "low", "none"])
 def test_a_host_that_reads_it_all_is_not_blamed(host, count):
     counting(host, count)
     texts = ["word " * words for words in range(470, 520)]  # some come to just 512 tokens
-    assert "read only" not in read(host, texts=texts, served={"concurrency": 1})[1]
+    assert "too long" not in read(host, texts=texts, served={"concurrency": 1})[1]
     assert len(host.asked("word")) <= len(texts) + 5
 
 
@@ -181,7 +207,7 @@ def test_a_refusal_of_the_longer_prompt_costs_no_row(host):
     counted = host.answers
     host.answers = lambda request: error(400, "Too long") if "Note." in request.text else counted(request)
     row, warnings = read(host)
-    assert row["first_pass"] == 2 and "read only" not in warnings and host.asked("Note.")
+    assert row["first_pass"] == 2 and "too long" not in warnings and host.asked("Note.")
 
 
 def test_an_older_fit_whose_answers_are_now_read_otherwise_opens_with_a_warning(host, monkeypatch, tmp_path):
