@@ -34,7 +34,7 @@ class LocalWriter:
         self._local = local
         self._reader = scale.reader(replies.pattern).with_thinking(wording.thinking(local.tokenizer))
         self._tokens = replies.tokens_within(local.window)
-        self.prompts = TokenPrompts(local.tokenizer, wording, local.window - self._tokens)
+        self.prompts = TokenPrompts(local.tokenizer, wording, local.window - self._tokens, local.bos_before_chats)
         ends = [*np.ravel(local.model.generation_config.eos_token_id), local.tokenizer.eos_token_id]
         self._ends = sorted({int(token) for token in ends if token is not None})
 
