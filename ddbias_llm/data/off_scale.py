@@ -18,8 +18,12 @@ def is_no_score(numbers: Array, low: float, high: float) -> Flags:
     >>> is_no_score(np.array([0, 0.9, 1, 5.2, 6, 7.5]), 1, 5).tolist()
     [True, False, False, False, True, True]
     """
-    beyond = np.fmax(low - numbers, numbers - high) / (high - low)
-    return (beyond >= MOST_BEYOND) | ((beyond > ROUNDING) & (numbers % 1 == 0))
+    is_code = (_beyond(numbers, low, high) > ROUNDING) & (numbers % 1 == 0)
+    return is_code | is_far_off(numbers, low, high)
+
+
+def is_far_off(numbers: Array, low: float, high: float) -> Flags:
+    return _beyond(numbers, low, high) >= MOST_BEYOND
 
 
 def is_mostly_off(scores: Array, low: float, high: float) -> bool:
@@ -45,3 +49,8 @@ def off_scale_warning(low: float, high: float) -> str:
         "the labels, the judge's error and the gain from correcting it mean nothing. Give the scores' own range as "
         "scale (--scale), and the labels' as label_range (--label-range)."
     )
+
+
+def _beyond(numbers: Array, low: float, high: float) -> Array:
+    """Return how far each number lies outside the scale, as a share of its span."""
+    return np.fmax(low - numbers, numbers - high) / (high - low)

@@ -10,7 +10,7 @@ import pandas as pd
 from ddbias_llm.core.folds import cross_fit
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.data.examples import Examples
-from ddbias_llm.data.off_scale import is_mostly_off, is_no_score, is_off_scale, off_scale_warning
+from ddbias_llm.data.off_scale import is_far_off, is_mostly_off, is_no_score, is_off_scale, off_scale_warning
 from ddbias_llm.data.rows import Rows, name_rows
 from ddbias_llm.data.stand_ins import STAND_IN, Conversion, stand_in_scores
 from ddbias_llm.errors import InputError, warn
@@ -81,6 +81,7 @@ class GivenScores(Scorer):
     prompt: ResolvedPrompt
     seen: Array  # in the labels' units
     stand_ins: Sequence[Conversion] = ()
+    may_be_guessed: bool = False  # of the scale of a fit in format 3 or earlier, which does not record that
 
     def score(self, rows: Rows) -> Output:
         """Return the first judge's scores. Where one is missing the further judges stand in, and a note says so."""
@@ -120,7 +121,10 @@ class GivenScores(Scorer):
         scores, scale = given.to_numpy(), self.prompt.scale
         if is_off_scale(scores, scale.low, scale.high):
             warn(off_scale_warning(scale.low, scale.high))
-        if (lost := is_no_score(scores, *self._ends)).any():
+        lost = is_no_score(scores, *self._ends)
+        if self.may_be_guessed:
+            lost &= (scores <= 0) | is_far_off(scores, *self._ends)
+        if lost.any():
             warn(
                 f"The score in {name_rows(given.index[lost])} is off the scale of {scale.low:g} to {scale.high:g}, "
                 f"as {scores[lost][0]:g} is, and counts as missing."
