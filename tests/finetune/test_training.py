@@ -17,6 +17,8 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.finetune import training
 from ddbias_llm.finetune.data import training_set
 from ddbias_llm.finetune.options import TrainingOptions
+from ddbias_llm.models.local.encoding import Encoder
+from ddbias_llm.models.local.loading import FINGERPRINT
 from ddbias_llm.models.prompts.settings import RECORD, PromptSettings
 from recipes import finetune_llama
 from tests import tiny
@@ -64,6 +66,43 @@ def test_the_folder_alone_gives_the_trained_reading(tmp_path, architecture, sett
 def test_a_state_space_model_trains(tmp_path):
     train(tiny.save(tmp_path / "base", "mamba"), tmp_path / "out", ROWS.select(range(4)), epochs=2, batch_size=4)
     assert all(weight.any() for weight in load_file(tmp_path / "out/adapter_model.safetensors").values())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "own"),
+    [
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 32}),
+        (
+            "falcon_h1",
+            {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_ssm": 64, "mamba_d_state": 4, "mamba_chunk_size": 8},
+        ),
+    ],
+)
+def test_routers_and_mixers_get_no_adapter(tmp_path, monkeypatch, architecture, own):
+    monkeypatch.setitem(tiny.ARCHITECTURES, architecture, tiny.ARCHITECTURES["llama"] | own)
+    base = tiny.save(tmp_path / "base", architecture)
+    train(base, tmp_path / "out", ROWS.select(range(2)), epochs=2, batch_size=2)
+    assert all(weight.any() for weight in load_file(tmp_path / "out/adapter_model.safetensors").values())
+    assert len({path.stat().st_mode for path in (tmp_path / "out").glob("adapter_*")}) == 1
+
+
+@allowing("low mass")
+@pytest.mark.parametrize("began_in_format_1", [False, True])
+def test_a_chat_is_read_with_the_tokens_that_it_was_trained_on(tmp_path, monkeypatch, began_in_format_1):
+    base, out = tiny.save(tmp_path / "base"), tmp_path / "out"
+    tiny.tokenizer(bos=True, chat=tiny.CHAT.removeprefix("{{ bos_token }}")).save_pretrained(base)
+    arguments = base, out, ROWS.select(range(2)), PromptSettings(instruction="Rate.", scale=(1, 5))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("peft.PeftModel.save_pretrained", lambda *_: 1 / 0)
+        train(*arguments, epochs=2, batch_size=2, save_every=1)
+    if began_in_format_1:
+        (out / FINGERPRINT).write_text((out / FINGERPRINT).read_text().split()[0])
+    encoders, start = [], Encoder.__init__
+    monkeypatch.setattr(Encoder, "__init__", lambda self, *given: encoders.append(self) or start(self, *given))
+    train(*arguments, epochs=2, batch_size=2, save_every=1)
+    DDbiasPipeline(out).predict(["Fine."])
+    openings = [one.fitted([], ("Fine.",))[0][0] for one in encoders if one.wording.cue]
+    assert [token == tiny.tokenizer().bos_token_id for token in openings] == [began_in_format_1] * 2
 
 
 def test_accumulation_checkpointing_and_mixed_precision(model_folder, tmp_path):

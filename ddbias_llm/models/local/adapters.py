@@ -59,6 +59,8 @@ def runnable(model: Any) -> Any:
                 "A learned prompt or an activated LoRA acts only through PEFT's PeftModelForCausalLM, and would have "
                 f"no effect in this {type(model).__name__}. Pass the whole PeftModel, with task_type='CAUSAL_LM'."
             )
+        if getattr(config, "layer_replication", None):
+            _check_layer_types(model.config.get_text_config())
     return unwrapped(model) if is_tokenwise(model) else model
 
 
@@ -78,6 +80,15 @@ def virtual_tokens(model: Any) -> int:
 
 def adapted_layers(model: Any) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+
+
+def _check_layer_types(config: Any) -> None:
+    if 0 < len(getattr(config, "layer_types", None) or ()) < config.num_hidden_layers:
+        raise InputError(
+            f"PEFT cannot run layer_replication on {config.model_type}: it gives the model {config.num_hidden_layers} "
+            f"layers, and leaves {len(config.layer_types)} in config.layer_types. Load the adapter with PEFT, extend "
+            "that list, and pass the loaded model."
+        )
 
 
 def _configs(model: Any) -> list[Any]:

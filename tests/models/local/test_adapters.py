@@ -267,6 +267,15 @@ def test_what_cannot_be_right_is_refused(tmp_path, adapter, task_type, options, 
             load_model(source, **options)
 
 
+def test_replicated_layers_need_their_types(tmp_path):
+    model = trained(tmp_path, lora(**REPLICATED), {"architecture": "qwen2"})
+    for source in (model, tmp_path / "adapter"):
+        with pytest.raises(InputError, match="layer_types"):
+            load_model(source)
+    model.config.layer_types.append("full_attention")
+    np.testing.assert_allclose(found(load_model(model)), expected(model), atol=1e-4)
+
+
 def test_an_activated_lora_without_its_wrapper_is_refused(tmp_path):
     with pytest.raises(InputError, match="Pass the whole PeftModel"):
         load_model(trained(tmp_path, *CASES["activated"]).get_base_model())
