@@ -382,6 +382,12 @@ def test_an_amount_with_a_unit_or_in_groups_is_refused(predict, spelled):
     assert f"row 2: price is {prices[0]!r}" in run.err and "without a unit or a thousands separator" in run.err
 
 
+def test_a_few_words_do_not_turn_numbers_into_categories(tmp_path):
+    pd.DataFrame({"price": [*range(12), "#DIV/0!", "about 5", "?"]}).to_csv(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match="row 14: price is '#DIV/0!'"):
+        read_table(tmp_path / "a.csv", ["price"]).values(["price"])
+
+
 def test_sizes_that_recur_and_versions_are_categories(tmp_path):
     columns = {"size": ["8 oz", "12 oz"] * 10, "version": [f"1.{minor}.2 rc" for minor in range(20)]}
     pd.DataFrame(columns).to_csv(tmp_path / "a.csv")

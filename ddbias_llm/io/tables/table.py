@@ -7,6 +7,7 @@ from itertools import islice
 from operator import length_hint
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -139,13 +140,11 @@ class Table:
             numeric = len(written) and written.str.fullmatch(_NUMBER).mean() > 0.9
             coded = written.str.fullmatch(r"0\d+").any()
             columns[name] = self.numbers(name) if numeric and not coded else cells
-            # A few amounts that recur, such as 8 oz and 12 oz, serve as categories. Many would lose their order.
-            are_many = written.nunique() > min(MAX_AMOUNTS_AS_CATEGORIES, len(written) / 2)
-            if are_many and not numeric and not coded and all(map(_AMOUNT.fullmatch, written)):
+            if not numeric and not coded and _are_amounts(written):
                 row = written.str.fullmatch(_NUMBER).idxmin()
                 raise InputError(
-                    f"{self.path}, row {row}: {name} is {written[row]!r}. If it is an amount, {_BARE}; if it is a "
-                    "category, begin it with a letter."
+                    f"{self.path}, row {row}: {name} is {written[row]!r}, which is not a plain number. If it is an "
+                    f"amount, {_BARE}; if the column holds categories, begin each with a letter."
                 )
         return pd.DataFrame(columns)
 
@@ -201,6 +200,12 @@ class TableFile:
                 part, characters, given = [], 0, given + len(part)
         if part or not given:
             yield self.table(part)
+
+
+def _are_amounts(cells: pd.Series) -> bool:
+    """Say whether most cells are amounts, and too many different ones to serve as categories, as 8 oz and 12 oz do."""
+    amounts = [cell for cell in cells if _AMOUNT.fullmatch(normalize("NFKC", cell))]
+    return len(amounts) > len(cells) / 2 and len(set(amounts)) > min(MAX_AMOUNTS_AS_CATEGORIES, len(cells) / 2)
 
 
 def _as_reply(cell: Any) -> Any:
