@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.comparison import Evidence, compare
 from ddbias_llm.auditing.findings import Finding
@@ -25,8 +23,9 @@ class Comparison:
         "pass" if the `candidate` is at most the `margin` worse than the `baseline`. "fail" if it is worse, and not
         shown to be within the margin. Otherwise "undecided". Then the same in words, and what to bear in mind.
     difference, lower, upper
-        The candidate less the baseline. The interval holds even if you look again after every ten labels. Until each
-        system has three labels, the difference is the `judge_difference`, and the interval holds all that is possible.
+        The candidate less the baseline. The interval holds even if you look again after every ten labels. It holds all
+        that is possible for missing answers, and for those that fewer than three labels stand for. While those are
+        most of a system's, the difference is the `judge_difference`.
     differing, labelled
         How many answers only one of the two gave, and how many of those have labels.
     labels_needed, can_be_settled
@@ -62,11 +61,19 @@ class Comparison:
         self.sentence = say(self._result.headline, self._wording)
         self.notes = [say(note, self._wording) for note in (*self._result.notes, *notes)]
 
+    @property
+    def queue(self) -> Queue:
+        """All rows that are left to label, in their order. However many are taken, they cover both systems."""
+        return self._result.queue
+
+    @property
+    def pools(self) -> list[Indices]:
+        """What the `queue` is drawn from: for each system, a row of every differing answer, labelled or not."""
+        return self._result.pools
+
     def to_label(self, k: int = 30) -> Indices:
-        """Return the positions of `k` rows to label next: random differing answers, of the less certain system."""
-        trial = self._result.trial
-        rows = trial.contrast.positions[trial.queue]
-        return Queue(rows, np.zeros(len(rows)), trial.seed).draw(k)
+        """Return the positions of `k` rows to label next, which are random differing answers of both systems."""
+        return self.queue.draw(k)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes in JSON's types."""

@@ -56,17 +56,19 @@ def assess_raters(
     """Check the raters, and estimate the offsets without the suspects' ratings.
 
     A tie-breaker has no offset: that rater sees only contested rows, which do not show how they would rate the rest.
-    Nor has an occasional rater, whose few labels would otherwise move all the others'.
+    An occasional rater has one, but is no part of the average rater, since a few labels would then move all the others.
     """
     checks = check_raters(ratings, scores, strata)
     trusted = np.where(checks.is_suspect, np.nan, ratings) if checks.suspects else ratings
     counts = np.isfinite(trusted).sum(0)
     is_occasional = counts < min(OCCASIONAL_LABELS, OCCASIONAL_SHARE * counts.max(initial=0))
     low, high = label_range
-    return checks, estimate_offsets(trusted, systems, high - low, has_offset=~checks.breaks_ties & ~is_occasional)
+    return checks, estimate_offsets(trusted, systems, high - low, ~checks.breaks_ties, is_occasional)
 
 
-def estimate_offsets(ratings: Array, systems: Indices, label_span: float, has_offset: Flags) -> RaterOffsets:
+def estimate_offsets(
+    ratings: Array, systems: Indices, label_span: float, has_offset: Flags, is_occasional: Flags | bool = False
+) -> RaterOffsets:
     """Estimate the raters' offsets, and take them out of the labels.
 
     Parameters
@@ -78,7 +80,9 @@ def estimate_offsets(ratings: Array, systems: Indices, label_span: float, has_of
     label_span
         The width of the labels' range.
     has_offset
-        Which raters make up the average rater. The others' ratings count as they are.
+        Which raters have an offset. The others' ratings count as they are.
+    is_occasional
+        Which raters are left out of the average rater, from whom the offsets are measured.
     """
     labelled = np.flatnonzero(np.isfinite(ratings).any(1))
     given = ratings[labelled]
@@ -90,9 +94,13 @@ def estimate_offsets(ratings: Array, systems: Indices, label_span: float, has_of
     if has_offset.sum() < 2:
         return RaterOffsets(labels, np.zeros((len(ratings), 0)), means, deviations, np.zeros(system_count))
 
-    # A row's label holds this share of each offset. They sum to zero, so a share that all have is as good as none.
+    is_regular = np.logical_not(is_occasional) & has_offset
+    in_average = (is_regular if is_regular.any() else has_offset)[has_offset]
+    average = in_average / in_average.sum()
+
+    # A row's label holds this share of each offset, beyond what the average rater's label would hold.
     shares = np.isfinite(given[:, has_offset]) / np.isfinite(given).sum(1, keepdims=True)
-    shares -= shares.mean(1, keepdims=True)
+    shares -= shares.sum(1, keepdims=True) * average
     shares[np.abs(shares) < ROUNDING] = 0
     design = _system_design(systems[labelled], system_count)
 
@@ -108,8 +116,9 @@ def estimate_offsets(ratings: Array, systems: Indices, label_span: float, has_of
     loadings = np.zeros((len(ratings), factors.shape[1]))
     loadings[labelled] = factors
 
-    means[has_offset], root = both.posterior(spreads, spread_weights)
-    deviations[has_offset] = np.linalg.norm(root, axis=1)
+    offsets, root = both.posterior(spreads, spread_weights)
+    means[has_offset] = offsets - average @ offsets
+    deviations[has_offset] = np.linalg.norm(root - average @ root, axis=1)
     return RaterOffsets(labels, loadings, means, deviations, _system_doubts(shares @ root, design))
 
 
@@ -166,7 +175,7 @@ class _Evidence(NamedTuple):
         within_spreads = np.diag(np.sqrt(weights @ variances))
         between_spreads = (means_by_spread - mean).T * np.sqrt(weights)
         root = axes @ np.hstack([within_spreads, between_spreads])
-        return axes @ mean, root - root.mean(0)
+        return axes @ mean, root
 
     def _along_axes(self, spreads: Array) -> tuple[Array, Array, Array]:
         """Return the precision's axes, the pull along each, and the posterior's variances [spreads, axes]."""

@@ -84,8 +84,9 @@ def test_an_occasional_rater_does_not_move_the_other_labels():
     ratings, scores, _ = panel(0, (0, 1))
     ratings[2:, 1] = np.nan
     _, found = assess(ratings, scores)
-    np.testing.assert_array_equal(found.labels, np.nanmean(ratings, axis=1))
-    assert not found.loadings.size
+    np.testing.assert_array_equal(found.labels[2:], ratings[2:, 0])
+    assert found.loadings[:2].any() and not found.loadings[2:].any()
+    assert found.means[0] == 0 and abs(found.means[1] - 1) < 2 * found.deviations[1] < 1.5
 
 
 @pytest.mark.parametrize("per_row", [3, 2, 1])

@@ -1,6 +1,6 @@
 """Whether a candidate may replace a baseline. `core/comparison/` has the statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
@@ -10,12 +10,14 @@ import numpy as np
 from ddbias_llm.auditing.analyses.base import Result, Settings
 from ddbias_llm.auditing.analyses.means import judged_rows
 from ddbias_llm.auditing.findings import Finding
+from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
 from ddbias_llm.auditing.layouts import Layout
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.comparison import Contrast, Trial
+from ddbias_llm.core.comparison.contrast import BASELINE, CANDIDATE, FIRST_OTHER
 from ddbias_llm.core.comparison.record import Record, judges_record
 from ddbias_llm.core.leaderboard import JudgedRows
-from ddbias_llm.core.learner import Indices
+from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.core.sampling import Pool
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
@@ -34,6 +36,7 @@ class Evidence:
     layout: Layout
     label_range: tuple[float, float]
     pools: Sequence[Pool]  # from which the labels were drawn
+    has_questions: bool = True  # whether the sheet says which question each row answers
 
     @classmethod
     def of(cls, rows: ScoredRows) -> Self:
@@ -59,7 +62,8 @@ class Evidence:
 
 @dataclass(frozen=True, kw_only=True)
 class Compared(Result):
-    trial: Trial
+    queue: Queue  # of the rows to label
+    pools: list[Indices]  # of each system, with a row for each answer that differs
 
 
 def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: Any, margin: float | None) -> Compared:
@@ -74,9 +78,11 @@ def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: An
 
     contrast, record = _contrast(evidence, *codes)
     error_rate, over_questions = settings.tails[0], settings.allows_for_other_questions
-    trial = Trial(contrast, margin / unit, error_rate, over_questions, settings.seed, record.miss if record else None)
+    trial = Trial(contrast, margin / unit, error_rate, over_questions, record.miss if record else None)
     differs = contrast.weights != 0
     lower, upper = trial.interval
+    # Another seed for each draw keeps it unrelated to the draw before.
+    queue = _queue(trial, settings.seed + sum(len(pool.drawn) + len(pool.skipped) for pool in evidence.pools))
     attributes = {
         "decision": trial.decision,
         "baseline": evidence.system_names[codes[0]],
@@ -88,24 +94,60 @@ def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: An
         "judge_difference": unit * contrast.judge_difference,
         "differing": int(differs.sum()),
         "labelled": int((differs & contrast.is_labelled).sum()),
-        "labels_needed": len(trial.queue) if trial.labels_needed is None else trial.labels_needed,
+        "labels_needed": len(queue.rows) if trial.labels_needed is None else trial.labels_needed,
         "can_be_settled": trial.labels_needed is not None,
     }
     earlier = record and record._replace(miss=unit * record.miss)
-    facts = {"has_estimate": trial.has_enough_labels, "on_these_rows": not over_questions, "record": earlier}
+    facts = {
+        "has_estimate": trial.has_enough_labels,
+        "on_these_rows": not over_questions,
+        "record": earlier,
+        "missing": contrast.missing,
+        "is_paired": contrast.is_paired,
+        "waits_for_missing_answers": trial.waits_for_missing_answers,
+    }
     headline = Finding.of("comparison", **attributes, **facts)
-    return Compared(attributes=attributes, headline=headline, notes=_notes(contrast), trial=trial)
+    pools = [contrast.positions[contrast.sides == side] for side in (BASELINE, CANDIDATE) if side in contrast.sides]
+    return Compared(
+        attributes=attributes, headline=headline, notes=list(_notes(trial, evidence)), queue=queue, pools=pools
+    )
 
 
 def _contrast(evidence: Evidence, baseline: int, candidate: int) -> tuple[Contrast, Record | None]:
     if evidence.layout.systems_have_scores:
-        return Contrast.of_answers(evidence.rows, baseline, candidate), judges_record(evidence.rows, candidate)
+        contrast = Contrast.of_answers(evidence.rows, evidence.pools, baseline, candidate, evidence.has_questions)
+        return contrast, judges_record(evidence.rows, candidate)
     if not (np.sort(evidence.systems) == sorted([baseline, candidate])).all(1).any():
         raise InputError("No pair has both the baseline and the candidate; their ratings are in the audit's means.")
-    return Contrast.of_matches(evidence.rows, evidence.systems[:, 1], baseline, candidate), None
+    return Contrast.of_matches(evidence.rows, evidence.pools, evidence.systems[:, 1], baseline, candidate), None
 
 
-def _notes(contrast: Contrast) -> list[Finding]:
-    if not contrast.left_out:
-        return []
-    return [Finding.of("questions left out", count=contrast.left_out)]
+def _queue(trial: Trial, seed: int) -> Queue:
+    """Queue each system's differing answers at random, the unlabelled ones first, with the two systems in step."""
+    contrast = trial.contrast
+    unlabelled = contrast.total_by_side(~contrast.is_labelled).astype(int)
+
+    def need(strata: Indices, further_labels: Indices) -> Array:
+        is_again, sides = np.divmod(strata, FIRST_OTHER)
+        turns = further_labels + is_again * unlabelled[sides]
+        return np.where(turns < trial.labels_left[sides], trial.need(sides, turns), 0)
+
+    strata = contrast.sides + FIRST_OTHER * contrast.is_labelled
+    queue = make_queue(strata[:, None], contrast.weights != 0, need, seed)
+    count = queue.count_above(0)
+    return Queue(contrast.positions[queue.rows[:count]], queue.needs[:count], seed)
+
+
+def _notes(trial: Trial, evidence: Evidence) -> Iterator[Finding]:
+    contrast = trial.contrast
+    sampling, is_undecided = contrast.sampling, trial.decision == "undecided"
+    if not contrast.is_paired and evidence.has_questions:
+        yield Finding.of("unpaired comparison")
+    if (sampling.is_assumed & ~contrast.is_labelled).any():
+        yield Finding.of("labels taken as drawn", is_banded=bool(sampling.is_banded.any()))
+    if contrast.is_skipped.any():
+        yield Finding.of("answers skipped", count=int(contrast.is_skipped.sum()))
+    if is_undecided and contrast.is_unknown.any() and contrast.total_by_side(contrast.is_labelled).any():
+        yield Finding.of("answers beyond the labels", count=int(contrast.is_unknown.sum()))
+    if contrast.is_labelled.all() and trial.labels_left.any():
+        yield Finding.of("raters keep it undecided")

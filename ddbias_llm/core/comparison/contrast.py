@@ -3,19 +3,26 @@
 An answer that both systems gave has no weight, so only the answers in which they differ need labels.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from ddbias_llm.core.comparison.pairing import Missing, Pairing
 from ddbias_llm.core.leaderboard.answers import Answers, JudgedRows, indicators
 from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.core.sampling import Pool, Sampling
 
-CANDIDATE, BASELINE = 0, 1  # the strata of the answers that only one of them gave
-FIRST_OTHER = 2  # The strata from here on hold labels that were drawn for something else.
-LEAST_SHARED = 0.5  # Where less of the smaller system's questions are shared, all questions are used, unpaired.
+CANDIDATE, BASELINE = 0, 1  # the sides of the answers that only one of them gave
+FIRST_OTHER = 2  # The sides from here on hold the answers that have no weight, by their authors.
+LEAST_LABELS = 3  # that were drawn in a stratum, before they stand for its other answers
+# The chance that random labels in a sheet's own column are taken to be picked by the score. It is high, since that
+# mistake only costs labels, while the opposite one can pass a worse candidate.
+FALSE_BANDING = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +31,8 @@ class Contrast:
 
     weights: Array
     constant: float  # that is added to the weighted sum
-    # A stratum's labels are a random draw of its answers. A label from elsewhere is known, but stands for no others.
-    strata: Indices
+    sides: Indices
+    sampling: Sampling  # whose strata divide the sides
     labels: Array
     scores: Array  # [answers, judges], with the audited judge first
     lengths: Array
@@ -33,38 +40,32 @@ class Contrast:
     questions: Indices
     positions: Indices  # of one row that gives the answer
     question_weights: Array  # [questions], of those in which the two are compared, also where they agree
-    is_paired: bool  # whether both are compared on the same questions
-    left_out: int  # questions that only one of them answered
+    is_paired: bool = True  # whether both are compared on the same questions
+    missing: Missing = field(default_factory=Missing)  # The weights are those of the rest.
 
     @classmethod
-    def of_answers(cls, rows: JudgedRows, baseline: int, candidate: int) -> Self:
-        """Make the candidate's mean label less the baseline's."""
-        is_baseline, is_candidate = rows.systems == baseline, rows.systems == candidate
-        asked = np.unique(rows.questions[is_baseline]), np.unique(rows.questions[is_candidate])
-        shared = np.intersect1d(*asked)
-        is_paired = len(shared) >= LEAST_SHARED * min(map(len, asked))
-        is_used = np.isin(rows.questions, shared) | (not is_paired)
-        of_candidate = _mean_weights(is_candidate & is_used, rows.questions, is_paired)
-        of_baseline = _mean_weights(is_baseline & is_used, rows.questions, is_paired)
-
+    def of_answers(
+        cls, rows: JudgedRows, pools: Sequence[Pool], baseline: int, candidate: int, has_questions: bool = True
+    ) -> Self:
+        """Make the candidate's mean label less the baseline's. `has_questions` says whether the sheet names those."""
         answers = Answers.of(rows)
-        weights = answers.copies.T @ (of_candidate - of_baseline)
+        pairing = Pairing.of(rows, answers.labels[rows.answers], baseline, candidate, has_questions)
+        weights = answers.copies.T @ (pairing.of_candidate - pairing.of_baseline)
         weights[np.isclose(weights, 0, atol=1e-14)] = 0
-        is_own_label = ~np.isnan(rows.labels) & (is_baseline | is_candidate)
-        strata = np.where(weights > 0, CANDIDATE, BASELINE)
-        is_other = (weights == 0) | (answers.is_labelled & (answers.copies.T @ is_own_label == 0))
-        authors = pd.Series(rows.systems).groupby(rows.answers).first().to_numpy()
-        strata[is_other] = FIRST_OTHER + authors[is_other]
 
         # The row that stands for an answer is one of the two systems', if they gave it.
-        own_first = np.argsort(~(is_baseline | is_candidate), kind="stable")
+        own_first = np.argsort(~np.isin(rows.systems, [baseline, candidate]), kind="stable")
         positions = own_first[np.unique(rows.answers[own_first], return_index=True)[1]]
-        question_weights = np.bincount(rows.questions, of_candidate + of_baseline) / 2
-        left_out = len(np.union1d(*asked)) - len(shared) if is_paired else 0
-        return cls._of(answers, weights, 0.0, strata, positions, question_weights, is_paired, left_out)
+        sides = np.select([weights > 0, weights < 0], [CANDIDATE, BASELINE], FIRST_OTHER + rows.systems[positions])
+        question_weights = np.bincount(rows.questions, pairing.of_candidate + pairing.of_baseline) / 2
+        pools = list(_each_system_apart(pools, rows.systems))
+        contrast = cls._of(answers, pools, weights, 0.0, sides, positions, question_weights)
+        return replace(contrast, is_paired=pairing.is_paired, missing=pairing.missing)
 
     @classmethod
-    def of_matches(cls, rows: JudgedRows, opponents: Indices, baseline: int, candidate: int) -> Self:
+    def of_matches(
+        cls, rows: JudgedRows, pools: Sequence[Pool], opponents: Indices, baseline: int, candidate: int
+    ) -> Self:
         """Make the candidate's win rate in its matches with the baseline, less the baseline's.
 
         A row's `systems` is its first side and `opponents` its second, which a high label favours.
@@ -72,7 +73,8 @@ class Contrast:
         is_turned = (rows.systems == candidate) & (opponents == baseline)
         is_match = is_turned | ((rows.systems == baseline) & (opponents == candidate))
         sign = np.where(is_turned, -1, 1)
-        middles = np.nan_to_num(pd.DataFrame(rows.other_scores).agg(["min", "max"]).mean().to_numpy())
+        others = pd.DataFrame(rows.other_scores)
+        middles = np.nan_to_num(((others.min() + others.max()) / 2).to_numpy(float))
         oriented = replace(
             rows,
             labels=0.5 + sign * (rows.labels - 0.5),
@@ -83,38 +85,53 @@ class Contrast:
             answers=np.arange(len(sign)),
         )
         shares = is_match / is_match.sum()
-        strata = np.where(is_match, CANDIDATE, FIRST_OTHER)
+        sides = np.where(is_match, CANDIDATE, FIRST_OTHER)
         question_weights = np.bincount(rows.questions, shares).astype(float)
-        return cls._of(Answers.of(oriented), 2 * shares, -1.0, strata, oriented.answers, question_weights, True, 0)
+        return cls._of(Answers.of(oriented), pools, 2 * shares, -1.0, sides, oriented.answers, question_weights)
 
     @classmethod
     def _of(
         cls,
         answers: Answers,
+        pools: Sequence[Pool],
         weights: Array,
         constant: float,
-        strata: Indices,
+        sides: Indices,
         positions: Indices,
         question_weights: Array,
-        is_paired: bool,
-        left_out: int,
     ) -> Self:
-        rows = answers.rows
-        kept = (weights != 0) | answers.is_labelled
+        rows, labels = answers.rows, answers.labels
+        kept = (weights != 0) | ~np.isnan(labels)
+        scores = answers.mean_of(np.column_stack([rows.scores, rows.other_scores]))[kept]
+        places = np.where(weights != 0, np.cumsum(kept) - 1, -1)[rows.answers]
+        sampling = Sampling.of(list(_of_answers(pools, places, ~np.isnan(rows.labels))), sides[kept])
         return cls(
             weights=weights[kept],
             constant=constant,
-            strata=strata[kept],
-            labels=answers.labels[kept],
-            scores=answers.mean_of(np.column_stack([rows.scores, rows.other_scores]))[kept],
+            sides=sides[kept],
+            sampling=sampling.banded(scores[:, 0], FALSE_BANDING, answers.questions[kept]),
+            labels=labels[kept],
+            scores=scores,
             lengths=answers.mean_of(rows.lengths)[kept],
             rater_loadings=answers.rater_loadings[kept],
             questions=answers.questions[kept],
             positions=positions[kept],
             question_weights=question_weights,
-            is_paired=is_paired,
-            left_out=left_out,
         )
+
+    @property
+    def is_drawn(self) -> Flags:
+        """Whether an answer's label stands for the unlabelled answers of its stratum."""
+        return self.sampling.is_drawn & self.is_labelled
+
+    @property
+    def is_skipped(self) -> Flags:
+        return self.sampling.is_skipped & ~self.is_labelled
+
+    @cached_property
+    def is_unknown(self) -> Flags:
+        """Whether an answer has no label, and too few stand for it."""
+        return ~self.is_labelled & (self.total_by_stratum(self.is_drawn) < LEAST_LABELS)[self.sampling.strata]
 
     @property
     def is_labelled(self) -> Flags:
@@ -126,19 +143,49 @@ class Contrast:
         return indicators(self.questions, len(self.question_weights))
 
     @property
-    def judge_difference(self) -> float:
-        """The difference by the audited judge alone. An answer without a score gets the mean one."""
+    def judged(self) -> Array:
+        """The audited judge's scores. An answer without one gets the mean."""
         scores = self.scores[:, 0]
-        if np.isnan(scores).all():
-            return 0.0
-        return float(self.weights @ np.where(np.isnan(scores), np.nanmean(scores), scores) + self.constant)
+        return np.nan_to_num(scores, nan=0.5 if np.isnan(scores).all() else np.nanmean(scores))
+
+    @property
+    def judge_difference(self) -> float:
+        return float(self.weights @ self.judged + self.constant)
+
+    def total_by_side(self, values: Array | Flags) -> Array:
+        """Add up some values over the candidate's own answers, and over the baseline's."""
+        return np.bincount(self.sides, values, FIRST_OTHER)[:FIRST_OTHER].astype(float)
 
     def total_by_stratum(self, values: Array | Flags) -> Array:
-        """Add up some values over the candidate's own answers, and over the baseline's."""
-        return np.bincount(self.strata, values, FIRST_OTHER)[:FIRST_OTHER].astype(float)
+        return np.bincount(self.sampling.strata, values).astype(float)
+
+    def with_skipped_as(self, favouring_candidate: bool) -> Self:
+        """Give each skipped answer the label that is best or worst for the candidate, as if a rater had."""
+        is_skipped = self.is_skipped & ~self.is_unknown
+        labels = np.where(is_skipped, (self.weights > 0) == favouring_candidate, self.labels)
+        return replace(self, labels=labels, sampling=replace(self.sampling, is_drawn=self.is_drawn | is_skipped))
 
 
-def _mean_weights(is_own: Flags, questions: Indices, by_question: bool) -> Array:
-    """Return the weights of a mean over some rows, in which each row counts alike, or each question."""
-    weights = is_own / np.bincount(questions, is_own).clip(min=1)[questions] if by_question else 1.0 * is_own
-    return weights / weights.sum()
+def _each_system_apart(pools: Sequence[Pool], systems: Indices) -> Iterator[Pool]:
+    """Split the assumed pools by system, since people may have labelled some systems more than others."""
+    for pool in pools:
+        if pool.origin == "record":
+            yield pool
+            continue
+        for system in np.unique(systems[pool.drawn]):
+            members, drawn, skipped = (
+                rows[systems[rows] == system] for rows in (pool.members, pool.drawn, pool.skipped)
+            )
+            yield Pool(members, drawn, pool.origin, skipped)
+
+
+def _of_answers(pools: Sequence[Pool], places: Indices, is_labelled: Flags) -> Iterator[Pool]:
+    """Turn pools of rows into pools of answers. `places` has each row's answer, or -1 if that has no weight.
+
+    A file without a record cannot show its pool, so its labels count for their own answers only.
+    """
+    for pool in pools:
+        parts = pool.members, pool.drawn[is_labelled[pool.drawn]], pool.skipped
+        members, drawn, skipped = (np.unique(places[rows][places[rows] >= 0]) for rows in parts)
+        if pool.origin != "file" and len(drawn) + len(skipped):
+            yield Pool(members, drawn, pool.origin, skipped)

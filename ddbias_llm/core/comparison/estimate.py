@@ -1,10 +1,10 @@
 """A contrast's value and its standard error, in a way that no bias of the judge can spoil.
 
-    label = its stratum's level + the judges' scores . slopes + length . slope + noise
+    label = its stratum's level + the judges' scores . slopes + length . slope + the rater's offset + noise
 
-Each stratum's level comes from its own labels alone, so the scores only lessen the noise, as in a regression estimator
-(Särndal, Swensson and Wretman 1992). The labels of all systems show the slopes and the size of the noise.
-Labelled answers count as they are.
+Each stratum's level comes from the labels that were drawn in it, so the scores only lessen the noise, as in a
+regression estimator (Särndal, Swensson and Wretman 1992). All labels show the slopes and the size of the noise.
+Labelled answers count as they are, and those for which too few labels stand are left to the caller.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core.comparison.contrast import FIRST_OTHER, Contrast
+from ddbias_llm.core.comparison.contrast import Contrast
 from ddbias_llm.core.leaderboard.noise import unseen_square
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Indices
 
 # The priors' deviations, in deviations of the noise. Those of slopes are for a standardised column.
 LEVEL = 30.0
@@ -27,32 +27,39 @@ EXPECTED_SLOPE = 0.5  # of the label on the judges' mean score, before any label
 BORROWED_FREEDOM = 10  # Other answers' labels count as at most so many of the two systems' own for the noise.
 POOLED_FREEDOM = 4  # A stratum's variance starts as the pooled one, as if so many of its labels had shown that.
 FAILURES = 4  # times the variance that the judge explains; one failure has twice that
+RATER_ROUNDS = 2
 GUESSED_NOISE = 0.2  # of the range, for planning while there are no labels
 TINY = 1e-12
 
 
 class Estimate(NamedTuple):
-    value: float
+    value: float  # without the unknown answers
     label_variance: float  # because not every answer has a label
     question_variance: float  # because other questions could have been asked
+    rater_variance: float  # the part of the first that is due to the raters' offsets alone
     freedom: float
     question_freedom: float
-    noise: Array  # the variance of one label, for the candidate and for the baseline
+    noise: Array  # the variance of one label, for each stratum
 
 
 def estimate(contrast: Contrast) -> Estimate:
-    known, weights = contrast.is_labelled, contrast.weights
-    centre, columns = _design(contrast)
-    rater_columns = slice(columns.shape[1] - contrast.rater_loadings.shape[1], None)
+    known, weights = contrast.is_labelled, contrast.weights * ~contrast.is_unknown
+    centre, design = _design(contrast)
+    rater_columns = slice(design.shape[1], None)
     responses = (contrast.labels - centre)[known]
-    rows = columns[known]
 
-    # This is a ridge regression, since the columns' priors are standard normal.
-    gram = rows.T @ rows
-    covariance = np.linalg.inv(gram + np.eye(len(gram)))
-    coefficients = covariance @ (rows.T @ responses)
-    squares = (responses - rows @ coefficients) ** 2
-    variance, noise, freedom = _noise(contrast, squares, float(np.sum(covariance * gram)))
+    # The raters' loadings are in the labels' units, so the noise must be known before they can be given their prior.
+    variance = GUESSED_NOISE**2
+    for _ in range(RATER_ROUNDS if contrast.rater_loadings.size else 1):
+        columns = np.column_stack([design, contrast.rater_loadings / np.sqrt(variance)])
+        rows = columns[known]
+
+        # This is a ridge regression, since the columns' priors are standard normal.
+        gram = rows.T @ rows
+        covariance = np.linalg.inv(gram + np.eye(len(gram)))
+        coefficients = covariance @ (rows.T @ responses)
+        squares = (responses - rows @ coefficients) ** 2
+        variance, noise, freedom = _noise(contrast, squares, float(np.sum(covariance * gram)))
 
     by_raters = columns[:, rater_columns] @ coefficients[rater_columns]
     expected = np.where(known, contrast.labels - by_raters, centre + columns @ coefficients)
@@ -61,19 +68,28 @@ def estimate(contrast: Contrast) -> Estimate:
     slopes[rater_columns] = -weights @ columns[:, rater_columns]
     from_noise = unknown_weights @ unknown_weights
     label_variance = variance * (slopes @ covariance @ slopes + from_noise)
+    on_raters = slopes[rater_columns]
+    rater_variance = variance * on_raters @ covariance[rater_columns, rater_columns] @ on_raters
 
     value = float(weights @ expected + contrast.constant)
-    question_variance = _question_variance(contrast, expected) + variance * from_noise
+    question_variance = _question_variance(contrast, expected) + variance * np.sum(contrast.weights[~known] ** 2)
 
     # A few questions can agree by chance, so each system gets one more that is as noisy as a label.
     questions = _question_count(contrast)
-    question_variance += variance * (weights @ weights) / questions
-    return Estimate(value, float(label_variance), float(question_variance), freedom, max(questions - 1, 1), noise)
+    question_variance += variance * (contrast.weights @ contrast.weights) / questions
+    variances = float(label_variance), float(question_variance), float(rater_variance)
+    return Estimate(value, *variances, freedom, max(questions - 1, 1), noise)
+
+
+def _levels(contrast: Contrast) -> Indices:
+    """Give a code to the answers that share a level. Labels that stand for no others have one apart from the rest."""
+    stands_alone = contrast.is_labelled & ~contrast.is_drawn
+    return pd.factorize(np.where(stands_alone, -1 - contrast.sides, contrast.sampling.strata))[0]
 
 
 def _design(contrast: Contrast) -> tuple[Array, Array]:
     """Return each answer's label by the prior, and the columns, each times its prior's deviation."""
-    strata = pd.factorize(contrast.strata)[0]
+    strata = _levels(contrast)
     in_stratum = np.eye(strata.max(initial=0) + 1)[strata]
     is_unscored = np.isnan(contrast.scores[:, 0])
     given = pd.DataFrame(np.column_stack([contrast.scores, contrast.lengths]))
@@ -90,7 +106,6 @@ def _design(contrast: Contrast) -> tuple[Array, Array]:
         SCORE_SLOPE * panel,
         JUDGE_SLOPE * judges / np.sqrt(judges.shape[1]),
         LENGTH_SLOPE * lengths,
-        contrast.rater_loadings / GUESSED_NOISE,
     ]
     return 0.5 + EXPECTED_SLOPE * deviations[0] * panel, np.column_stack(columns)
 
@@ -98,20 +113,20 @@ def _design(contrast: Contrast) -> tuple[Array, Array]:
 def _noise(contrast: Contrast, squares: Array, parameters: float) -> tuple[float, Array, float]:
     """Return the noise's variance as it bears on the contrast, that of each stratum, and the degrees of freedom."""
     known = contrast.is_labelled
-    is_own = contrast.strata[known] < FIRST_OTHER
+    is_own = (contrast.weights != 0)[known]
+    counts = contrast.total_by_stratum(contrast.is_drawn)
     freedom_of_each = max(1 - parameters / max(known.sum(), 1), 0)
     if freedom_of_each * known.sum() < 1:
-        return GUESSED_NOISE**2, np.full(FIRST_OTHER, GUESSED_NOISE**2), 1.0
+        return GUESSED_NOISE**2, np.full(len(counts), GUESSED_NOISE**2), 1.0
     other_freedom = freedom_of_each * np.sum(~is_own)
     borrowed = min(1, BORROWED_FREEDOM / max(other_freedom, TINY))
     freedom = freedom_of_each * is_own.sum() + borrowed * other_freedom
     unseen = _unseen_square(contrast, squares)
     pooled = (squares[is_own].sum() + borrowed * squares[~is_own].sum() + unseen) / (freedom + 1)
 
-    counts = contrast.total_by_stratum(known)
-    own_squares = np.bincount(contrast.strata[known], squares, FIRST_OTHER)[:FIRST_OTHER]
+    own_squares = np.bincount(contrast.sampling.strata[known], squares * contrast.is_drawn[known], len(counts))
     noise = (own_squares + POOLED_FREEDOM * pooled) / (freedom_of_each * counts + POOLED_FREEDOM)
-    importance = contrast.total_by_stratum(contrast.weights * ~known) ** 2 / (counts + 1) + TINY
+    importance = contrast.total_by_stratum(contrast.weights * ~known * ~contrast.is_unknown) ** 2 / (counts + 1) + TINY
     return max(float(np.average(noise, weights=importance)), pooled), noise, freedom + 1
 
 
@@ -121,7 +136,7 @@ def _unseen_square(contrast: Contrast, squares: Array) -> float:
     A judge that has followed the labels closely may now and then score an answer as if it were any other.
     """
     labels = pd.Series(contrast.labels[contrast.is_labelled])
-    within_strata = labels - labels.groupby(contrast.strata[contrast.is_labelled]).transform("mean")
+    within_strata = labels - labels.groupby(_levels(contrast)[contrast.is_labelled]).transform("mean")
     explained = np.mean(within_strata**2) - squares.mean()
     return max(unseen_square(labels.to_numpy()), FAILURES * explained)
 

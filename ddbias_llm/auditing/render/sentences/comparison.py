@@ -1,19 +1,43 @@
 """The words for whether a candidate may replace a baseline."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ddbias_llm.auditing.render.sentences.base import register
 from ddbias_llm.auditing.render.wording import Wording
+from ddbias_llm.core.comparison.pairing import Missing
 from ddbias_llm.core.comparison.record import Record
 
 
 def _comparison(wording: Wording, **facts: Any) -> str:
-    if not facts["differing"]:
+    if not facts["differing"] and not facts["missing"].share:
         return "Pass: {candidate} gives the same answers as {baseline}.".format(**facts)
-    parts = [_decision(wording, **facts), _difference(wording, **facts)]
-    if facts["decision"] == "undecided":
+    parts = [_decision(wording, **facts), *_missing(**facts), _difference(wording, **facts)]
+    if facts["waits_for_missing_answers"]:
+        parts.append(_how_to_complete(**facts))
+    elif facts["decision"] == "undecided":
         parts += [_judge_alone(wording, **facts), _next_step(**facts)]
     return " ".join(parts)
+
+
+def _missing(missing: Missing, is_paired: bool, candidate: Any, baseline: Any, **_: Any) -> Iterator[str]:
+    for name, count, other in ((candidate, missing.of_candidate, baseline), (baseline, missing.of_baseline, candidate)):
+        if count and is_paired:
+            yield f"{name} lacks {count:,} of the answers to the questions of {other}, and those could be good or bad."
+        elif count:
+            yield f"{name} has {count:,} fewer rows than {other}, and if they were lost they could be good or bad."
+
+
+def _how_to_complete(is_paired: bool, **_: Any) -> str:
+    if is_paired:
+        return (
+            "Labels are unlikely to settle it. Add the missing answers, with a row for each one that failed, or take "
+            "out the questions that only one system was meant to answer."
+        )
+    return (
+        "Labels are unlikely to settle it. Add the missing rows, or name the column of the questions with context "
+        "(--context-column) if the systems were asked different ones."
+    )
 
 
 def _decision(
@@ -46,6 +70,8 @@ def _difference(
     has_estimate: bool,
     **_: Any,
 ) -> str:
+    if not differing:
+        return "The answers that both gave are the same."
     labels = f"{labelled:,} of the {differing:,} {wording.compared} have labels"
     if not has_estimate:
         return f"{labels}."
@@ -70,9 +96,33 @@ def _next_step(labels_needed: int, can_be_settled: bool, **_: Any) -> str:
     return f"Even the {labels_needed:,} labels that are left may not settle it; more questions or a wider margin would."
 
 
+def _taken_as_drawn(wording: Wording, is_banded: bool) -> str:
+    if is_banded:
+        return (
+            "The labels in the sheet itself seem to have been picked by the judge's score, so each stands only for "
+            "answers with like scores. Rows that are drawn at random settle it sooner."
+        )
+    return "The labels in the sheet itself have no record of their draw, and are taken to be a random one."
+
+
 register(
     {
         "comparison": _comparison,
-        "questions left out": "{count:,} of the questions were answered by only one system, and are left out.",
+        "labels taken as drawn": _taken_as_drawn,
+        "unpaired comparison": (
+            "The two systems answered mostly different questions, so their means are compared unpaired. That takes "
+            "the two sets of questions to be alike, and both runs to be complete."
+        ),
+        "answers skipped": (
+            "Raters skipped {count:,} of the drawn rows. Each could have any label, and so could the unlabelled rows "
+            "that it stands for. If a system's answer is itself broken, give it the lowest label."
+        ),
+        "answers beyond the labels": (
+            "Too few labels were drawn from among {count:,} of the differing answers, so those could have any label."
+        ),
+        "raters keep it undecided": (
+            "Every differing answer has a label, but the raters may differ in how strict they are. Answers of both "
+            "systems are drawn again, for one person to label."
+        ),
     }
 )
