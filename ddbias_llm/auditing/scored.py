@@ -87,7 +87,7 @@ class ScoredRows:
     clusters: Indices  # the groups, or failing those the contexts
 
     sheet: SheetRows
-    evaluate_correction: Callable[[], Evaluation]  # It takes a while, so it is left to the analysis that wants it.
+    evaluate_correction: Callable[..., Evaluation]  # It takes a while, so it is left to the analysis that wants it.
     # The judge's scores on other criteria. They help to estimate the means, but are no rival judge and no stand-in.
     related_scores: pd.DataFrame = field(default_factory=pd.DataFrame)
     judge_name: str = "judge"  # the column of the `scores`

@@ -18,7 +18,7 @@ def fit(
     """Learn a correction from clean examples, and save it. The folder contains their texts."""
     from ddbias_llm.io.saved import check_destination
 
-    if source.clean is None:
+    if not source.clean:
         raise InputError("Give the labels that you trust with --clean.")
     check_destination(save)
     source.using(None, None).pipeline()[0].save(save)

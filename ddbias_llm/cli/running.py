@@ -1,5 +1,6 @@
 """How every command meets its user: warnings as plain lines, and a mistake as one message with exit status 2."""
 
+import copy
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from ddbias_llm.errors import InputError
 
@@ -32,8 +34,30 @@ class _Warnings:
             print(f"Warning: {message}{last}", file=sys.stderr)
 
 
+class _Command(TyperCommand):
+    """A command that refuses a second value for a flag that takes one. Typer would keep the last, and say nothing."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        single = [option for option in self.params if option.param_type_name == "option" and not option.multiple]
+        collecting = copy.copy(self)
+        collecting.params = [copy.copy(option) for option in self.params]
+        for option in collecting.params:
+            option.multiple = option.param_type_name == "option"
+        given, _, _ = collecting.make_parser(ctx).parse_args(list(args))
+        for option in single:
+            values = given.get(option.name or "")
+            if isinstance(values, list) and len(set(values)) > 1:
+                ctx.fail(f"{option.opts[0]} takes one value, but was given {len(values)} times; keep one of them.")
+        return super().parse_args(ctx, args)
+
+
+class _App(typer.Typer):
+    def command(self, *arguments: Any, **options: Any) -> Any:
+        return super().command(*arguments, **{"cls": _Command} | options)
+
+
 def new_app(**options: Any) -> typer.Typer:
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **options)
+    return _App(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **options)
 
 
 @contextmanager

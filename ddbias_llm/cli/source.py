@@ -34,7 +34,9 @@ Fitted = Annotated[Path | None, Option(help="In place of --clean: a folder that 
 @dataclass(kw_only=True)
 class PipelineOptions:
     loading: ModelOptions
-    clean: Annotated[Path | None, Option(help="Table of texts with labels that you trust.")] = None
+    clean: Annotated[list[Path] | None, Option(help="Table of texts with labels that you trust. May be repeated.")] = (
+        None
+    )
     examples: CleanOptions
     score_column: Annotated[
         list[str] | None, Option(help="Scores that you already have, to be corrected. Repeat it for further judges.")
@@ -54,9 +56,9 @@ class PipelineOptions:
 
     def using(self, fitted: Path | None, input: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
         loading = self.loading.arguments()
-        self.encodings.warn_if_shared([input], [self.clean, self.examples.confounded])
+        self.encodings.warn_if_shared([input], [*(self.clean or []), self.examples.confounded])
         if fitted:
-            decided = (self.clean, self.prompt, self.replies, self.method, *map(loading.get, REVISIONS))
+            decided = (self.clean or None, self.prompt, self.replies, self.method, *map(loading.get, REVISIONS))
             if decided != (None, PromptOptions(), ReplyOptions(), MethodOptions(), None, None):
                 raise InputError("With --fitted, the clean examples, prompt, method and revision are the saved ones.")
         elif not (loading["model"] or loading["embedder"] or self.score_column):
@@ -81,7 +83,8 @@ class PipelineFiles:
     def paths(self) -> list[Path | None]:
         source, prompt = self.source, self.source.prompt
         folders = [self.fitted, *(Path(name) for name in (source.loading.model, source.loading.embedder) if name)]
-        return [source.clean, source.examples.confounded, prompt.template_file, prompt.instruction_file, *folders]
+        tables = [*(source.clean or []), source.examples.confounded]
+        return [*tables, prompt.template_file, prompt.instruction_file, *folders]
 
     @cached_property
     def columns(self) -> "InputColumns":
@@ -99,16 +102,16 @@ class PipelineFiles:
         if names and self.fitted:
             kinds = dict(saved.schema(self.fitted).covariates)
         elif names and self.source.clean:
-            cells = self._table(self.source.clean, list(names)).values(names)
+            cells = self._joined(self.source.clean, list(names)).values(names)
             kinds = {name: "number" if cells[name].dtype == float else "category" for name in names}
         return replace(self.columns, kinds=kinds)
 
     def read_labelled(
-        self, path: Path, others: list[str | None], columns: "InputColumns"
+        self, paths: list[Path], others: list[str | None], columns: "InputColumns"
     ) -> tuple["Table", dict[str, Any]]:
-        """A table, and the arguments of `fit` or `evaluate`."""
+        """The files as one table, and the arguments of `fit` or `evaluate`."""
         label, group = self.source.examples.label_column, self.source.examples.group
-        table = self._table(path, [*columns.names, label, *filter(None, [group, *others])])
+        table = self._joined(paths, [*columns.names, label, *filter(None, [group, *others])])
         return table, columns.arguments(table) | {
             "labels": table.answers(label),
             "groups": table.column(group) if group else None,
@@ -130,7 +133,7 @@ class PipelineFiles:
         )
         if method:
             use_method(pipe, method)
-        if source.clean is None:
+        if not source.clean:
             return pipe, None
         proxies = column_names(source.examples.proxy)
         table, rows = self.read_labelled(source.clean, [*proxies, needed], self.columns)
@@ -163,12 +166,26 @@ class PipelineFiles:
         recorded = PromptSettings.recorded(source.loading.arguments()["model"], source.loading.revision)
         return with_sides(PromptSettings(**source.prompt.arguments()).over(recorded), swap), bool(swap)
 
+    def _joined(self, paths: list[Path], columns: list[str]) -> "Table":
+        """Read these columns of one file after another. Rows of several files are named as in `a.csv:3`."""
+        import pandas as pd
+
+        tables = [self._table(path, columns) for path in {path.resolve(): path for path in paths}.values()]
+        if len(tables) == 1:
+            return tables[0]
+        parts = [pd.DataFrame({name: table.cells_of(name) for name in columns}) for table in tables]
+        cells = pd.concat(parts).set_axis([f"{table.path}:{row}" for table in tables for row in table.cells.index])
+        # Semicolons make a number such as 1.234 doubtful, so they count if any file has them.
+        delimiter = ";" if any(table.delimiter == ";" for table in tables) else ","
+        name = Path(" and ".join(str(table.path) for table in tables))
+        return replace(tables[0], path=name, cells=cells, delimiter=delimiter, originals=None)
+
     def _table(self, path: Path, columns: list[str]) -> "Table":
         from ddbias_llm.io.tables import read_table
 
         if path not in self._tables:
             encodings = self.source.encodings
-            encoding = encodings.of_clean if path == self.source.clean else encodings.of_input
+            encoding = encodings.of_clean if path in (self.source.clean or []) else encodings.of_input
             self._tables[path] = read_table(path, columns, encoding)
         for name in columns:
             self._tables[path].column(name)  # which says so if it is missing

@@ -35,7 +35,7 @@ MAX_TESTED_ROWS = 1000  # the test of bias takes a sample of more
 
 
 class Evaluation:
-    """Whether a correction helps. Print it for a summary. Errors are mean absolute errors, and intervals are at 90%.
+    """Whether a correction helps. Print it for a summary. Errors are mean absolute ones, and intervals are at `level`.
 
     Attributes
     ----------
@@ -54,16 +54,19 @@ class Evaluation:
         With `by`: each group's `rows`, and its mean signed error `before` and `after`, with their margins.
     """
 
-    def __init__(self, fit: Fit, cases: Cases, clean: Examples, judged: Examples, by: Any, seed: int) -> None:
+    def __init__(
+        self, fit: Fit, cases: Cases, clean: Examples, judged: Examples, by: Any, seed: int, level: float = LEVEL
+    ) -> None:
+        self.level = level
         self._fit, self._cases, self._clean, self._judged = fit, cases, clean.rows, judged.rows
         labels, (low, high) = cases.labels, fit.clean.label_range
         self._two_valued = bool(fit.clean.two_valued[0] and np.isin(labels, (low, high)).all())
-        self.errors = self._deciding = _errors(cases, power=1)
+        self.errors = self._deciding = _errors(cases, 1, level)
         if self._two_valued:
-            self._deciding = _errors(cases, power=2) / (high - low) ** 2
+            self._deciding = _errors(cases, 2, level) / (high - low) ** 2
             right = [np.mean((values > (low + high) / 2) == (labels == high)) for values in cases.predictions.values()]
             self.errors = self.errors.assign(brier=self._deciding["error"], accuracy=right)
-        self._comparison = _against(FIRST_PASS, cases, power=1 + self._two_valued)
+        self._comparison = _against(FIRST_PASS, cases, 1 + self._two_valued, level)
 
         # Labels picked from one end of the scale differ from any model's, in a way that the correction then fits.
         one_sided = cases.cross_fitted and bool(fit.clean.one_sided[0])
@@ -84,8 +87,8 @@ class Evaluation:
 
     @property
     def sentence(self) -> str:
-        measure = self._measure.name
-        verdict = sentences.verdict(self.verdict, self._deciding, measure, len(self._cases.labels), self._one_sided)
+        measure, labels = self._measure.name, len(self._cases.labels)
+        verdict = sentences.verdict(self.verdict, self._deciding, measure, labels, self._one_sided, self.level)
         clean = self._fit.clean
         if self._cases.cross_fitted and clean.narrow[0] and not self._one_sided:
             verdict += sentences.reach(clean.labels.min(), clean.labels.max())
@@ -119,6 +122,7 @@ class Evaluation:
             "verdict": self.verdict,
             "sentence": self.sentence,
             "labels": len(self._cases.labels),
+            "level": self.level,
             "errors": plain(self.errors),
             "bias_p_value": self.bias_p_value,
             "sensitivity": self.sensitivity and asdict(self.sensitivity),
@@ -146,7 +150,7 @@ class Evaluation:
     def baseline_table(self) -> BaselineTable:
         """Return what a report shows of the `errors`: every method by the one measure that the verdict goes by."""
         places = decimal_places(self._fit.clean.label_range)
-        return BaselineTable.of(self._deciding, self.errors.get("accuracy"), self._measure, places)
+        return BaselineTable.of(self._deciding, self.errors.get("accuracy"), self._measure, places, self.level)
 
     def _findings(self) -> list[str]:
         overall = self._bias(np.arange(len(self._cases.labels)))
@@ -162,19 +166,20 @@ class Evaluation:
         for when, method in (("before", FIRST_PASS), ("after", OURS)):
             errors = (self._cases.predictions[method] - self._cases.labels)[rows]
             spread, freedom = standard_error(errors, self._cases.groups[rows])
-            result |= {when: errors.mean(), f"{when}_margin": stats.t.ppf((1 + LEVEL) / 2, freedom) * spread}
+            result |= {when: errors.mean(), f"{when}_margin": stats.t.ppf((1 + self.level) / 2, freedom) * spread}
         return result
 
 
-def _against(rival: str, cases: Cases, power: int) -> Comparison:
-    return Comparison(cases.predictions[OURS], cases.predictions[rival], cases.groups, cases.cross_fitted, power)
+def _against(rival: str, cases: Cases, power: int, level: float) -> Comparison:
+    ours, theirs = cases.predictions[OURS], cases.predictions[rival]
+    return Comparison(ours, theirs, cases.groups, cases.cross_fitted, power, level)
 
 
-def _errors(cases: Cases, power: int) -> pd.DataFrame:
+def _errors(cases: Cases, power: int, level: float) -> pd.DataFrame:
     table = {
         name: [
             np.mean(np.abs(cases.labels - values) ** power),
-            *([np.nan] * 3 if name == OURS else _against(name, cases, power).gain(cases.labels)),
+            *([np.nan] * 3 if name == OURS else _against(name, cases, power, level).gain(cases.labels)),
         ]
         for name, values in cases.predictions.items()
     }

@@ -29,7 +29,7 @@ METHODS = {
 }
 
 
-def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, one_sided: bool) -> str:
+def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, one_sided: bool, level: float) -> str:
     if one_sided:
         return (
             "The labels come from only one part of the scale, so they cannot tell whether the correction helps. "
@@ -37,7 +37,8 @@ def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, o
         )
     first, ours = errors.loc[FIRST_PASS], errors.loc[OURS, "error"]
     # Labels that are all one group give no interval.
-    interval = f" (90% interval {first['lower']:.2g} to {first['upper']:.2g})" if math.isfinite(first["lower"]) else ""
+    ends = f"{first['lower']:.2g} to {first['upper']:.2g}"
+    interval = f" ({100 * level:g}% interval {ends})" if math.isfinite(first["lower"]) else ""
     figures = (
         f"the {measure} goes from {first['error']:.3g} to {ours:.3g}, a gain of {first['gain']:.2g}{interval}, "
         f"on {labels} labels."

@@ -12,7 +12,7 @@ from ddbias_llm.evaluation.sensitivity import Sensitivity, sensitivity
 
 Verdict = Literal["helps", "does not help", "cannot tell"]
 
-LEVEL = 0.9  # so that "helps" is a one-sided test at 5%
+LEVEL = 0.9  # by default, so that "helps" is a one-sided test at 5%
 MIN_LABELS = 8
 MIN_USEFUL_GAIN = 0.1  # of the first pass's error
 # Held-out predictions share their training rows, so the plain paired interval is too narrow; and where the fit chose
@@ -41,6 +41,7 @@ class Comparison:
     groups: Indices
     cross_fitted: bool
     power: int = 1
+    level: float = LEVEL  # of the interval on the gain
 
     def gain(self, labels: Array) -> Gain:
         rival_errors = np.abs(labels - self.rival) ** self.power
@@ -48,7 +49,7 @@ class Comparison:
         spread, freedom = standard_error(gains, self.groups)
         if self.cross_fitted:
             spread = np.hypot(OVERLAP_FACTOR * spread, FIT_ALLOWANCE * rival_errors.mean() / (freedom + 1))
-        margin = stats.t.ppf((1 + LEVEL) / 2, freedom) * spread
+        margin = stats.t.ppf((1 + self.level) / 2, freedom) * spread
         return Gain(float(gains.mean()), float(gains.mean() - margin), float(gains.mean() + margin))
 
     def verdict(self, labels: Array) -> Verdict:

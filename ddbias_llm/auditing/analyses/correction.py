@@ -16,7 +16,7 @@ class Correction(Result):
 
 
 def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
-    evaluation = rows.evaluate_correction()
+    evaluation = rows.evaluate_correction(level=settings.level)
     measure = "brier" if "brier" in evaluation.errors else "error"
     errors = evaluation.errors[measure]
     baselines = errors.drop([FIRST_PASS, OURS])

@@ -18,6 +18,7 @@ from ddbias_llm.errors import InputError, require, warn
 from ddbias_llm.models.prompts.wording import Wording, escape
 
 DEFAULT_SCALE = (1, 5)
+YES_OR_NO = (0, 1)  # Labels with only these values are verdicts, whose scale is no guess.
 GUESSED = "no scale"  # the topic of that warning
 RECORD = "ddbias_prompt.json"
 RECORD_FORMAT = 2  # it adds `choices`; a record without them is still written in the first
@@ -27,6 +28,22 @@ class ResolvedPrompt(NamedTuple):
     wording: Wording
     scale: AnswerSpace
     label_range: tuple[float, float]
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether labels and scores may lie beyond the ends of the scale."""
+        return False
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """What no label can lie beyond."""
+        return (-math.inf, math.inf) if self.open_ended else self.label_range
+
+    def score_reader(self, pattern: str | None) -> ReplyReader:
+        """Make the reader of a judge's scores, which may hold a choice's value in place of its word."""
+        reader = replace(self.scale.reader(pattern), numerals=True)
+        reads_shares = (self.scale.low, self.scale.high) == YES_OR_NO  # such as 80%, which any other would take for 80
+        return reader.on_any_scale() if self.open_ended and not reads_shares else reader
 
     def in_label_units(self, scores: Array) -> Array:
         """Numbers on the scale, or beyond it, mapped linearly."""
@@ -38,6 +55,14 @@ class ResolvedPrompt(NamedTuple):
         worded = given.template is not None or given.instruction is not None
         instruction = given.instruction if worded else escape(self.wording.header.strip())
         return replace(given, instruction=instruction, **self.scale.arguments())
+
+
+class GuessedPrompt(ResolvedPrompt):
+    """One whose scale nobody stated. The guess gives the units, but its ends are no bounds."""
+
+    @property
+    def open_ended(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -110,7 +135,9 @@ class PromptSettings:
             raise InputError("choices take the place of scale and step; give one or the other.")
         ends = (scale.low, scale.high)
         label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
-        return ResolvedPrompt(Wording.of(self.template, self.instruction, scale), scale, label_range)
+        is_yes_or_no = labels is not None and np.isin(labels, YES_OR_NO).all()
+        kind = ResolvedPrompt if self.states_range or is_yes_or_no else GuessedPrompt
+        return kind(Wording.of(self.template, self.instruction, scale), scale, label_range)
 
     def _guess_scale(self, labels: Array | None, warned: set[str] | None) -> tuple[float, float]:
         low, high = map(float, DEFAULT_SCALE)
