@@ -36,7 +36,7 @@ from ddbias_llm.io import saved
 from ddbias_llm.models.backend import Backend
 from ddbias_llm.models.language_model import MODELS, LanguageModel
 from ddbias_llm.models.precision import UNRECORDED, EarlierPrecision, precision_of_the_run
-from ddbias_llm.models.prompts.settings import PromptSettings, ResolvedPrompt
+from ddbias_llm.models.prompts.settings import GuessedPrompt, PromptSettings, ResolvedPrompt
 from ddbias_llm.models.replying import ReplySettings
 from ddbias_llm.models.scorers import FIRST_PASSES, Alone, GivenScores, InContext, Scorer
 from ddbias_llm.models.served.model import ServedModel
@@ -44,6 +44,7 @@ from ddbias_llm.models.served.server import Server
 from ddbias_llm.selection.suggestion import candidates, most_informative
 from ddbias_llm.steps.methods import SECOND_PASSES, Method
 from ddbias_llm.steps.pairs import choose_ordering, with_sides
+from ddbias_llm.steps.probe import Probe
 from ddbias_llm.steps.steps import Steps
 
 Loaded = TypeVar("Loaded")
@@ -70,7 +71,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     instruction
         The alternative to `template`: a request, which may name fields, put through the model's chat template.
     scale, step
-        The numbers that the model may write: (low, high) and their spacing.
+        The numbers that the model may write: (low, high) and their spacing. Without a scale, one is guessed from the
+        labels, and nothing is clipped to its ends.
     choices
         In place of `scale`: the words that the model may write. Those of a list count 0, 1, 2 and so on; a dict gives
         their values. Labels and scores may be the words or the values.
@@ -202,7 +204,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         self._warned: set[str] = set()
         steps = self._fitted_on(examples, confounded)
         self._as_saved = None
-        return self._adopt(steps)
+        return self._adopt(replace(steps, probe=steps.take_probe()))
 
     def predict(self, texts: Any, *, scores: Any = None, context: Any = None, covariates: Any = None) -> Array:
         """Corrected predictions in input order; NaN for an empty or unread row. `texts` may hold `Prompt`s."""
@@ -281,7 +283,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         if texts is None or labels is None:
             raise InputError("A test set needs both texts and labels; groups, scores and the rest describe its rows.")
         test = Examples.of(texts, labels, *self._layout(), groups, **columns)
-        check_within(test.labels, test.rows.names, *steps.prompt.label_range)
+        check_within(test.labels, test.rows.names, *steps.prompt.bounds)
         test = steps.prepared(test).without(clean)
         test, scored = test.answered(steps.scorer.score(test.rows))
         cases = Cases.of_test_set(fit, clean, test, steps.with_features(test.rows, scored))
@@ -293,8 +295,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         judges = ["unknown"] if self.model is None or self.embedder is not None else []  # so that no first pass is made
         steps = getattr(self, "_steps", None) or self._build(None, Schema(judges))
         pool = Rows.of(as_items(texts, "texts"), steps.prompt.wording.fields)
-        known = steps.examples.rows.texts if steps.examples else []
-        chosen = candidates(pool.texts, known, k, self.seed)
+        known = steps.examples.traced().text_digests if steps.examples else np.zeros(0, int)
+        chosen = candidates(pool, known, k, self.seed)
         read = steps.read(pool.take(chosen))
         steps.warn_of_shortening(read.shortened)
         parts = [steps.fit.clean.first, read] if steps.fit else [read]
@@ -315,13 +317,22 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         return fit.mean(predictions, level, np.any([examples.common_in(rows) for _, rows, _ in parts], axis=0))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the fit to a folder. It contains the clean texts, and names the model without copying it."""
+        """Write the fit to a folder. It names the model, and has the clean texts only if its prompts show them."""
         steps, examples, fit = self._fitted("save")
         directions = [one.direction for one in steps.featurizers if isinstance(one, ConfoundedDirection)]
+        examples = examples if steps.shows_examples else examples.without_texts()
         parts = examples, fit.clean.first, fit.clean.narrow, next(iter(directions), None), fit.corrector.state()
         rounding, precision = self._as_saved or (steps.rounding, steps.model.precision)
-        kept = saved.SavedFit(steps.parameters, steps.method, steps.schema, rounding, *parts, precision)
-        saved.write(Path(folder).expanduser(), kept)
+        rounding = rounding if steps.probe else max(rounding, steps.rounding)
+        probe = steps.probe or steps.take_probe()
+        readings = None if probe is None or probe.values is None else (probe.vectors, probe.values)
+        guessed_scale = self.scale_ if steps.prompt.open_ended else None
+        about = steps.parameters, steps.method, steps.schema, rounding
+        saved.write(Path(folder).expanduser(), saved.SavedFit(*about, *parts, precision, readings, guessed_scale))
+        if steps.shows_examples:
+            warn(f"{folder} holds the clean texts, since this fit's prompts show them. Share it as you would those.")
+        elif probe is None:
+            warn(f"The model or embedder fails on texts that are not yours, so loading {folder} cannot check it.")
 
     @classmethod
     def load(
@@ -344,13 +355,22 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             pipe = cls(**kept.parameters, device=device, device_map=device_map, dtype=dtype, batch_size=batch_size)
         pipe._earlier = pipe.model, EarlierPrecision(kept.precision or UNRECORDED)
         pipe._as_saved = kept.rounding, kept.precision
-        steps = pipe._build(kept.examples, kept.schema, kept.method, seen=kept.first.values[0])
-        kept.check_model(folder, steps.distance_from(kept.first) / max(kept.rounding, steps.rounding))
+        prompt = None
+        if kept.guessed_scale:
+            pipe._check(kept.schema)
+            prompt = GuessedPrompt(*replace(pipe._settings(), scale=kept.guessed_scale).resolve())
+        steps = pipe._build(kept.examples, kept.schema, kept.method, prompt, seen=kept.first.values[0])
+        steps = replace(steps, probe=kept.probe and Probe(steps.fixed_rows, *kept.probe))
+        probe = steps.probe
+        if probe is None and kept.examples.traces is None:
+            probe = Probe.of_examples(kept.examples.rows.texts, kept.first, steps.scorer.reads_first_pass)
+        if probe:
+            kept.check_model(folder, steps.distance_from(probe) / max(kept.rounding, steps.rounding))
         if kept.direction is not None:
             steps.featurizers.append(ConfoundedDirection(kept.direction))
-        clean = replace(kept.examples.as_clean_set(kept.first, steps.prompt.label_range), narrow=kept.narrow)
+        clean = kept.examples.as_clean_set(kept.first, steps.prompt.label_range, steps.prompt.open_ended)
         with saved.blaming(folder):
-            corrector = pipe._corrector(steps).restore(clean, kept.corrector)
+            corrector = pipe._corrector(steps).restore(replace(clean, narrow=kept.narrow), kept.corrector)
             return pipe._adopt(replace(steps, fit=steps.ordering.fit(corrector, kept.method.even_noise)))
 
     def __sklearn_clone__(self) -> Self:
@@ -414,7 +434,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         schema = Schema.of(examples.rows)
         self._check(schema)
         settings = self._settings()
-        prompt = settings.resolve(examples.labels, self._once())
+        prompt = self._method.prompt(settings, examples, self._once())
         check_within(examples.labels, examples.rows.names, *prompt.label_range)
         # A scale that was guessed from the labels sets no bounds to the scores.
         seen = np.array([] if settings.states_range else _ANY)
@@ -436,7 +456,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             shortened |= read.shortened
             steps.featurizers.append(ConfoundedDirection.learn(read, plenty.labels[None]))
         first = steps.with_features(examples.rows, scored)
-        corrector = self._corrector(steps).fit(examples.as_clean_set(first, prompt.label_range))
+        corrector = self._corrector(steps).fit(examples.as_clean_set(first, prompt.label_range, prompt.open_ended))
         fit = steps.ordering.fit(corrector, steps.method.even_noise)
         warn_of_labels(fit, examples.rows.names)
         warn_of_mass(first.confidence, self._once())
@@ -481,6 +501,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             vectors = ordering.featurizer(self._load(load_embedder, self.embedder, **options))
         featurizers = [vectors, *map(ordering.featurizer, method.featurizers(schema))]
         parameters = self.get_params(deep=False) | asdict(prompt.as_settings(settings))
+        if prompt.open_ended:  # or a loaded fit would take the guess for a stated scale
+            parameters["scale"] = None
         scorer = self._scorer(model, prompt, examples, schema, seen)
         return Steps(parameters, method, prompt, schema, ordering, model, scorer, featurizers, examples)
 

@@ -15,11 +15,11 @@ from ddbias_llm.errors import InputError
 def fit(
     *, save: Annotated[Path, Option(help="Folder for the fit, which --fitted then loads.")], source: PipelineOptions
 ) -> None:
-    """Learn a correction from clean examples, and save it. The folder contains their texts."""
+    """Learn a correction from clean examples, and save it."""
     from ddbias_llm.io.saved import check_destination
 
     if not source.clean:
         raise InputError("Give the labels that you trust with --clean.")
     check_destination(save)
     source.using(None, None).pipeline()[0].save(save)
-    print(f"Saved in {save}, with the clean texts.", file=sys.stderr)
+    print(f"Saved in {save}.", file=sys.stderr)

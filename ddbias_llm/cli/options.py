@@ -23,8 +23,12 @@ Ends = tuple[float, float] | None
 Output = Annotated[
     Path | None, Option(help="File to write, in the format of its suffix. Without it, CSV goes to standard output.")
 ]
-EscapeFormulas = Annotated[
-    bool, Option("--escape-formulas", help="In CSV, put an apostrophe before a text that a spreadsheet would run.")
+RawCsv = Annotated[
+    bool,
+    Option(
+        "--no-escape-formulas/--escape-formulas",
+        help="For a CSV that only programs read: put no apostrophe before a text that a spreadsheet would run.",
+    ),
 ]
 
 

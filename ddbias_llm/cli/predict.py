@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ddbias_llm.cli.options import EscapeFormulas, Output, with_groups
+from ddbias_llm.cli.options import Output, RawCsv, with_groups
 from ddbias_llm.cli.source import Fitted, PipelineOptions
 
 
@@ -14,19 +14,20 @@ def predict(
     *,
     input: Annotated[Path, Option(help="Table of texts to predict; - is standard input.")],
     output: Output = None,
-    escape_formulas: EscapeFormulas = False,
+    raw_csv: RawCsv = False,
     fitted: Fitted = None,
     level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
     explain: Annotated[bool, Option("--explain", help="Add a column for each term of the correction.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Go on where a run with this --output stopped.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Insist on a file as --output, without which no run can resume.")
+    ] = False,
     source: PipelineOptions,
 ) -> None:
-    """Append corrected predictions, with intervals, to the rows of a table."""
+    """Append corrected predictions, with intervals, to the rows of a table. A run that stopped resumes."""
     from ddbias_llm.core.intervals import examples_needed
     from ddbias_llm.io.tables import open_table
-    from ddbias_llm.jobs.job import check_destination, method_for, predict_file, resumable
-    from ddbias_llm.jobs.journal import journal_of, precision_of
+    from ddbias_llm.jobs.job import check_destination, how_it_began, predict_file, resumable
     from ddbias_llm.jobs.processes import Processes
     from ddbias_llm.jobs.queries import Queries
     from ddbias_llm.jobs.reply_log import keeping_replies
@@ -41,7 +42,8 @@ def predict(
         with open_table(input, files.columns.names, source.encodings.of_input) as file:
             extra = [POSITION_BIAS] * files.swapped + ["far"] * flag_far
             queries = Queries(file, files.fitted_columns(), output, extra=extra, explain=explain)
-            precision = processes.gather(precision_of(journal_of(output)) if resume and output else None)[0]
-            with keeping_replies(resumable(output), resume), keeping_precision(precision):
-                pipe, _ = files.pipeline(method=method_for(output, resume, processes))
-                predict_file(pipe, queries, level, output, resume, processes, escape_formulas)
+            method, precision = how_it_began(output, processes)
+            model_names = [source.loading.model, source.loading.revision, fitted and str(fitted)]
+            with keeping_replies(resumable(output), model_names), keeping_precision(precision):
+                pipe, _ = files.pipeline(method=method)
+                predict_file(pipe, queries, level, output, processes, not raw_csv)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ddbias_llm.cli.options import EscapeFormulas, Output, TextOptions, column_names, with_groups
+from ddbias_llm.cli.options import Output, RawCsv, TextOptions, column_names, with_groups
 from ddbias_llm.errors import InputError
 
 
@@ -21,7 +21,7 @@ def select(
     ] = None,
     model: Annotated[str | None, Option(help="In place of --features: a model that represents the texts.")] = None,
     output: Output = None,
-    escape_formulas: EscapeFormulas = False,
+    raw_csv: RawCsv = False,
     encoding: Annotated[str, Option(help="Of the pool, such as cp1252 or utf-16.")] = "utf-8",
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the folds and projections.")] = 0,
     text: TextOptions,
@@ -46,7 +46,7 @@ def select(
         values = table.values(names)
     check_writable(table.cells, output)
     chosen = select_unbiased(values, table.values(proxies), k, model=model, seed=seed)
-    write_table(table.cells.iloc[chosen.indices], output, escape_formulas, table.originals)
+    write_table(table.cells.iloc[chosen.indices], output, not raw_csv, table.originals)
     print(
         f"Dependence between the features and the proxy, from 0 to 1: {chosen.dependence_before:.2f} before, in all "
         f"{len(values):,} rows; {chosen.dependence_after:.2f} after, in the {k} chosen.",

@@ -113,7 +113,7 @@ class PipelineFiles:
         label, group = self.source.examples.label_column, self.source.examples.group
         table = self._joined(paths, [*columns.names, label, *filter(None, [group, *others])])
         return table, columns.arguments(table) | {
-            "labels": table.answers(label),
+            "labels": table.answers(label, choices=self._choices),
             "groups": table.column(group) if group else None,
         }
 
@@ -143,7 +143,7 @@ class PipelineFiles:
             plenty, texts = source.text.read(
                 source.examples.confounded, self.fields, [label], source.encodings.of_clean
             )
-            rows["confounded"] = texts, plenty.answers(label)
+            rows["confounded"] = texts, plenty.answers(label, choices=self._choices)
         return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference()), table
 
     @property
@@ -153,6 +153,10 @@ class PipelineFiles:
     @property
     def swapped(self) -> bool:
         return self._layout[1]
+
+    @property
+    def _choices(self) -> list[str]:
+        return list(self._layout[0].choices or ())
 
     @cached_property
     def _layout(self) -> tuple["PromptSettings", bool]:

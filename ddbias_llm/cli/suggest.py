@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ddbias_llm.cli.options import EscapeFormulas, Output, with_groups
+from ddbias_llm.cli.options import Output, RawCsv, with_groups
 from ddbias_llm.cli.source import Fitted, PipelineOptions
 
 
@@ -15,7 +15,7 @@ def suggest(
     input: Annotated[Path, Option(help="Table of unlabelled texts to choose from.")],
     k: Annotated[int, Option("-k", min=1, help="How many rows to choose.")] = 10,
     output: Output = None,
-    escape_formulas: EscapeFormulas = False,
+    raw_csv: RawCsv = False,
     fitted: Fitted = None,
     source: PipelineOptions,
 ) -> None:
@@ -28,4 +28,4 @@ def suggest(
     table, texts = source.text.read(input, files.fields, [], source.encodings.of_input)
     check_writable(table.cells, output)
     pipe, _ = files.pipeline()
-    write_table(table.cells.iloc[pipe.suggest(texts, k)], output, escape_formulas, table.originals)
+    write_table(table.cells.iloc[pipe.suggest(texts, k)], output, not raw_csv, table.originals)

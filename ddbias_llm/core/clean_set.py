@@ -23,6 +23,7 @@ class CleanSet:
     narrow: Flags  # [batch], whether the labels come from only one part of the range
     proxy: Array | None = None  # [batch, n, p], for the confounder; predictions are for a proxy of zero
     bounded: Array | None = None  # the residuals with outliers pulled in, once a solver has looked for those
+    open_ended: bool = False  # whether the range is a guess, so that other labels may lie beyond its ends
 
     @classmethod
     def of(
@@ -44,9 +45,14 @@ class CleanSet:
         return self.labels - self.first.values
 
     @property
+    def bounds(self) -> tuple[float, float]:
+        """What no label can lie beyond."""
+        return (-np.inf, np.inf) if self.open_ended else self.label_range
+
+    @property
     def two_valued(self) -> Flags:
         """For each problem, whether every label is at one end of the range or the other."""
-        return np.asarray(np.isin(self.labels, self.label_range).all(1))
+        return np.asarray(np.isin(self.labels, self.bounds).all(1))
 
     @cached_property
     def one_sided(self) -> Flags:

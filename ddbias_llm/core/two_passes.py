@@ -45,14 +45,14 @@ class Fit:
         return self.corrected(first, self.corrector.explain(queries, first).terms)
 
     def corrected(self, first: Output, terms: Mapping[str, Array]) -> Array:
-        """Add the terms of a correction to a first pass, and keep the sum within the range."""
-        return np.clip(first.values + sum(terms.values()), *self.clean.label_range)
+        """Add the terms of a correction to a first pass, and keep the sum within the labels' bounds."""
+        return np.clip(first.values + sum(terms.values()), *self.clean.bounds)
 
     @cached_property
     def held_out(self) -> Array:
         """Each clean example's label as predicted without its group, [batch, n]."""
         predictions = self.clean.first.values + self.corrector.held_out + self.corrector.proxy_effect
-        return np.clip(predictions, *self.clean.label_range)
+        return np.clip(predictions, *self.clean.bounds)
 
     @property
     def errors(self) -> Array:
@@ -63,7 +63,7 @@ class Fit:
         """Return bounds around predictions [batch, m] that hold a new clean label with probability `level`."""
         problems = zip(self._intervals, np.stack([first.values, values], axis=1), strict=True)
         width = np.stack([intervals.half_widths(axes, level) for intervals, axes in problems])
-        return np.clip(values - width, *self.clean.label_range), np.clip(values + width, *self.clean.label_range)
+        return np.clip(values - width, *self.clean.bounds), np.clip(values + width, *self.clean.bounds)
 
     def mean(self, predictions: Array, level: float, common: Flags) -> MeanEstimate:
         """Estimate the mean label of the population that has these predictions, for a batch of one.
@@ -80,7 +80,7 @@ class Fit:
             groups[rows] = clean.group_count + np.arange(len(rows))
         step = unseen_error(clean.labels[0], clean.label_range, clean.two_valued[0])
         estimate = powered_mean(predictions, held_out, labels, groups, level, step)
-        return MeanEstimate(*(float(value) for value in np.clip(estimate, *clean.label_range)))
+        return MeanEstimate(*(float(value) for value in np.clip(estimate, *clean.bounds)))
 
     @cached_property
     def reach(self) -> Reach:

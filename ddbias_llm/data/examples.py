@@ -32,6 +32,13 @@ MAX_CLEAN_EXAMPLES = 5000
 MIN_CONFOUNDED, MAX_CONFOUNDED = 20, 2000
 
 
+class Traces(NamedTuple):
+    """What an evaluation and a suggestion need to know of each text."""
+
+    lengths: Indices  # in characters
+    text_digests: Indices
+
+
 @dataclass(frozen=True)
 class Examples:
     rows: Rows
@@ -41,6 +48,7 @@ class Examples:
     given: int  # how many those were
     proxy: Array | None = None  # [rows, p], zero at the reference level
     digests: Indices | None = None  # of the rows, once copies have been looked for
+    traces: Traces | None = None  # of the texts, where those have been left out
 
     @classmethod
     def of(
@@ -84,9 +92,19 @@ class Examples:
                 raise InputError(f"Example {index} of a Prompt is {pair!r:.80}, but must be a pair: (text, label).")
         return cls.of([text for text, _ in pairs], [label for _, label in pairs], fields, reader)
 
-    def as_clean_set(self, first: Output, label_range: tuple[float, float]) -> CleanSet:
+    def as_clean_set(self, first: Output, label_range: tuple[float, float], open_ended: bool = False) -> CleanSet:
         proxy = None if self.proxy is None else self.proxy[None]
-        return CleanSet.of(self.rows.inputs, first, self.labels[None], self.groups, label_range, proxy, self.digests)
+        clean = CleanSet.of(self.rows.inputs, first, self.labels[None], self.groups, label_range, proxy, self.digests)
+        return replace(clean, open_ended=open_ended)
+
+    def traced(self) -> Traces:
+        return self.traces or Traces(np.array([len(text) for text in self.rows.joined]), self.rows.text_digests)
+
+    def without_texts(self) -> "Examples":
+        """Empty every text. A row's name may be a text too, so positions stand in for names that are no numbers."""
+        is_numbered = all(isinstance(name, int) for name in self.rows.names)
+        names = self.rows.names if is_numbered else self.positions.tolist()
+        return replace(self, rows=Rows([("",) * len(row) for row in self.rows.texts], names), traces=self.traced())
 
     def with_copies_together(self) -> "Examples":
         """In one group, since a copy would vouch for its twin when that is held out."""

@@ -1,7 +1,7 @@
 """The labelled rows on which a correction is judged, with every method's out-of-sample predictions for them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ class Cases:
 
     @classmethod
     def of_clean_set(cls, fit: Fit, examples: Examples) -> "Cases":
-        labels, clean, groups = _clean_labels(fit), Seen.of(fit.clean.first, examples.rows), fit.clean.groups
+        labels, clean, groups = _clean_labels(fit), _seen(fit.clean.first, examples), fit.clean.groups
         predictions = {name: clean.values.copy() for name in BASELINES}
         if (count := fit.clean.group_count) > 1:
             folds = GroupKFold(count if count <= MAX_GROUPS_LEFT_OUT_SINGLY else 10)
@@ -45,9 +45,7 @@ class Cases:
 
     @classmethod
     def of_test_set(cls, fit: Fit, clean: Examples, test: Examples, first: Output) -> "Cases":
-        rivals = dict(
-            _baselines(fit, Seen.of(fit.clean.first, clean.rows), _clean_labels(fit), Seen.of(first, test.rows))
-        )
+        rivals = dict(_baselines(fit, _seen(fit.clean.first, clean), _clean_labels(fit), _seen(first, test)))
         explanation = fit.corrector.explain(test.rows.inputs, first)
         predictions = {OURS: fit.corrected(first, explanation.terms)[0], **rivals}
         shortened = first.shortened | explanation.shortened
@@ -77,8 +75,12 @@ def refits(fit: Fit, groups: int) -> Iterator[Trial]:
             clean.label_range,
             copies=clean.copies[shown],
         )
-        refit, first = Fit(Method().solver().fit(subset)), clean.first.take(rest)
+        refit, first = Fit(Method().solver().fit(replace(subset, open_ended=clean.open_ended))), clean.first.take(rest)
         yield Trial(refit, first, refit.predict(None, first), labels[:, rest])
+
+
+def _seen(first: Output, examples: Examples) -> Seen:
+    return Seen(first.values[0], first.vectors[0], examples.traced().lengths)
 
 
 def _clean_labels(fit: Fit) -> Array:
@@ -87,4 +89,4 @@ def _clean_labels(fit: Fit) -> Array:
 
 def _baselines(fit: Fit, clean: Seen, labels: Array, queries: Seen) -> Iterator[tuple[str, Array]]:
     for name, baseline in BASELINES.items():
-        yield name, np.clip(baseline(clean, labels, queries), *fit.clean.label_range)
+        yield name, np.clip(baseline(clean, labels, queries), *fit.clean.bounds)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.two_passes import Fit
-from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.rows import Rows, is_blank
 from ddbias_llm.evaluation import charts
 from ddbias_llm.evaluation.baseline_table import BaselineTable
 from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
@@ -39,6 +39,12 @@ def write_report(
     )
 
 
+def _shown(rows: Rows, row: int) -> str:
+    if is_blank(rows.texts[row]):
+        return f"(The saved fit does not keep the text of row {rows.names[row]}.)"
+    return FIELD_SEPARATOR.join(rows.texts[row])
+
+
 def _largest_corrections(fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> list[dict[str, Any]]:
     first, ours = cases.predictions[FIRST_PASS], cases.predictions[OURS]
     largest = np.argsort(-np.abs(ours - first))[:CORRECTIONS_SHOWN]
@@ -48,13 +54,13 @@ def _largest_corrections(fit: Fit, cases: Cases, clean: Rows, judged: Rows) -> l
     return [
         {
             "name": judged.names[row],
-            "text": FIELD_SEPARATOR.join(judged.texts[row]),
+            "text": _shown(judged, row),
             "before": first[row],
             "after": ours[row],
             "label": cases.labels[row],
             "behind": [
                 {
-                    "text": FIELD_SEPARATOR.join(clean.texts[near]),
+                    "text": _shown(clean, near),
                     "before": fit.clean.first.values[0, near],
                     "label": fit.clean.labels[0, near],
                 }

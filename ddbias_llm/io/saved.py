@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,18 +15,19 @@ from filelock import SoftFileLock, Timeout
 from safetensors.numpy import load, save
 
 from ddbias_llm.core.learner import Array, Flags, Output
-from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.examples import Examples, Traces
 from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.scale import check_range
 from ddbias_llm.data.schema import Kind, Schema
 from ddbias_llm.data.stand_ins import Conversion
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import check_permitted, replacing
 from ddbias_llm.models.prompts.settings import PromptSettings
-from ddbias_llm.models.served.keys import Keyless, confirm, has_own_key
+from ddbias_llm.models.served.keys import NamedByFit, has_own_key
 from ddbias_llm.models.served.model import ServedModel, describe
 from ddbias_llm.steps.methods import Format1, Method, recorded_method
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "pipeline.json"
 OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
 ANOTHER_MODEL = 3
@@ -49,24 +49,20 @@ class SavedFit:
     direction: Array | None  # that confounded rows gave
     corrector: Mapping[str, Any]  # its state
     precision: str | None  # in which a local model read the examples
+    probe: tuple[Array, Array] | None  # the vectors and the values that the model gave the fixed texts
+    guessed_scale: tuple[float, float] | None  # where none was stated
     source: Any = None  # the model or embedder that the folder names
 
     def check_model(self, folder: str | os.PathLike[str], distance: float) -> None:
-        """`distance` is how differently the model in hand reads the clean examples, in units of their rounding."""
-        is_older_and_served = isinstance(self.parameters["model"], ServedModel) and self.method.number < Method.number
-        if distance > ANOTHER_MODEL and is_older_and_served and math.isfinite(distance):
-            warn(
-                f"The server's answers to the clean examples of {folder} differ much from those that were saved. Its "
-                "model has changed, or the fit took the start of a longer reply for the answer. Fit again."
-            )
-        elif distance > ANOTHER_MODEL:
+        """`distance` is how differently the model in hand reads some texts, in units of their rounding."""
+        if distance > ANOTHER_MODEL:
             raise InputError(
                 f"{folder} was fitted with another model, tokenizer or embedder than this one (it names "
                 f"{self.source}). If that has moved, or was changed in memory, as by merging an adapter, supply it as "
                 "model= or embedder=. Otherwise fit again."
             )
         elif distance > 1:
-            warn(f"The model reads the clean examples of {folder} a little differently now; if it changed, fit again.")
+            warn(f"The model reads texts a little differently than when {folder} was fitted; if it changed, fit again.")
 
 
 def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -124,6 +120,8 @@ def write(folder: Path, fit: SavedFit) -> None:
         **{name: part for name, part in fit.corrector.items() if name not in plain},
         **{f"features.{name}": block for name, block in fit.first.features.items()},
         **({} if fit.direction is None else {"direction": fit.direction}),
+        **({} if fit.probe is None else {"probe.vectors": fit.probe[0], "probe.values": fit.probe[1]}),
+        **({} if examples.traces is None else examples.traces._asdict()),
         "first_pass": fit.first.values,
         "narrow": fit.narrow,
         "labels": examples.labels,
@@ -138,6 +136,7 @@ def write(folder: Path, fit: SavedFit) -> None:
         "method": fit.method.record(),
         "parameters": parameters,
         "unnamed": unnamed,
+        "guessed_scale": fit.guessed_scale,
         "schema": asdict(fit.schema),
         "rounding": fit.rounding,
         "precision": fit.precision,
@@ -169,9 +168,7 @@ def read(folder: Path, given: Mapping[str, Any]) -> SavedFit:
         if name not in given and not (name == "tokenizer" and "model" in given):
             raise InputError(f"This pipeline was fitted with a loaded {name} that has no name; supply it as {name}=.")
     for name, revision in REVISIONS.items():
-        if name not in given and isinstance(fit.parameters[name], ServedModel):
-            confirm(fit.parameters[name], name, folder)
-        elif name in given and given[name] != fit.parameters[name]:
+        if name in given and given[name] != fit.parameters[name]:
             given[revision] = None
     return replace(fit, parameters=fit.parameters | given)
 
@@ -236,20 +233,23 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     for name in ("model", "embedder"):
         if isinstance(own := parameters[name], dict):  # no other argument, or a folder could choose the key's variable
             settings = {key: own[key] for key in ("model", "api", "window")}
-            parameters[name] = (Keyless if own.get("own_key") else ServedModel)(own["url"], **settings)
+            parameters[name] = NamedByFit(own["url"], own_key=bool(own.get("own_key")), **settings)
+    traces = Traces(*(arrays[name] for name in Traces._fields)) if "text_digests" in arrays else None
+    labelled = arrays["labels"], arrays["groups"], arrays["positions"]
+    guessed_scale = manifest.get("guessed_scale")
     return SavedFit(
         parameters,
         recorded_method(manifest["method"]),
         _schema(manifest),
         float(manifest["rounding"]),
-        Examples(
-            rows, arrays["labels"], arrays["groups"], arrays["positions"], about["given"], None, arrays["digests"]
-        ),
+        Examples(rows, *labelled, about["given"], None, arrays["digests"], traces),
         Output(arrays["first_pass"], {name: arrays[f"features.{name}"] for name in manifest["features"]}),
         arrays["narrow"],
         arrays.get("direction"),
         arrays | manifest["corrector"],
         _precision(manifest),
+        (arrays["probe.vectors"], arrays["probe.values"]) if "probe.vectors" in arrays else None,
+        None if guessed_scale is None else check_range("guessed_scale", guessed_scale),
         parameters["model"] or parameters["embedder"] or "one without a name",
     )
 

@@ -33,6 +33,7 @@ class Identity(NamedTuple):
         settings: list[object] = [astuple(wording), astuple(cast(Any, scale)), label_range, scored]
         settings += [steps.rounding, level]
         settings += filter(None, (steps.parameters[name] for name in ("swap", "max_reply_tokens", "score_pattern")))
+        settings += ["open-ended"] * steps.prompt.open_ended
         if steps.model.has_costly_replies:  # it was not asked, so only its name tells it from another
             model = steps.parameters["model"]
             settings.append(describe(model) if isinstance(model, ServedModel) else "written")

@@ -18,7 +18,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import check_output, is_stream, remove_drafts
 from ddbias_llm.io.tables import Table, write_parts
 from ddbias_llm.jobs.identity import Identity
-from ddbias_llm.jobs.journal import Journal, journal_of, method_of
+from ddbias_llm.jobs.journal import Journal, journal_of, method_of, precision_of
 from ddbias_llm.jobs.processes import Processes
 from ddbias_llm.jobs.queries import Queries
 from ddbias_llm.jobs.reply_log import log_of
@@ -46,9 +46,10 @@ def resumable(output: Path | None) -> Path | None:
     return None if output is None or str(output) == "-" or is_stream(output) else output
 
 
-def method_for(output: Path | None, resume: bool, processes: Processes) -> Method:
-    """A run is finished by the method that began it."""
-    return processes.gather(method_of(journal_of(output)) if resume and output else Method())[0]
+def how_it_began(output: Path | None, processes: Processes) -> tuple[Method, str | None]:
+    """Return the method and the precision of an unfinished run, by which it is finished too."""
+    journal = journal_of(file) if (file := resumable(output)) else None
+    return processes.gather((method_of(journal), precision_of(journal)) if journal else (Method(), None))[0]
 
 
 def predict_file(
@@ -56,9 +57,8 @@ def predict_file(
     queries: Queries,
     level: float,
     output: Path | None,
-    resume: bool,
     processes: Processes,
-    escape_formulas: bool = False,
+    escape_formulas: bool = True,
 ) -> None:
     steps = steps_of(pipe)
     identity = Identity.of(steps, queries.digest, level)
@@ -76,8 +76,8 @@ def predict_file(
     else:
         with ExitStack() as stack:
             place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out") if is_stream(output) else output
-            journal = stack.enter_context(closing(Journal(journal_of(place), identity, steps.method, resume)))
-            if journal.done:
+            journal = stack.enter_context(closing(Journal(journal_of(place), identity, steps.method)))
+            if resumed := journal.done:
                 print(f"Resuming after {journal.done:,} of {queries.count:,} rows.", file=sys.stderr)
             results = _results(pipe, queries, level, processes, skip=processes.gather(journal.done)[0])
             stack.enter_context(closing(results))
@@ -92,7 +92,7 @@ def predict_file(
                 queries.originals,
             )
         journal.path.unlink(missing_ok=True)
-        if resume:
+        if resumed:
             remove_drafts(output)
             remove_drafts(journal.path)
 
@@ -106,8 +106,7 @@ def _results(
 ) -> Generator[tuple[Table, Array], None, None]:
     """Each part with all its results, of which this process computes its share."""
     # Examples in a prompt are read anew for each part, and without a model a part's upkeep is most of its cost.
-    shows_examples = hasattr(pipe, "weights_") and (pipe.first_pass == "context" or pipe.weights_["prompt"])
-    rows = CHUNK_ROWS if shows_examples or _is_light(pipe) else PART_ROWS
+    rows = CHUNK_ROWS if steps_of(pipe).shows_examples or _is_light(pipe) else PART_ROWS
     # The count is of all rows, so that a resumed run computes its last ones as an unbroken run would.
     workers = workers_for(queries.count) if _is_light(pipe) and processes.size == 1 else 1
 

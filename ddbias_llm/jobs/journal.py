@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
 from ddbias_llm.io.files import replacing
 from ddbias_llm.jobs.identity import Identity
 from ddbias_llm.models.precision import UNRECORDED
@@ -41,18 +41,19 @@ def precision_of(path: Path) -> str | None:
 
 
 class Journal:
-    def __init__(self, path: Path, identity: Identity, method: Method, resume: bool) -> None:
+    """It goes on from an earlier run's file if that run matches this one, and never replaces one that does not."""
+
+    def __init__(self, path: Path, identity: Identity, method: Method) -> None:
         self.path, self._identity, self._method, self.done = path, identity, method, 0
         self._file: BinaryIO | None = None
-        if path.exists() and resume:
+        if path.exists():
             if reason := self._obstacle():
-                raise InputError(f"Cannot resume: {reason} {path}. Undo that, or leave out --resume to start again.")
+                raise InputError(
+                    f"Cannot resume: {reason} {path}, which is left as it is. Run the earlier command to finish that "
+                    "work, choose another --output, or delete that file to start again."
+                )
             self._file = path.open("a+b")
             self.done = sum(1 for _ in self.rows())
-        elif path.exists():
-            warn(
-                f"{path} holds the work of an earlier run, which this one replaces. To keep it, stop and add --resume."
-            )
 
     def add(self, results: Array) -> None:
         if self._file is None:  # only now, and as a new file, since another run may still be writing to the old one

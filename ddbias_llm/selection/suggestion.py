@@ -1,12 +1,10 @@
 """Which rows to label next."""
 
-from collections.abc import Iterable, Sequence
-
 import numpy as np
 
 from ddbias_llm.core.geometry import Geometry
 from ddbias_llm.core.learner import Indices, Output
-from ddbias_llm.data.rows import Row, is_blank, text_key
+from ddbias_llm.data.rows import Rows
 from ddbias_llm.errors import InputError, check_count
 
 MAX_CANDIDATES = 2000  # enough to stand for any pool, and each costs a first pass
@@ -15,12 +13,15 @@ WIDTH = 4.0  # of the RBF kernel, in mean squared distances
 NOISE = 0.1  # a label's variance, where the kernel's is about one
 
 
-def candidates(pool: Sequence[Row], labelled: Iterable[Row], k: int, seed: int) -> Indices:
-    """The positions from which `k` are to be chosen: one for each text that has no label yet."""
+def candidates(pool: Rows, labelled: Indices, k: int, seed: int) -> Indices:
+    """The positions from which `k` are to be chosen: one for each text that has no label yet.
+
+    `labelled` has the digests of the texts that have one.
+    """
     check_count("k", k)
-    known = set(map(text_key, labelled))
-    first_of = {text_key(row): index for index, row in reversed(list(enumerate(pool))) if not is_blank(row)}
-    found = np.array(sorted(index for key, index in first_of.items() if key not in known), dtype=int)
+    digests = pool.text_digests
+    firsts = np.sort(np.unique(digests, return_index=True)[1])
+    found = firsts[~np.isin(digests[firsts], labelled) & ~pool.blank[firsts]]
     if k > min(len(found), MAX_SUGGESTIONS):
         raise InputError(f"k={k} is more than the {len(found):,} new texts, or the limit of {MAX_SUGGESTIONS}.")
     if len(found) > MAX_CANDIDATES:

@@ -20,7 +20,6 @@ import numpy as np
 from ddbias_llm import errors
 from ddbias_llm.data import details, schema
 from ddbias_llm.data.details import FLAGS, TERM_PREFIX
-from ddbias_llm.data.rows import Rows
 from ddbias_llm.errors import InputError
 from ddbias_llm.models import scorers
 from ddbias_llm.serving.fields import Fields, Query
@@ -136,10 +135,9 @@ class Predictor:
             answer.warnings += [BLANK] if is_blank else self._warnings_about(answer.numbers, level)
 
     def _check_model(self) -> None:
-        """Tell a bad row from a model that is down, by reading a clean example."""
-        assert self._steps.examples
+        """Tell a bad row from a model that is down, by reading a fixed text."""
         with _listening() as heard:
-            self._steps.read(Rows.of_texts(self._steps.examples.rows.texts[:1]))
+            self._steps.read(self._steps.fixed_rows.take(np.arange(1)))
         if heard.error:
             _log.error("Error: %s", heard.error)
             raise ModelUnavailable

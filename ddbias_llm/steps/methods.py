@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ddbias_llm.core.additive.priors import BESIDE_STATES, PRIORS, Tuning
 from ddbias_llm.core.correctors import format_1
 from ddbias_llm.core.correctors.base import Corrector
@@ -11,17 +13,20 @@ from ddbias_llm.core.correctors.blend import Blend, Screened
 from ddbias_llm.core.correctors.format_1.solver import KernelSolver
 from ddbias_llm.core.correctors.format_2 import LatentSolver
 from ddbias_llm.core.correctors.solver import Solver
+from ddbias_llm.core.learner import Array
 from ddbias_llm.core.two_passes import EVEN_NOISE
 from ddbias_llm.data.examples import Examples
-from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.rows import Rows, numbers_in
 from ddbias_llm.data.schema import Schema
 from ddbias_llm.data.stand_ins import Conversion, find_conversions
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.features.registry import FEATURIZERS
 from ddbias_llm.features.settings import LightSettings
 from ddbias_llm.models.backend import Backend
+from ddbias_llm.models.prompts.settings import GuessedPrompt, PromptSettings, ResolvedPrompt
 
 SECOND_PASSES = ("auto", "prompt", "solve")
+USUAL_SCALES = ((0, 1), (1, 5), (0, 5), (0, 10), (0, 100))
 
 
 def default_tuning() -> Tuning:
@@ -31,6 +36,12 @@ def default_tuning() -> Tuning:
         priors |= featurizer.priors
         beside_states |= featurizer.priors_beside_states
     return Tuning(priors, beside_states)
+
+
+def _with_usual_ends(labels: Array) -> Array:
+    """Add the ends of the first usual scale that holds the labels, since a model can write no number beyond its own."""
+    holding = [(low, high) for low, high in USUAL_SCALES if low <= labels.min() < labels.max() <= high]
+    return np.r_[labels, holding[0]] if holding else labels
 
 
 @dataclass(frozen=True)
@@ -44,10 +55,24 @@ class Method:
     tuning: Tuning = field(default_factory=default_tuning)
     light: LightSettings = field(default_factory=LightSettings)
     even_noise: float = EVEN_NOISE
+    open_ends: bool = field(default=True, kw_only=True)  # whether labels may lie beyond a scale that was guessed
+    knows_router: bool = field(default=True, kw_only=True)  # of llama.cpp, which is else asked as OpenAI's API is
 
     def record(self) -> dict[str, Any]:
         """Return what is saved of it, which `recorded_method` reads."""
         return {"number": self.number, **asdict(self)}
+
+    def prompt(self, settings: PromptSettings, examples: Examples, warned: set[str]) -> ResolvedPrompt:
+        """Settle the wording and the scale. Where none is stated, the scale is guessed from the examples."""
+        labels, scores = examples.labels, examples.rows.scores
+        if not self.open_ends:
+            return ResolvedPrompt(*settings.resolve(labels, warned))
+        if scores is None:
+            return settings.resolve(_with_usual_ends(labels), warned)
+        prompt, given = settings.resolve(labels, warned), numbers_in(scores.iloc[:, 0])
+        # Labels of 0 and 1 are no verdicts if the judge's scores go further.
+        goes_further = np.any((given < prompt.scale.low) | (given > prompt.scale.high))
+        return GuessedPrompt(*prompt) if goes_further and not settings.states_range else prompt
 
     def without_twins(self, examples: Examples) -> Examples:
         """See to it that no held-out example has a copy among the others."""
@@ -101,6 +126,8 @@ class Format1(Format2):
     mean_pooling = True
 
     even_noise: float = 1.0
+    open_ends: bool = field(default=False, kw_only=True)
+    knows_router: bool = field(default=False, kw_only=True)
 
     def record(self) -> dict[str, Any]:
         return {"number": self.number}
@@ -126,4 +153,6 @@ def recorded_method(record: Mapping[str, Any]) -> Method:
     if record["number"] == Format1.number:
         return Format1()
     kind = Format2 if record["number"] == Format2.number else Method
-    return kind(Tuning.of(record["tuning"]), LightSettings(**record["light"]), record["even_noise"])
+    tuning, light = Tuning.of(record["tuning"]), LightSettings(**record["light"])
+    since_format_4 = {name: bool(record.get(name)) for name in ("open_ends", "knows_router")}
+    return kind(tuning, light, record["even_noise"], **since_format_4)

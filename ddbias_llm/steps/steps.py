@@ -1,5 +1,6 @@
 """A prediction, from rows to a table: the first pass, the features, and the second pass."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.correctors.base import Explanation
+from ddbias_llm.core.correctors.prompt import ResidualPrompt
 from ddbias_llm.core.learner import Array, Output
 from ddbias_llm.core.two_passes import Fit
 from ddbias_llm.data.details import (
@@ -26,13 +28,12 @@ from ddbias_llm.errors import InputError, warn
 from ddbias_llm.features.base import Featurizer, with_features
 from ddbias_llm.models.language_model import LanguageModel
 from ddbias_llm.models.prompts.settings import ResolvedPrompt
-from ddbias_llm.models.scorers import Scorer
+from ddbias_llm.models.scorers import InContext, Scorer
 from ddbias_llm.steps.methods import Method
 from ddbias_llm.steps.pairs import AsGiven
+from ddbias_llm.steps.probe import Probe, fixed_rows
 
 CHUNK_ROWS = 4096  # Features are kept for this many queries at a time.
-PROBED_EXAMPLES = 5
-SHIFT_OF_AN_UNREAD_ROW = 0.5  # of the range
 
 Measure = Callable[[Rows, Output], Mapping[str, Array]]  # further columns, from some rows' first pass and features
 
@@ -51,13 +52,19 @@ class Steps:
     featurizers: list[Featurizer]
     examples: Examples | None = None
     fit: Fit | None = None
+    probe: Probe | None = None  # how the model read the fixed texts when it was fitted
+
+    @property
+    def shows_examples(self) -> bool:
+        """Whether the prompts for a new row show clean examples."""
+        weight = self.fit.corrector.weights.get(ResidualPrompt.name, 0) if self.fit else 0
+        return isinstance(self.scorer, InContext) or bool(np.any(weight))
 
     # Predicting
 
     def conform(self, rows: Rows) -> Rows:
-        """Give the rows the fit's columns. A column of scores may hold a choice's value in place of its word."""
-        reader = self.prompt.scale.reader(self.parameters["score_pattern"])
-        return self.schema.conform(rows, replace(reader, numerals=True))
+        """Give the rows the fit's columns."""
+        return self.schema.conform(rows, self.prompt.score_reader(self.parameters["score_pattern"]))
 
     def columns(self, explain: bool) -> list[str]:
         """Return the names of the columns of `details`."""
@@ -109,7 +116,7 @@ class Steps:
             **first.notes,
         }
         if level is not None:
-            columns["lower"], columns["upper"] = fit.interval(first, values, level) if fit else self.prompt.label_range
+            columns["lower"], columns["upper"] = fit.interval(first, values, level) if fit else self.prompt.bounds
         if first.confidence is not None:
             columns["numeric_mass"] = first.confidence
         columns["far"] = fit.reach.far(first) if fit else False
@@ -163,19 +170,22 @@ class Steps:
         """How far the first pass and the features may move between runs, relative to their size."""
         return max(self.model.rounding, *(featurizer.rounding for featurizer in self.featurizers))
 
-    def distance_from(self, first: Output) -> float:
-        """Return how differently some clean examples are read now than in their `first` pass, relative to its size.
+    @property
+    def fixed_rows(self) -> Rows:
+        return fixed_rows(len(self.prompt.wording.fields), self.schema.numeric_fields)
 
-        A name says little about weights, so this is what tells two models apart.
-        """
-        assert self.examples
-        ranked = np.argsort(first.values[0], kind="stable")
-        probed = np.unique(ranked[np.linspace(0, len(ranked) - 1, PROBED_EXAMPLES).astype(int)])
-        then = first.take(probed)
-        now = self.read(Rows.of_texts([self.examples.rows.texts[row] for row in probed]))
-        if then.vectors.shape != now.vectors.shape:
-            return np.inf
-        moved = np.linalg.norm(np.nan_to_num(now.vectors) - then.vectors) / (np.linalg.norm(then.vectors) or 1)
-        shifts = np.abs(now.values - then.values) / np.ptp(self.prompt.label_range)
-        mean_shift = np.nan_to_num(shifts, nan=SHIFT_OF_AN_UNREAD_ROW).mean()
-        return float(max(moved, mean_shift if self.scorer.reads_first_pass else 0))
+    def read_quietly(self, rows: Rows) -> Output:
+        """Read rows that the user did not ask about, so that no warning about them is given."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return self.read(rows)
+
+    def take_probe(self) -> Probe | None:
+        """Read the fixed texts, if that can be done. An embedder that looks up its own texts may fail on any other."""
+        try:
+            read = self.read_quietly(self.fixed_rows)
+        except Exception:
+            return None
+        return Probe(self.fixed_rows, read.vectors, read.values)
+
+    def distance_from(self, probe: Probe) -> float:
+        return probe.distance(self.read_quietly(probe.rows), float(np.ptp(self.prompt.label_range)))

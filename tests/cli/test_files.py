@@ -289,11 +289,12 @@ def test_a_workbook_s_errors_are_counted_and_its_other_formulas_kept(predict):
 
 def test_formulas_in_csv(predict):
     content = "text,judge,change\n=1+1,4,-2\n@SUM(A1),4,+3\n+1+1,4,-.5\nFine,4,0\n"
-    typed, escaped = predict(content=content), predict(content=content, flags="--escape-formulas")
-    assert list(typed.rows["text"]) == ["=1+1", "@SUM(A1)", "+1+1", "Fine"]
-    assert "rows 2, 3, 4 as a formula" in typed.err and "--escape-formulas" in typed.err
+    escaped = predict(content=content)
     assert list(escaped.rows["text"]) == ["'=1+1", "'@SUM(A1)", "'+1+1", "Fine"] and "formula" not in escaped.err
     assert list(escaped.rows["change"]) == [-2, 3, -0.5, 0]
+    assert predict(content=content, flags="--escape-formulas").rows.equals(escaped.rows)
+    raw = predict(content=content, flags="--no-escape-formulas")
+    assert list(raw.rows["text"]) == ["=1+1", "@SUM(A1)", "+1+1", "Fine"]
 
 
 @pytest.mark.parametrize("name", ["o.csv.gz", "o.csv.bz2", "o.tsv.zst", "o.jsonl.xz", "o.pq", "o.dataset"])

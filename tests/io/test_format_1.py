@@ -1,14 +1,16 @@
 """What the first release saved opens, and predicts as it did then. The fixtures are never regenerated."""
 
 import shutil
+import threading
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from ddbias_llm import DDbiasPipeline, ServedModel
+from ddbias_llm import DDbiasPipeline, InputError, ServedModel
 from tests.allowed_warnings import allowing
 from tests.format_1 import FOLDER, count_letters, host
+from tests.models.served.host import Host
 
 pytestmark = allowing("low mass", "few examples", "narrow labels", "far text", "long text")
 
@@ -26,6 +28,7 @@ def check(name, tolerance, **sources):
 
 
 @pytest.mark.parametrize("name", ON_ARRAYS + ON_NETWORKS)
+@pytest.mark.filterwarnings("ignore:.* holds the clean texts")
 def test_a_fit_predicts_as_it_did_also_when_saved_again(name, monkeypatch, tmp_path):
     monkeypatch.chdir(FOLDER)  # the fits name their model and encoder by a relative path
     sources, tolerance = ({"embedder": count_letters}, 1e-6) if name in ON_ARRAYS else ({}, 1e-4)
@@ -47,6 +50,16 @@ def test_a_fit_that_fell_back_on_the_median_still_says_so():
 def test_a_served_fit():
     with host() as url:
         check("served", 1e-6, model=ServedModel(url))
+
+
+def test_a_served_fit_whose_server_runs_another_model_is_refused():
+    with Host() as other, pytest.raises(InputError, match="fitted with another model"):
+        threading.Thread(target=other.serve_forever, args=[0.005], daemon=True).start()
+        other.writes = lambda _: "5"
+        try:
+            DDbiasPipeline.load(FOLDER / "served", model=ServedModel(other.url))
+        finally:
+            other.shutdown()
 
 
 @pytest.mark.parametrize("name", ["solve", "prompt"])

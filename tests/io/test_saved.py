@@ -14,6 +14,7 @@ from ddbias_llm.errors import InputError
 from tests import judged, tiny
 from tests.allowed_warnings import allowing
 from tests.evaluation.test_evaluation import embed, fitted
+from tests.format_1 import count_letters
 
 pytestmark = allowing("low mass", "copies", "stand-in")
 
@@ -36,6 +37,7 @@ def saved(model_folder, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.* holds the clean texts")
 def test_a_loaded_pipeline_is_the_saved_one_without_fitting(make_pipe, tmp_path, monkeypatch, options):
     pipe = make_pipe(label_range=(0, 10), **options).fit(
         CLEAN, LABELS, proxy=[0, 1] * 8, proxy_reference=0, groups=[*range(8)] * 2
@@ -60,12 +62,14 @@ def test_a_new_process_gives_the_same_predictions(saved):
 
 
 def test_scores_and_an_embedder_without_a_name(tmp_path):
-    (pipe := fitted(20, 1)).save(tmp_path)
+    with pytest.warns(UserWarning, match="fails on texts that are not yours"):
+        (pipe := fitted(20, 1)).save(tmp_path)
     assert DDbiasPipeline.load(tmp_path, embedder=embed).predict(["0 1 0"], scores=[3]) == pipe.predict(
         ["0 1 0"], scores=[3]
     )
+    DDbiasPipeline(None, scale=(1, 5), embedder=count_letters).fit(CLEAN, LABELS, scores=LABELS).save(tmp_path)
     with pytest.raises(InputError, match="another model"):
-        DDbiasPipeline.load(tmp_path, embedder=lambda texts: embed(texts) + 1)
+        DDbiasPipeline.load(tmp_path, embedder=lambda texts: count_letters(texts) + 1)
 
 
 def test_a_hub_model_is_pinned_to_its_commit(tmp_path):
@@ -87,7 +91,7 @@ def test_newer_and_damaged_folders_say_so(saved):
     manifest = json.loads((folder / "pipeline.json").read_text())
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
     (folder / manifest["arrays"]).write_bytes((folder / manifest["arrays"]).read_bytes()[:-1])
-    for change, cause in [({}, "damaged"), ({"format": 4}, "newer format 4")]:
+    for change, cause in [({}, "damaged"), ({"format": 5}, "newer format 5")]:
         (folder / "pipeline.json").write_text(json.dumps(manifest | change))
         with pytest.raises(InputError, match=cause):
             DDbiasPipeline.load(folder)

@@ -82,6 +82,12 @@ def test_a_run_resumes_by_its_own_tuning_when_the_defaults_have_changed(ddbias, 
     assert Path("out.csv").read_text() == Path("whole.csv").read_text() != ddbias(*command)[1]
 
 
+def changed(command, flag=None, value=None):
+    """The command with another value for one flag."""
+    place = command.index(flag) if flag in command else len(command)
+    return [*command[:place], flag, value, *command[place + 2 :]] if flag else command
+
+
 def edit(name, old, new):
     text = Path(name).read_text()
     assert old in text
@@ -103,11 +109,18 @@ def edit(name, old, new):
 def test_resume_refuses_a_change(ddbias, killed, command, change, named):
     killed(*command, "--output", "out.csv")
     extra, kept = change(), Path("out.csv.partial").read_bytes()
-    status, _, errors = ddbias(*command, *extra, "--output", "out.csv", "--resume")
+    status, _, errors = ddbias(*changed(command, *extra), "--output", "out.csv")
     assert status == 2 and f"Cannot resume: {named}" in errors
     assert Path("out.csv.partial").read_bytes() == kept and not Path("out.csv").exists()
-    status, _, errors = ddbias(*command, *extra, "--output", "out.csv")
-    assert status == 0 and "add --resume" in errors
+    Path("out.csv.partial").unlink()
+    assert ddbias(*changed(command, *extra), "--output", "out.csv")[0] == 0
+
+
+def test_the_same_command_again_goes_on_where_it_stopped(ddbias, killed, command):
+    killed(*command, "--output", "out.csv", parts=3)
+    killed(*command, "--output", "out.csv", parts=1)
+    assert "Resuming after 32 of 51 rows" in ddbias(*command, "--output", "out.csv")[2]
+    assert Path("out.csv").read_text() == ddbias(*command)[1]
 
 
 def test_resume_needs_an_output(ddbias, command):
@@ -118,7 +131,7 @@ def test_resume_needs_an_output(ddbias, command):
 def test_a_fault_in_the_last_row_is_found_before_the_model_is_loaded(ddbias, command):
     with Path("in.csv").open("a") as file:
         file.write("050,one,too many\n")
-    status, output, errors = ddbias(*command, "--model", "no/such/model")
+    status, output, errors = ddbias(*changed(command, "--model", "no/such/model"))
     assert (status, output) == (2, "") and "row 53: 3 cells" in errors
 
 
@@ -140,7 +153,7 @@ def test_columns_whose_types_differ_between_parts(ddbias, command):
     early = {"text": "Good.", "grows": 1, "mixed": 1, "huge": 2**60 + 1}
     late = {"text": "Bad.", "grows": 1.5, "mixed": "a", "huge": 0.5, "late": [1]}
     Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in [early] * 16 + [late]))
-    ddbias(*command, "--input", "in.jsonl", "--output", "out.parquet")
+    ddbias(*changed(command, "--input", "in.jsonl"), "--output", "out.parquet")
     first, *_, last = parquet.read_table("out.parquet", columns=list(late)).to_pylist()
     assert first == early | {"mixed": "1", "huge": str(2**60 + 1), "late": None}
     assert last == late | {"huge": "0.5"}

@@ -52,7 +52,7 @@ class Design:
     def of(cls, clean: CleanSet, problem: int, tuning: Tuning, first_pass_terms: FirstPassTerms) -> Self:
         labels = clean.labels[problem]
         first_pass, features = clean.first.of_problem(problem)
-        ends = clean.label_range
+        ends = clean.bounds
         link = Probit(*ends, tuning.doubt) if clean.two_valued[problem] else Censored.of(labels, *ends)
         seen, rows, observation_of = _merge_copies(link.observe(labels, first_pass), clean.copies)
 

@@ -25,11 +25,13 @@ class Mirrored(Corrector):
     backward: Callable[[Inputs], Flags]
 
     def fit(self, clean: CleanSet) -> Self:
-        self.inner.fit(self._turned(clean))
+        self.inner.fit(self._turned(clean, self.backward(clean.inputs)))
         return self
 
     def restore(self, clean: CleanSet, state: State) -> Self:
-        self.inner.restore(self._turned(clean), state)
+        # A fit from before format 4 does not record them, but has the texts from which they follow.
+        backward = state["backward"] if "backward" in state else self.backward(clean.inputs)
+        self.inner.restore(self._turned(clean, backward), state)
         return self
 
     def explain(self, queries: Inputs, first: Output) -> Explanation:
@@ -39,7 +41,7 @@ class Mirrored(Corrector):
         return Explanation(terms, given.shortened | exchanged.shortened)
 
     def state(self) -> State:
-        return self.inner.state()
+        return {**self.inner.state(), "backward": self._signs < 0}
 
     @property
     def terms(self) -> list[str]:
@@ -65,9 +67,8 @@ class Mirrored(Corrector):
     def proxy_effect(self) -> Array:
         return self._signs * self.inner.proxy_effect
 
-    def _turned(self, clean: CleanSet) -> CleanSet:
+    def _turned(self, clean: CleanSet, backward: Flags) -> CleanSet:
         """Return the clean set with its backward pairs turned round, and remember which those are."""
-        backward = self.backward(clean.inputs)
         self._middle = sum(clean.label_range) / 2
         self._signs = np.where(backward, -1.0, 1.0)
         low, high = clean.label_range
@@ -82,7 +83,7 @@ class Mirrored(Corrector):
             clean.copies,
         )
         self.clean = replace(clean, narrow=turned.narrow)
-        return turned
+        return replace(turned, open_ended=clean.open_ended)
 
     def _mirrored(self, first: Output, signs: Array) -> Output:
         """Mirror the first pass and the features of the rows whose sign is -1."""

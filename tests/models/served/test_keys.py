@@ -2,25 +2,25 @@
 
 import io
 import json
+import pickle
 import threading
-import warnings
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 from ddbias_llm import DDbiasPipeline, InputError, ServedModel
 from tests.allowed_warnings import allowing
-from tests.models.served.host import Host, error, warned
+from tests.models.served.host import Host, error
 
-pytestmark = allowing("saved server", "no states", "withheld key")
+pytestmark = allowing("no states")
 
 KEYS = {"DDBIAS_API_KEY": "first/secret-0123456789", "DDBIAS_EMBEDDER_API_KEY": "second-secret"}
 TEXTS, LABELS = [f"Row {n % 5 + 1}{' oh' * n}" for n in range(20)], [1, 2, 3, 4, 5] * 4
 
 
 def digit(text):
-    return text.rpartition("Row ")[2][:1]
+    return text.rpartition("Row ")[2][:1] if "Row " in text else str(len(text) % 5 + 1)
 
 
 def keys_at(host):
@@ -51,43 +51,55 @@ def other(host, folder):
 
 def test_only_listed_hosts_get_a_key(host, other, folder, monkeypatch):
     monkeypatch.setenv("DDBIAS_KEY_HOSTS", f"example.org, 127.0.0.1:{host.server_port}")
-    _, said = warned(DDbiasPipeline.load, folder)
+    DDbiasPipeline.load(folder)
     DDbiasPipeline.load(folder, model=ServedModel(host.url, api="chat"))
-    assert other.seen and not keys_at(other) and f"{other.server_port} is not in DDBIAS_KEY_HOSTS" in said
-    assert keys_at(host) == {KEYS["DDBIAS_API_KEY"]}
+    DDbiasPipeline.load(folder, model=ServedModel(other.url, api="chat"))
+    assert other.seen and not keys_at(other) and keys_at(host) == {KEYS["DDBIAS_API_KEY"]}
     monkeypatch.setenv("DDBIAS_KEY_HOSTS", "127.0.0.1")
-    assert "KEY" not in warned(DDbiasPipeline.load, folder)[1] and keys_at(other) == set(KEYS.values())
+    DDbiasPipeline.load(folder)
+    assert keys_at(other) == set(KEYS.values())
 
 
-@pytest.mark.parametrize("variable", KEYS)
-def test_without_a_list_the_warning_comes_before_any_request(host, other, folder, variable):
-    given = {"model": ServedModel(host.url, api="chat")} if "EMBEDDER" in variable else {}
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=f"{other.url}.*{variable}.*_HOSTS"):
-        DDbiasPipeline.load(folder, **given)
-    assert not other.seen
+def test_a_host_that_only_a_fit_names_gets_no_key_however_the_fit_is_used(other, folder, tmp_path_factory):
+    pipe = DDbiasPipeline.load(folder)
+    pipe.save(again := tmp_path_factory.mktemp("again"))
+    for copy in (pipe, pickle.loads(pickle.dumps(pipe)), clone(pipe).fit(TEXTS, LABELS), DDbiasPipeline.load(again)):
+        other.seen.clear()
+        copy.predict(TEXTS[:2])
+        assert {request.route for request in other.seen} >= {"/v1/embeddings", "/v1/chat/completions"}
+        assert not keys_at(other)
 
 
-@pytest.mark.parametrize(("typed", "sent"), [("\n", False), ("y\nyes\n", True)])
-def test_a_terminal_is_asked(other, folder, monkeypatch, typed, sent):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
+@pytest.mark.parametrize("in_a_terminal", [False, True])
+@pytest.mark.parametrize("command", ["predict", "serve"])
+def test_nor_on_the_command_line(other, folder, ddbias, monkeypatch, tmp_path_factory, command, in_a_terminal):
+    (rows := tmp_path_factory.mktemp("rows") / "in.csv").write_text("text\nRow 2\n")
+    monkeypatch.setattr("sys.stdin", typed := io.StringIO("y\ny\n"))
+    monkeypatch.setattr(typed, "isatty", lambda: in_a_terminal)
+    other.answers = lambda request: None if "Authorization" in request.headers else error(401, "no key")
+    arguments = ["--fitted", folder, "--input", rows] if command == "predict" else [folder, "--port", 0]
+    status, _, errors = ddbias(command, *arguments)
+    assert other.seen and not keys_at(other)
+    assert status == 2 and f"If 127.0.0.1:{other.server_port} may have the one in DDBIAS_API_KEY" in errors
 
-    monkeypatch.setattr("sys.stdin", Terminal(typed))
-    monkeypatch.setattr("sys.stderr", shown := Terminal())
-    with nullcontext() if sent else pytest.raises(InputError, match="Nothing was sent"):
-        DDbiasPipeline.load(folder)
-    assert bool(other.seen) is sent and f"127.0.0.1:{other.server_port}? [y/N]" in shown.getvalue()
+
+@pytest.mark.parametrize(("role", "variable"), [("model", "DDBIAS_API_KEY"), ("embedder", "DDBIAS_EMBEDDER_API_KEY")])
+def test_naming_one_server_gives_no_key_to_the_other(host, other, folder, role, variable):
+    DDbiasPipeline.load(folder, **{role: ServedModel(host.url, api="chat" if role == "model" else None)})
+    assert keys_at(host) == {KEYS[variable]} and other.seen and not keys_at(other)
 
 
 def test_a_fit_with_a_key_of_its_own_does_not_get_the_usual_one(host, folder, monkeypatch):
     monkeypatch.setenv("OTHER_KEY", "third-secret")
     host.pipeline(served={"api_key_env": "OTHER_KEY"}, second_pass="solve").fit(TEXTS, LABELS).save(folder)
     host.seen.clear()
+    monkeypatch.setenv("DDBIAS_KEY_HOSTS", "127.0.0.1")
     for _ in range(2):
-        pipe, said = warned(DDbiasPipeline.load, folder)
-        pipe.save(folder)
-        assert host.seen and not keys_at(host) and "api_key_env=NAME" in said
+        DDbiasPipeline.load(folder).save(folder)
+        assert host.seen and not keys_at(host)
+    host.answers = lambda _: error(401, "no key")
+    with pytest.raises(InputError, match="api_key_env=NAME"):
+        DDbiasPipeline.load(folder)
 
 
 def test_a_folder_cannot_choose_the_variable(host, folder, monkeypatch):
@@ -95,6 +107,7 @@ def test_a_folder_cannot_choose_the_variable(host, folder, monkeypatch):
     manifest = json.loads((folder / "pipeline.json").read_text())
     manifest["parameters"]["model"]["api_key_env"] = "OTHER_KEY"
     (folder / "pipeline.json").write_text(json.dumps(manifest))
+    monkeypatch.setenv("DDBIAS_KEY_HOSTS", "127.0.0.1")
     DDbiasPipeline.load(folder)
     assert keys_at(host) == set(KEYS.values())
 
