@@ -442,12 +442,14 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         examples = steps.prepared(examples)
         stand_ins = steps.method.stand_ins(examples.rows, (prompt.scale.low, prompt.scale.high))
         schema = replace(schema, stand_ins=stand_ins)
-        steps = replace(steps, schema=schema, scorer=self._scorer(steps.model, prompt, examples, schema, seen))
+        steps = replace(
+            steps, schema=schema, scorer=self._scorer(steps.model, prompt, examples, schema, steps.method, seen)
+        )
         examples, scored = examples.answered(steps.scorer.score_clean(examples))
         steps = replace(
             steps,
             examples=examples,
-            scorer=self._scorer(steps.model, prompt, examples, schema, scored.values[0]),
+            scorer=self._scorer(steps.model, prompt, examples, schema, steps.method, scored.values[0]),
         )
         shortened = scored.shortened
         if confounded is not None:
@@ -503,7 +505,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         parameters = self.get_params(deep=False) | asdict(prompt.as_settings(settings))
         if prompt.open_ended:  # or a loaded fit would take the guess for a stated scale
             parameters["scale"] = None
-        scorer = self._scorer(model, prompt, examples, schema, seen)
+        scorer = self._scorer(model, prompt, examples, schema, method, seen)
         return Steps(parameters, method, prompt, schema, ordering, model, scorer, featurizers, examples)
 
     def _scorer(
@@ -512,10 +514,12 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         prompt: ResolvedPrompt,
         examples: Examples | None,
         schema: Schema,
+        method: Method,
         seen: Array | None,
     ) -> Scorer:
         if schema.judges:
-            return GivenScores(model, prompt, np.zeros(0) if seen is None else seen, schema.stand_ins)
+            seen = np.array(_ANY) if prompt.open_ended else np.zeros(0) if seen is None else seen
+            return GivenScores(model, prompt, seen, schema.stand_ins, may_be_guessed=not method.open_ends)
         return InContext(model, examples, self.seed) if examples and self.first_pass == "context" else Alone(model)
 
     def _corrector(self, steps: Steps) -> Corrector:
@@ -547,11 +551,12 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             return self.model or LanguageModel()
         backend: Backend
         if isinstance(self.model, ServedModel):
-            backend = self._load(Server, self.model, reply=self.reply, seeks_probabilities=method.seeks_probabilities)
+            habits = {"seeks_probabilities": method.seeks_probabilities, "knows_router": method.knows_router}
+            backend = self._load(Server, self.model, reply=self.reply, **habits)
         else:
             from ddbias_llm.models.local.loading import load_model
 
-            options = {name: getattr(self, name) for name in LOADING}
+            options = {name: getattr(self, name) for name in LOADING} | {"bos_before_chats": method.bos_before_chats}
             backend = self._load(load_model, self.model, **options, earlier=self._earlier_precision())
         states = self.embedder is None and method.wants_states(backend)
         if fitting and self.embedder is None and not states:

@@ -56,6 +56,7 @@ def test_the_first_pass_is_the_expected_value_of_the_words(make_pipe, digits, ar
 
 
 @pytest.mark.parametrize("options", [{"second_pass": "prompt"}, {"first_pass": "context", "second_pass": "solve"}])
+@pytest.mark.filterwarnings("ignore:.* holds the clean texts")
 def test_words_and_values_give_one_fit_which_is_evaluated_and_saved(model_folder, tmp_path, options):
     pipe = DDbiasPipeline(model_folder, instruction="Is it good?", choices=["no", "yes"], **options)
     expected = pipe.fit(tiny.TEXTS[:10], [word == "Yes" for word in WORDS[:10]]).predict_details(tiny.TEXTS[10:13])

@@ -128,8 +128,9 @@ def test_label_range_maps_the_first_pass(make_pipe):
 def test_where_the_scale_comes_from(make_pipe):
     pipe = make_pipe(scale=None, template=None)
     assert warned(lambda: pipe.predict(NEW), "1 to 5, by default")
-    assert warned(lambda: pipe.fit(CLEAN[:3], [0.5, 3, 8.2]), "0 to 9, from the labels")
-    assert pipe.scale_ == (0, 9)
+    assert warned(lambda: pipe.fit(CLEAN[:3], [0.5, 3, 8.2]), "0 to 10, from the labels")
+    assert pipe.scale_ == (0, 10)
+    assert warned(lambda: pipe.fit(CLEAN[:3], [-1.5, 3, 8.2]), "-2 to 9, from the labels")
 
 
 def test_scikit_learn_habits(model_folder, monkeypatch):

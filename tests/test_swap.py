@@ -60,6 +60,7 @@ def test_the_first_pass_averages_both_orders(model_folder):
     ],
     ids=["auto", "prompt", "context", "embedder"],
 )
+@pytest.mark.filterwarnings("ignore:.* holds the clean texts")
 def test_a_models_results_are_mirrored_also_once_saved(model_folder, tmp_path, options):
     clean, new = pairs(10), pairs(3, seed=1)
     pipe = DDbiasPipeline(model_folder, **ASKED, **options).fit(clean, clean["label"])

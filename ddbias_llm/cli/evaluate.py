@@ -29,7 +29,7 @@ def evaluate(
     from ddbias_llm.io.files import check_output
 
     check_level(level)
-    files = source.using(fitted, test, labels_elsewhere=test is not None)
+    files = source.using(fitted, labels_elsewhere=test is not None)
     if not (fitted or source.clean):
         raise InputError("Give the labels that you trust with --clean, or a saved fit with --fitted.")
     if by and fitted and not test:

@@ -21,5 +21,5 @@ def fit(
     if not source.clean:
         raise InputError("Give the labels that you trust with --clean.")
     check_destination(save)
-    source.using(None, None).pipeline()[0].save(save)
+    source.using(None).pipeline()[0].save(save)
     print(f"Saved in {save}.", file=sys.stderr)

@@ -36,7 +36,7 @@ def predict(
 
     examples_needed(level)
     with Processes.joined() as processes:
-        files = source.using(fitted, input)
+        files = source.using(fitted)
         processes.check([input, *files.paths], source.loading.device_map)
         check_destination(output, [input, *files.paths], resume, processes)
         with open_table(input, files.columns.names, source.encodings.of_input) as file:

@@ -54,9 +54,8 @@ class PipelineOptions:
     replies: ReplyOptions
     method: MethodOptions
 
-    def using(self, fitted: Path | None, input: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
+    def using(self, fitted: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
         loading = self.loading.arguments()
-        self.encodings.warn_if_shared([input], [*(self.clean or []), self.examples.confounded])
         if fitted:
             decided = (self.clean or None, self.prompt, self.replies, self.method, *map(loading.get, REVISIONS))
             if decided != (None, PromptOptions(), ReplyOptions(), MethodOptions(), None, None):

@@ -23,7 +23,7 @@ def suggest(
     from ddbias_llm.io.files import check_output
     from ddbias_llm.io.tables import check_writable, write_table
 
-    files = source.using(fitted, input)
+    files = source.using(fitted)
     check_output(output, [input, *files.paths])
     table, texts = source.text.read(input, files.fields, [], source.encodings.of_input)
     check_writable(table.cells, output)

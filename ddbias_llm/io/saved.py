@@ -31,6 +31,7 @@ FORMAT = 4
 MANIFEST = "pipeline.json"
 OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
 ANOTHER_MODEL = 3
+SOURCES = ("model", "tokenizer", "embedder")
 REVISIONS = {"model": "revision", "embedder": "embedder_revision"}
 LOCK, LOCK_SECONDS = ".saving", 30
 
@@ -69,7 +70,7 @@ def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The constructor's arguments as JSON, less those of one machine; and which of them have no name."""
     described = {name: value for name, value in parameters.items() if name not in OF_ONE_MACHINE}
     unnamed = []
-    for name in ("model", "tokenizer", "embedder"):
+    for name in SOURCES:
         source = described[name]
         if isinstance(source, ServedModel):
             described[name] = describe(source) | {"own_key": has_own_key(source, name)}
@@ -91,6 +92,16 @@ def _describe(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         "max_reply_tokens": described["max_reply_tokens"] and int(described["max_reply_tokens"]),
         "neighbours": neighbours if neighbours == "all" else int(neighbours),
     }, unnamed
+
+
+def _relative_paths(parameters: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    """Return the way from the fit to each local folder that it names, which still holds if they are moved together."""
+    paths = {}
+    for name in SOURCES:
+        if isinstance(source := parameters[name], str) and Path(source).is_dir():
+            with suppress(ValueError):  # On Windows no such way leads to another drive.
+                paths[name] = Path(os.path.relpath(source, folder.resolve())).as_posix()
+    return paths
 
 
 def check_destination(folder: Path) -> None:
@@ -136,6 +147,7 @@ def write(folder: Path, fit: SavedFit) -> None:
         "method": fit.method.record(),
         "parameters": parameters,
         "unnamed": unnamed,
+        "relative_paths": _relative_paths(parameters, folder),
         "guessed_scale": fit.guessed_scale,
         "schema": asdict(fit.schema),
         "rounding": fit.rounding,
@@ -230,6 +242,10 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
     blocks = {name.removeprefix("features.") for name in arrays if name.startswith("features.")}
     if not len(rows) == len(rows.names) == len(arrays["labels"]) or blocks != set(manifest["features"]):
         raise ValueError("the examples do not match the arrays")
+    source = parameters["model"] or parameters["embedder"] or "one without a name"
+    for name, path in manifest.get("relative_paths", {}).items():
+        if not Path(parameters[name]).is_dir() and (folder / path).is_dir():
+            parameters[name] = str((folder / path).resolve())
     for name in ("model", "embedder"):
         if isinstance(own := parameters[name], dict):  # no other argument, or a folder could choose the key's variable
             settings = {key: own[key] for key in ("model", "api", "window")}
@@ -250,7 +266,7 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> SavedFit:
         _precision(manifest),
         (arrays["probe.vectors"], arrays["probe.values"]) if "probe.vectors" in arrays else None,
         None if guessed_scale is None else check_range("guessed_scale", guessed_scale),
-        parameters["model"] or parameters["embedder"] or "one without a name",
+        source["url"] if isinstance(source, dict) else source,
     )
 
 

@@ -57,6 +57,7 @@ class Method:
     even_noise: float = EVEN_NOISE
     open_ends: bool = field(default=True, kw_only=True)  # whether labels may lie beyond a scale that was guessed
     knows_router: bool = field(default=True, kw_only=True)  # of llama.cpp, which is else asked as OpenAI's API is
+    bos_before_chats: bool = field(default=False, kw_only=True)  # whether a chat gets a BOS that its template lacks
 
     def record(self) -> dict[str, Any]:
         """Return what is saved of it, which `recorded_method` reads."""
@@ -128,6 +129,7 @@ class Format1(Format2):
     even_noise: float = 1.0
     open_ends: bool = field(default=False, kw_only=True)
     knows_router: bool = field(default=False, kw_only=True)
+    bos_before_chats: bool = field(default=True, kw_only=True)
 
     def record(self) -> dict[str, Any]:
         return {"number": self.number}
@@ -154,5 +156,7 @@ def recorded_method(record: Mapping[str, Any]) -> Method:
         return Format1()
     kind = Format2 if record["number"] == Format2.number else Method
     tuning, light = Tuning.of(record["tuning"]), LightSettings(**record["light"])
-    since_format_4 = {name: bool(record.get(name)) for name in ("open_ends", "knows_router")}
+    # A record that lacks one of these was made as the first release made it.
+    later = ("open_ends", "knows_router", "bos_before_chats")
+    since_format_4 = {name: bool(record.get(name, getattr(Format1, name))) for name in later}
     return kind(tuning, light, record["even_noise"], **since_format_4)

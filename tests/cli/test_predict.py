@@ -59,7 +59,8 @@ def test_every_constructor_option_has_its_flag(ddbias):
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(ddbias, command, extra, cause):
-    status, out, err = ddbias(*command, *extra)
+    place = command.index(extra[0]) if extra[0] in command else len(command)
+    status, out, err = ddbias(*command[:place], *extra, *command[place + len(extra) :])
     assert (status, out) == (2, "")
     assert re.fullmatch(f"Error: .*{cause}.*\n", err)
 

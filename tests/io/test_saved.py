@@ -72,6 +72,14 @@ def test_scores_and_an_embedder_without_a_name(tmp_path):
         DDbiasPipeline.load(tmp_path, embedder=lambda texts: count_letters(texts) + 1)
 
 
+def test_a_fit_finds_a_model_that_was_moved_with_it(tmp_path):
+    model = tiny.save(tmp_path / "project" / "model")
+    pipe = DDbiasPipeline(model, scale=(1, 5), second_pass="solve").fit(CLEAN, LABELS)
+    pipe.save(tmp_path / "project" / "fit")
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    np.testing.assert_allclose(DDbiasPipeline.load(moved / "fit").predict(NEW), pipe.predict(NEW), atol=1e-6)
+
+
 def test_a_hub_model_is_pinned_to_its_commit(tmp_path):
     DDbiasPipeline("openai-community/gpt2", scale=(1, 5), second_pass="solve").fit(CLEAN[:2], [1, 5]).save(tmp_path)
     parameters = json.loads((tmp_path / "pipeline.json").read_text())["parameters"]

@@ -64,7 +64,8 @@ def write_dump(folder, old=False, checkins=True):
 @pytest.fixture
 def build(ddbias, tmp_path):
     def build(source, *extra):
-        options = ["--min-reviews", 2, "--min-checkins", 5, "--scorer", "lexicon", "--workers", 1]
+        options = ["--min-reviews", 2, "--min-checkins", 5, "--scorer", "lexicon"]
+        options += [] if "--workers" in extra else ["--workers", 1]
         return ddbias("yelp", "build", source, "--output", tmp_path / "out", *options, *extra)
 
     return build

@@ -15,7 +15,7 @@ from ddbias_llm.jobs import job
 from tests.allowed_warnings import allowing
 from tests.models.served.host import DROP, error
 
-pytestmark = allowing("saved server", "no examples", "no states", "unread")
+pytestmark = allowing("no examples", "no states", "unread")
 
 KEY = "sk-a-secret-key"
 PROMPT = {"template": "Text: {text}\nStars: ", "scale": (1, 5)}
@@ -102,6 +102,7 @@ def test_a_server_that_stays_down_loses_no_finished_rows(host, ddbias, tmp_path,
 
 def test_the_key_is_sent_but_never_saved_logged_or_quoted(host, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("DDBIAS_API_KEY", f"{KEY}\n")
+    monkeypatch.setenv("DDBIAS_KEY_HOSTS", "127.0.0.1")
     caplog.set_level(logging.DEBUG)
     pipe = DDbiasPipeline(ServedModel(host.url), **PROMPT).fit(TEXTS[:10], np.linspace(1, 5, 10))
     pipe.save(tmp_path)
