@@ -38,7 +38,7 @@ def test_so_are_a_test_sets_labels_and_a_mean(tmp_path):
     pipe = DDbiasPipeline.load(tmp_path)
     errors = pipe.evaluate(NEW, [1, 2, "Score: 1"], scores=[1, 2, 1]).errors["error"]
     assert errors["first pass"] == 0 and errors["DDbias"] < 0.5
-    assert pipe.estimate_mean(NEW, scores=[1, 2, 1]).mean < 2
+    assert pipe.estimate_mean(tiny.TEXTS[16:64], scores=[1] * 48).mean < 2
 
 
 def test_a_stated_scale_and_verdicts_still_bound_the_results():
