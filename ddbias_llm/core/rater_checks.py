@@ -21,6 +21,7 @@ FALSE_ALARMS = 0.03  # Each test's limit on the p-value is this, shared out amon
 CLEAR = 0.025  # the p-value at which the judge settles a contradiction, or the other raters vouch for one
 SUSPECT_SHARE = 1 / 3  # A suspect has less than this share of the others' correlation.
 MIN_ROWS = 4  # for a correlation
+MIN_ROWS_FOR_JUDGE = 15  # Among fewer, an honest rater goes against the judge by chance too often.
 NORMAL_KURTOSIS = 3
 LEAST_UNEXPLAINED = 0.6  # the share of variance that the others' correlation is taken to leave
 
@@ -178,6 +179,8 @@ class _Panel:
         """
         is_scored = np.isfinite(self._scores)
         is_theirs, is_others = is_scored & (self._raters == rater), is_scored & (self._raters != rater)
+        if is_theirs.sum() < MIN_ROWS_FOR_JUDGE:
+            return Suspicion(1.0, rater, "random", "judge")
         in_common = np.isin(self._strata, np.intersect1d(self._strata[is_theirs], self._strata[is_others]))
         own = self._with_judge(is_theirs & in_common)
         p_value, fault = _shortfall(own, self._with_judge(is_others & in_common))
@@ -188,7 +191,13 @@ class _Panel:
         return suspicion
 
     def _with_judge(self, chosen: Flags) -> _Correlation:
-        return _correlation(self._deviations[chosen], self._scores[chosen])
+        """Where the judge's scores seldom stand out, the chosen rows may have none that do, and then show little."""
+        found = _correlation(self._deviations[chosen], self._scores[chosen])
+        if np.isinf(found.variance):
+            return found
+        scores = self._scores[np.isfinite(self._scores)]
+        variance = _variance_of_correlation(scores - scores.mean()) * (len(scores) - 1) / (chosen.sum() - 1)
+        return found._replace(variance=max(found.variance, variance))
 
     def _compare(self, rater: int) -> tuple[_Correlation, _Correlation]:
         """Return the rater's correlation with another rating of the same row, and what the others' would suggest."""

@@ -113,6 +113,18 @@ def test_honest_raters_are_seldom_named(raters, per_row, pass_mark):
     assert np.mean(named) <= 0.05
 
 
+@pytest.mark.parametrize("labels_each", [10, 30])
+def test_small_files_are_seldom_named_where_failures_are_rare(labels_each):
+    named, rows = 0, np.arange(120)
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        passes = rng.random(120) > 0.08
+        ratings = np.where(rows[:, None] // labels_each == np.arange(120 // labels_each), passes[:, None], np.nan)
+        scores = 1.0 * (passes != (rng.random(120) < 0.02))
+        named += bool(assess(ratings, scores, rows % 2, (0, 1))[0].suspects)
+    assert named <= 2
+
+
 def test_the_judge_settles_a_contradiction_only_if_it_is_clear():
     ratings, scores, _ = panel(0, (0, 0))
     ratings[:, 0] = 6 - ratings[:, 0]
