@@ -2,11 +2,11 @@
 
 import json
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,19 +14,24 @@ from ppi_py import ppi_mean_ci
 from scipy.special import ndtr, ndtri, stdtrit
 
 from benchmarks.audit.boards import Board
+from ddbias_llm.auditing.analyses.comparison import queue_for
 from ddbias_llm.auditing.analyses.means import judged_rows
 from ddbias_llm.core.comparison import Contrast, Trial
 from ddbias_llm.core.comparison.boundary import LOOK_EVERY, SPARE
 from ddbias_llm.core.leaderboard import JudgedRows
 from ddbias_llm.core.leaderboard.noise import unseen_square
 from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.core.raters import assess_raters
+from ddbias_llm.core.sampling import Pool
 
 MARGIN = 0.05  # of the range
 ERROR_RATE = 0.05
 PADDING_GAIN = 0.25  # of the range, that the judge gives to a padded answer
 WALKS = 20_000
+MOST_ROUNDS = 2  # times that a run may label all of its rows, where answers are drawn again
+SEEDS_APART = 10_000  # Each draw of a run takes a seed a little above the run's own.
 
-Outcome = tuple[str, float]  # the decision, and the labels that it took
+Outcome = tuple[str, int]  # the decision, and the labels that were given until then
 Peer = Callable[["Duel", Flags], tuple[float, float] | None]  # the difference and its standard error
 
 
@@ -93,16 +98,41 @@ def _take(rows: JudgedRows, baseline: Indices, candidate: Indices) -> JudgedRows
     return JudgedRows(**taken | {"systems": systems, "questions": questions, "answers": answers})
 
 
+class LabelFile(NamedTuple):
+    """One draw, all of which one rater has labelled."""
+
+    pools: Sequence[Pool]
+    offset: float = 0.0  # that the rater adds to the true labels, within their range
+
+    def labels(self, truth: Array) -> Array:
+        drawn = np.concatenate([pool.drawn for pool in self.pools])
+        labels = np.full(len(truth), np.nan)
+        labels[drawn] = (truth[drawn] + self.offset).clip(0, 1)
+        return labels
+
+
 def run_ours(duel: Duel, seed: int) -> Outcome:
-    unlabelled = replace(duel.rows, labels=np.full(2 * duel.questions, np.nan))
-    trial = Trial(Contrast.of_answers(unlabelled, 0, 1), MARGIN, ERROR_RATE, over_questions=True, seed=seed)
-    truth = duel.rows.labels[trial.contrast.positions]
-    for count in range(LOOK_EVERY, len(trial.queue) + LOOK_EVERY, LOOK_EVERY):
-        labels = np.where(np.isin(np.arange(len(truth)), trial.queue[:count]), truth, np.nan)
-        decision = replace(trial, contrast=replace(trial.contrast, labels=labels)).decision
-        if decision != "undecided":
-            return decision, count
-    return "undecided", np.inf
+    return settle(duel.rows, [], seed)
+
+
+def settle(
+    rows: JudgedRows, earlier: Sequence[LabelFile], seed: int, offset: float = 0.0, most_labels: float = np.inf
+) -> Outcome:
+    """Add a file of ten labels at a time, each with a rater of its own, as `ddbias compare` would take them."""
+    files, count = list(earlier), 0
+    while True:
+        ratings = np.reshape([file.labels(rows.labels) for file in files], (len(files), len(rows.labels))).T
+        _, raters = assess_raters(ratings, rows.scores, rows.systems[:, None], rows.systems, (0, 1))
+        pools = [pool for file in files for pool in file.pools]
+        contrast = Contrast.of_answers(replace(rows, labels=raters.labels, rater_loadings=raters.loadings), pools, 0, 1)
+        trial = Trial(contrast, MARGIN, ERROR_RATE, over_questions=True)
+        if trial.decision != "undecided" or count >= min(most_labels, MOST_ROUNDS * len(rows.labels)):
+            return trial.decision, count
+        drawn = queue_for(trial, pools, SEEDS_APART * seed).rows[:LOOK_EVERY]
+        if not len(drawn):
+            return "undecided", count
+        files.append(LabelFile([Pool(pool, np.intersect1d(pool, drawn)) for pool in contrast.pools], offset))
+        count += len(drawn)
 
 
 def run_peer(peer: Peer, duel: Duel, seed: int, most_labels: int | None = None) -> Outcome:
@@ -114,16 +144,16 @@ def run_peer(peer: Peer, duel: Duel, seed: int, most_labels: int | None = None) 
         if (found := peer(duel, turns < count // 2)) is None:
             continue
         difference, deviation = found
-        reach = deviation * stdtrit(count - 1, ndtr(_pocock(len(counts))))
+        reach = deviation * stdtrit(count - 1, ndtr(pocock(len(counts))))
         if difference - reach > -MARGIN:
             return "pass", count
         if difference + reach < 0:
             return "fail", count
-    return "undecided", np.inf
+    return "undecided", count
 
 
 @cache
-def _pocock(looks: int) -> float:
+def pocock(looks: int) -> float:
     walks = np.random.default_rng(0).standard_normal((WALKS, looks)).cumsum(1)
     return float(np.quantile((walks / np.sqrt(np.arange(1, looks + 1))).max(1), 1 - SPARE * ERROR_RATE))
 

@@ -55,7 +55,7 @@ def check_raters(ratings: Array, scores: Array, strata: Indices) -> RaterChecks:
     The judge is heard only within `strata`, so that its bias for a system is not held against that system's rater.
     """
     is_labelled = np.isfinite(ratings).any(1)
-    scores = _centred(scores, strata)[is_labelled]
+    scores = centred(scores, strata)[is_labelled]
     ratings, strata = ratings[is_labelled], strata[is_labelled]
     breaks_ties = _find_tie_breakers(ratings)
     ratings[:, breaks_ties] = np.nan  # On the hardest rows alone, an honest rater agrees with nobody.
@@ -75,7 +75,7 @@ def check_raters(ratings: Array, scores: Array, strata: Indices) -> RaterChecks:
         ratings[:, clearest.rater] = np.nan
 
 
-def _centred(values: Array, strata: Indices) -> Array:
+def centred(values: Array, strata: Indices) -> Array:
     """Take from each value the mean of its stratum."""
     counts = np.bincount(strata, np.isfinite(values))
     return values - (np.bincount(strata, np.nan_to_num(values)) / counts.clip(1))[strata]
@@ -142,7 +142,7 @@ class _Panel:
     def __init__(self, ratings: Array, scores: Array, strata: Indices) -> None:
         self._rows, self._raters = np.nonzero(np.isfinite(ratings))
         self._values = ratings[self._rows, self._raters]
-        self._deviations = _centred(self._values, self._raters)  # from each rater's own mean
+        self._deviations = centred(self._values, self._raters)  # from each rater's own mean
         self._scores, self._strata = scores[self._rows], strata[self._rows]
         self._row_count = len(ratings)
         raters = np.unique(self._raters).tolist()

@@ -14,7 +14,7 @@ from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
 from ddbias_llm.auditing.layouts import Layout
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.comparison import Contrast, Trial
-from ddbias_llm.core.comparison.contrast import BASELINE, CANDIDATE, FIRST_OTHER
+from ddbias_llm.core.comparison.contrast import FIRST_OTHER
 from ddbias_llm.core.comparison.record import Record, judges_record
 from ddbias_llm.core.leaderboard import JudgedRows
 from ddbias_llm.core.learner import Array, Indices
@@ -81,8 +81,7 @@ def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: An
     trial = Trial(contrast, margin / unit, error_rate, over_questions, record.miss if record else None)
     differs = contrast.weights != 0
     lower, upper = trial.interval
-    # Another seed for each draw keeps it unrelated to the draw before.
-    queue = _queue(trial, settings.seed + sum(len(pool.drawn) + len(pool.skipped) for pool in evidence.pools))
+    queue = queue_for(trial, evidence.pools, settings.seed)
     attributes = {
         "decision": trial.decision,
         "baseline": evidence.system_names[codes[0]],
@@ -107,9 +106,8 @@ def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: An
         "waits_for_missing_answers": trial.waits_for_missing_answers,
     }
     headline = Finding.of("comparison", **attributes, **facts)
-    pools = [contrast.positions[contrast.sides == side] for side in (BASELINE, CANDIDATE) if side in contrast.sides]
     return Compared(
-        attributes=attributes, headline=headline, notes=list(_notes(trial, evidence)), queue=queue, pools=pools
+        attributes=attributes, headline=headline, notes=list(_notes(trial, evidence)), queue=queue, pools=contrast.pools
     )
 
 
@@ -122,9 +120,10 @@ def _contrast(evidence: Evidence, baseline: int, candidate: int) -> tuple[Contra
     return Contrast.of_matches(evidence.rows, evidence.pools, evidence.systems[:, 1], baseline, candidate), None
 
 
-def _queue(trial: Trial, seed: int) -> Queue:
+def queue_for(trial: Trial, earlier: Sequence[Pool], seed: int) -> Queue:
     """Queue each system's differing answers at random, the unlabelled ones first, with the two systems in step."""
     contrast = trial.contrast
+    seed += sum(len(pool.drawn) + len(pool.skipped) for pool in earlier)  # This keeps successive draws unrelated.
     unlabelled = contrast.total_by_side(~contrast.is_labelled).astype(int)
 
     def need(strata: Indices, further_labels: Indices) -> Array:

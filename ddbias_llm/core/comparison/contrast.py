@@ -3,6 +3,7 @@
 An answer that both systems gave has no weight, so only the answers in which they differ need labels.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -152,6 +153,11 @@ class Contrast:
     def judge_difference(self) -> float:
         return float(self.weights @ self.judged + self.constant)
 
+    @property
+    def pools(self) -> list[Indices]:
+        """For each system that has any, the baseline first, a row of every answer that differs."""
+        return [self.positions[self.sides == side] for side in (BASELINE, CANDIDATE) if side in self.sides]
+
     def total_by_side(self, values: Array | Flags) -> Array:
         """Add up some values over the candidate's own answers, and over the baseline's."""
         return np.bincount(self.sides, values, FIRST_OTHER)[:FIRST_OTHER].astype(float)
@@ -182,10 +188,19 @@ def _each_system_apart(pools: Sequence[Pool], systems: Indices) -> Iterator[Pool
 def _of_answers(pools: Sequence[Pool], places: Indices, is_labelled: Flags) -> Iterator[Pool]:
     """Turn pools of rows into pools of answers. `places` has each row's answer, or -1 if that has no weight.
 
-    A file without a record cannot show its pool, so its labels count for their own answers only.
+    Rounds with the same members become one pool. A file without a record cannot show its pool, so its labels count
+    for their own answers only.
     """
+    rounds = defaultdict(list)
     for pool in pools:
-        parts = pool.members, pool.drawn[is_labelled[pool.drawn]], pool.skipped
+        if pool.origin != "file":
+            rounds[pool.origin, pool.members.tobytes()].append(pool)
+    for (origin, _), alike in rounds.items():
+        drawn, skipped = (
+            np.concatenate([pool.drawn for pool in alike]),
+            np.concatenate([pool.skipped for pool in alike]),
+        )
+        parts = alike[0].members, drawn[is_labelled[drawn]], skipped
         members, drawn, skipped = (np.unique(places[rows][places[rows] >= 0]) for rows in parts)
-        if pool.origin != "file" and len(drawn) + len(skipped):
-            yield Pool(members, drawn, pool.origin, skipped)
+        if len(drawn) + len(skipped):
+            yield Pool(members, drawn, origin, skipped)

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 from scipy.special import ndtr, stdtrit
 
 from ddbias_llm.core.comparison.boundary import LOOK_EVERY, Boundary
@@ -206,8 +205,9 @@ class Trial:
     def _boundaries(self) -> tuple[Boundary, Boundary]:
         """Those of the interval's lower end and of its upper one."""
         contrast = self.contrast
-        scores = pd.Series(contrast.scores[:, 0])[contrast.weights != 0]
-        noise = np.fmax(scores.groupby(contrast.weights[scores.index] > 0).std().mean(), GUESSED_NOISE)
+        scores = contrast.scores[:, 0]
+        by_side = (scores[(contrast.sides == side) & ~np.isnan(scores)] for side in range(FIRST_OTHER))
+        noise = max(np.mean([own.std(ddof=1) for own in by_side if len(own) > 1] or [0]), GUESSED_NOISE)
         deviation_of_one = noise * self._side_weights.sum()
         most = round(float(self._effective_labels(self._sizes)))
 

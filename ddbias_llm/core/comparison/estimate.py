@@ -15,6 +15,7 @@ import pandas as pd
 from ddbias_llm.core.comparison.contrast import Contrast
 from ddbias_llm.core.leaderboard.noise import unseen_square
 from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.rater_checks import centred
 
 # The priors' deviations, in deviations of the noise. Those of slopes are for a standardised column.
 LEVEL = 30.0
@@ -92,8 +93,8 @@ def _design(contrast: Contrast) -> tuple[Array, Array]:
     strata = _levels(contrast)
     in_stratum = np.eye(strata.max(initial=0) + 1)[strata]
     is_unscored = np.isnan(contrast.scores[:, 0])
-    given = pd.DataFrame(np.column_stack([contrast.scores, contrast.lengths]))
-    within = (given - given.groupby(strata).transform("mean")).fillna(0).to_numpy()
+    given = (*contrast.scores.T, contrast.lengths)
+    within = np.nan_to_num(np.column_stack([centred(column, strata) for column in given]))
     deviations = np.sqrt(np.mean(within**2, axis=0))
     standardised = within / deviations.clip(min=np.sqrt(TINY))
     judges, lengths = standardised[:, :-1], standardised[:, -1]
@@ -135,10 +136,9 @@ def _unseen_square(contrast: Contrast, squares: Array) -> float:
 
     A judge that has followed the labels closely may now and then score an answer as if it were any other.
     """
-    labels = pd.Series(contrast.labels[contrast.is_labelled])
-    within_strata = labels - labels.groupby(_levels(contrast)[contrast.is_labelled]).transform("mean")
-    explained = np.mean(within_strata**2) - squares.mean()
-    return max(unseen_square(labels.to_numpy()), FAILURES * explained)
+    labels = contrast.labels[contrast.is_labelled]
+    explained = np.mean(centred(labels, _levels(contrast)[contrast.is_labelled]) ** 2) - squares.mean()
+    return max(unseen_square(labels), FAILURES * explained)
 
 
 def _question_count(contrast: Contrast) -> int:
