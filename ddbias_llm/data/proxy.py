@@ -124,7 +124,7 @@ def finite_numbers(frame: pd.DataFrame, what: str) -> Array:
     numbers = (frame if numeric else frame.apply(pd.to_numeric, errors="coerce")).to_numpy(float, na_value=np.nan)
     for row, column in np.argwhere(~np.isfinite(numbers))[:1]:
         raise InputError(
-            f"The {what} {frame.columns[column]!r} is missing or not a number in row {frame.index[row]}; "
+            f"The {what} {frame.columns.tolist()[column]!r} is missing or not a number in row {frame.index[row]}; "
             "correct it or remove the row."
         )
     return numbers
