@@ -75,7 +75,8 @@ def compare(data: JudgeSet, draws: list[Draw]) -> dict[str, float]:
     for known, groups, predictions, mean_bounds in draws:
         others = np.delete(judge, known)
         means.append([mean_bounds, np.ravel(ppi_mean_ci(labels[known], judge[known], others, alpha=1 - LEVEL))])
-        ours = powered_regression(design, predictions, known, labels[known], groups, np.zeros(len(labels), int), LEVEL)
+        weights = np.full(len(known), len(labels) / len(known))
+        ours = powered_regression(design, predictions, known, labels[known], groups, weights, LEVEL)
         given = design[known], labels[known], judge[known], np.delete(design, known, axis=0), others
         slopes.append(np.array([ours[1:], ppi_ols_ci(*given, alpha=1 - LEVEL, coord=1)])[..., 1])
     slope = np.linalg.lstsq(design, labels)[0][1]

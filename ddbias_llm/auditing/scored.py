@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,14 @@ import pandas as pd
 from ddbias_llm.auditing.layouts import Layout
 from ddbias_llm.auditing.systems import strata_of
 from ddbias_llm.core.learner import Array, Flags, Indices
-from ddbias_llm.core.sampling import Pool
+from ddbias_llm.core.sampling import Pool, Sampling
 from ddbias_llm.evaluation.evaluation import Evaluation
+
+# Rows outside every pool do not bear on the measures of the judge while they are no more than so many labels stand
+# for, since the intervals allow for as many unseen errors; and no more than this share of the rows.
+UNSEEN_LABELS, NEGLIGIBLE_SHARE = 2, 0.05
+MUCH = 0.25  # of the rows or the labels, from which on they decide a figure
+MOST = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,8 +37,10 @@ class SheetRows:
     slices: pd.Categorical | None = None
     # Where the `systems` are cells of a grid, [rows, 2] of the slice and the true system to which each belongs.
     nesting: Indices | None = None
+    true_strata: Indices | None = None  # and the `strata` of those true systems
     suspect_raters: Sequence[int] = ()  # as columns of the `ratings`
     pools: Sequence[Pool] | None = None  # from which the labels were drawn; by default they are a draw of all rows
+    has_questions: bool = True  # whether the sheet has a column that says which question each row answers
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -45,8 +54,17 @@ class SheetRows:
         return strata_of(self.systems)
 
     @property
+    def drawn_within(self) -> Indices:
+        """The strata within which labels are drawn, which are those of the true systems."""
+        return self.strata if self.true_strata is None else self.true_strata
+
+    @property
+    def is_labelled(self) -> Flags:
+        return ~np.isnan(self.labels)
+
+    @property
     def label_pools(self) -> Sequence[Pool]:
-        return [Pool.assumed(~np.isnan(self.labels))] if self.pools is None else self.pools
+        return [Pool.assumed(self.is_labelled)] if self.pools is None else self.pools
 
     @property
     def has_labels(self) -> Flags:
@@ -119,6 +137,59 @@ class ScoredRows:
     def strata(self) -> Indices:
         """Codes for the sets of rows within which labels are drawn at random."""
         return strata_of(self.systems)
+
+    @cached_property
+    def sampling_by_score(self) -> Sampling:
+        """The strata of the sheet's rows by the pools, and by bands of the score where labels were picked by it."""
+        sampling = Sampling.of(self.sheet.label_pools, self.sheet.drawn_within)
+        return sampling.banded(self.on_sheet(self.first_pass), questions=self.sheet.questions)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """What each label of the sheet counts for. The strata are also divided by length, if labels were picked so."""
+        lengths = self.on_sheet(self.text_traits["length"].to_numpy(float))
+        sampling = self.sampling_by_score.banded(lengths, questions=self.sheet.questions)
+        return sampling.merged_if_thin(self.sheet.drawn_within)
+
+    @cached_property
+    def is_unknown(self) -> Flags:
+        """Whether no label counts for each of the sheet's rows, so that it may hold anything.
+
+        A system without any label is left to the others' labels, unless most of those were picked.
+        """
+        sheet, sampling = self.sheet, self.sampling
+        is_unknown = sampling.is_unknown(sheet.is_labelled) & ~np.isin(sheet.answers, sheet.answers[sheet.labelled])
+        if sampling.is_banded[sheet.labelled].sum() > MOST * len(sheet.labelled):
+            return is_unknown
+        return is_unknown & ~self._lacks_labels
+
+    @cached_property
+    def unknown(self) -> Indices:
+        """Those of the scored rows, as far as they bear on the measures of the judge."""
+        is_unknown = self.is_unknown[self.positions]
+        negligible = len(self) * min(UNSEEN_LABELS / max(len(self.labelled), 1), NEGLIGIBLE_SHARE)
+        if is_unknown.sum() <= negligible:
+            is_unknown &= self.sampling.is_banded[self.positions]
+        return np.flatnonzero(is_unknown)
+
+    @property
+    def is_much_unknown(self) -> bool:
+        return len(self.unknown) > MUCH * len(self)
+
+    @property
+    def has_typical_labels(self) -> bool:
+        """Whether the labelled rows are like the sheet's without any weights."""
+        is_picked = (self.sampling.is_banded | ~self.sampling.is_drawn)[self.sheet.labelled]
+        return not self.is_much_unknown and bool(is_picked.sum() <= MUCH * len(is_picked))
+
+    @property
+    def _lacks_labels(self) -> Flags:
+        """Whether each of the sheet's rows is of a system without labels, or of a pair that a draw passed over."""
+        sheet = self.sheet
+        systems = sheet.systems if sheet.nesting is None else sheet.nesting[:, 1:]
+        is_of_new_system = ~np.isin(systems, systems[sheet.labelled]).all(1)
+        is_passed_over = self.sampling.is_covered & ~np.isin(sheet.drawn_within, sheet.drawn_within[sheet.labelled])
+        return is_of_new_system | is_passed_over
 
     def as_shares(self, values: Array) -> Array:
         """Turn values in the labels' units into shares of their range."""

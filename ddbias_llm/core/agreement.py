@@ -8,6 +8,9 @@ that it has seen, and few labels miss rare ones. So a prior adds rows that were 
 - For other labels, one row in half of the draws, as in a mid-p interval (Lancaster 1961). Its score is one of the
   judge's and its label one of those seen, but the two are unrelated. Where they happen to be equal, the label is
   drawn from the whole range instead, since the row stands for an error.
+
+Rows for which no label counts may hold anything. The draws take turns at four extremes for them: all labels are the
+lowest, the highest, as the judge says, or as far from that as can be. A measure that these move far has no figure.
 """
 
 from typing import NamedTuple
@@ -25,6 +28,9 @@ UNSEEN_CHANCE = 0.5
 PRIOR_STREAM = 2  # keeps the prior's random numbers apart from the bootstrap's
 ROUNDING = 1e-10
 MIN_CORRELATED_ROWS = 3
+MOST_LEEWAY = 0.25  # of the range of a measure that still gets a figure
+FROM_MINUS_ONE = ("correlation", "kappa")
+NO_ROWS = np.zeros(0)
 
 
 class Estimate(NamedTuple):
@@ -48,29 +54,41 @@ class _Moments(NamedTuple):
 
 
 def measure_agreement(
-    scores: Array, labels: Array, sample: LabelledSample, two_valued: bool, level: float, seed: int
+    scores: Array,
+    labels: Array,
+    sample: LabelledSample,
+    two_valued: bool,
+    level: float,
+    seed: int,
+    unknown: Array = NO_ROWS,
 ) -> dict[str, Estimate]:
     """Estimate each measure over the rows that have a score. What the labels cannot show is NaN.
 
     With `two_valued`, a label between 0 and 1 is the share of a row's raters who passed it, and counts so.
+    `unknown` has the scores of the rows for which no label counts.
     """
     names = MEASURES + TWO_VALUED_MEASURES if two_valued else MEASURES
     scored_count = np.isfinite(scores).sum()
     if not scored_count:
         return dict.fromkeys(names, Estimate())
-    values = _measures(sample.weights @ _moments(scores, labels))
+    totals = sample.weights @ _moments(scores, labels)
+    values = _measures(totals)
     if scored_count < MIN_CORRELATED_ROWS:
         values["correlation"] = np.array(np.nan)
-    draws = draw_measures(scores, labels, sample, two_valued, seed)
+    for name, extremes in _measures(totals + _extreme_totals(unknown, two_valued)).items():
+        if np.fmax.reduce(extremes) - np.fmin.reduce(extremes) > MOST_LEEWAY * (2 if name in FROM_MINUS_ONE else 1):
+            values[name] = np.array(np.nan)
+    draws = draw_measures(scores, labels, sample, two_valued, seed, unknown)
     return {name: estimate_of(float(values[name]), draws[name], sample, level) for name in names}
 
 
 def draw_measures(
-    scores: Array, labels: Array, sample: LabelledSample, two_valued: bool, seed: int
+    scores: Array, labels: Array, sample: LabelledSample, two_valued: bool, seed: int, unknown: Array = NO_ROWS
 ) -> dict[str, Array]:
     """Draw what each measure may be in the population. Each entry is an array [draws]."""
     rng = np.random.default_rng([seed, PRIOR_STREAM])
     totals = sample.draw_totals(_moments(scores, labels), seed)
+    totals += np.resize(_extreme_totals(unknown, two_valued), totals.shape)
     if two_valued:
         cells = _moments(np.repeat(_unseen_verdicts(scores), 2), np.tile([0.0, 1.0], 2))
         return _measures(totals + sample.draw_unseen_masses(JEFFREYS_ROWS, len(cells), rng) @ cells)
@@ -109,6 +127,13 @@ def label_multiplier(scores: Array, labels: Array, systems: Indices, labelled_sh
     # So few labels cannot show that a judge is perfect, so as much is left unexplained as one row in them would.
     unexplained = np.clip((1 - explained / label_variation) * freedom / (freedom - 1), 1 / freedom, 1)
     return float(1 / (1 - (1 - unexplained) * (1 - labelled_share)))
+
+
+def _extreme_totals(scores: Array, two_valued: bool) -> Array:
+    """Return what rows with these scores add to the totals at each of the four extremes, as an array [4, moments]."""
+    passed = (scores > MIDDLE).astype(float)
+    extremes = np.zeros(len(scores)), np.ones(len(scores)), passed if two_valued else scores.clip(0, 1), 1 - passed
+    return np.array([_moments(scores, labels).sum(0) for labels in extremes])
 
 
 def _unseen_verdicts(scores: Array) -> list[float]:

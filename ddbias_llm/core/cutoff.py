@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from ddbias_llm.core.agreement import Estimate
+from ddbias_llm.core.agreement import NO_ROWS, Estimate
 from ddbias_llm.core.labelled_sample import LabelledSample
 from ddbias_llm.core.learner import Array
 
@@ -27,12 +27,19 @@ class Cutoff(NamedTuple):
 
 
 def choose_cutoff(
-    scores: Array, labels: Array, sample: LabelledSample, aim: Aim, wanted: float, level: float
+    scores: Array,
+    labels: Array,
+    sample: LabelledSample,
+    aim: Aim,
+    wanted: float,
+    level: float,
+    unknown: Array = NO_ROWS,
 ) -> Cutoff:
     """Choose among the labelled rows' scores. The `labels` are from 0 to 1, and some are above 0.
 
     Of the cutoffs that are shown to reach the aim, that with the best other measure is taken. Failing those, it is the
-    one that comes nearest to showing it, or to reaching it at all.
+    one that comes nearest to showing it, or to reaching it at all. `unknown` has the scores of the rows for which
+    no label counts, and the intervals allow for any labels there.
     """
     candidates, places = np.unique(scores, return_inverse=True)
 
@@ -45,6 +52,13 @@ def choose_cutoff(
     quantile = ndtri((1 + level) / 2) * sample.doubt * _group_factor(labels, sample)
     precision = _with_interval(rightly_passed / passed, passed**2 / of_passed(weights**2), quantile)
     recall = _with_interval(rightly_passed / good, good**2 / (weights**2 @ labels), quantile)
+
+    unknown_failed = np.searchsorted(np.sort(unknown), candidates)
+    unknown_passed = len(unknown) - unknown_failed
+    precision[1] *= passed / (passed + unknown_passed)
+    precision[2] += (1 - precision[2]) * unknown_passed / (passed + unknown_passed)
+    recall[1] *= good / (good + unknown_failed)
+    recall[2] += (1 - recall[2]) * unknown_passed / (good + unknown_passed)
 
     (seen, lower, _), (other, _, _) = (precision, recall) if aim == "precision" else (recall, precision)
     is_shown, is_seen = lower >= wanted - ROUNDING, seen >= wanted - ROUNDING

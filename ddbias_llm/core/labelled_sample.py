@@ -1,6 +1,6 @@
 """The labelled rows as a sample of a sheet: what each stands for, and how totals over them could have come out.
 
-Labels are drawn at random within strata, so a row stands for its stratum's rows over its stratum's labels. The doubt
+Labels are drawn at random within strata, and `sampling.py` says for how many rows each of them counts. The doubt
 about a total is that of the Bayesian bootstrap (Rubin 1981): each group of rows gets a random mass from a gamma
 distribution, and each stratum keeps its size. For the sheet's own rows, the draws are moved towards the observed total
 by the finite population correction (Cochran 1977, "Sampling Techniques").
@@ -15,9 +15,9 @@ import pandas as pd
 from scipy.special import ndtr, stdtrit
 
 from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.sampling import Sampling
 
 DRAWS = 1000
-MIN_LABELS_PER_STRATUM = 2  # With fewer on average, the strata say too little, and all rows count alike.
 MIN_GROUPS_OF_A_STRATUM = 8  # Strata with fewer labelled groups are resampled as one.
 MAX_STRATA = 50  # that are resampled apart
 MAX_GROUPS = 400  # More are merged at random, which changes no variance and bounds the work.
@@ -33,12 +33,13 @@ class LabelledSample:
     is_finite: bool  # whether the sheet's rows are the whole population
 
     @classmethod
-    def of(cls, labelled: Indices, strata: Indices, groups: Indices, is_finite: bool = False) -> Self:
-        """Describe the `labelled` positions among all rows, each of which has a code in `strata` and in `groups`."""
+    def of(cls, labelled: Indices, sampling: Sampling, groups: Indices, is_finite: bool = False) -> Self:
+        """Describe the `labelled` positions among all rows, each of which has a stratum and a code in `groups`."""
         group_codes = pd.factorize(groups[labelled])[0]
         if group_codes.max(initial=0) >= MAX_GROUPS:
             group_codes = np.random.default_rng(0).permutation(group_codes.max() + 1)[group_codes] % MAX_GROUPS
-        return cls(_rows_stood_for(labelled, strata), _merged(strata[labelled], group_codes), group_codes, is_finite)
+        weights = sampling.weights(np.isin(np.arange(len(groups)), labelled))[labelled]
+        return cls(weights, _merged(sampling.strata[labelled], group_codes), group_codes, is_finite)
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -103,14 +104,6 @@ class LabelledSample:
 def _draw_masses(shape: float, groups: int, seed: int) -> Array:
     """Draw an array [draws, groups]. It is kept, since every judge of a sheet needs the same one."""
     return np.random.default_rng(seed).gamma(shape, size=(DRAWS, groups))
-
-
-def _rows_stood_for(labelled: Indices, strata: Indices) -> Array:
-    sizes = np.bincount(strata)
-    if len(labelled) < MIN_LABELS_PER_STRATUM * np.count_nonzero(sizes):
-        return np.full(len(labelled), len(strata) / max(len(labelled), 1))
-    drawn = np.bincount(strata[labelled], minlength=len(sizes))
-    return sizes[strata[labelled]] / drawn[strata[labelled]]
 
 
 def _merged(strata: Indices, groups: Indices) -> Indices:

@@ -22,22 +22,22 @@ def powered_regression(
     labelled: Indices,
     labels: Array,
     groups: Indices,
-    strata: Indices,
+    weights: Array,
     level: float,
     unseen_error: float = 0,
 ) -> tuple[Array, Array, Array]:
     """Return the population's coefficients, and their lower and upper bounds, each [p].
 
-    `design` [N, p] has full rank. `predictions` [N] are held-out ones at the `labelled` rows [n], which were drawn at
-    random within `strata` [N]. Those of one of the `groups` [n] may be correlated. A coefficient that the labelled rows
-    cannot determine is that of the predictions, and has infinite bounds. No standard error is less than what one
+    `design` [N, p] has full rank. `predictions` [N] are held-out ones at the `labelled` rows [n], each of which counts
+    for its `weights` [n] of rows. Those of one of the `groups` [n] may be correlated. A coefficient that the labelled
+    rows cannot determine is that of the predictions, and has infinite bounds. No standard error is less than what one
     `unseen_error` in a label could do to its coefficient.
     """
     # An influence says how much each row's value adds to each coefficient.
     basis, triangle = np.linalg.qr(design)  # so that no tolerance depends on the columns' units
     to_coefficients = np.linalg.inv(triangle)
     influence_of_all = basis @ to_coefficients.T
-    root_weights = np.sqrt(_rows_stood_for(labelled, strata))[:, None]
+    root_weights = np.sqrt(weights)[:, None]
     labelled_basis, influence, is_determined = _labelled_fit(root_weights * basis[labelled], to_coefficients)
 
     outcomes = root_weights * np.column_stack([labels, predictions[labelled]])
@@ -69,15 +69,6 @@ def powered_regression(
     quantiles = stats.t.ppf((1 + level) / 2, freedom.clip(LEAST_FREEDOM))
     margins = np.where(freedom > LEAST_FREEDOM, quantiles * standard_errors, np.inf)
     return coefficients, coefficients - margins, coefficients + margins
-
-
-def _rows_stood_for(labelled: Indices, strata: Indices) -> Array:
-    """Return how many rows each labelled one stands for. If a stratum has no label, all count alike."""
-    _, strata, sizes = np.unique(strata, return_inverse=True, return_counts=True)
-    drawn = np.bincount(strata[labelled], minlength=len(sizes))
-    if not drawn.all():
-        return np.full(len(labelled), len(strata) / len(labelled))
-    return (sizes / drawn)[strata[labelled]]
 
 
 def _labelled_fit(weighted_basis: Array, to_coefficients: Array) -> tuple[Array, Array, Flags]:

@@ -24,6 +24,7 @@ Origin = Literal["record", "column", "file"]
 
 # The half-width of an interval that rests on one label, as a share of the range. It only serves to choose among pools.
 DOUBT_OF_ONE_LABEL = 0.55
+MIN_LABELS_PER_SYSTEM = 2  # With fewer on average, the systems say too little to be strata.
 FALSE_BANDING = 0.003  # the chance that labels which were drawn at random are taken to be picked
 
 
@@ -91,6 +92,17 @@ class Sampling:
                 is_banded[rows] = True
         return replace(self, strata=pd.factorize(self.strata * (bands.max() + 1) + bands)[0], is_banded=is_banded)
 
+    def merged_if_thin(self, systems: Indices) -> Self:
+        """Make one stratum of the systems that are one each, if there are too few labels to keep them apart."""
+        if self.is_drawn.sum() >= MIN_LABELS_PER_SYSTEM * len(np.unique(systems)):
+            return self
+        is_merged = self.is_covered & ~self.is_part_of(systems)
+        return replace(self, strata=pd.factorize(np.where(is_merged, -1, self.strata))[0])
+
+    def is_part_of(self, systems: Indices) -> Flags:
+        """Mark the rows of the systems that have several strata."""
+        return pd.Series(self.strata).groupby(systems).transform("nunique").to_numpy() > 1
+
     def among(self, rows: Indices | Flags) -> Self:
         """Keep only some rows, which must have been chosen without a look at which have labels."""
         return replace(self, **{each.name: getattr(self, each.name)[rows] for each in fields(self)})
@@ -107,6 +119,15 @@ class Sampling:
     def _count(self, flags: Flags) -> Array:
         """Count for each row the flagged rows of its stratum."""
         return np.bincount(self.strata, flags)[self.strata]
+
+
+def leeway(influence: Array, least: Array, most: Array) -> Array:
+    """Return by how much some weighted sums could be lower and higher, as an array [2, sums].
+
+    `influence` [rows, sums] weighs the rows for which no label counts. Each may be off by its `least` to its `most`.
+    """
+    ends = influence * least[:, None], influence * most[:, None]
+    return np.array([np.minimum(*ends).sum(0), np.maximum(*ends).sum(0)])
 
 
 def _by_system(pools: Sequence[Pool], systems: Indices) -> Iterator[tuple[Indices, list[Pool]]]:

@@ -5,9 +5,11 @@ from ddbias_llm.core.agreement import label_multiplier, measure_agreement
 from ddbias_llm.core.cutoff import choose_cutoff
 from ddbias_llm.core.labelled_sample import LabelledSample
 from ddbias_llm.core.recalibration import recalibrate
+from ddbias_llm.core.sampling import Pool, Sampling
 
 LABELS = 60
-SAMPLE = LabelledSample.of(np.arange(LABELS), np.zeros(6000, int), np.arange(6000))
+SAMPLING = Sampling.of([Pool(np.arange(6000), np.arange(LABELS))], np.zeros(6000, int))
+SAMPLE = LabelledSample.of(np.arange(LABELS), SAMPLING, np.arange(6000))
 
 
 def test_intervals_cover_with_five_percent_failures():

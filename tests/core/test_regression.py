@@ -4,6 +4,7 @@ from ppi_py import ppi_mean_ci, ppi_ols_ci
 
 from ddbias_llm.core.mean import powered_mean
 from ddbias_llm.core.regression import powered_regression
+from ddbias_llm.core.sampling import Pool, Sampling
 
 
 def population(rng, rows=3000):
@@ -16,7 +17,9 @@ def population(rng, rows=3000):
 def regress(design, predictions, labels, known, groups=None, strata=None):
     groups = np.arange(len(known)) if groups is None else groups
     strata = np.zeros(len(labels), int) if strata is None else strata
-    return np.array(powered_regression(design, predictions, known, labels[known], groups, strata, 0.9))
+    is_labelled = np.isin(np.arange(len(labels)), known)
+    weights = Sampling.of([Pool.assumed(is_labelled)], strata).weights(is_labelled)[known]
+    return np.array(powered_regression(design, predictions, known, labels[known], groups, weights, 0.9))
 
 
 def test_with_many_labels_both_agree_with_ppi_py():

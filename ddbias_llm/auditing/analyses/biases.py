@@ -10,6 +10,9 @@ may show no error at all, so it is also at least what one unseen error in the mo
 
 The labels are net of the raters' offsets. What stays unknown of those is noise that the rows of one rater share, so
 with several raters the least squares are generalised ones (Aitken, 1935).
+
+Where a system's labels count for different numbers of its rows, the least squares are weighted so. An interval also
+allows for any labels in the rows for which no label counts.
 """
 
 from collections import Counter
@@ -27,6 +30,7 @@ from ddbias_llm.auditing.analyses.traits import OVERALL, POSITION, Trait, overal
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.sampling import leeway
 
 FALSE_FINDINGS = 0.5  # The chance of any false finding is this share of 1 - level.
 # That chance is shared out so among the families that a sheet has, and evenly within each.
@@ -60,7 +64,7 @@ def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
     records = {}
     for number, trait in enumerate(traits):
         effect, standard_error, freedom = contrasts[number]
-        lower, upper = effect + stdtrit(freedom, settings.tails) * standard_error
+        lower, upper = effect + stdtrit(freedom, settings.tails) * standard_error + regression.leeway(number, selected)
         shows = lower * upper > 0
         if np.isnan(effect):
             code = "bias unknown"
@@ -123,7 +127,11 @@ class _ErrorRegression:
         self._groups = pd.factorize(rows.groups[compared])[0]
         self._labelled_design = self._design(compared)
         self._sheet_design = self._design(sample)
-        axes, deviations, _ = np.linalg.svd(rows.sheet.rater_loadings[rows.positions[compared]], full_matrices=False)
+        self._is_unknown = np.isin(sample, rows.unknown) & np.isfinite(rows.scores[sample])
+        self._possible_errors = rows.scores[sample][self._is_unknown] - np.array(rows.label_range)[::-1, None]
+        self._root_weights = np.sqrt(_weights_within_systems(rows)[compared])
+        loadings = self._root_weights[:, None] * rows.sheet.rater_loadings[rows.positions[compared]]
+        axes, deviations, _ = np.linalg.svd(loadings, full_matrices=False)
         is_felt = deviations > ROUNDING * deviations.max(initial=0)
         self._rater_axes, self._rater_deviations = axes[:, is_felt], deviations[is_felt]
 
@@ -143,6 +151,21 @@ class _ErrorRegression:
         alone = self._sheet_design[:, self._columns_alone(number)]
         parts = np.linalg.lstsq(alone, self._sheet_design[:, columns])[0][-1]
         return self._estimate(number, columns, parts)
+
+    def leeway(self, number: int, selected: list[int]) -> Array:
+        """Return by how much the rows for which no label counts could make the plain contrast lower and higher."""
+        if not self._is_unknown.any():
+            return np.zeros(2)
+        columns = self._columns(number, selected)
+        coefficients = np.linalg.lstsq(*self._weighted(columns))[0]
+        expected = self._sheet_design[self._is_unknown][:, columns] @ coefficients
+        influence = np.linalg.pinv(self._sheet_design[:, self._columns_alone(number)])[-1, self._is_unknown]
+        return leeway(influence[:, None], *(self._possible_errors - expected))[:, 0]
+
+    def _weighted(self, columns: list[int]) -> tuple[Array, Array]:
+        """Return these columns of the labelled rows and their errors, ready for ordinary least squares."""
+        design = self._root_weights[:, None] * self._labelled_design[:, columns]
+        return self._without_shared_noise(design, self._root_weights * self._errors)
 
     def _design(self, rows: Indices) -> Array:
         return np.column_stack([np.ones(len(rows)), *(trait.values[rows] / trait.span for trait in self._traits)])
@@ -168,23 +191,23 @@ class _ErrorRegression:
 
     def _estimate(self, number: int, columns: list[int], weights: Array) -> _Estimate:
         """Estimate a weighted sum of the coefficients of these columns."""
-        design, errors = self._labelled_design[:, columns], self._errors
-        residual_freedom = len(design) - len(columns)
+        residual_freedom = len(self._errors) - len(columns)
         freedom = min(residual_freedom, self._groups.max(initial=0))
         if freedom < MIN_FREEDOM or not self._has_contrast(number):
             return _Estimate()
 
-        design, errors = self._without_shared_noise(design, errors)
+        design, errors = self._weighted(columns)
         inverse = np.linalg.pinv(design)
         influence = weights @ inverse  # of each row's error on the estimate
         residuals = errors - design @ (inverse @ errors)
-        classical_variance = influence @ influence * (residuals @ residuals) / residual_freedom
+        own_influence, own_residuals = influence * self._root_weights, residuals / self._root_weights
+        classical_variance = own_influence @ own_influence * (own_residuals @ own_residuals) / residual_freedom
 
         leverage = np.einsum("ij,ji->i", design, inverse).clip(max=MAX_LEVERAGE)
         by_group = np.bincount(self._groups, influence * residuals / (1 - leverage))
         robust_variance = by_group @ by_group
 
-        unseen_variance = (self._unseen_error * np.abs(influence).max()) ** 2
+        unseen_variance = (self._unseen_error * np.abs(own_influence).max()) ** 2
         standard_error = np.sqrt(max(classical_variance, robust_variance, unseen_variance, ROUNDING**2))
         return _Estimate(float(influence @ errors), float(standard_error), int(freedom))
 
@@ -207,6 +230,17 @@ class _ErrorRegression:
         kept = noise / np.hypot(noise, self._rater_deviations)
         shrunk = both - axes @ ((1 - kept)[:, None] * on_axes)
         return shrunk[:, :-1], shrunk[:, -1]
+
+
+def _weights_within_systems(rows: ScoredRows) -> Array:
+    """Return the labels' weights, as multiples of what they would be if each system had been one random draw.
+
+    The systems are traits, so their own numbers of labels need no weights, which would only cost precision.
+    """
+    sampling, is_labelled = rows.sampling.among(rows.positions), ~np.isnan(rows.judge_errors)
+    labelled_shares = pd.Series(is_labelled).groupby(rows.strata).transform("mean").to_numpy()
+    is_divided = sampling.is_part_of(rows.strata) | sampling.is_banded
+    return np.where(is_divided, sampling.weights(is_labelled) * labelled_shares, 1)
 
 
 def _select(traits: Sequence[Trait], regression: _ErrorRegression, level: float) -> list[int]:

@@ -1,21 +1,20 @@
-"""What to bear in mind when reading an audit: missing scores or labels, and signs that its assumptions fail."""
+"""What to bear in mind when reading an audit: missing scores or labels, and what the labels cannot stand for."""
 
 from collections.abc import Iterator
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from ddbias_llm.auditing.analyses.base import Result, Settings
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Flags
 from ddbias_llm.data.off_scale import is_off_scale
 
 ENOUGH_LABELS = 15
-NOT_RANDOM = 0.001  # the p-value below which the labelled rows are taken to be picked
-TIE_BREAKING_SEED = (0, 1)  # No sampler has it. Ties broken in the sampler's order would make its draw look picked.
+NOTED_SHARE = 0.05  # of a system's rows, from which on it is noted that no label stands for them
 
 
 def find_caveats(rows: ScoredRows, settings: Settings) -> Result:
@@ -35,10 +34,12 @@ def _caveats(rows: ScoredRows) -> Iterator[Finding]:
 
     if len(rows.sheet.labelled) < ENOUGH_LABELS:
         yield Finding.of("few labels", count=len(rows.sheet.labelled), enough=ENOUGH_LABELS)
-    if _look_picked(rows, rows.first_pass):
-        yield Finding.of("picked by score")
-    elif _look_picked(rows, rows.text_traits["length"].to_numpy()):
-        yield Finding.of("picked by length")
+    unknown = _unknown_rows(rows)
+    if rows.sampling.is_banded.any():
+        by = "scores" if rows.sampling_by_score.is_banded.any() else "lengths"
+        yield Finding.of("picked labels", by=by, systems=_most_affected(rows, rows.sampling.is_banded), unknown=unknown)
+    elif unknown:
+        yield unknown
 
     if rows.unscored_count:
         yield _unscored_rows(rows)
@@ -49,31 +50,31 @@ def _caveats(rows: ScoredRows) -> Iterator[Finding]:
     yield from (Finding.of(code, count=count) for code, count in counts.items() if count)
 
 
+def _unknown_rows(rows: ScoredRows) -> Finding | None:
+    """Count the rows for which no label counts, unless they are too few to matter."""
+    if not len(rows.unknown) and _shares(rows, rows.is_unknown).max() <= NOTED_SHARE:
+        return None
+    return Finding.of("unknown rows", count=int(rows.is_unknown.sum()), systems=_most_affected(rows, rows.is_unknown))
+
+
 def _unscored_rows(rows: ScoredRows) -> Finding:
     """Count the rows without a score and their labels, and name the systems that have most of them."""
-    unscored = np.setdiff1d(np.arange(len(rows.sheet)), rows.positions)
-    shares = pd.Series(rows.sheet.count_by_system(unscored) / rows.sheet.count_by_system(), rows.system_names)
-    worst = shares[shares >= shares.max() / 2].sort_values(ascending=False, kind="stable")
+    is_unscored = np.isnan(rows.on_sheet(rows.corrected))
     return Finding.of(
         "rows without scores",
-        count=len(unscored),
-        labelled=int(np.isin(unscored, rows.sheet.labelled).sum()),
-        systems=worst.index.tolist() if len(shares) > 1 else [],
+        count=int(is_unscored.sum()),
+        labelled=int(is_unscored[rows.sheet.labelled].sum()),
+        systems=_most_affected(rows, is_unscored),
     )
 
 
-def _look_picked(rows: ScoredRows, values: Array) -> bool:
-    """Test, after Kolmogorov and Smirnov, that the labelled rows' percentiles within their strata are uniform.
+def _most_affected(rows: ScoredRows, is_affected: Flags) -> list[Any]:
+    """Name the systems with the largest shares of such rows, unless the sheet has only one."""
+    shares = _shares(rows, is_affected)
+    worst = shares[shares >= shares.max() / 2].sort_values(ascending=False, kind="stable")
+    return worst.index.tolist() if len(shares) > 1 else []
 
-    They are so under a random draw, once ties are broken at random.
-    """
-    rng = np.random.default_rng(TIE_BREAKING_SEED)
-    shuffled = pd.Series(values).sample(frac=1, random_state=rng)
-    by_stratum = shuffled.groupby(pd.Series(rows.strata))
-    jittered_ranks = by_stratum.rank(method="first") - rng.random(len(values))
-    percentiles = (jittered_ranks / by_stratum.transform("size")).sort_index().to_numpy()
 
-    # Rows of one cluster are alike and may have been drawn together, so only the first of each is tested.
-    _, first_of_each = np.unique(rows.clusters[rows.labelled], return_index=True)
-    tested = percentiles[rows.labelled[first_of_each]]
-    return bool(stats.ks_1samp(tested, stats.uniform.cdf).pvalue < NOT_RANDOM)
+def _shares(rows: ScoredRows, is_affected: Flags) -> pd.Series:
+    counts = rows.sheet.count_by_system(np.flatnonzero(is_affected))
+    return pd.Series(counts / rows.sheet.count_by_system(), rows.system_names)

@@ -32,8 +32,14 @@ class Compared:
         ratings = np.delete(rows.sheet.ratings[rows.positions[labelled]], list(rows.sheet.suspect_raters), axis=1)
         is_rated = np.isfinite(ratings).any(1)
         labelled, ratings = labelled[is_rated], ratings[is_rated]
-        sample = LabelledSample.of(labelled, rows.strata, rows.sheet.questions[rows.positions], is_finite)
+        sample = sample_of(rows, labelled, is_finite)
         return cls(labelled, ratings, np.nanmean(ratings, axis=1), sample, _is_two_valued(ratings, rows))
+
+
+def sample_of(rows: ScoredRows, labelled: Indices, is_finite: bool) -> LabelledSample:
+    """Describe some labelled rows as a sample of the scored ones."""
+    sampling, questions = rows.sampling.among(rows.positions), rows.sheet.questions[rows.positions]
+    return LabelledSample.of(labelled, sampling, questions, is_finite)
 
 
 def judges_scores(rows: ScoredRows, kept: Indices | slice) -> pd.DataFrame:

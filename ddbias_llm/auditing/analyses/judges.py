@@ -19,7 +19,7 @@ def compare_judges(rows: ScoredRows, settings: Settings) -> Result:
     names = list(scores)
     table = pd.DataFrame(np.nan, pd.Index([*names, COMBINED], name="judge"), COLUMNS)
     best = None
-    if compared.sample.group_count > 1:
+    if compared.sample.group_count > 1 and not rows.is_much_unknown:
         recalibrated = recalibrate(scores.to_numpy(), rows.as_shares(compared.labels), compared.sample)
         figures = np.column_stack([recalibrated.errors, *recalibrated.differences(settings.level)])
         table[COLUMNS] = np.ptp(rows.label_range) * figures

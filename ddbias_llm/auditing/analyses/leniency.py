@@ -1,6 +1,7 @@
 """Whether a judge is lenient or harsh overall: the weighted mean of its errors, as `core/agreement.py` estimates it.
 
-The labels are net of the raters' offsets, and what stays unknown of those widens the interval.
+The labels are net of the raters' offsets, and what stays unknown of those widens the interval. So do the rows
+for which no label counts, whose corrected scores stand in for their labels in the figure itself.
 """
 
 import numpy as np
@@ -26,9 +27,14 @@ def find_leniency(rows: ScoredRows, settings: Settings) -> Finding:
     if len(np.unique(sample.groups[has_score])) < MIN_GROUPS:
         return _finding("leniency unknown", Estimate(), span)
 
-    shares = sample.weights * has_score / sample.weights[has_score].sum()
-    offset = float(shares[has_score] @ (scores - labels)[has_score])
-    draws = draw_measures(rows.as_shares(scores), rows.as_shares(labels), sample, compared.two_valued, settings.seed)
+    unknown = rows.unknown[np.isfinite(rows.scores[rows.unknown])]
+    total = sample.weights[has_score].sum() + len(unknown)
+    shares = sample.weights * has_score / total
+    offset = float(
+        shares[has_score] @ (scores - labels)[has_score] + (rows.scores - rows.corrected)[unknown].sum() / total
+    )
+    scores, labels, unknown_scores = map(rows.as_shares, (scores, labels, rows.scores[unknown]))
+    draws = draw_measures(scores, labels, sample, compared.two_valued, settings.seed, unknown_scores)
     rater_deviation = np.linalg.norm(shares @ rows.sheet.rater_loadings[positions])
     rater_noise = np.random.default_rng([settings.seed, 1]).normal(0, rater_deviation, len(draws["offset"]))
     offsets = span * draws["offset"] + rater_noise
@@ -37,6 +43,8 @@ def find_leniency(rows: ScoredRows, settings: Settings) -> Finding:
     strict = estimate_of(offset, offsets, sample, 1 - FALSE_FINDINGS * (1 - settings.level))
     if _excludes_zero(strict, span):
         return _finding("leniency found", estimate, span)
+    if rows.is_much_unknown:
+        return _finding("leniency unknown", estimate._replace(value=np.nan), span)
     return _finding("leniency possible" if _excludes_zero(estimate, span) else "leniency not seen", estimate, span)
 
 

@@ -14,7 +14,7 @@ from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.labelling.sampler import Queue, make_queue
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.leaderboard import JudgedRows, LabelModel
-from ddbias_llm.core.leaderboard.answers import averaging
+from ddbias_llm.core.leaderboard.answers import Reach, averaging
 from ddbias_llm.core.leaderboard.like_with_like import Weighting, like_with_like, like_with_like_in_slices
 from ddbias_llm.core.leaderboard.planning import Planner
 from ddbias_llm.core.leaderboard.population import draw_population_means, sampling_covariance
@@ -25,7 +25,7 @@ MAX_LEVELS = 12  # of a covariate, that get a term each
 
 def estimate_means(rows: ScoredRows, settings: Settings) -> Standings:
     judged = judged_rows(rows)
-    model = LabelModel.fit(judged, settings.seed)
+    model = LabelModel.fit(judged, _reach(rows), settings.seed)
     weighting = like_with_like(judged.systems, judged.questions, model.expected_labels)
     if not settings.allows_for_other_questions:
         weighting = weighting._replace(weights=averaging(judged.systems), is_adjusted=False)
@@ -37,7 +37,7 @@ def estimate_cell_means(cells: ScoredRows, settings: Settings) -> Standings:
     """Do the same for rows whose systems are the cells of a grid of slices and systems. Each slice is a league."""
     judged = judged_rows(cells)
     assert judged.nesting is not None
-    model, slices = LabelModel.fit(judged, settings.seed), judged.nesting[:, 0]
+    model, slices = LabelModel.fit(judged, _reach(cells), settings.seed), judged.nesting[:, 0]
     weights = averaging(judged.systems)
     if settings.allows_for_other_questions:
         weights = like_with_like_in_slices(judged.systems, judged.questions, model.expected_labels, slices)
@@ -45,14 +45,19 @@ def estimate_cell_means(cells: ScoredRows, settings: Settings) -> Standings:
     return replace(_standings(cells, model, weights, settings), leagues=slice_of_cell)
 
 
+def _reach(rows: ScoredRows) -> Reach:
+    return Reach.of(rows.sampling, rows.sheet.drawn_within, rows.sheet.is_labelled, rows.is_unknown)
+
+
 def _standings(rows: ScoredRows, model: LabelModel, weights: sparse.csr_array, settings: Settings) -> Standings:
-    systems = model.answers.rows.systems
+    systems, within_reach = model.answers.rows.systems, model.within_reach(weights)
     if settings.allows_for_other_questions:
-        draws = draw_population_means(model, weights, systems)
+        draws = draw_population_means(model, within_reach, systems)
         sampling_variances = sampling_covariance(model, weights, systems).diagonal()
     else:
-        draws = model.draw_means(weights)
+        draws = model.draw_means(within_reach)
         sampling_variances = np.zeros(weights.shape[0])
+    draws = (draws + model.draw_beyond_reach(weights)).clip(0, 1)
 
     is_known = (rows.count_by_system() > 0) | rows.sheet.has_labels
     judge = pd.Series(rows.scores).groupby(rows.systems[:, 0]).mean()

@@ -9,6 +9,7 @@ from ddbias_llm.auditing.analyses.base import Result, Settings, unseen_error
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.regression import powered_regression
+from ddbias_llm.core.sampling import leeway
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
 
@@ -25,22 +26,32 @@ class Regression(Result):
 
 
 def regress(rows: ScoredRows, settings: Settings, values: pd.DataFrame) -> Regression:
-    """Regress on `values`, which has a line for each scored row. Rows that lack a value are left out."""
+    """Regress on `values`, which has a line for each scored row. Rows that lack a value are left out.
+
+    A row for which no label counts enters with its corrected score, and the intervals allow for any label there.
+    """
     design = _design(values)
     complete = design.notna().all(axis=1).to_numpy()
     design, labels = design[complete], rows.labels[complete]
-    labelled = np.flatnonzero(~np.isnan(labels))
-    _check_determined(design, len(labelled))
+    is_labelled, predictions = ~np.isnan(labels), rows.corrected[complete]
+    _check_determined(design, is_labelled.sum())
+    is_unknown = np.isin(np.flatnonzero(complete), rows.unknown) & ~is_labelled
+    weights = rows.sampling.among(rows.positions[complete]).weights(is_labelled) + is_unknown
+    counted = np.flatnonzero(weights)
     coefficient, lower, upper = powered_regression(
         design=design.to_numpy(),
-        predictions=rows.corrected[complete],
-        labelled=labelled,
-        labels=labels[labelled],
-        groups=rows.groups[complete][labelled],
-        strata=rows.strata[complete],
+        predictions=predictions,
+        labelled=counted,
+        labels=np.where(is_labelled, labels, predictions)[counted],
+        groups=rows.groups[complete][counted],
+        weights=weights[counted],
         level=settings.level,
         unseen_error=unseen_error(rows),
     )
+    if is_unknown.any():
+        influence = np.linalg.pinv(design.to_numpy(float)).T[is_unknown]
+        least, most = (end - predictions[is_unknown] for end in rows.label_range)
+        lower, upper = np.array([lower, upper]) + leeway(influence, least, most)
     table = pd.DataFrame({"coefficient": coefficient, "lower": lower, "upper": upper}, design.columns.rename("term"))
     remarks = [] if complete.all() else [Finding.of("incomplete rows", count=int((~complete).sum()), rows=len(rows))]
     return Regression(coefficients=table, remarks=remarks)

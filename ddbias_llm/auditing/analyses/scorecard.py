@@ -25,7 +25,7 @@ class Scorecard(Result):
 
 def score_judges(rows: ScoredRows, settings: Settings) -> Scorecard:
     compared = Compared.of(rows, is_finite=not settings.allows_for_other_questions)
-    scores = judges_scores(rows, compared.rows).assign(**{CORRECTED: rows.corrected[compared.rows]})
+    scores = judges_scores(rows, slice(None)).assign(**{CORRECTED: rows.corrected})
     estimates = [
         _measure(column.to_numpy(), is_on_scale, compared, rows, settings)
         for (_, column), is_on_scale in zip(scores.items(), [*shares_the_scale(rows), True], strict=True)
@@ -41,8 +41,16 @@ def score_judges(rows: ScoredRows, settings: Settings) -> Scorecard:
 def _measure(
     scores: Array, is_on_scale: bool, compared: Compared, rows: ScoredRows, settings: Settings
 ) -> dict[str, Estimate]:
-    shares = rows.as_shares(scores), rows.as_shares(compared.labels)
-    estimates = measure_agreement(*shares, compared.sample, compared.two_valued, settings.level, settings.seed)
+    shares, labels = rows.as_shares(scores), rows.as_shares(compared.labels)
+    estimates = measure_agreement(
+        shares[compared.rows],
+        labels,
+        compared.sample,
+        compared.two_valued,
+        settings.level,
+        settings.seed,
+        shares[rows.unknown],
+    )
     for name in IN_LABEL_UNITS:
         estimates[name] = Estimate(*np.multiply(estimates[name], np.ptp(rows.label_range)).tolist())
     return {name: found if is_on_scale or name in ON_ANY_SCALE else Estimate() for name, found in estimates.items()}

@@ -54,7 +54,8 @@ def _as_cells(rows: ScoredRows, slices: pd.Categorical) -> ScoredRows:
     slice_codes = slices.codes.astype(int)
     present, cells = np.unique(slice_codes[:, None] * system_count + sheet.systems, return_inverse=True)
     cells = cells.reshape(sheet.systems.shape)
-    sheet = replace(sheet, systems=cells, nesting=np.column_stack([slice_codes, sheet.systems[:, 0]]))
+    nesting = np.column_stack([slice_codes, sheet.systems[:, 0]])
+    sheet = replace(sheet, systems=cells, nesting=nesting, true_strata=sheet.strata)
     names = [divmod(cell, system_count) for cell in present]
     return replace(rows, sheet=sheet, systems=cells[rows.positions], system_names=names)
 

@@ -5,11 +5,10 @@ from numbers import Real
 import numpy as np
 
 from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.compared import Compared
+from ddbias_llm.auditing.analyses.compared import Compared, sample_of
 from ddbias_llm.auditing.findings import Finding
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.core.cutoff import Aim, Cutoff, choose_cutoff
-from ddbias_llm.core.labelled_sample import LabelledSample
 from ddbias_llm.errors import InputError
 
 DECIMALS = 12  # to which a score is rounded after a change of units
@@ -24,13 +23,20 @@ def find_threshold(
     if not compared.two_valued:
         low, high = rows.label_range
         raise InputError(f"threshold needs two-valued labels, such as pass and fail: each must be {low:g} or {high:g}.")
+    if rows.is_much_unknown:
+        raise InputError(
+            f"No label stands for {len(rows.unknown):,} of the {len(rows):,} rows, so no threshold can be shown. "
+            "Label rows that `ddbias label` draws at random."
+        )
     has_score = np.isfinite(rows.scores[compared.rows])
     kept, labels = compared.rows[has_score], rows.as_shares(compared.labels[has_score])
     if not labels.any():
         raise InputError("No row with a score has the higher of the two labels yet; label more rows first.")
 
-    sample = LabelledSample.of(kept, rows.strata, rows.sheet.questions[rows.positions], compared.sample.is_finite)
-    cutoff = choose_cutoff(rows.to_scale(rows.scores[kept]), labels, sample, aim, wanted, settings.level)
+    sample = sample_of(rows, kept, compared.sample.is_finite)
+    scores = rows.to_scale(rows.scores)
+    unknown = scores[rows.unknown]
+    cutoff = choose_cutoff(scores[kept], labels, sample, aim, wanted, settings.level, unknown[np.isfinite(unknown)])
     if rows.scale not in (None, rows.label_range):
         cutoff = cutoff._replace(value=round(cutoff.value, DECIMALS))
     return cutoff, Finding.of("threshold", cutoff=cutoff, aim=aim, wanted=wanted, labels=len(kept))

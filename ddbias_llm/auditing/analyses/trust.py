@@ -28,13 +28,21 @@ def assess_trust(rows: ScoredRows, scorecard: Scorecard, biases: Biases) -> Find
     count = int(has_score.sum())
     if count < MIN_LABELS:
         return Finding.of("trust unknown", labels=count, leaning=biases.leaning, is_leaning=biases.is_leaning)
+    if np.isnan(scorecard.first_judge["accuracy" if compared.two_valued else "error"].value):
+        return Finding.of("trust out of reach", leaning=biases.leaning, is_leaning=biases.is_leaning)
+
+    # These two take the labelled rows as they are, without weights.
+    worth = raters = None
+    if rows.has_typical_labels:
+        worth = _worth(rows, scores[has_score], compared.labels[has_score], rows.strata[compared.rows][has_score])
+        raters = _beside_raters(rows, scores[has_score], compared.ratings[has_score], compared)
     return Finding.of(
         "trust",
         leaning=biases.leaning,
         is_leaning=biases.is_leaning,
-        worth=_worth(rows, scores[has_score], compared.labels[has_score], rows.strata[compared.rows][has_score]),
+        worth=worth,
         agreement=_agreement(rows, scores, scorecard),
-        raters=_beside_raters(rows, scores[has_score], compared.ratings[has_score], compared),
+        raters=raters,
     )
 
 

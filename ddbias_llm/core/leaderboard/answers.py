@@ -1,12 +1,14 @@
 """A leaderboard's rows, and the distinct answers among them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.core.sampling import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,26 @@ class JudgedRows:
     answers: Indices  # Rows with equal codes give the same answer to the same question.
     rater_loadings: Array  # [rows, factors]; the raters add these times standard normal numbers to the labels
     nesting: Indices | None = None  # [rows, 2], the slice and the true system, where the `systems` are their cells
+
+
+class Reach(NamedTuple):
+    """What the labels stand for. Each array has an entry for each row."""
+
+    is_drawn: Flags  # whether a row's label says anything about other answers
+    is_unknown: Flags  # whether no label counts for a row
+    # A system's largest stratum with labels is part 0, as are those without. Each of its others has a code of its own.
+    parts: Indices
+
+    @classmethod
+    def of(cls, sampling: Sampling, systems: Indices, is_labelled: Flags, is_unknown: Flags) -> Self:
+        strata, is_drawn = sampling.strata, sampling.is_drawn & is_labelled
+        sizes = np.bincount(strata) * (np.bincount(strata, is_drawn) > 0)
+        largest = strata[pd.Series(sizes[strata]).groupby(systems).transform("idxmax").to_numpy()]
+        is_apart = (sizes[strata] > 0) & (strata != largest)
+        parts = np.zeros(len(strata), int)
+        parts[is_apart] = 1 + pd.factorize(strata[is_apart])[0]
+        # The model needs some labels. If none was drawn, it only gives the figures, and the intervals ignore it.
+        return cls(is_drawn if is_drawn.any() else is_labelled, is_unknown, parts)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ terms and their priors, `noise.py` the noise of each system, and `sampler.py` dr
 score has one slope within the systems and another between them, since its noise averages out of a system's mean. The
 shifts have a learned spread and heavy tails: ordinary systems lend each other their labels, and an unusual one is not
 pulled in. A mean takes the labelled answers as they are, and the others from the model.
+
+Only labels that were drawn for their stratum are fitted, and a system's further strata have shifts of their own. The
+rows for which no label counts get the model's figure, but an interval allows for any labels there (Manski 1989).
 """
 
 from dataclasses import dataclass
@@ -18,12 +21,12 @@ import numpy as np
 from scipy import sparse
 
 from ddbias_llm.core.leaderboard import sampler
-from ddbias_llm.core.leaderboard.answers import Answers, JudgedRows, averaging, indicators, scaled_rows
+from ddbias_llm.core.leaderboard.answers import Answers, JudgedRows, Reach, averaging, indicators, scaled_rows
 from ddbias_llm.core.leaderboard.bounds import within_bounds
 from ddbias_llm.core.leaderboard.noise import Noise
 from ddbias_llm.core.leaderboard.sampler import Draws, Likelihood, Prior
 from ddbias_llm.core.leaderboard.terms import Terms
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Flags
 
 NOISE_ROUNDS = 3
 PILOT_WIDENING = 2  # The fits that measure the noise have wider priors, so that no bias is taken for noise.
@@ -33,6 +36,7 @@ TINY = 1e-12
 @dataclass(frozen=True)
 class LabelModel:
     answers: Answers
+    reach: Reach
     matrix: sparse.csr_array  # [answers, coefficients], of which the first belong to the raters
     centre: Array  # each answer's label by the prior
     deviations: Array  # of each answer's noise
@@ -42,23 +46,33 @@ class LabelModel:
     seed: int
 
     @classmethod
-    def fit(cls, rows: JudgedRows, seed: int) -> Self:
+    def fit(cls, rows: JudgedRows, reach: Reach, seed: int) -> Self:
         answers = Answers.of(rows)
-        terms = Terms.of(answers)
+        terms = Terms.of(answers, reach.parts)
+        known = answers.copies.T @ reach.is_drawn.astype(float) > 0
         matrix = sparse.hstack([answers.rater_loadings, terms.matrix], format="csr")
-        noise = _measure_noise(answers, terms, matrix)
+        noise = _measure_noise(answers, terms, matrix, known)
         prior = _prior(answers, terms, noise)
         centre = terms.scores + matrix @ prior.centre
         deviations = _deviations(answers, terms, noise)
 
-        known = answers.is_labelled
         labels = answers.labels[known]
         whitened = scaled_rows(matrix[known], 1 / deviations[known])
         responses = (labels - centre[known]) / deviations[known]
         likelihood = Likelihood.of(whitened, responses, indicators(answers.questions)[known])
         unseen_square = noise.unseen_square / noise.deviation**2
         draws = sampler.sample(likelihood, prior, unseen_square, np.random.default_rng(seed))
-        return cls(answers, matrix, centre, deviations, noise, likelihood, draws, seed)
+        return cls(answers, reach, matrix, centre, deviations, noise, likelihood, draws, seed)
+
+    def within_reach(self, weights: sparse.csr_array) -> sparse.csr_array:
+        """Take the rows for which no label counts out of some `weights` [means, rows]."""
+        return sparse.csr_array(weights @ sparse.diags_array(1.0 * ~self.reach.is_unknown))
+
+    def draw_beyond_reach(self, weights: sparse.csr_array) -> Array:
+        """Draw what those rows add to the means. In each draw, a system's all have the lowest label or the highest."""
+        by_system = (weights - self.within_reach(weights)) @ indicators(self.answers.rows.systems)
+        rng = np.random.default_rng([self.seed, 3])
+        return (by_system @ rng.integers(2, size=(by_system.shape[1], len(self.draws.variances)))).T
 
     def draw_means(self, weights: sparse.csr_array) -> Array:
         """Draw the means that `weights` [means, rows] make of the rows' labels. Returns an array [draws, means]."""
@@ -114,9 +128,10 @@ class LabelModel:
         effects = self._mean_shrinkages * (self.likelihood.question_totals @ np.r_[-coefficients, 1])
         fitted = self.centre + self.matrix @ coefficients + self.deviations * effects[self.answers.questions]
         labels, answers = self._labels_of_rows, self.answers.rows.answers
+        of_rows = np.where(self.reach.is_unknown, fitted[answers].clip(0, 1), fitted[answers])
         raters = slice(self.answers.rows.rater_loadings.shape[1])
         by_raters = self.matrix[:, raters] @ coefficients[raters]
-        return np.where(np.isnan(labels), fitted[answers], labels - by_raters[answers])
+        return np.where(np.isnan(labels), of_rows, labels - by_raters[answers])
 
     @property
     def _mean_shrinkages(self) -> Array:
@@ -143,9 +158,8 @@ def _deviations(answers: Answers, terms: Terms, noise: Noise) -> Array:
     return np.where(terms.is_unscored, deviations.clip(min=noise.label_deviation), deviations)
 
 
-def _measure_noise(answers: Answers, terms: Terms, matrix: sparse.csr_array) -> Noise:
+def _measure_noise(answers: Answers, terms: Terms, matrix: sparse.csr_array, known: Flags) -> Noise:
     """Measure the noise by the errors of a ridge regression, whose penalties in turn depend on the noise."""
-    known = answers.is_labelled
     labels, labelled_rows = answers.labels[known], matrix[known]
     gram = (labelled_rows.T @ labelled_rows).toarray()
     by_system = averaging(answers.rows.systems) @ answers.copies

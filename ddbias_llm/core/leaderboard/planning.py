@@ -18,6 +18,7 @@ from ddbias_llm.core.leaderboard.sampler import QUESTION_RATIOS
 from ddbias_llm.core.learner import Array, Indices
 
 ASSURANCE = 0.8
+UNKNOWN_VARIANCE = 0.1  # of a normal distribution whose 90% interval spans the range
 SAMPLING_MARGIN = 1.05  # The error of the questions is better known, since every row has a score.
 
 
@@ -27,6 +28,7 @@ class Planner:
 
     rows: Array
     unlabelled: Array
+    unknown: Array  # those of the unlabelled rows for which no label counts
     noise: Array  # the variance of one label
     sampling_variances: Array
     margins: Array  # by which a later deviation may exceed the expected one
@@ -37,6 +39,7 @@ class Planner:
         answers, systems = model.answers, model.answers.rows.systems
         rows = np.bincount(systems).astype(float)
         unlabelled = np.bincount(systems, ~answers.is_labelled[answers.rows.answers]).astype(float)
+        unknown = np.bincount(systems, model.reach.is_unknown).astype(float)
         noise = averaging(systems) @ (model.deviations**2)[answers.rows.answers] * model.noise.doubts**2
         noise *= np.mean(model.draws.variances * (1 + QUESTION_RATIOS[model.draws.ratios]))
 
@@ -44,7 +47,7 @@ class Planner:
         labelled = rows - unlabelled
         log_deviations = np.sqrt(1 / (2 * (labelled + labelled.sum())) + 1 / (2 * (labelled + PRIOR_LABELS)))
         margins = np.exp(ndtri(ASSURANCE) * log_deviations)
-        return cls(rows, unlabelled, noise, sampling_variances, margins)
+        return cls(rows, unlabelled, unknown, noise, sampling_variances, margins)
 
     def deviations(self, systems: Indices, further_labels: Indices) -> Array:
         """Predict the deviations of these systems' means, with so many further labels each."""
@@ -52,4 +55,9 @@ class Planner:
         left = self.unlabelled[systems] - further_labels
         shift_variances = noise / (self.rows[systems] - left + 1)
         sheet_variances = (left**2 * shift_variances + left * noise) / self.rows[systems] ** 2
+
+        # The rows for which no label counts get their share of the further labels, and have only those.
+        unknown, drawn_share = self.unknown[systems], further_labels / self.unlabelled[systems].clip(min=1)
+        level_variances = 1 / (1 / UNKNOWN_VARIANCE + unknown * drawn_share / noise)
+        sheet_variances += level_variances * (unknown * (1 - drawn_share) / self.rows[systems]) ** 2
         return np.sqrt(sheet_variances + self.sampling_variances[systems] * SAMPLING_MARGIN**2)

@@ -13,6 +13,8 @@ from ddbias_llm.core.leaderboard.model import LabelModel, draw_normal
 from ddbias_llm.core.leaderboard.noise import END_MARGIN, PILE_POWER
 from ddbias_llm.core.learner import Array, Indices
 
+EXACT_DECIMALS = 9
+
 
 def draw_population_means(model: LabelModel, weights: sparse.csr_array, cells: Indices) -> Array:
     """Draw the means that `weights` [means, rows] make. Each mean is that of one of the rows' `cells`."""
@@ -24,8 +26,8 @@ def draw_population_means(model: LabelModel, weights: sparse.csr_array, cells: I
     freedoms, of_mean = np.unique((question_counts - 1).clip(min=1), return_inverse=True)
     student = np.sqrt((freedoms + 1) / stats.chi2.ppf(rng.random((len(means), 1)), freedoms))[:, of_mean]
     errors = student * draw_normal(sampling_covariance(model, weights, cells), len(means), rng)
-    count = means.shape[1]
-    return within_bounds(means + errors, np.zeros(count), np.ones(count), model.grains(weights))
+    highest = weights.sum(1).round(EXACT_DECIMALS)  # It is 1 unless some rows are left out.
+    return within_bounds(means + errors, np.zeros(len(highest)), highest, model.grains(weights))
 
 
 def sampling_covariance(model: LabelModel, weights: sparse.csr_array, cells: Indices) -> Array:

@@ -14,12 +14,13 @@ from scipy import sparse
 from ddbias_llm.core.leaderboard.answers import Answers, averaging, indicators, scaled_rows
 from ddbias_llm.core.leaderboard.noise import Noise
 from ddbias_llm.core.leaderboard.sampler import Prior
-from ddbias_llm.core.learner import Array, Flags
+from ddbias_llm.core.learner import Array, Flags, Indices
 
 # The priors' deviations, in shares of the range.
 LEVEL = 0.3
 UNSCORED_LEVEL = 0.4
 UNSCORED_SHIFT = 0.2
+PART_SHIFT = 0.3  # of a stratum against its system's largest, so wide that its own labels decide
 # Those of slopes on a score. The first two hold for any judge, and the others for one that explains nothing.
 SLOPE_WITHIN = 0.4
 JUDGE_WEIGHT = 0.2
@@ -56,10 +57,11 @@ class Terms:
     is_unscored: Flags
     columns: dict[str, Array]
     authors: sparse.csr_array
+    parts: sparse.csr_array  # [answers, parts], the share of an answer's rows in each stratum with its own shift
     are_cells: bool  # whether the systems are cells of a grid of slices and true systems
 
     @classmethod
-    def of(cls, answers: Answers) -> Self:
+    def of(cls, answers: Answers, parts: Indices) -> Self:
         rows = answers.rows
         own_scores = answers.mean_of(rows.scores)
         is_unscored = np.isnan(own_scores)
@@ -94,13 +96,16 @@ class Terms:
             for name, codes in zip(("slices", "true systems"), rows.nesting.T, strict=True):
                 columns[name] = (averaging(rows.answers) @ indicators(codes)).toarray()
         shaped = {name: values.reshape(len(answers), -1) for name, values in columns.items()}
-        return cls(mean_score + centred, is_unscored, shaped, answers.authors, rows.nesting is not None)
+        in_parts = averaging(rows.answers) @ indicators(parts)[:, 1:]
+        return cls(mean_score + centred, is_unscored, shaped, answers.authors, in_parts, rows.nesting is not None)
 
     @property
     def matrix(self) -> sparse.csr_array:
-        """All columns. The last are the systems' shifts: first in their unscored answers, and then in all."""
+        """All columns. The last are the systems' shifts: in their further strata, their unscored answers, and all."""
         unscored_shifts = scaled_rows(self.authors, self.is_unscored.astype(float))[:, self._has_unscored]
-        return sparse.hstack([np.hstack(list(self.columns.values())), unscored_shifts, self.authors], format="csr")
+        return sparse.hstack(
+            [np.hstack(list(self.columns.values())), self.parts, unscored_shifts, self.authors], format="csr"
+        )
 
     def prior(self, noise: Noise) -> Prior:
         """Return the prior of the `matrix`'s coefficients."""
@@ -127,6 +132,7 @@ class Terms:
             "true systems": (0, TRUE_SYSTEM * unexplained * deviation),
         }
         each_column = [means_and_deviations[name] for name, values in self.columns.items() for _ in values.T]
+        each_column += [(0, PART_SHIFT)] * self.parts.shape[1]
         each_column += [(0, UNSCORED_SHIFT)] * self._has_unscored.sum()
         means, deviations = np.transpose(each_column)
 

@@ -3,14 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
-from ddbias_llm.auditing.render.sentences.base import listed, register
+from ddbias_llm.auditing.findings import Finding
+from ddbias_llm.auditing.render.sentences.base import listed, register, say
 from ddbias_llm.auditing.render.wording import Wording
 from ddbias_llm.data.off_scale import off_scale_warning
 
-NOT_RANDOM = (
-    "are unlike the others', as if they were not drawn at random. "
-    "If so, the intervals do not hold; `ddbias label` draws at random."
-)
+
+def _picked_labels(wording: Wording, by: str, systems: list[Any], unknown: Finding | None) -> str:
+    whose = f", above all for {listed(systems)}" if systems else ""
+    return (
+        f"The labelled rows' {by} are unlike the others'{whose}, as if they were not drawn at random. "
+        f"So each label stands only for rows with {by} like its own."
+    ) + (f" {say(unknown, wording)}" if unknown else "")
+
+
+def _unknown_rows(wording: Wording, count: int, systems: list[Any]) -> str:
+    whose = f", above all of {listed(systems)}" if systems else ""
+    return (
+        f"No label stands for {count:,} of the rows{whose}, since none was drawn from among them. The intervals allow "
+        "for any labels there, and a measure that depends much on them has no figure. "
+        "Label rows that `ddbias label` draws from this sheet."
+    )
 
 
 def _systems_without_labels(wording: Wording, systems: list[Any]) -> str:
@@ -44,8 +57,8 @@ register(
         ),
         "systems without labels": _systems_without_labels,
         "few labels": "There are only {count} labels; give at least {enough} before you rely on this audit.",
-        "picked by score": f"The labelled rows' scores {NOT_RANDOM}",
-        "picked by length": f"The labelled rows' lengths {NOT_RANDOM}",
+        "picked labels": _picked_labels,
+        "unknown rows": _unknown_rows,
         "rows without scores": _rows_without_scores,
         "rows with stand-ins": _rows_have(
             "no score from the first judge. The other judges stand in there for the means, "

@@ -31,6 +31,7 @@ def _correction(
 register(
     {
         "correction": _correction,
+        "correction unknown": f"{VERDICTS['cannot tell']}: they are no random draw of the sheet's rows.",
         "evaluation": "{evaluation.sentence}",
     }
 )

@@ -40,13 +40,19 @@ def _trust_unknown(wording: Wording, labels: int, leaning: Finding, is_leaning: 
     return f"{say(leaning, wording)} {too_few}" if is_leaning else too_few
 
 
+def _trust_out_of_reach(wording: Wording, leaning: Finding, is_leaning: bool) -> str:
+    too_few = "The labels stand for too few of the rows to tell how far the judge can be trusted."
+    return f"{say(leaning, wording)} {too_few}" if is_leaning else too_few
+
+
 def _agrees_on_passes(wording: Wording, accuracy: float, tpr: float, tnr: float) -> str:
     rates = []
     if not math.isnan(tpr):
         rates.append(f"{percent(tpr)} of the rows that should pass")
     if not math.isnan(tnr):
         rates.append(f"{percent(1 - tnr)} of those that should fail")
-    return f"The judge agrees with {percent(accuracy)} of the labels: it passes {' and '.join(rates)}."
+    passes = f": it passes {' and '.join(rates)}" if rates else ""
+    return f"The judge agrees with {percent(accuracy)} of the labels{passes}."
 
 
 def _agrees_on_pairs(wording: Wording, accuracy: float, **_: float) -> str:
@@ -91,6 +97,7 @@ register(
     {
         "trust": _trust,
         "trust unknown": _trust_unknown,
+        "trust out of reach": _trust_out_of_reach,
         "agrees on passes": _agrees_on_passes,
         "agrees on pairs": _agrees_on_pairs,
         "agrees on a scale": _agrees_on_a_scale,
