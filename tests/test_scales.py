@@ -112,6 +112,15 @@ def test_a_judge_that_shares_no_rows_with_the_first_does_not_stand_in(units):
         pipeline().fit(table["text"], table["label"], scores=scores)
 
 
+@allowing("stand-in", "unread")
+@pytest.mark.parametrize(("units", "code"), [("the same", 0), ("percent", 999)])
+def test_a_further_judges_failed_call_does_not_stand_in(units, code):
+    clean = two_judges(UNITS[units])[:80]
+    pipe = pipeline().fit(clean["text"], clean["label"], scores=clean[["judge", "second"]])
+    predictions = pipe.predict(TEXTS[:2], scores=[[None, code], [None, UNITS[units](3)]])
+    assert np.isnan(predictions).tolist() == [True, False]
+
+
 def test_an_audit_keeps_stand_ins_out_of_the_judges_mean_and_its_biases(tmp_path):
     table = two_judges(UNITS["the same"])
     stood_in = table["judge"].isna()

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array
-from ddbias_llm.data.off_scale import is_no_score
+from ddbias_llm.data.off_scale import is_far_off, is_no_score
 
 STAND_IN = "stand_in"  # The name of the note that is 1 where a first pass came from the further judges.
 MIN_SHARED_ROWS = 3
@@ -38,17 +38,26 @@ def find_conversions(scores: pd.DataFrame, scale: tuple[float, float]) -> list[C
     return [_conversion(other, first, *scale) for other in others]
 
 
-def stand_in_scores(scores: pd.DataFrame, conversions: Sequence[Conversion]) -> Array:
-    """Return each row's mean over the further judges that can stand in, or NaN where none has a score."""
+def stand_in_scores(scores: pd.DataFrame, conversions: Sequence[Conversion], ends: tuple[float, float]) -> Array:
+    """Return each row's mean over the further judges that can stand in, or NaN where none has a score.
+
+    Their failed calls are known by the `ends` of the first judge's scale. A fit in format 1 or 2 has no conversions.
+    """
     others = scores.iloc[:, 1:]
-    intercepts, slopes = np.transpose(conversions or [UNCHANGED] * others.shape[1]).reshape(2, -1)
-    converted = intercepts + slopes * others
-    return converted.loc[:, slopes != UNKNOWN.slope].mean(axis=1).to_numpy(float)
+    if conversions:
+        columns = zip(others.to_numpy(float).T, conversions, strict=True)
+        others = pd.DataFrame(np.transpose([_converted(own, conversion, ends) for own, conversion in columns]))
+    return others.mean(axis=1).to_numpy(float)
+
+
+def _converted(scores: Array, conversion: Conversion, ends: tuple[float, float]) -> Array:
+    converted = conversion.intercept + conversion.slope * scores
+    is_lost = is_no_score(converted, *ends) if conversion == UNCHANGED else is_far_off(converted, *ends)
+    return np.where(is_lost | (conversion == UNKNOWN), np.nan, converted)
 
 
 def _conversion(other: Array, first: Array, low: float, high: float) -> Conversion:
-    margin = (high - low) / 2
-    could_be_on_scale = not np.any((other <= low - margin) | (other >= high + margin))
+    could_be_on_scale = not is_far_off(other, low, high).any()
     shared = ~np.isnan(other) & ~np.isnan(first) & ~is_no_score(first, low, high)
     other, first = other[shared], first[shared]
     if len(other) < MIN_SHARED_ROWS or np.ptp(other) == 0 or np.ptp(first) == 0:

@@ -89,7 +89,7 @@ class GivenScores(Scorer):
         scores, scale = self._on_scale(rows.scores.iloc[:, 0]), self.prompt.scale
         stands_in = np.zeros(len(scores), dtype=bool)
         if (missing := np.isnan(scores)).any():
-            others = stand_in_scores(rows.scores, self.stand_ins).clip(scale.low, scale.high)
+            others = stand_in_scores(rows.scores, self.stand_ins, self._ends).clip(scale.low, scale.high)
             stands_in = missing & ~np.isnan(others)
             scores = np.where(stands_in, others, scores)
         if stands_in.any():

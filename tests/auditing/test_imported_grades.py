@@ -203,3 +203,16 @@ def test_promptfoo_prefers_the_first_assertion_whatever_the_order_of_its_named_s
             result["gradingResult"] = {"score": 0.6, "componentResults": checks, "namedScores": named}
 
     assert set(edited("promptfoo.json", with_two_rubrics)["judge"].dropna()) == {1}
+
+
+@pytest.mark.parametrize(("reason", "is_missing"), [("Rate limit exceeded (3/5)", True), ("It is wrong.", False)])
+def test_a_models_zero_is_missing_if_its_reason_tells_of_a_failed_call(edited, reason, is_missing):
+    def in_inspect(log):
+        log["samples"][0]["scores"] = {"model_graded_qa": {"value": "I", "explanation": reason}}
+
+    def in_promptfoo(log):
+        check = {"score": 0, "reason": reason, "assertion": {"type": "llm-rubric", "metric": "correctness"}}
+        result_for(log, "Paris.")["gradingResult"] = {"score": 0, "componentResults": [check]}
+
+    for name, change in [("inspect-terse.json", in_inspect), ("promptfoo.json", in_promptfoo)]:
+        assert edited(name, change)["judge"].isna().sum() == rows(name)["judge"].isna().sum() + is_missing

@@ -146,6 +146,7 @@ def _grades(scores: dict[str, Any]) -> Iterator[tuple[str, Grade]]:
         by_model = "model_graded" in scorer or "grading" in metadata
         # Some releases and scorers mark an answer as incorrect when its grading fails.
         failed = score.get("reason") in _NO_GRADE or explanation.startswith("Grade not found in")
+        failed |= by_model and _number(score["value"]) == 0 and is_notice(explanation)
         for name, value in _values(scorer, score["value"]).items():
             if failed:
                 yield name, Grade(None, explanation, by_model)

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ddbias_llm.auditing.importers.answer import Grade, score_of, text_of
+from ddbias_llm.data.failures import is_notice
 
 OVERALL = "overall"
 
@@ -166,6 +167,8 @@ def _failed(check: _Check, counts_tokens: bool) -> bool:
     if check.component.get("score"):
         return False
     if _FAILURE.match(check.reason) or _SCRIPT_THREW.match(check.reason):
+        return True
+    if check.by_model and not check.used_tokens and is_notice(check.reason):
         return True
     if "factuality" in check.kind:  # Its verdicts are free text, like its provider's errors.
         return not check.used_tokens and (counts_tokens or bool(_PROVIDER_ERROR.search(check.reason)))

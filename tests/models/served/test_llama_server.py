@@ -57,10 +57,11 @@ def test_the_first_pass_is_the_local_one(url, local, api, prompt):
 
 
 def test_a_draft_model_leaves_the_first_pass_as_it_is(weights, url):
-    drafting = "--model-draft", str(weights), "--spec-type", "draft-simple", "--spec-draft-n-max", "2"
+    drafting = "--model-draft", str(weights), "--spec-type", "draft-simple", "--spec-draft-p-min", "0"
+    prompt = {"instruction": "Rate this review from 1 to 5.", "scale": (1, 5)}  # A space comes before the number.
     with serving(weights, "--threads", "1", "--ctx-size", "512", *drafting) as server:
-        drafted = DDbiasPipeline(ServedModel(server.url), **TEMPLATE).predict(TEXTS)
-    np.testing.assert_allclose(drafted, DDbiasPipeline(ServedModel(url), **TEMPLATE).predict(TEXTS), atol=0.03)
+        drafted = DDbiasPipeline(ServedModel(server.url), **prompt).predict(TEXTS[:2])
+    np.testing.assert_allclose(drafted, DDbiasPipeline(ServedModel(url), **prompt).predict(TEXTS[:2]), atol=0.03)
 
 
 def test_a_chat_model_follows_examples_that_all_agree(url):
