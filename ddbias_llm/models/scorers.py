@@ -89,7 +89,8 @@ class GivenScores(Scorer):
         scores, scale = self._on_scale(rows.scores.iloc[:, 0]), self.prompt.scale
         stands_in = np.zeros(len(scores), dtype=bool)
         if (missing := np.isnan(scores)).any():
-            others = stand_in_scores(rows.scores, self.stand_ins, self._ends).clip(scale.low, scale.high)
+            others = stand_in_scores(rows.scores, self.stand_ins, self._ends)
+            others = others if self.prompt.open_ended else others.clip(scale.low, scale.high)
             stands_in = missing & ~np.isnan(others)
             scores = np.where(stands_in, others, scores)
         if stands_in.any():
@@ -124,9 +125,14 @@ class GivenScores(Scorer):
         lost = is_no_score(scores, *self._ends)
         if self.may_be_guessed:
             lost &= (scores <= 0) | is_far_off(scores, *self._ends)
-        if lost.any():
-            warn(
-                f"The score in {name_rows(given.index[lost])} is off the scale of {scale.low:g} to {scale.high:g}, "
-                f"as {scores[lost][0]:g} is, and counts as missing."
-            )
+        # Beyond a guessed scale, nothing tells a score from a failed call's code.
+        like_code = is_no_score(scores, scale.low, scale.high) & (scores <= 0)
+        kept = self.prompt.open_ended & ~lost & (like_code | is_far_off(scores, scale.low, scale.high))
+        fates = {"counts as missing": lost, "was kept, since that scale is a guess; give scale (--scale)": kept}
+        for fate, rows in fates.items():
+            if rows.any():
+                warn(
+                    f"The score in {name_rows(given.index[rows])} is off the scale of {scale.low:g} to {scale.high:g}, "
+                    f"as {scores[rows][0]:g} is, and {fate}."
+                )
         return np.where(lost, np.nan, scores)

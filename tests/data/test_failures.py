@@ -5,6 +5,8 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.steps.methods import Method
+from tests.allowed_warnings import allowing
 from tests.data.test_replies import value
 
 FIVE = ReplyReader(1, 5)
@@ -63,3 +65,20 @@ def test_a_whole_number_off_the_scale_is_missing_and_counted(scale, label_range,
     said = "\n".join(str(one.message) for one in caught)
     assert np.isnan(predictions).tolist() == [True, False, False, False]
     assert "1 of 21 labelled rows are unread" in said and "1 of 4 rows is unread" in said
+
+
+@allowing("no scale", "stand-in")
+def test_a_guessed_scale_loses_and_clips_no_score():
+    texts, labels = [f"answer {number}" for number in range(20)], np.tile([2, 3, 4, 5], 5)
+    pipe = DDbiasPipeline(None).fit(texts, labels, scores=np.c_[labels, labels])
+    with pytest.warns(UserWarning, match="row 2 is off the scale .* was kept"):
+        details = pipe.predict_details(texts[:3], scores=[[1, 1], [None, 1], [0, 1]])
+    assert list(details["first_pass"]) == [1, 1, 0]
+
+
+@allowing("no scale", "unread", "off scale")
+def test_an_older_fit_keeps_scores_beside_a_scale_that_may_have_been_guessed(monkeypatch):
+    monkeypatch.setattr(DDbiasPipeline, "_method", Method(open_ends=False))
+    texts, labels = [f"answer {number}" for number in range(20)], np.tile([2, 3, 4, 5], 5)
+    pipe = DDbiasPipeline(None).fit(texts, labels, scores=labels)
+    assert np.isnan(pipe.predict(texts[:3], scores=[1, 6, 0])).tolist() == [False, False, True]
