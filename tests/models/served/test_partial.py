@@ -210,10 +210,11 @@ def test_a_refusal_of_the_longer_prompt_costs_no_row(host):
     assert row["first_pass"] == 2 and "too long" not in warnings and host.asked("Note.")
 
 
-def test_an_older_fit_whose_answers_are_now_read_otherwise_opens_with_a_warning(host, monkeypatch, tmp_path):
+def test_an_older_fit_whose_answers_are_read_otherwise_is_refused(host, monkeypatch, tmp_path):
     host.answers = lambda request: request.text and with_tokens("yes", [{"yes": 0.9, "no": 0.1}])
     monkeypatch.setattr(DDbiasPipeline, "_method", Format2())
     pipe = host.pipeline(**YES_NO, second_pass="solve")
     warned(pipe.fit, [f"row {n}" for n in range(8)], [0, 1] * 4)[0].save(tmp_path)
     host.answers = lambda request: request.text and with_tokens("no", [{"no": 0.9, "yes": 0.1}])
-    assert "differ much from those that were saved" in str(warned(DDbiasPipeline.load, tmp_path)[1])
+    with pytest.raises(InputError, match="another model"):
+        warned(DDbiasPipeline.load, tmp_path)
