@@ -22,10 +22,7 @@ KINDS = {
     "stand-in": "The first judge has no score",
     "few labels": r"There are only \d+ labels|There are no labels for",
     "picked labels": "The labelled rows' scores are unlike",
-    "formula": "A spreadsheet may run",
     "held-out rows": r"\d+ training rows were left out",
-    "saved server": ".* names the server .* which is about to get the key",
-    "withheld key": ".* is not in DDBIAS_KEY_HOSTS",
 }
 
 

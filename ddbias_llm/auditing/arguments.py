@@ -1,7 +1,8 @@
 """What callers pass to `audit` and `draw_labels`, as tables and lists of names."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL
-from ddbias_llm.auditing.labelling.label_file import is_label_file
+from ddbias_llm.auditing.labelling.label_file import is_label_file, read_entries
 from ddbias_llm.auditing.labelling.label_studio import from_label_studio
-from ddbias_llm.auditing.labelling.label_table import read_label_table
+from ddbias_llm.auditing.labelling.label_table import label_table
+from ddbias_llm.core.learner import Indices
 from ddbias_llm.data.rows import as_items
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table, read_table
@@ -24,12 +26,19 @@ Names = str | Sequence[str]
 class TypedTable(Table):
     """A caller's DataFrame. Unlike a file's cells, its values already have the types that are meant."""
 
-    def answers(self, name: str, marks: set[str] | None = None) -> pd.Series:
+    def answers(self, name: str, marks: set[str] | None = None, choices: Collection[str] = ()) -> pd.Series:
         cells = self.cells.iloc[:, self.position(name)] if self.has(name) else self.cells_of(name)
         return cells.rename(name)
 
     def values(self, names: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame({name: self.answers(name) for name in names})
+
+
+@dataclass(frozen=True)
+class StackedTable(TypedTable):
+    """Several files' rows as one table."""
+
+    parts: Sequence[tuple[Table, Indices]] = ()  # each file, and the positions that its rows have here
 
 
 def as_names(given: Names | None, argument: str) -> list[str]:
@@ -43,7 +52,7 @@ def as_names(given: Names | None, argument: str) -> list[str]:
 
 
 def chosen_raters(label: Names) -> list[str]:
-    """Return the label columns that the caller chose. The default is no choice, and lets a filled sheet have others."""
+    """Return the label columns that the caller chose. The default is no choice; a list of it alone is one."""
     return [] if isinstance(label, str) and label == LABEL else as_names(label, "label")
 
 
@@ -61,7 +70,7 @@ def as_filled_sheets(labels: Any, encoding: str = "utf-8") -> list[Table]:
     """Read filled blind sheets and the labelling page's files: a path, a DataFrame or a list. A file counts once."""
     if labels is None:
         return []
-    sheets: dict[Path | int, Table | None] = {}
+    sheets: dict[Path | int, Table] = {}
     for number, source in enumerate(labels if isinstance(labels, list | tuple) else [labels]):
         if isinstance(source, str | os.PathLike):
             path = Path(source).expanduser()
@@ -71,11 +80,13 @@ def as_filled_sheets(labels: Any, encoding: str = "utf-8") -> list[Table]:
             sheets[id(source)] = TypedTable(Path(f"labels[{number}]"), source.reset_index(drop=True))
         else:
             raise InputError("labels takes filled blind sheets, as paths or DataFrames; label names a column.")
-    return [sheet for sheet in sheets.values() if sheet is not None]
+    return list(sheets.values())
 
 
-def _read_filled_sheet(path: Path, encoding: str) -> Table | None:
-    return read_label_table(path) if is_label_file(path) else from_label_studio(read_table(path, [ID], encoding))
+def _read_filled_sheet(path: Path, encoding: str) -> Table:
+    if is_label_file(path):
+        return label_table(path, read_entries(path))
+    return from_label_studio(read_table(path, [ID], encoding))
 
 
 def _as_frame(source: Any) -> pd.DataFrame:

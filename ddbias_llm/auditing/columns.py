@@ -1,19 +1,26 @@
 """Which column of a sheet holds what."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL
 from ddbias_llm.auditing.labelling.criterion import Criterion
 from ddbias_llm.auditing.layouts import Layout
 from ddbias_llm.errors import InputError
+from ddbias_llm.io.tables import Table
 from ddbias_llm.io.tables.columns import InputColumns
+from ddbias_llm.io.tables.header import header_key
+
+# The columns that are used without being named. A name of "" says that there is none.
+USUAL_COLUMNS = {"systems": "system", "context": "context", "group": "group"}
 
 
 class NamedColumns(ABC):
     """The columns that a user has named, for an audit or for a draw."""
 
+    systems: Sequence[str]
     chosen_raters: Sequence[str]
     rater: str | None
 
@@ -21,6 +28,29 @@ class NamedColumns(ABC):
     @abstractmethod
     def unlabelled(self) -> list[str]:
         """The columns that any sheet must have, also one without labels."""
+
+    @property
+    @abstractmethod
+    def shown(self) -> list[str]:
+        """The columns that raters see."""
+
+    @property
+    @abstractmethod
+    def sides(self) -> int:
+        """How many answers a row has: 1, or 2 for pairs."""
+
+    def usual_columns(self, tables: Sequence[Table], roles: Collection[str] = USUAL_COLUMNS) -> dict[str, Any]:
+        """Give each open role its usual column, if all tables have that and it serves nothing else."""
+        taken = set(map(header_key, [*self.unlabelled, *self.chosen_raters, self.rater]))
+        usual = {
+            role: name
+            for role, name in USUAL_COLUMNS.items()
+            if name not in taken and all(table.has(name) for table in tables)
+        }
+        named = {role: getattr(self, role) for role in roles if role != "systems"}
+        columns = {role: (usual.get(role) if name is None else name) or None for role, name in named.items()}
+        systems = self.systems or ([usual.get("systems")] if self.sides == 1 else [])
+        return columns | {"systems": list(filter(None, systems))}
 
     def needed(self, has_filled_sheets: bool) -> list[str]:
         """Return the columns that the judged sheet must have. Those about labels may be in filled sheets."""
@@ -61,7 +91,18 @@ class SheetColumns(NamedColumns):
 
     @property
     def unlabelled(self) -> list[str]:
-        return [*self.inputs.names, *self.systems, *filter(None, [self.group, self.by])]
+        return list(filter(None, [*self.inputs.names, *self.systems, self.group, self.by]))
+
+    @property
+    def shown(self) -> list[str]:
+        return [*filter(None, [self.context]), *self.texts.values()]
+
+    @property
+    def sides(self) -> int:
+        return 2 if self.layout.has_position else 1
+
+    def with_usual_columns(self, tables: Sequence[Table]) -> Self:
+        return replace(self, **self.usual_columns(tables))
 
     @property
     def system_covariate(self) -> str | None:

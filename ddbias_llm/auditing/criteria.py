@@ -173,7 +173,7 @@ def audit_plans(
     for criterion, judge, columns in plans:
         name = criterion.name
         with _about(name, messages[name]):
-            sheet = Sheet.of(table, columns, judge.label_reader, filled_sheets)
+            sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
             judges[name] = judge.fit(sheet)
             scorings[name] = judges[name].score(sheet, settings.level)
 

@@ -1,6 +1,7 @@
 """`Audit`, which holds what the analyses found and answers further questions."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -136,7 +137,8 @@ class Audit:
 
     @cached_property
     def notes(self) -> list[str]:
-        return [say(note, self._wording) for result in self._results for note in result.notes]
+        notes = [*self._sheet.ratings.notes, *(note for result in self._results for note in result.notes)]
+        return [say(note, self._wording) for note in notes]
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -158,7 +160,9 @@ class Audit:
 
     def compare(self, baseline: Any, candidate: Any, margin: float | None = None) -> Comparison:
         """Decide whether the candidate is at most `margin` worse than the baseline (by default 5% of the range)."""
-        return Comparison(Evidence.of(self._scored), self._settings, baseline, candidate, margin)
+        evidence = replace(Evidence.of(self._scored), has_questions=self._sheet.has_questions)
+        notes = self._sheet.ratings.notes_for_a_decision
+        return Comparison(evidence, self._settings, baseline, candidate, margin, notes)
 
     def regress(self, columns: Names) -> pd.DataFrame:
         """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`."""

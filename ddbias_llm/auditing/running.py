@@ -44,9 +44,10 @@ def audit(
         A DataFrame or a file's path.
     text, system
         The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
+        The columns "system", "context" and "group" are used without being named; a name of "" leaves one out.
         `text=None` audits scores or votes that have no texts.
     label
-        Empty in most rows. The labelled rows must be drawn at random within each system. Several raters are averaged.
+        Empty in most rows. They are taken as a random draw within each system. Several raters are averaged.
     score
         The judge's scores or replies, by default "judge"; or several judges', the audited one first. Without it, a
         `model` is the judge.
@@ -77,7 +78,7 @@ def audit_table(
     judge: Judge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
 ) -> Audit:
     """Audit a table whose columns are known, and warn of what the result's notes say."""
-    sheet = Sheet.of(table, columns, judge.label_reader, filled_sheets)
+    sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
     fitted = judge.fit(sheet)
     result = Audit(fitted, fitted.score(sheet, settings.level), settings)
     for note in result.notes:

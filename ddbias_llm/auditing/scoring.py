@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,9 +117,7 @@ class Judge:
         labels = sheet.labels
         labelled = np.flatnonzero(~np.isnan(labels))
         if not len(labelled):
-            raise InputError(
-                f"{sheet.table.path} has no labels. `ddbias label` draws rows to label, and --labels joins them back."
-            )
+            raise _no_labels(sheet)
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:MAX_FITTED_LABELS])
         inputs = {name: None if column is None else column.iloc[chosen] for name, column in sheet.inputs().items()}
         inputs["texts"], _ = _filled(inputs["texts"], self._pipeline, labelled=True)
@@ -149,21 +147,24 @@ class Judge:
             rater_loadings=rows.rater_loadings / (high - low),
         )
         return Evidence(
-            judged, rows.systems, sheet.system_names, sheet.columns.layout, prompt.label_range, rows.label_pools
+            judged,
+            rows.systems,
+            sheet.system_names,
+            sheet.columns.layout,
+            prompt.label_range,
+            rows.label_pools,
+            sheet.has_questions,
         )
 
     def _read_scores(self, sheet: Sheet, prompt: ResolvedPrompt, is_labelled: Flags) -> tuple[Array, Array]:
         """Return the first pass in the labels' units, and the further judges' scores, as a fit would read them."""
         given = pd.DataFrame({name: sheet.table.answers(name) for name in sheet.columns.scores})
-        reader = replace(prompt.scale.reader(self._pipeline.score_pattern), numerals=True)
+        reader = prompt.score_reader(self._pipeline.score_pattern)
         rows = Schema(list(given)).conform(Rows([()] * len(given), list(given.index), given), reader)
         assert rows.scores is not None
         examples = rows.scores[is_labelled] if is_labelled.any() else rows.scores
         stand_ins = find_conversions(examples, (prompt.scale.low, prompt.scale.high))
-
-        # A scale that was only guessed is widened by the examples' scores.
-        is_stated = prompt_settings_of(self._pipeline).states_range
-        seen = np.zeros(0) if is_stated else prompt.in_label_units(examples.iloc[:, 0].dropna().to_numpy())
+        seen = np.zeros(0)  # A comparison's scale is stated, so no example widens it.
         first_pass = GivenScores(LanguageModel(), prompt, seen, stand_ins).score(rows).values[0]
         return first_pass, rows.scores.iloc[:, 1:].to_numpy(float)
 
@@ -256,6 +257,20 @@ class FittedJudge:
             judge_name=next(iter(sheet.columns.scores), DEFAULT_SCORE_COLUMN),
             scale=self.pipeline.scale_,
         )
+
+
+def _no_labels(sheet: Sheet) -> InputError:
+    for note in sheet.ratings.notes:
+        if note.code == "labels without a row":
+            return InputError(
+                f"{note.facts['file']}: no row of {sheet.table.path} has the id of any label. They were drawn from "
+                "another sheet, or the rows have since been deleted, their texts edited, or a shown column renamed."
+            )
+    for filled in sheet.filled_sheets:
+        return InputError(f"{filled.path} holds no labels; fill in its column 'label', and save it.")
+    return InputError(
+        f"{sheet.table.path} has no labels. `ddbias label` draws rows to label, and --labels joins them back."
+    )
 
 
 def _filled(texts: pd.DataFrame, pipeline: DDbiasPipeline, labelled: bool) -> tuple[pd.DataFrame, Flags]:

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.columns import SheetColumns
-from ddbias_llm.auditing.ratings import read_ratings
+from ddbias_llm.auditing.ratings import Ratings, read_ratings
 from ddbias_llm.auditing.scored import SheetRows
 from ddbias_llm.auditing.slices import check_slices, read_slices
-from ddbias_llm.auditing.systems import read_systems, strata_of
+from ddbias_llm.auditing.systems import as_keys, read_systems, strata_of
 from ddbias_llm.core.learner import Array, Indices
 from ddbias_llm.core.raters import assess_raters
 from ddbias_llm.data.replies import ReplyReader
@@ -30,24 +30,31 @@ UNLIKE = 0.5  # of the scores' variance
 class Sheet:
     table: Table
     columns: SheetColumns
-    ratings: pd.DataFrame  # with a column for each rater, mostly NaN
+    ratings: Ratings
     filled_sheets: Sequence[Table]  # the blind sheets from which some of those came
     systems: Indices  # [rows, sides], as codes
     system_names: list[Any]
     groups: Indices
 
     @classmethod
-    def of(cls, table: Table, columns: SheetColumns, reader: ReplyReader, filled_sheets: Sequence[Table] = ()) -> Self:
+    def of(
+        cls,
+        table: Table,
+        columns: SheetColumns,
+        reader: ReplyReader,
+        filled_sheets: Sequence[Table] = (),
+        must_be_certain: bool = False,
+    ) -> Self:
         """Read a table's systems, groups and labels. `reader` turns a label into a number."""
         if not len(table.cells):
             raise InputError(f"{table.path} has no rows.")
-        ratings = read_ratings(table, columns, reader, filled_sheets)
         systems, names = read_systems(table, columns.systems)
         if len(names) > MAX_SYSTEMS:
             raise InputError(
                 f"{columns.systems[0]!r} names {len(names):,} different systems; the limit is {MAX_SYSTEMS}."
             )
         check_slices(table, columns.by, len(names))
+        ratings = read_ratings(table, columns, reader, filled_sheets, strata_of(systems), must_be_certain)
         return cls(table, columns, ratings, filled_sheets, systems, names, _codes(table, columns.group))
 
     def __len__(self) -> int:
@@ -60,7 +67,7 @@ class Sheet:
     @property
     def labels(self) -> Array:
         """Each row's mean over its raters, which is NaN in most rows."""
-        return self.ratings.mean(axis=1).to_numpy(float)
+        return self.ratings.table.mean(axis=1).to_numpy(float)
 
     @property
     def clusters(self) -> Indices:
@@ -70,6 +77,12 @@ class Sheet:
     @property
     def slices(self) -> pd.Categorical | None:
         return None if self.columns.by is None else read_slices(self.table, self.columns.by)
+
+    @property
+    def has_questions(self) -> bool:
+        """Whether a column says which question the rows answer."""
+        names = filter(None, [self.columns.context, self.columns.group])
+        return any((self.table.column(name).str.strip() != "").any() for name in names)
 
     @property
     def questions(self) -> Indices:
@@ -94,11 +107,18 @@ class Sheet:
 
     def rows(self, scores: Array, label_range: tuple[float, float]) -> SheetRows:
         """Return the rows with labels net of the raters' offsets. The judge's `scores` help to tell a suspect rater."""
-        ratings, raters = self.ratings.to_numpy(float), list(self.ratings)
+        ratings, raters = self.ratings.table.to_numpy(float), list(self.ratings.table)
         checks, offsets = assess_raters(ratings, scores, self.systems, strata_of(self.systems), label_range)
         codes = self.systems, self.groups, self.questions, _unless_unlike(self.answers, scores)
         return SheetRows(
-            ratings, raters, offsets.labels, offsets.loadings, *codes, self.slices, suspect_raters=list(checks.suspects)
+            ratings,
+            raters,
+            offsets.labels,
+            offsets.loadings,
+            *codes,
+            self.slices,
+            suspect_raters=list(checks.suspects),
+            pools=self.ratings.pools,
         )
 
     def inputs(self, covariate_kinds: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -127,6 +147,6 @@ def _codes(table: Table, column: str | None) -> Indices:
     positions = np.arange(len(table.cells))
     if column is None:
         return positions
-    values = table.column(column).str.strip()
+    values = as_keys(table, column)
     shared_codes = pd.factorize(values)[0]
     return pd.factorize(np.where(values == "", -1 - positions, shared_codes))[0]

@@ -1,6 +1,7 @@
 """Which system wrote each row of a table, and the strata within which rows are drawn for labelling."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,12 +23,22 @@ def read_systems(table: Table, columns: Sequence[str]) -> tuple[Indices, list[An
     """Return each row's systems as codes from 0, in an array [rows, sides], and the name for each code."""
     if not columns:
         return np.zeros((len(table.cells), 1), int), [ALL]
-    codes, texts = pd.factorize(pd.concat([table.column(name).str.strip() for name in columns]))
+    codes, texts = pd.factorize(np.concatenate([as_keys(table, name) for name in columns]))
     cells = np.concatenate([table.cells_of(name).to_numpy(object) for name in columns])
     first_cells = cells[np.unique(codes, return_index=True)[1]]
     names = [_name(text, cell) for text, cell in zip(texts, first_cells, strict=True)]
     warn_of_lookalikes(names)
     return codes.reshape(len(columns), -1).T, names
+
+
+def as_keys(table: Table, column: str) -> np.ndarray:
+    """Return a column's texts without outer spaces and in one Unicode form, so that what looks equal is equal."""
+    codes, texts = pd.factorize(table.column(column).to_numpy(object))
+    return np.array([as_key(text) for text in texts], object)[codes]
+
+
+def as_key(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def warn_of_lookalikes(*name_lists: Iterable[Any]) -> None:

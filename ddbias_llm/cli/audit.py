@@ -55,7 +55,6 @@ def audit(
     check_output(report, inputs)
     if output and report and output.resolve() == report.resolve():
         raise InputError("--output and --report name the same file.")
-    encodings.warn_if_shared([sheet, new], labels or [])
     if save:
         saved.check_destination(save)
     new_judge = partial(
@@ -86,7 +85,7 @@ def audit(
 
     if output:
         changed = [*result.rows.columns[table.cells.shape[1] :], *(joined_columns if labels else [])]
-        write_table(result.rows, output, True, table.originals and table.originals.without(changed))
+        write_table(result.rows, output, originals=table.originals and table.originals.without(changed))
     if report:
         save_report(report)
     stream = sys.stderr if "-" in (str(output), str(report)) else sys.stdout

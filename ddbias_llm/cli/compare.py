@@ -110,16 +110,16 @@ def _compare_files(
     settings = Settings(**vars(intervals))
     if not 0 <= settings.seed <= MAX_SEED:
         raise InputError(f"--seed must be from 0 to {MAX_SEED}.")
-    encodings.warn_if_shared(files, sheet.labels or [])
     flags, scores = sheet.columns(), sheet.score_column or [DEFAULT_SCORE_COLUMN]
     named = sources.Roles(flags["text"] or [], scores, flags["system"] or [], flags["context"], flags["group"])
-    tables, roles = sources.read_sources(files, named, decision.metric, encodings.of_input, decision.system_from or [])
+    tables = sources.read_sources(files, named, decision.metric, encodings.of_input, decision.system_from or [])
     if not (scale.scale or scale.choices):
-        has_margin = decision.margin is not None or scale.label_range is not None
-        scale = replace(scale, scale=sources.guess_scale(tables, scores[0], sheet.score_pattern, has_margin))
+        has_label_range = scale.label_range is not None
+        scale = replace(scale, scale=sources.guess_scale(tables, scores[0], sheet.score_pattern, has_label_range))
 
     judge = Judge(None, **scale.arguments(), score_pattern=sheet.score_pattern)
-    columns = judge.columns(*roles, covariates=None, chosen_raters=sheet.label_column or [], rater=flags["rater"])
+    columns = judge.columns(*named, covariates=None, chosen_raters=sheet.label_column or [], rater=flags["rater"])
+    columns = columns.with_usual_columns(tables)
     filled_sheets = as_filled_sheets(sheet.labels, encodings.of_clean)
     systems = decision.baseline, decision.candidate
     return ComparedFiles.of(judge, tables, columns, filled_sheets, settings, *systems, decision.margin)
@@ -132,7 +132,7 @@ def _write_todo(compared: "ComparedFiles", results: ResultOptions, scale: ScaleO
 
     if results.todo is None:
         return 0
-    rows = compared.todo(results.k or compared.comparison.labels_needed)
+    rows = compared.draw(results.k or compared.comparison.labels_needed).blind_sheet()
     if choices := scale.arguments()["choices"]:
         options = asked_options(None, None, choices)
     else:

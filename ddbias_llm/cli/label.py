@@ -1,6 +1,7 @@
 """`ddbias label`"""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +24,7 @@ def label(
     output: Output = None,
     text_column: Annotated[Names, Option(help="The text to label, by default text. Twice for pairs.")] = None,
     context_column: Annotated[str | None, Option(help="Shown before it, by default context if there is one.")] = None,
-    system_column: Annotated[Names, Option(help="Evens out the labels among its values. Twice for pairs.")] = None,
+    system_column: Annotated[Names, Option(help="Who wrote it, by default system. Twice for pairs.")] = None,
     label_column: Annotated[Names, Option(help="Labels that the sheet has, by default label. Repeatable.")] = None,
     criterion: Annotated[
         Names, Option(metavar="NAME=SCORE:LABEL", help="Ask for this criterion, in a column of its own. Repeatable.")
@@ -41,7 +42,7 @@ def label(
     from ddbias_llm.auditing.arguments import as_filled_sheets
     from ddbias_llm.auditing.labelling.blind_sheet import check_unfilled, write_blind_sheet
     from ddbias_llm.auditing.labelling.criterion import parse_criteria
-    from ddbias_llm.auditing.labelling.draw import DrawColumns, draw_from_table
+    from ddbias_llm.auditing.labelling.draw import DrawColumns, draw_evenly
     from ddbias_llm.auditing.labelling.drop_down import asked_options, used_options
     from ddbias_llm.io.files import check_output
     from ddbias_llm.io.tables import read_table
@@ -64,15 +65,15 @@ def label(
 
     check_output(output, [sheet, *rounds])
     check_unfilled(output)
-    encodings.warn_if_shared([sheet], rounds)
     table = read_table(sheet, columns.needed(has_filled_sheets=bool(rounds)), encodings.of_input)
 
-    draw = draw_from_table(table, columns, as_filled_sheets(rounds, encodings.of_clean), k, seed)
-    write_blind_sheet(draw.sheet, output, options or used_options(draw.known_labels), list(columns.asked))
+    filled_sheets = as_filled_sheets(rounds, encodings.of_clean)
+    draw, columns, known_labels = draw_evenly(table, columns, filled_sheets, request.reader, k, seed)
+    write_blind_sheet(draw.blind_sheet(), output, options or used_options(known_labels), list(columns.asked))
 
     asked = f"column{'s' * (len(columns.asked) > 1)} {', '.join(map(repr, columns.asked))}"
     print(
-        f"Drew {len(draw.sheet):,} of {len(table.cells):,} rows. Fill in the {asked} from the top, keep the "
-        f"ids, and then run:\n  {request.audit_command(draw.context)}",
+        f"Drew {len(draw.rows):,} of {len(table.cells):,} rows. Fill in the {asked} from the top, keep the "
+        f"ids, and then run:\n  {replace(request, columns=columns).audit_command()}",
         file=sys.stderr,
     )

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 DEFAULT_PORT = 8377  # It is fixed, so that open pages find the server again after a restart.
 MAX_PORT = 65_535
-SUFFIXES = (".jsonl", ".ndjson")
 OF_ANY_PAGE = ("page", "rubric", "overlap", "host", "port")  # The other options are those of a decision.
 
 
@@ -63,7 +62,7 @@ class PageOptions:
 def label_on_a_page(request: LabelRequest, page: PageOptions, k: int) -> None:
     """Serve the `k` rows that a blind sheet would have."""
     from ddbias_llm.auditing.arguments import as_filled_sheets
-    from ddbias_llm.auditing.labelling.draw import queue_unlabelled
+    from ddbias_llm.auditing.labelling.draw import draw_evenly
     from ddbias_llm.auditing.labelling.page.opening import desk_for_a_draw
     from ddbias_llm.io.tables import read_table
     from ddbias_llm.web import listen
@@ -74,11 +73,14 @@ def label_on_a_page(request: LabelRequest, page: PageOptions, k: int) -> None:
         needed = request.columns.needed(has_filled_sheets=bool(request.rounds))
         table = read_table(request.sheet, needed, request.encodings.of_input)
         filled_sheets = as_filled_sheets(request.rounds, request.encodings.of_clean)
-        queue, context, known_labels = queue_unlabelled(table, request.columns, filled_sheets, request.seed)
-        request = _with_usual_answers(replace(request, columns=replace(request.columns, context=context)), known_labels)
+        if not (request.scale or request.choices):
+            known_labels = draw_evenly(table, request.columns, filled_sheets, request.reader, 1, 0).known_labels
+            request = _with_usual_answers(request, known_labels)
+        draw, columns, _ = draw_evenly(table, request.columns, filled_sheets, request.reader, k, request.seed)
+        request = replace(request, columns=columns)
         answers = _answers(request)
-        desk = desk_for_a_draw(table, request.columns, queue.draw(k), output, page.overlap)
-        _serve(listener, request, desk, answers, rubric, request.audit_command(context))
+        desk = desk_for_a_draw(draw, columns.sides, request.reader, output, page.overlap)
+        _serve(listener, request, desk, answers, rubric, request.audit_command())
 
 
 def label_for_a_decision(request: LabelRequest, page: PageOptions) -> None:
@@ -93,7 +95,7 @@ def label_for_a_decision(request: LabelRequest, page: PageOptions) -> None:
     with listen(page.host, page.port, makes_token=True) as listener:
         request, contest = _read_contest(request, page)
         answers = _answers(replace(request, scale=page.label_range, choices=None) if page.label_range else request)
-        desk = desk_for_a_decision(request.columns, contest, output, page.overlap)
+        desk = desk_for_a_decision(contest, output, page.overlap)
         _serve(listener, request, desk, answers, rubric, _compare_command(request, page))
 
 
@@ -108,16 +110,17 @@ def _read_contest(request: LabelRequest, page: PageOptions) -> tuple[LabelReques
     settings = Settings(page.level, request.seed, page.over)
     flags, scores = request.columns, page.score_column or [DEFAULT_SCORE_COLUMN]
     named = sources.Roles(flags.texts, scores, flags.systems, flags.context, page.group)
-    tables, roles = sources.read_sources([request.sheet], named, page.metric, request.encodings.of_input)
-    request = replace(request, columns=replace(flags, systems=roles.systems, context=roles.context))
+    tables = sources.read_sources([request.sheet], named, page.metric, request.encodings.of_input)
     if not (request.scale or request.choices):
-        has_margin = page.margin is not None or page.label_range is not None
-        request = replace(request, scale=sources.guess_scale(tables, scores[0], page.score_pattern, has_margin))
+        has_label_range = page.label_range is not None
+        request = replace(request, scale=sources.guess_scale(tables, scores[0], page.score_pattern, has_label_range))
 
     choices = parse_choices(request.choices) if request.choices else None
     reading = {"label_range": page.label_range, "score_pattern": page.score_pattern}
     judge = Judge(None, scale=request.scale, choices=choices, **reading)
-    columns = judge.columns(*roles, covariates=None, chosen_raters=flags.chosen_raters, rater=flags.rater)
+    columns = judge.columns(*named, covariates=None, chosen_raters=flags.chosen_raters, rater=flags.rater)
+    columns = columns.with_usual_columns(tables)
+    request = replace(request, columns=replace(flags, systems=columns.systems, context=columns.context))
     filled_sheets = as_filled_sheets(request.rounds, request.encodings.of_clean)
     # A table's originals serve only to write it again, and need not go to another process.
     table, *rounds = (replace(read, originals=None) for read in (*tables, *filled_sheets))
@@ -127,6 +130,7 @@ def _read_contest(request: LabelRequest, page: PageOptions) -> tuple[LabelReques
 
 def _checked(request: LabelRequest, page: PageOptions) -> tuple[LabelRequest, Path]:
     """Check the output. Its labels count anyway, so it is dropped from the earlier rounds if it is among them."""
+    from ddbias_llm.auditing.labelling.label_file import SUFFIXES
     from ddbias_llm.io.files import check_output, is_stream
 
     output = request.output
@@ -134,7 +138,6 @@ def _checked(request: LabelRequest, page: PageOptions) -> tuple[LabelRequest, Pa
         raise InputError("--page saves its labels in a file of JSON Lines; name one, as in --output labels.jsonl.")
     rounds = [path for path in request.rounds if path.resolve() != output.resolve()]
     check_output(output, [request.sheet, page.rubric, *rounds])
-    request.encodings.warn_if_shared([request.sheet], rounds)
     return replace(request, rounds=rounds), output
 
 
@@ -145,12 +148,10 @@ def _read_rubric(path: Path | None) -> str:
         raise InputError(f"{path} is not UTF-8 text; save it as that.") from error
 
 
-def _with_usual_answers(request: LabelRequest, known_labels: list["pd.Series"]) -> LabelRequest:
+def _with_usual_answers(request: LabelRequest, known_labels: "pd.Series") -> LabelRequest:
     """Without a scale or choices, take the whole numbers that a workbook's drop-down would offer."""
     from ddbias_llm.auditing.labelling.drop_down import used_options
 
-    if request.scale or request.choices:
-        return request
     numbers = [option for option in used_options(known_labels) if not isinstance(option, str)]
     if not numbers:
         raise InputError("The labels so far are words; list them from worst to best, as in --choices no,yes.")
@@ -167,7 +168,7 @@ def _answers(request: LabelRequest) -> "Answers":
 
 
 def _compare_command(request: LabelRequest, page: PageOptions) -> str:
-    command = request.command("compare", request.columns.context, replace(page, label_range=None).decision_flags())
+    command = request.command("compare", replace(page, label_range=None).decision_flags())
     return f"{command} --label-range {in_words(page.label_range)}" if page.label_range else command
 
 
@@ -197,7 +198,7 @@ def _progress_in_words(desk: "Desk") -> str:
         sentences.append("That is enough to decide.")
     elif progress.stage == "done":
         sentences.append("For more, raise -k." if desk.plan.outlook.goal is None else "No other row bears on it.")
-    return " ".join(filter(None, [*sentences, describe_skips(desk.entries)]))
+    return " ".join(filter(None, [*sentences, describe_skips([entry.skip for entry in desk.entries])]))
 
 
 def _flag(name: str) -> str:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddbias_llm.cli.options import EncodingOptions, Ends
+from ddbias_llm.cli.options import EncodingOptions, Ends, parse_choices
 
 if TYPE_CHECKING:
     from ddbias_llm.auditing.labelling.draw import DrawColumns
+    from ddbias_llm.data.replies import ReplyReader
 
 Flags = Mapping[str, Sequence[object]]  # the values with which each flag is given
 
@@ -26,19 +27,26 @@ class LabelRequest:
     seed: int
     encodings: EncodingOptions
 
-    def audit_command(self, context: str | None) -> str:
-        score = "" if self.columns.criteria else " --score-column JUDGE"
-        return self.command("audit", context, {}) + score
+    @property
+    def reader(self) -> "ReplyReader":
+        """The reader of the labels that are asked for."""
+        from ddbias_llm.auditing.labelling.drop_down import label_reader
 
-    def command(self, name: str, context: str | None, further_flags: Flags) -> str:
-        """Write a command that reads the sheet and all its labels. `context` is the column that was shown as that."""
+        return label_reader(self.scale, self.step, None if self.choices is None else parse_choices(self.choices))
+
+    def audit_command(self) -> str:
+        score = "" if self.columns.criteria else " --score-column JUDGE"
+        return self.command("audit", {}) + score
+
+    def command(self, name: str, further_flags: Flags) -> str:
+        """Write a command that reads the sheet and all its labels."""
         from ddbias_llm.auditing.labelling.criterion import FLAG, flag_values
 
         columns, output, encoding = self.columns, self.output, self.encodings.of_input
         flags: Flags = {
             "--labels": [*self.rounds, output if output and str(output) != "-" else "FILLED"],
             "--text-column": [] if list(columns.texts) == ["text"] else columns.texts,
-            "--context-column": [context] if context else [],
+            "--context-column": [columns.context] if columns.context else [],
             "--system-column": columns.systems,
             "--label-column": columns.chosen_raters,
             FLAG: flag_values(columns.criteria),

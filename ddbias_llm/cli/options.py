@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,18 +117,6 @@ class EncodingOptions:
     encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8"
     input_encoding: Annotated[str | None, Option(help="The same for --input, --test or a sheet alone.")] = None
     clean_encoding: Annotated[str | None, Option(help="The same for --clean, --confounded or --labels alone.")] = None
-
-    def warn_if_shared(self, inputs: Sequence[Path | None], clean: Sequence[Path | None]) -> None:
-        """Under the wrong encoding a file is often read without an error, as other letters."""
-        from ddbias_llm.io.tables.names import BINARY, JSON, format_of
-
-        paths = [*(() if self.input_encoding else inputs), *(() if self.clean_encoding else clean)]
-        shared = {str(path) for path in paths if path and not path.is_dir() and format_of(path) not in BINARY + JSON}
-        if len(shared) > 1 and not re.fullmatch(r"utf.?8(.sig)?", self.encoding, re.I):
-            warn(
-                f"--encoding {self.encoding} applies to {' and '.join(sorted(shared))} alike. If they differ, "
-                "--clean-encoding and --input-encoding set each file's own."
-            )
 
     @property
     def of_input(self) -> str:

@@ -20,7 +20,7 @@ class SheetOptions:
     score_pattern: Annotated[str | None, Option(help="A regular expression whose group is the score.")] = None
     text_column: Annotated[Names, Option(help="The judged text, by default text. Twice for pairs.")] = None
     no_text: Annotated[bool, Option("--no-text", help="The scores or votes have no texts.")] = False
-    system_column: Annotated[Names, Option(help="Which system wrote it. Twice for pairs.")] = None
+    system_column: Annotated[Names, Option(help="Who wrote it, by default system. Twice for pairs.")] = None
     label_column: Annotated[Names, Option(help="The labels, by default label. Repeat for several raters.")] = None
     labels: Annotated[list[Path] | None, Option(help="A sheet from `ddbias label`, filled in. Repeatable.")] = None
     rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None

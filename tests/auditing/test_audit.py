@@ -83,7 +83,7 @@ def test_words_as_scores_and_labels(sheet):
 
 def test_a_model_may_be_the_judge(sheet):
     options = {"model": tiny.model(), "tokenizer": tiny.tokenizer(), "template": tiny.TEMPLATE, "scale": (1, 5)}
-    result = audit(sheet[:80].drop(columns="judge"), **options, second_pass="solve")
+    result = audit(sheet[:80].drop(columns="judge"), **options, system="", second_pass="solve")
     assert result.means.loc["all", "judge"] == pytest.approx(
         DDbiasPipeline(**options).predict(sheet["text"][:80]).mean()
     )
@@ -106,3 +106,8 @@ def test_a_model_may_be_the_judge(sheet):
 def test_mistakes(sheet, change, options, message):
     with pytest.raises(InputError, match=message):
         audit(sheet.assign(**change), **OPTIONS | options)
+
+
+def test_the_usual_columns_are_used_without_being_named(sheet, result):
+    pd.testing.assert_frame_equal(audit(sheet, scale=(1, 5)).means, result.means)
+    assert list(audit(sheet, scale=(1, 5), system="").means.index) == ["all"]

@@ -109,7 +109,7 @@ def test_a_criterion_may_have_several_judges_and_raters_and_slices():
 
 def test_each_person_may_fill_in_one_criterion():
     todo = draw_labels(UNLABELLED, LABELLED, system="system", criteria=CRITERIA)
-    assert list(todo) == ["id", "text", "tone", "depth", "notes"]
+    assert list(todo) == ["id", "text", "tone", "depth", "notes", "draw"]
     rounds = [filled_in(todo, ["depth"]), filled_in(todo, ["tone"])]
     rows = audit_criteria(UNLABELLED, CRITERIA, **OPTIONS, labels=rounds).rows
     labels = ["label_tone", "label_depth"]
@@ -209,12 +209,10 @@ def test_a_plain_audit_warns_of_criteria_as_raters():
     assert re.search(r"\['label_tone', 'label_depth'\] look like criteria.*--criterion", str(caught[0].message))
 
 
-def test_a_plain_audit_warns_of_a_criterion_that_was_added_to_a_blind_sheet():
-    todo = filled_in(draw_labels(UNLABELLED, 30)).drop(columns="label").rename(columns={"tone": "label"})
-    todo = todo.drop(columns="depth").assign(Fluency=np.resize([1, 2, 3], 30))
-    with pytest.warns(UserWarning) as caught:
-        audit(UNLABELLED, score="tone", labels=todo, **OPTIONS)
-    assert any("['Fluency'] looks like a criterion" in str(warning.message) for warning in caught)
+def test_a_plain_audit_asks_about_a_criterion_that_was_added_to_a_blind_sheet():
+    filled = draw_labels(UNLABELLED, 20).assign(label=3, Fluency=4)
+    with pytest.raises(InputError, match=r"\['Fluency'\] could hold labels too.*--criterion"):
+        audit(UNLABELLED, score="tone", labels=filled, **OPTIONS)
 
 
 @pytest.mark.parametrize(

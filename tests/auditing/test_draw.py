@@ -19,7 +19,7 @@ def test_two_rounds_in_memory_are_even_and_find_their_rows(index):
     sheet = SHEET.set_axis(index)
     first = filled(draw_labels(sheet, 20, system="system"))
     second = filled(draw_labels(sheet, 10, system="system", labels=first))
-    assert list(first) == ["id", "text", "label", "notes"] and not set(first["id"]) & set(second["id"])
+    assert list(first) == ["id", "text", "label", "notes", "draw"] and not set(first["id"]) & set(second["id"])
     result = audit(sheet, labels=[first, second.iloc[::-1]], **OPTIONS)
     assert list(result.means["labelled"]) == [10, 10, 10]
     labelled = result.rows.dropna(subset="label")

@@ -5,13 +5,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ddbias_llm import draw_labels
 from ddbias_llm.auditing.arguments import as_filled_sheets
-from ddbias_llm.auditing.labelling.blind_sheet import blind_sheet
-from ddbias_llm.auditing.labelling.join import join_labels
+from ddbias_llm.auditing.labelling.draw import Draw, DrawColumns
+from ddbias_llm.auditing.labelling.join import LOST, Request, join_labels
+from ddbias_llm.auditing.labelling.record import Task
+from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import read_table, write_table
-
-pytestmark = pytest.mark.filterwarnings("ignore:A spreadsheet may run")
 
 TEXTS = ["Yes", "Yes", "Yes", "=1+1", "-so-so", "two\r\nlines", "4.0", "café\x01"]
 SHEET = pd.DataFrame(
@@ -36,18 +37,23 @@ def saved(frame, name, **options):
     return Path(name)
 
 
-def filled(sheet=SHEET, drawn=DRAWN, systems=("system",)):
+def filled(sheet=SHEET, drawn=DRAWN, systems=("system",), context="question"):
     """Each label is its row's position."""
     table = read_table(saved(sheet, "drawn.csv"), ["text"])
-    return blind_sheet(table, drawn, ["question", "text"], systems).assign(label=drawn)
+    columns = DrawColumns(["text"], context, systems, [])
+    draw = Draw.of(table, columns, drawn, [np.arange(len(sheet))], [0.5], Task(["label"]), 0, 1)
+    return draw.blind_sheet().assign(label=drawn)
 
 
-def joined(*files, sheet=SHEET, name="sheet.csv", columns=()):
+def all_joined(*files, sheet=SHEET, name="sheet.csv", columns=()):
     table = read_table(saved(sheet, name), ["text"])
     paths = [file if isinstance(file, Path) else saved(file, f"{n}.csv") for n, file in enumerate(files)]
-    all_given = join_labels(table, as_filled_sheets(paths), columns)
-    labels = {given.column: given.labels.set_axis(sheet.index[given.positions]) for given in all_given}
-    return pd.DataFrame(labels, sheet.index)
+    return join_labels(table, as_filled_sheets(paths), Request(columns, None, ReplyReader(), 1))
+
+
+def joined(*files, sheet=SHEET, **options):
+    found = all_joined(*files, sheet=sheet, **options).found
+    return found.assign(index=sheet.index[found["position"]]).pivot(index="index", columns="column", values="label")
 
 
 def assert_home(labels, drawn=DRAWN):
@@ -77,9 +83,14 @@ def test_twins_are_told_apart_in_a_sheet_that_has_grown(changed):
 def test_after_new_scores_twins_need_their_system():
     rescored = SHEET.assign(judge=1).iloc[::-1]
     assert_home(joined(filled(), sheet=rescored))
-    with pytest.warns(UserWarning, match="4 labels of 0.csv .* may not be the one drawn"):
-        labels = joined(filled(systems=[]), sheet=rescored)["label"].dropna()
+    labels = joined(filled(systems=[]), sheet=rescored)["label"].astype(int)
     assert SHEET.text[labels.index].tolist() == SHEET.text[labels].tolist() and len(labels) == len(DRAWN)
+
+
+def test_a_repeated_text_without_its_question_is_certain_only_in_an_unchanged_row():
+    file = filled(context=None)
+    assert all_joined(file).found["certain"].all()
+    assert not all_joined(file, sheet=SHEET.assign(judge=1)).found["certain"].any()
 
 
 def test_rows_that_are_equal_in_every_cell_keep_their_own_labels():
@@ -98,46 +109,55 @@ def test_a_sheet_filled_in_under_an_earlier_release_joins():
     assert_home(joined(pd.DataFrame({"id": ids, "label": [9, 3]})), [9, 3])
 
 
-def test_added_columns_are_raters_unless_they_are_free_text():
-    file = filled().assign(Second=DRAWN + 1, third=[None] * 8 + ["4/5"], why="seems 2 short", notes=3, unused=None)
-    with pytest.warns(UserWarning, match=r"\['label', 'Second', 'third'\] of 0.csv as raters.*\['why'\]"):
-        labels = joined(file.reset_index(names=""), columns=["human"])
-    assert labels.loc[17].to_dict() == {"label": 17, "Second": 18, "third": "4/5"}
-    assert labels.count().tolist() == [9, 9, 1]
-    assert list(joined(file, columns=["Second"])) == ["Second"]
-
-
 @pytest.mark.parametrize("first", ["label", "first"])
-def test_raters_may_write_words(first):
-    file = filled().assign(label=None, team="north").assign(**{first: ["good", "bad", "bad"] * 3})
-    with pytest.warns(UserWarning, match=r"passed over \['team'\]"):
-        labels = joined(file.assign(second=["Good"] * 8 + ["fair"]))
-    assert labels.loc[17].to_dict() == {first: "bad", "second": "fair"}
+@pytest.mark.parametrize("added", [DRAWN + 1, [None] * 8 + ["4"], "3,5"])
+def test_an_added_column_that_could_hold_labels_must_be_chosen_or_left_out(first, added):
+    file = filled().assign(label=None).assign(**{first: DRAWN}, second=added)
+    with pytest.raises(InputError, match=r"'second'\] could hold labels.*--label-column"):
+        joined(file)
+    assert list(joined(file, columns=[first])) == [first]
+    assert list(joined(file, columns=[first, "second"])) == [first, "second"]
 
 
-def test_a_row_may_come_twice_with_one_label():
-    file = filled()
-    assert_home(joined(pd.concat([file, file])))
-    with pytest.raises(InputError, match="rows 2 and 11: one row has two labels, '9' and '1'"):
-        joined(pd.concat([file, file.assign(label=1)]))
+def test_an_added_column_of_the_same_words_could_hold_labels():
+    with pytest.raises(InputError, match=r"\['second'\] could hold labels too"):
+        joined(filled().assign(label=["good", "bad", "bad"] * 3, second="Good", team="north"))
+
+
+def test_added_columns_that_hold_no_labels_are_passed_over():
+    file = filled().assign(why="seems short", team="north", unused=None).reset_index(names="")
+    assert list(joined(file)) == ["label"]
 
 
 @pytest.mark.parametrize("row", [3, 9], ids=["alone", "twin"])
-def test_an_edited_text_is_refused_if_it_has_a_label(row):
-    file, edited = filled(), SHEET.assign(text=SHEET.text.mask(SHEET.index == row, "edited"))
-    with pytest.raises(InputError, match=r"no row of sheet\.csv has the id"):
-        joined(file, sheet=edited)
-    assert_home(joined(file.assign(label=file.label.mask(file.label == row)), sheet=edited), DRAWN[row != DRAWN])
+def test_the_label_of_an_edited_text_finds_no_row(row):
+    edited = SHEET.assign(text=SHEET.text.mask((SHEET.text[row] == SHEET.text) & (SHEET.index // 8 == row // 8), "new"))
+    labels = all_joined(filled(), sheet=edited).labels
+    assert labels.loc[labels["position"] == LOST, "label"].tolist() == [row]
+
+
+@pytest.mark.parametrize(
+    ("drawn", "now"), [("1,000", "1"), ("1", "1,000"), ("3.10", "3.1"), ("N/A", ""), ("TRUE", "true")]
+)
+def test_an_answer_that_only_looks_alike_gets_no_label(drawn, now):
+    sheet = pd.DataFrame({"context": ["a", "b"], "text": [drawn, "same"]})
+    file = draw_labels(sheet, 2).assign(label=1)
+    changed = sheet.assign(text=[now, "same"])
+    assert all_joined(file, sheet=changed).found["position"].tolist() == [1]
+
+    # Without the record, only the text beside the id can tell.
+    found = all_joined(file.drop(columns="draw"), sheet=changed).found
+    assert found.loc[found["certain"], "position"].tolist() == [1]
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda file: file.assign(id=file.id.to_numpy()[::-1]), "row 2: the text belongs to another row's id"),
+        (lambda file: file.assign(text=file.text[::-1].values, question=file.question[::-1].values), "2: the text bel"),
+        (lambda file: file.assign(draw=file.draw.to_numpy()[::-1]), "row 2: its cell 'draw' belongs to another row"),
         (lambda file: file.assign(id=file.id.mask(file.index == 1)), "row 3: '' is not an id"),
         (lambda file: file.assign(id=range(9)), "row 2: '0' is not an id"),
         (lambda file: file.drop(columns="id"), "no column 'id'"),
-        (lambda file: file.assign(label=None), "holds no labels"),
         (lambda file: file.assign(label=datetime(2026, 4, 5)), "row 2: label is the date"),
     ],
 )

@@ -12,14 +12,12 @@ from ddbias_llm.auditing.sheet import Sheet
 FOLDER = Path(__file__).parents[1] / "fixtures" / "label-studio"
 SHEET = FOLDER.parent / "audit-1" / "sheet.csv"
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*raters skipped 1 row", "ignore:Took the columns")
-
 
 def ratings(export, rater=None):
     judge = Judge(None, scale=(1, 5))
     columns = judge.columns("text", None, "system", None, None, None, [], rater)
     sheet = Sheet.of(as_table(SHEET, []), columns, judge.label_reader, as_filled_sheets(export))
-    return sheet.ratings.drop(columns=["label", "(no name)"], errors="ignore")
+    return sheet.ratings.table.drop(columns=["label", "(no name)"], errors="ignore")
 
 
 @pytest.mark.parametrize("name", ["rating.json", "rating.csv", "choices.json", "choices.csv"])
@@ -40,8 +38,8 @@ def test_an_export_that_a_spreadsheet_saved_again_reads_the_same(tmp_path):
 
 
 def test_skips_are_counted_and_notes_are_kept():
-    with pytest.warns(UserWarning, match="raters skipped 1 row"):
-        (filled,) = as_filled_sheets(FOLDER / "rating.json")
+    (filled,) = as_filled_sheets(FOLDER / "rating.json")
+    assert filled.filled("(skip)").sum() == 1
     assert set(filled.column("notes")) == {"", "odd"}
 
 

@@ -1,6 +1,6 @@
 """Who the raters are, and which of their labels count."""
 
-import re
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +36,7 @@ def saved(frame, name):
 def ratings(*files, sheet=SHEET, label=(), rater=None):
     columns = replace(COLUMNS, chosen_raters=label, rater=rater)
     table = as_table(sheet, columns.needed(has_filled_sheets=bool(files)))
-    return read_ratings(table, columns, JUDGE.label_reader, as_filled_sheets(files))
+    return read_ratings(table, columns, JUDGE.label_reader, as_filled_sheets(files), np.zeros(len(sheet), int)).table
 
 
 def labels_by_rater(*files, **arguments):
@@ -64,11 +64,14 @@ def test_a_filled_sheet_may_have_an_id_once_for_each_named_rater():
         ratings(long.drop(columns="who"))
 
 
-def test_a_named_raters_later_file_replaces_only_their_own_labels():
+def test_a_named_raters_later_round_replaces_only_their_own_labels():
     sheet = SHEET.assign(label=pd.Series([5]), who="bob")
-    first, second = BLIND[:2].assign(label=1, who="ann"), BLIND[1:2].assign(label=2, who="ann")
-    with pytest.warns(UserWarning, match=r"labels of labels\[1\] replace .* of labels\[0\], row 1"):
-        assert labels_by_rater(first, second, sheet=sheet, rater="who") == {"bob": {0: 5}, "ann": {0: 1, 1: 2}}
+    first = BLIND[:2].assign(label=1, who="ann")
+    second = draw_labels(SHEET, 39, labels=BLIND[39:]).query("text == 'answer 01'").assign(label=2, who="ann")
+    for files in [(first, second), (second, first)]:
+        assert labels_by_rater(*files, sheet=sheet, rater="who") == {"bob": {0: 5}, "ann": {0: 1, 1: 2}}
+    with pytest.raises(InputError, match=r"two labels from ann.*nothing says which is the later"):
+        ratings(first, first.assign(label=3), rater="who")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +99,7 @@ def test_the_raters_are_limited_in_number_and_by_memory(monkeypatch):
     with pytest.raises(InputError, match="1,001 different raters; the limit is 1,000"):
         ratings(sheet=sheet, rater="who")
     monkeypatch.setattr(ratings_module, "MAX_CELLS", 1000)
-    with pytest.raises(InputError, match="50 raters, and the limit for a sheet of 50 rows is 20"):
+    with pytest.raises(InputError, match="50 different raters; the limit is 20 for a sheet of 50 rows"):
         ratings(sheet=sheet[:50], rater="who")
 
 
@@ -106,8 +109,8 @@ def test_copies_are_raters_under_their_files_names(names):
     assert ratings(*files, sheet=SHEET.assign(label=None)).count().to_dict() == {names[0]: 9, names[1]: 7}
 
 
-def test_files_that_label_different_rows_are_one_raters_rounds():
-    assert ratings(BLIND[:9], BLIND[9:])["label"].tolist() == TRUTH.tolist()
+def test_each_file_without_names_is_a_rater():
+    assert ratings(BLIND[:9], BLIND[9:]).count().to_dict() == {"labels[0]": 9, "labels[1]": 31}
 
 
 @pytest.mark.parametrize(("column", "others"), [("label", {}), ("human", {"first_pass": 3, "prediction": 3})])
@@ -140,40 +143,40 @@ def test_a_wrong_label_is_named_by_its_own_file_and_row(label):
         ratings(file)
 
 
-NOISE = np.random.default_rng(1)
-SECOND = (TRUTH + NOISE.integers(-1, 2, 40)).clip(1, 5)
+def test_a_row_may_come_twice_with_one_label():
+    assert ratings(pd.concat([BLIND, BLIND]))["label"].tolist() == TRUTH.tolist()
+    with pytest.raises(InputError, match="rows 0 and 40: one row has two labels, '5' and '1'"):
+        ratings(pd.concat([BLIND, BLIND[:1].assign(label=1)]))
 
 
-@pytest.mark.parametrize("first", ["label", "ann"])
+@pytest.mark.parametrize("word", ["n/a", "NA", "null"])
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl"])
+def test_a_choice_that_looks_empty_is_a_label(word, suffix):
+    reader = Judge(None, choices={word: 0, "no": 0, "yes": 1}).label_reader
+    sheet = as_table(saved(SHEET.assign(label=[None] * 39 + [word]), f"sheet.{suffix}"), [])
+    filled = as_filled_sheets(saved(BLIND[:3].assign(label=[word, word.upper(), "yes"]), f"filled.{suffix}"))
+    found = read_ratings(sheet, COLUMNS, reader, filled, np.zeros(40, int)).table
+    assert found.mean(axis=1).dropna().to_dict() == {0: 0, 1: 0, 2: 1, 39: 0}
+
+
 @pytest.mark.parametrize(
-    ("header", "values"),
+    ("asked", "read", "is_refused"),
     [
-        ("annotator", 1),
-        ("annotator", [1, 2] * 20),
-        ("lead_time", NOISE.uniform(1, 5, 40)),
-        ("Confidence (1-5)", SECOND),
-        ("done", 1),
-        ("erledigt", 1),
-        ("dauer", 20 * TRUTH + NOISE.uniform(1, 9, 40)),
-        ("sicherheit", TRUTH / 5.5),
-        ("stapel", [1, 2, 3, 4] * 10),
+        ({"scale": (1, 5)}, {"scale": (0, 10)}, True),
+        ({"scale": (1, 5)}, {"scale": (0, 100), "label_range": (1, 5)}, False),
+        ({"choices": ["1", "2"]}, {"choices": ["2", "1"]}, True),
+        ({"choices": ["1", "2", "3"]}, {"choices": ["1", "2"]}, True),
+        ({"choices": ["1", "2"]}, {"choices": {"1": 0, "2": 5, "3": 6}}, False),
     ],
 )
-def test_a_column_that_is_unlike_a_raters_is_passed_over_and_named(first, header, values):
-    file = BLIND.assign(label=None).assign(**{header: values, first: TRUTH, "bob": SECOND})
-    with pytest.warns(UserWarning, match=re.escape(f"passed over ['{header}']")):
-        assert list(ratings(file)) == [first, "bob"]
+def test_labels_are_read_only_for_the_task_that_the_raters_had(asked, read, is_refused):
+    filled = as_filled_sheets(draw_labels(SHEET, 2, **asked).assign(label="2"))
+    with pytest.raises(InputError, match="were asked for") if is_refused else nullcontext():
+        found = read_ratings(as_table(SHEET, []), COLUMNS, Judge(None, **read).label_reader, filled, np.zeros(40, int))
+        assert found.table["label"].count() == 2
 
 
-@pytest.mark.parametrize(
-    "values",
-    [6 - TRUTH, (TRUTH - 2).clip(1), (TRUTH + SECOND) / 2, pd.Series([5, 5, 5]), TRUTH * 0.9 + 0.33],
-    ids=["reversed", "strict", "halves", "few", "fine"],
-)
-def test_an_unusual_rater_is_kept(values):
-    with pytest.warns(UserWarning, match="as raters. To choose"):
-        assert list(ratings(BLIND.assign(annotator_2=values))) == ["label", "annotator_2"]
-
-
-def test_a_column_that_would_be_passed_over_can_be_chosen():
-    assert list(ratings(BLIND.assign(done=1), label=["label", "done"])) == ["label", "done"]
+def test_two_scales_are_refused_where_the_command_has_none():
+    filled = [draw_labels(SHEET, 2, scale=scale).assign(label=2) for scale in [(1, 5), (0, 10)]]
+    with pytest.raises(InputError, match=r"different things.*1 to 5.*0 to 10"):
+        draw_labels(SHEET, 2, labels=filled)

@@ -57,10 +57,10 @@ def labelled(path, sheet, k, **options):
     return rows
 
 
-def fill(path):
+def fill(path, offset=0):
     is_workbook = str(path).endswith(".xlsx")
     rows = (pd.read_excel if is_workbook else pd.read_csv)(path)
-    rows["label"] = truth_of(rows)
+    rows["label"] = (truth_of(rows) + offset).clip(1, 5)
     (rows.to_excel if is_workbook else rows.to_csv)(path, index=False)
     return rows
 
@@ -90,7 +90,7 @@ def test_the_printed_commands_lead_from_no_labels_to_a_decision(ddbias, quality,
         if written := re.search(r"Wrote \d+ rows to (\S+)\.", err):
             rounds.append(fill(written[1]))
         now, out, err = ddbias(*shlex.split(err.splitlines()[-1])[1:])
-    assert now == status and len(rounds[0]) == needed and list(rounds[0]) == ["id", "context", "text", "label", "notes"]
+    assert now == status and len(rounds[0]) == needed and " ".join(rounds[0]) == "id context text label notes draw"
     texts = pd.concat(rounds)["text"]
     assert texts.is_unique and (sheet["text"].value_counts()[texts] == 1).all()
 
@@ -110,31 +110,99 @@ def test_three_weeks(compare):
     second_week = ("2.csv", "--baseline", "v2", "--candidate", "v3", "--labels", "a.csv")
     result = compare(*second_week, "--todo", "b.csv", "-k", 20)
     of_v2, inherited = first["text"].isin(v2["text"]).sum(), first["text"].isin(v3["text"]).sum()
-    assert inherited >= 3 and result["labelled"] == of_v2 + inherited and not has_estimate(result)
-    assert f"{60 - of_v2 - inherited} of the 60 labels found no row" in result["notes"][0]
-    assert f"{inherited} of the 60 labels were drawn for another system" in result["notes"][1]
+    assert inherited >= 3 and result["labelled"] == of_v2 + inherited and result["decision"] == "undecided"
+    assert f"{60 - of_v2 - inherited} of the 60 labels found no row" in " ".join(result["notes"])
     second = fill("b.csv")
-    assert second["text"].isin(v3["text"]).all() and not second["text"].isin(first["text"]).any()
+    assert second["text"].isin(v3["text"]).sum() == 10 and not second["text"].isin(first["text"]).any()
     assert compare(*second_week, "--labels", "b.csv")["decision"] == "pass"
 
     # v3 has a new name, and the first week's sheet is given too.
     week("3.csv", v3.assign(system="in use"), v4, seed=3)
-    third_week = (
-        "1.csv",
-        "3.csv",
-        "--baseline",
-        "in use",
-        "--candidate",
-        "v4",
-        "--labels",
-        "a.csv",
-        "--labels",
-        "b.csv",
-    )
-    result = compare(*third_week, "--todo", "c.csv", "-k", 10)
+    third_week = shlex.split("1.csv 3.csv --baseline 'in use' --candidate v4 --labels a.csv --labels b.csv")
+    result = compare(*third_week, "--todo", "c.csv", "-k", 20)
     assert result["differing"] == 100 and result["labelled"] == second["text"].isin(v3["text"][40:]).sum() > 3
-    assert fill("c.csv")["text"].isin(v4["text"]).all()
+    fill("c.csv")
     assert compare(*third_week, "--labels", "c.csv")["decision"] == "fail"
+
+
+@pytest.mark.parametrize(("broken", "decision"), [(1, "pass"), (60, "undecided")])
+def test_a_first_pushs_labels_do_not_stand_for_what_a_second_push_changes(compare, broken, decision):
+    main = answers("v1", 3.5, 1)
+    first = answers("v2", 4.8, 2, main, range(20, QUESTIONS))
+    week("judged.csv", main, first)
+    compare("judged.csv", *PAIR, "--todo", "todo.csv", "-k", 40)
+    fill("todo.csv")
+    assert compare("judged.csv", *PAIR, "--labels", "todo.csv")["decision"] == "pass"
+    week("judged.csv", main, answers("v2", 1, 3, first, range(QUESTIONS - broken)))
+    assert compare("judged.csv", *PAIR, "--labels", "todo.csv")["decision"] == decision
+
+
+def test_labels_of_last_weeks_hard_questions_do_not_stand_for_the_baselines_easy_ones(compare):
+    easy = answers("v0", 4.5, 1)
+    baseline = answers("v1", 2, 2, easy, range(30, QUESTIONS))
+    week("1.csv", easy, baseline)
+    compare("1.csv", "--baseline", "v0", "--candidate", "v1", "--todo", "old.csv", "-k", 60)
+    fill("old.csv")
+    week("2.csv", baseline, answers("v2", 3, 3)).assign(judge=3).to_csv("2.csv", index=False)
+    compare("2.csv", *PAIR, "--labels", "old.csv", "--todo", "new.csv", "-k", 40)
+    fill("new.csv")
+    result = compare("2.csv", *PAIR, "--labels", "old.csv", "--labels", "new.csv")
+    assert result["decision"] != "pass" and result["difference"] < -0.3
+
+
+def test_a_lenient_rater_of_this_week_does_not_pass_a_worse_candidate(compare):
+    baseline = answers("v1", 3.3, 1)
+    week("1.csv", answers("v0", 3, 2), baseline)
+    compare("1.csv", "--baseline", "v0", "--candidate", "v1", "--todo", "strict.csv", "-k", 2 * QUESTIONS)
+    fill("strict.csv", offset=-0.5)
+    week("2.csv", baseline, answers("v2", 2.9, 3))
+    compare("2.csv", *PAIR, "--labels", "strict.csv", "--todo", "lenient.csv", "-k", 40)
+    assert fill("lenient.csv", offset=0.5)["text"].isin(baseline["text"]).sum() == 20
+    result = compare("2.csv", *PAIR, "--labels", "strict.csv", "--labels", "lenient.csv")
+    assert result["decision"] == "fail" and result["difference"] == pytest.approx(-0.4, abs=0.15)
+
+
+def test_labels_without_a_record_count_for_their_own_answers_in_a_decision(compare):
+    sheet = week("1.csv", answers("v1", 3, 1), answers("v2", 4, 2))
+    rows = labelled("labels.csv", sheet, 40)
+    assert compare("1.csv", *PAIR, "--labels", "labels.csv")["decision"] == "pass"
+    rows.drop(columns="draw").to_csv("labels.csv", index=False)
+    result = compare("1.csv", *PAIR, "--labels", "labels.csv")
+    assert (result["decision"], result["labelled"]) == ("undecided", 40)
+    assert f"About {result['labels_needed']} more labels" in result["sentence"]
+
+
+def test_an_answer_that_a_new_judge_rescored_is_one_row_whatever_the_files_order(compare):
+    baseline = answers("v1", 3, 1)
+    earlier = week("z.csv", answers("v0", 3, 2), baseline)
+    earlier.assign(judge=np.random.default_rng(0).uniform(1, 5, len(earlier))).to_csv("z.csv", index=False)
+    week("a.csv", baseline[:80], answers("v2", 3.5, 3, baseline, range(30))[:80], seed=2)
+    alone, result = compare("a.csv", *PAIR), compare("z.csv", "a.csv", *PAIR, "--todo", "todo.csv", "-k", 100)
+    assert result == compare("a.csv", "z.csv", *PAIR) and fill("todo.csv")["text"].is_unique
+    assert (result["differing"], result["judge_difference"]) == (100, pytest.approx(alone["judge_difference"]))
+    assert result["notes"] == [
+        "80 answers are in several files with different scores. Each counts once, with its score in a.csv."
+    ]
+
+
+def test_a_raters_later_label_counts_after_new_scores_in_a_decision_and_an_audit(ddbias, compare):
+    old, new, lines = answers("v1", 3, 1)[:10], answers("v2", 3, 2)[:10], []
+    for day, label in [(2, 1), (1, 5)]:
+        for row in draw_labels(week("1.csv", old, new, seed=day), 20).itertuples():
+            labels = {"label": label if row.text.startswith("Answer 2") else 3}
+            lines.append(Entry(row.id, "first", datetime(2026, 1, day, tzinfo=UTC), labels, draw=row.draw).as_json())
+    Path("labels.jsonl").write_text("\n".join(lines))
+    assert compare("1.csv", *PAIR, "--labels", "labels.jsonl")["difference"] == pytest.approx(-2)
+    audited = json.loads(ddbias("audit", "1.csv", "--scale", 1, 5, "--labels", "labels.jsonl", "--json")[1])
+    assert {row["system"]: round(row["mean"]) for row in audited["means"]} == {"v1": 3, "v2": 1}
+
+
+def test_one_name_in_two_unicode_forms_is_one_system(compare):
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    candidate = answers(composed, 3, 2)
+    week("1.csv", answers("v1", 3, 1), candidate[:40], candidate[40:].assign(system=decomposed))
+    result = compare("1.csv", "--baseline", "v1", "--candidate", decomposed)
+    assert (result["differing"], result["notes"]) == (2 * QUESTIONS, [])
 
 
 def test_renamed_systems_and_dropped_questions_keep_their_labels(compare):
@@ -154,10 +222,10 @@ def test_a_name_whose_answers_have_changed_is_another_system(compare):
     assert result["labelled"] > 23 and not has_estimate(result)
 
     # In the page's file the later labels are this week's, wherever a merge has put their lines.
-    compare("2.csv", *PAIR, "--labels", "labels.csv", "--todo", "more.csv", "-k", 10)
+    compare("2.csv", *PAIR, "--labels", "labels.csv", "--todo", "more.csv", "-k", 30)
     both = pd.concat([pd.read_csv("labels.csv"), fill("more.csv")])
     entries = [
-        Entry(row.id, "first", datetime.fromtimestamp(turn, UTC), {"label": row.label})
+        Entry(row.id, "first", datetime.fromtimestamp(turn, UTC), {"label": row.label}, draw=row.draw)
         for turn, row in enumerate(both.itertuples())
     ]
     Path("all.jsonl").write_text("".join(f"{entry.as_json()}\n" for entry in reversed(entries)))
@@ -168,8 +236,11 @@ def test_a_promoted_candidate_takes_its_labels_along(compare):
     promoted = answers("v2", 3, 2)
     labelled("labels.csv", week("1.csv", answers("v1", 3, 1), promoted), 40)
     week("2.csv", promoted.assign(system="v1"), answers("v2", 3, 3, promoted, range(20)))
-    compare("2.csv", *PAIR, "--labels", "labels.csv", "--todo", "todo.csv", "-k", 10)
-    assert fill("todo.csv")["text"].str.startswith("Answer 3.").all()
+    compare("2.csv", *PAIR, "--todo", "todo.csv", "-k", 20)
+    of_candidate = fill("todo.csv").query("text.str.startswith('Answer 3.')")
+    of_candidate.to_csv("todo.csv", index=False)
+    assert not has_estimate(compare("2.csv", *PAIR, "--labels", "todo.csv"))
+    assert has_estimate(compare("2.csv", *PAIR, "--labels", "labels.csv", "--labels", "todo.csv"))
 
 
 def test_a_candidate_that_undoes_a_change_is_not_the_system_before_it(compare):
@@ -196,7 +267,7 @@ def test_equal_answers_without_a_context_are_not_merged(compare):
     result = compare("2.csv", *PAIR, "--labels", "labels.csv")
     assert (result["differing"], result["labelled"]) == (40, 0) and "10 of the 10 labels found no row" in result[
         "notes"
-    ][0]
+    ][-1]
 
 
 def test_two_systems_labels_of_one_answer_may_disagree(compare):
@@ -211,10 +282,12 @@ def test_groups_line_up_across_sheets_that_have_their_own_labels(compare):
     old = answers("v1", 3, 1)
     for number, rows in enumerate([old, answers("v2", 4, 2, old, range(30))], 1):
         rows = week("sheet.csv", rows, seed=number).drop(columns="system")
-        rows["label"] = truth_of(rows).where(rows.index % 3 == 0)
+        rows = rows.assign(label=truth_of(rows).where(rows.index % 3 == 0), who="first")
         rows.to_csv(f"v{number}.csv", index=False, **({"sep": ";", "decimal": ","} if number == 1 else {}))
-    result = compare("v1.csv", "v2.csv", *PAIR)
-    assert (result["decision"], result["differing"], result["labelled"], result["notes"]) == ("pass", 120, 40, [])
+    result = compare("v1.csv", "v2.csv", *PAIR, "--rater-column", "who")
+    assert (result["decision"], result["differing"], result["labelled"]) == ("pass", 120, 40)
+    # Without the names, each file's labels may be those of a stricter or a more lenient rater.
+    assert compare("v1.csv", "v2.csv", *PAIR)["decision"] == "undecided"
 
 
 def test_one_name_with_other_answers_in_two_files_is_two_systems(ddbias, compare):
@@ -291,7 +364,7 @@ def test_mistakes_are_named_and_lose_no_labels(ddbias, undecided):
         ((*undecided, "--label-column", "ann"), "no column 'ann'"),
         ((*undecided, "week.csv"), "named twice"),
         ((*undecided, "--metric", "tone"), "name its --score-column"),
-        (("compare", "percent.csv", *PAIR), "give their --scale"),
+        (("compare", "percent.csv", *PAIR, "--margin", 5), "give their --scale"),
     ]:
         status, _, err = ddbias(*arguments)
         assert status == 2 and said in err and "Traceback" not in err, err

@@ -6,7 +6,8 @@ import pytest
 from openpyxl import load_workbook
 
 from ddbias_llm.auditing.arguments import as_filled_sheets
-from ddbias_llm.auditing.labelling.join import join_labels
+from ddbias_llm.auditing.labelling.join import Request, join_labels
+from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.io.tables import read_table, write_table
 
 SHEET = pd.DataFrame(
@@ -35,8 +36,9 @@ def cells(name):
 
 
 def joined(*names):
-    all_given = join_labels(read_table(Path("sheet.csv"), ["text"]), as_filled_sheets(names), [])
-    return pd.concat([given.labels.set_axis(given.positions) for given in all_given]).sort_index()
+    request = Request([], None, ReplyReader(), 1)
+    found = join_labels(read_table(Path("sheet.csv"), ["text"]), as_filled_sheets(names), request).found
+    return found.set_index("position")["label"].sort_index()
 
 
 def rows(name):
@@ -48,7 +50,7 @@ def test_two_rounds_are_blind_even_and_joined_back(label, suffix):
     first, second = f"first.{suffix}", f"second.{suffix}"
     status, out, err = label(f"-k 7 --output {first} --system-column system --scale 1 5")
     assert (status, out) == (0, "") and f"ddbias audit sheet.csv --labels {first}" in err
-    assert list(cells(first)) == ["id", "context", "text", "label", "notes"]
+    assert list(cells(first)) == ["id", "context", "text", "label", "notes", "draw"]
     assert rows(first) != sorted(rows(first))
     write_table(cells(first).assign(label=rows(first)), Path(first))
     assert label(f"-k 8 --output {second} --system-column system --labels {first}")[0] == 0
@@ -67,6 +69,7 @@ def test_the_draw_follows_the_seed_and_not_the_scores(label):
 def test_an_id_has_no_part_that_marks_a_system(label):
     label("-k 30 --output a.csv --system-column system")
     assert all(cells("a.csv").id.str[start : start + 4].nunique() > 25 for start in range(8, 30))
+    assert all(cells("a.csv").draw.str[start : start + 4].nunique() > 25 for start in range(14, 27))
 
 
 def test_a_row_is_drawn_even_without_a_text_or_a_score(label):
@@ -114,7 +117,7 @@ def test_any_text_fits_a_workbook_and_comes_back(label):
     _, _, err = label("-k 5 --output a.xlsx", pd.DataFrame({"text": texts}))
     assert "3 texts are too long" in err
     book = load_workbook("a.xlsx")
-    for _, text, answer, _ in book.active.iter_rows(min_row=2):
+    for _, text, answer, *_ in book.active.iter_rows(min_row=2):
         assert text.data_type == "s" and len(text.value.encode("utf-16-le")) <= 2 * 32_767
         answer.value = "=al\N{GRINNING FACE}_".index(text.value[0])
     book.save("a.xlsx")

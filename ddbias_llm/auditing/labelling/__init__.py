@@ -1,1 +1,1 @@
-"""Getting labels: the `sampler` orders the rows, `draw` makes a `blind_sheet` with `ids`, and `join` reads it back."""
+"""Getting labels: a `draw` takes rows in the `sampler`'s order and keeps a `record`, and `join` leads labels back."""

@@ -11,20 +11,20 @@ from openpyxl.styles import Alignment, Font
 from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from ddbias_llm.auditing.labelling.ids import RowId, make_ids
-from ddbias_llm.core.learner import Indices
+from ddbias_llm.auditing.labelling.ids import RowId
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.files import is_stream, replacing
 from ddbias_llm.io.tables import Table, check_writable, read_table, workbook, write_table
 from ddbias_llm.io.tables.header import header_key
 
-ID, LABEL, NOTES = "id", "label", "notes"
+ID, LABEL, NOTES, DRAW = "id", "label", "notes", "draw"
+OWN_HEADERS = (ID, LABEL, NOTES, DRAW)
 
 _CUT = " [... cut: too long for a cell]"
 _MAX_LIST_CHARACTERS = 255  # Excel's, for a drop-down's list that is written out
 # The widths of the columns, in characters.
-_WIDTHS = {ID: 6, NOTES: 30}
+_WIDTHS = {ID: 6, NOTES: 30, DRAW: 6}
 _LEAST_LABEL_WIDTH = 12
 _FILTER_BUTTON_WIDTH = 4
 _WIDTH_OF_ALL_TEXTS = 130
@@ -33,20 +33,7 @@ _MAX_TEXT_WIDTH = 90
 
 def shown_header(name: str) -> str:
     """Return the header under which a column is shown, which must not be one of the blind sheet's own."""
-    return f"{name} (text)" if header_key(name) in (ID, LABEL, NOTES) else name
-
-
-def blind_sheet(
-    sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str], asked: Sequence[str] = (LABEL,)
-) -> pd.DataFrame:
-    """Make the sheet for the rows at these positions, with the `asked` columns empty. `systems` go only into ids."""
-    drawn = Table(sheet.path, sheet.cells.iloc[positions])
-    texts = {shown_header(name): drawn.column(name).tolist() for name in shown}
-    if taken := [name for name in asked if header_key(name) in map(header_key, texts)]:
-        raise InputError(
-            f"A criterion cannot be called {taken[0]!r}, since the raters are shown a column of that name."
-        )
-    return pd.DataFrame({ID: make_ids(sheet, positions, shown, systems), **texts, **dict.fromkeys([*asked, NOTES])})
+    return f"{name} (text)" if header_key(name) in OWN_HEADERS else name
 
 
 def check_unfilled(output: Path | None) -> None:
@@ -71,7 +58,9 @@ def _is_as_drawn(file: Table) -> bool:
         return False
     if not text_counts:
         return True
-    to_fill = [header_key(header) for header in file.cells.columns[1 + text_counts.pop() :]]
+    to_fill = [
+        header_key(header) for header in file.cells.columns[1 + text_counts.pop() :] if header_key(header) != DRAW
+    ]
     asked = [LABEL] if file.has(LABEL) else to_fill[:-1]
     return bool(asked) and to_fill == [*asked, NOTES] and not any(file.filled(header).any() for header in to_fill)
 
@@ -81,11 +70,11 @@ def write_blind_sheet(
 ) -> None:
     """Write the sheet. A workbook's `asked` columns offer the `options` in a drop-down, and take other labels too."""
     if output is None or output.suffix.lower() != ".xlsx":
-        write_table(frame, output, escape_formulas=True)
+        write_table(frame, output)
         return
     fitted = frame.map(lambda cell: workbook.cut_to_fit(as_text(cell), _CUT))
     check_writable(fitted, output)
-    if cut := (fitted != frame.map(as_text)).sum(axis=None):
+    if cut := (fitted != frame.map(as_text)).to_numpy().sum():
         warn(f"{cut:,} texts are too long for a workbook's cell, and are shown cut; a .csv would hold them whole.")
     with replacing(output) as draft, draft.open("wb") as file, workbook.new_workbook(file) as book:
         _fill(book, fitted, options, asked)
@@ -98,8 +87,9 @@ def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float], asked:
     text_width = min(_MAX_TEXT_WIDTH, _WIDTH_OF_ALL_TEXTS // (len(letters) - len(widths)))
     for name, letter in letters.items():
         sheet.column_dimensions[letter].width = widths.get(name, text_width)
+    sheet.column_dimensions[letters[DRAW]].hidden = True
     sheet.freeze_panes = "A2"
-    sheet.auto_filter.ref = f"A1:{letters[NOTES]}{len(frame) + 1}"
+    sheet.auto_filter.ref = f"A1:{letters[DRAW]}{len(frame) + 1}"
     drop_down = DataValidation("list", _listed(book, options), allow_blank=True, showErrorMessage=False)
     for name in asked:
         drop_down.add(f"{letters[name]}2:{letters[name]}{len(frame) + 1}")
@@ -107,7 +97,7 @@ def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float], asked:
     for index, row in enumerate((frame.columns, *frame.to_numpy())):
         cells = [workbook.as_cell(sheet, text) if text else WriteOnlyCell(sheet) for text in row]
         for name, cell in zip(letters, cells, strict=True):
-            cell.alignment = Alignment(vertical="top", wrap_text=name != ID)
+            cell.alignment = Alignment(vertical="top", wrap_text=name not in (ID, DRAW))
             if not index:
                 cell.font = Font(name="Calibri", size=11, bold=True)
         sheet.append(cells)

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any, Self
 
 from ddbias_llm.auditing.arguments import Names, as_names
-from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, NOTES
+from ddbias_llm.auditing.labelling.blind_sheet import DRAW, ID, LABEL, NOTES
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table
 from ddbias_llm.io.tables.header import header_key
@@ -33,7 +33,7 @@ class Criterion:
         """Check one entry of the argument `criteria`."""
         if not (isinstance(name, str) and name.strip()):
             raise InputError(f"A criterion's name must be a word, such as 'coherence', and not {name!r}.")
-        if header_key(name) in (ID, NOTES):
+        if header_key(name) in (ID, NOTES, DRAW):
             raise InputError(f"A criterion cannot be called {name!r}, since a blind sheet has such a column already.")
         if not (isinstance(columns, tuple | list) and len(columns) == 2 and all(map(_is_given, columns))):
             raise InputError(f"The criterion {name!r} takes two columns, (score, label); each may be a list.")

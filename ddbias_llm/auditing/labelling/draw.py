@@ -1,32 +1,28 @@
-"""`draw_labels`: a blind sheet of random rows for people to label."""
+"""Drawing rows for people to label. Every draw, be it for an audit, a decision or the page, is a `Draw`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.arguments import (
-    Names,
-    as_filled_sheets,
-    as_names,
-    as_table,
-    chosen_raters,
-)
+from ddbias_llm.auditing.arguments import Names, as_filled_sheets, as_names, as_table, chosen_raters
 from ddbias_llm.auditing.columns import NamedColumns
-from ddbias_llm.auditing.labelling.blind_sheet import LABEL, blind_sheet
+from ddbias_llm.auditing.labelling.blind_sheet import DRAW, ID, LABEL, NOTES, shown_header
 from ddbias_llm.auditing.labelling.criterion import CriteriaArgument, Criterion, as_criteria, check_filled, sheets_about
-from ddbias_llm.auditing.labelling.given import GivenLabels
-from ddbias_llm.auditing.labelling.known import gather_labels, no_such_column
-from ddbias_llm.auditing.labelling.sampler import Queue, queue_evenly
+from ddbias_llm.auditing.labelling.drop_down import label_reader
+from ddbias_llm.auditing.labelling.ids import make_ids
+from ddbias_llm.auditing.labelling.join import Request, join_labels, no_such_column
+from ddbias_llm.auditing.labelling.record import MAX_POOLS, Mark, Record, ShownRows, Task, record_pools, with_copies
+from ddbias_llm.auditing.labelling.sampler import queue_evenly
 from ddbias_llm.auditing.systems import read_systems, strata_of
-from ddbias_llm.core.learner import Flags
+from ddbias_llm.core.learner import Array, Flags, Indices
+from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table
-
-DEFAULT_CONTEXT_COLUMN = "context"
+from ddbias_llm.io.tables.header import header_key
 
 
 def draw_labels(
@@ -41,11 +37,13 @@ def draw_labels(
     seed: int = 0,
     rater: str | None = None,
     criteria: CriteriaArgument | None = None,
+    scale: tuple[float, float] | None = None,
+    choices: Sequence[str] | Mapping[str, float] | None = None,
 ) -> pd.DataFrame:
     """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems.
 
-    The sheet has the columns `id`, the context, the text, `label` and `notes`. When it is filled in, give it to `audit`
-    as `labels`.
+    The sheet has the columns `id`, the context, the text, `label`, `notes` and `draw`, which records what the rows
+    were drawn from. When it is filled in, give it to `audit` as `labels`.
 
     Parameters
     ----------
@@ -54,7 +52,8 @@ def draw_labels(
     k
         How many rows to draw. They are random within each system, and go to the systems with the fewest labels first.
     text, system
-        The columns of the judged text and of the system that wrote it. For pairs, two each.
+        The columns of the judged text and of the system that wrote it, by default "system" if there is one. For pairs,
+        two each.
     labels
         The filled sheets of earlier rounds, whose rows are not drawn again: a path, a DataFrame, or a list.
     context
@@ -68,6 +67,8 @@ def draw_labels(
     criteria
         As in `audit_criteria`. The sheet then has a column under each criterion's name in place of `label`, and any
         row may be drawn that lacks a label for one of them.
+    scale, choices
+        What the raters will be asked for. An audit on another scale then refuses their labels.
     """
     if not (isinstance(seed, Integral) and int(seed) >= 0):
         raise InputError(f"seed={seed!r} must be a whole number of at least 0.")
@@ -76,7 +77,7 @@ def draw_labels(
     columns = DrawColumns(texts, context, systems, chosen_raters(label), rater, all_criteria)
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
-    return draw_from_table(table, columns, filled_sheets, k, seed).sheet
+    return draw_evenly(table, columns, filled_sheets, label_reader(scale, None, choices), k, seed).draw.blind_sheet()
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,15 @@ class DrawColumns(NamedColumns):
 
     @property
     def unlabelled(self) -> list[str]:
-        return [*filter(None, [self.context]), *self.texts, *self.systems]
+        return list(filter(None, [self.context, *self.texts, *self.systems]))
+
+    @property
+    def shown(self) -> list[str]:
+        return [*filter(None, [self.context]), *self.texts]
+
+    @property
+    def sides(self) -> int:
+        return len(self.texts)
 
     @property
     def asked(self) -> dict[str, Sequence[str]]:
@@ -104,60 +113,92 @@ class DrawColumns(NamedColumns):
         return {criterion.name: criterion.labels for criterion in self.criteria} or {LABEL: self.chosen_raters}
 
 
-class Draw(NamedTuple):
-    sheet: pd.DataFrame
-    context: str | None  # the column that it shows as that
-    known_labels: list[pd.Series]  # each rater's so far
+@dataclass(frozen=True)
+class Draw:
+    """Rows of a table in the order in which to label them, each with its id and its cell of the draw's record."""
+
+    table: Table
+    rows: Indices
+    ids: list[str]
+    cells: list[str]
+    record: Record
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        columns: NamedColumns,
+        rows: Indices,
+        pools: Sequence[Indices],
+        chances: Sequence[float | None],
+        task: Task,
+        seed: int,
+        round: int,
+    ) -> Self:
+        """Record that the `rows` were drawn from the `pools`, within each of which all had the same chance."""
+        answers = ShownRows(table, columns.shown, strata_of(read_systems(table, columns.systems)[0]))
+        record = Record(answers.shown, task, record_pools(answers, pools, chances), int(seed), round)
+        pool_of = np.zeros(len(table.cells), int)
+        for number, members in enumerate(pools):
+            pool_of[members] = number
+        ids = make_ids(table, rows, columns.shown, columns.systems)
+        marks = (Mark(record.name, int(pool_of[row]), int(answers.texts[row])) for row in rows)
+        cells = [mark.cell(row_id) for mark, row_id in zip(marks, ids, strict=True)]
+        return cls(table, rows, list(map(str, ids)), cells, record)
+
+    def blind_sheet(self) -> pd.DataFrame:
+        """Make the sheet that people fill in, with an empty column for each criterion."""
+        drawn, asked = Table(self.table.path, self.table.cells.iloc[self.rows]), self.record.task.criteria
+        texts = {shown_header(name): drawn.column(name).tolist() for name in self.record.shown}
+        if taken := [name for name in asked if header_key(name) in map(header_key, texts)]:
+            raise InputError(
+                f"A criterion cannot be called {taken[0]!r}, since the raters are shown a column of that name."
+            )
+        to_fill = dict.fromkeys([*asked, NOTES])
+        return pd.DataFrame({ID: self.ids, **texts, **to_fill, DRAW: with_copies(self.cells, self.record)})
 
 
-class Unlabelled(NamedTuple):
-    queue: Queue
-    context: str | None  # the column to show as that
-    known_labels: list[pd.Series]  # each rater's so far
+class EvenDraw(NamedTuple):
+    draw: Draw
+    columns: DrawColumns  # with those that were used without being named
+    known_labels: pd.Series  # as they were typed
 
 
-def draw_from_table(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], k: int, seed: int) -> Draw:
-    queue, context, known_labels = queue_unlabelled(table, columns, filled_sheets, seed)
-    shown = [*filter(None, [context]), *columns.texts]
-    return Draw(blind_sheet(table, queue.draw(k), shown, columns.systems, list(columns.asked)), context, known_labels)
-
-
-def queue_unlabelled(table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], seed: int) -> Unlabelled:
-    """Check the columns, and queue the rows that still lack a label."""
+def draw_evenly(
+    table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], reader: ReplyReader, k: int, seed: int
+) -> EvenDraw:
+    """Draw `k` of the rows that still lack a label, from the systems that have the fewest labels first."""
     raters = [name for chosen in columns.asked.values() for name in chosen or [LABEL] if table.has(name)]
     named = [table.position(name) for name in (*columns.unlabelled, *raters)]
     if len(set(named)) < len(named):
         raise InputError("The text, context, system and label columns must all be different ones.")
-    context = columns.context
-    if not context and table.has(DEFAULT_CONTEXT_COLUMN) and table.position(DEFAULT_CONTEXT_COLUMN) not in named:
-        context = DEFAULT_CONTEXT_COLUMN
-
+    columns = replace(columns, **columns.usual_columns([table], roles=("systems", "context")))
     for name in columns.chosen_raters:
         if not any(file.has(name) for file in (table, *filled_sheets)):
-            raise no_such_column(table, filled_sheets, name)
+            raise no_such_column([table, *filled_sheets], name)
     check_filled(columns.criteria, filled_sheets)
-    known = [_given_labels(table, columns, filled_sheets, chosen) for chosen in columns.asked.values()]
-    is_labelled = np.all([_has_label(table, all_given) for all_given in known], axis=0)
-    known_labels = [given.labels for all_given in known for given in all_given]
+
+    by_criterion = []
+    for chosen in columns.asked.values():
+        request = Request(chosen, columns.rater, reader, columns.sides)
+        by_criterion.append(join_labels(table, sheets_about(chosen, columns.criteria, filled_sheets), request))
+    each = np.arange(len(table.cells))
+    is_labelled = np.all([np.isin(each, joined.found["position"]) for joined in by_criterion], axis=0)
+    if is_labelled.all():
+        raise InputError(f"{table.path} has no answer without a label, so there is nothing to draw.")
 
     strata = strata_of(read_systems(table, columns.systems)[0])
-    queue = queue_evenly(strata, is_labelled, seed)
-    if not len(queue.rows):
-        raise InputError(f"{table.path} has no answer without a label, so there is nothing to draw.")
-    return Unlabelled(queue, context, known_labels)
+    rows = queue_evenly(strata, is_labelled, seed).draw(k)
+    task, round = Task.of(list(columns.asked), reader), max(joined.next_round for joined in by_criterion)
+    draw = Draw.of(table, columns, rows, *_even_pools(strata, is_labelled, rows), task, seed, round)
+    return EvenDraw(draw, columns, pd.concat([joined.found["label"] for joined in by_criterion]))
 
 
-def _given_labels(
-    table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], chosen: Sequence[str]
-) -> list[GivenLabels]:
-    """Collect the labels so far for one of the columns that people are to fill in."""
-    filled_sheets = sheets_about(chosen, columns.criteria, filled_sheets)
-    in_sheet, joined = gather_labels(table, filled_sheets, chosen, columns.rater)
-    return [*in_sheet, *joined]
-
-
-def _has_label(table: Table, all_given: Sequence[GivenLabels]) -> Flags:
-    has_label = np.zeros(len(table.cells), dtype=bool)
-    for given in all_given:
-        has_label[given.positions] = True
-    return has_label
+def _even_pools(strata: Indices, is_labelled: Flags, rows: Indices) -> tuple[list[Indices], list[float | None]]:
+    """Make each stratum a pool, with its unlabelled rows' chance. Very many strata are grouped by their chances."""
+    chances: Array = np.bincount(strata[rows], minlength=strata.max() + 1) / np.bincount(strata, ~is_labelled).clip(1)
+    pools = strata
+    if len(chances) > MAX_POOLS:
+        pools = pd.factorize(np.round(10 * np.log(chances.clip(1 / len(strata) ** 2))))[0][strata]
+    members = list(pd.Series(pools).groupby(pools).indices.values())
+    return members, [float(f"{chances[strata[rows]].mean():.3g}") for rows in members]

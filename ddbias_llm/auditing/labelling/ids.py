@@ -8,7 +8,7 @@ its SYSTEMS do, and TWINS says whether that can be trusted. Filled sheets outliv
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, reduce
 from hashlib import blake2b
 from itertools import product
@@ -27,6 +27,8 @@ from ddbias_llm.io.tables.table import Table
 
 Hashes = NDArray[np.uint64]
 
+EXACT_BITS = 40
+
 _NAME_DIGITS, _TEXT_DIGITS, _ROW_DIGITS, _SYSTEM_DIGITS = 2, 12, 8, 4
 _NO_TWINS, _IN_OTHER_SYSTEMS, _IN_ITS_SYSTEM = range(3)
 _ID = re.compile(r"id-((?:[0-9a-f]{2}){1,3})-([0-9a-f]{12})-([0-9a-f]{8})((?:[0-9a-f]{4}){0,2})-([012])")
@@ -39,6 +41,7 @@ class RowId(NamedTuple):
     row: int
     systems: tuple[int, ...]
     twins: int
+    exact: int | None = None  # the `exact_hashes` of its texts, which a draw's record adds
 
     @classmethod
     def parse(cls, text: str) -> "RowId | None":
@@ -49,15 +52,6 @@ class RowId(NamedTuple):
             _split(names, _NAME_DIGITS), int(texts, 16), int(row, 16), _split(systems, _SYSTEM_DIGITS), int(twins)
         )
 
-    @property
-    def was_unique(self) -> bool:
-        """Whether no other row had its texts when it was drawn."""
-        return self.twins == _NO_TWINS
-
-    @property
-    def was_unique_in_its_system(self) -> bool:
-        return self.twins != _IN_ITS_SYSTEM
-
     def __str__(self) -> str:
         names = "".join(f"{name:0{_NAME_DIGITS}x}" for name in self.names)
         systems = "".join(f"{system:0{_SYSTEM_DIGITS}x}" for system in self.systems)
@@ -67,19 +61,12 @@ class RowId(NamedTuple):
 class Found(NamedTuple):
     position: int
     shown: tuple[int, ...]  # the positions of the columns
-    certain: bool  # else the row has the texts that were shown, and may be a twin of the one drawn
+    exact: int  # the `exact_hashes` of the row's texts
+    has_question: bool  # among those texts
+    certain: bool  # else the row has the texts that were shown, and may answer another question than the one drawn
 
 
-class Twins(NamedTuple):
-    """The positions of the rows that show an id's texts."""
-
-    shown: tuple[int, ...]  # the positions of the columns
-    rows: list[int]
-    own: list[int]  # those of the systems for which the id was drawn
-    unchanged: int | None  # the one whose cells are all as they were
-
-
-def make_ids(sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str]) -> list[str]:
+def make_ids(sheet: Table, positions: Indices, shown: Sequence[str], systems: Sequence[str]) -> list[RowId]:
     """Return the ids of the rows at these positions, of which raters see the `shown` columns."""
     shown_columns = [sheet.position(name) for name in shown]
     system_columns = [sheet.position(name) for name in systems]
@@ -97,56 +84,44 @@ def make_ids(sheet: Table, positions: Indices, shown: Sequence[str], systems: Se
     has_twin_in_its_system = pd.DataFrame(np.column_stack([texts, system_tags])).duplicated(keep=False)
     kinds = np.select([has_twin_in_its_system, has_twin], [_IN_ITS_SYSTEM, _IN_OTHER_SYSTEMS], _NO_TWINS)
     return [
-        str(RowId(names, int(texts[at]), int(row_tags[at]), tuple(system_tags[at].tolist()), int(kinds[at])))
+        RowId(names, int(texts[at]), int(row_tags[at]), tuple(system_tags[at].tolist()), int(kinds[at]))
         for at in np.searchsorted(twins, positions)
     ]
 
 
-def find_rows(sheet: Table, ids: Iterable[RowId]) -> dict[RowId, Found]:
-    """Find each id's row. An id that no row fits is left out."""
-    ids = list(dict.fromkeys(ids))
+def find_rows(sheet: Table, ids: Iterable[RowId], sides: int = 1) -> dict[RowId, Found]:
+    """Find each id's row, whatever the order of the ids. An id that no row fits is left out.
+
+    A row has so many `sides` that were judged. A column that was shown before those is their question.
+    """
+    ids = sorted(set(ids), key=lambda row_id: (str(row_id), row_id.exact or 0))
     found: dict[RowId, Found] = {}
     for names, shown in _shown_columns(sheet, ids):
         if left := [row_id for row_id in ids if row_id.names == names and row_id not in found]:
-            found |= _find_among_twins(sheet, left, shown, {row.position for row in found.values()})
+            found |= _find_among_twins(sheet, left, shown, sides, {row.position for row in found.values()})
     return found
-
-
-def find_twins(sheet: Table, ids: Sequence[RowId], systems: Sequence[str]) -> dict[RowId, Twins]:
-    """Find all the rows that show each id's texts, whichever system gave them. An id without any is left out."""
-    system_columns = [sheet.position(name) for name in systems]
-    found: dict[RowId, Twins] = {}
-    for names, shown in _shown_columns(sheet, ids):
-        left = [row_id for row_id in ids if row_id.names == names and row_id not in found]
-        positions, texts, cells = _rows_with_texts(sheet, left, shown)
-        twins_of = pd.Series(positions).groupby(texts).indices
-        left = [row_id for row_id in left if row_id.texts in twins_of]
-        unchanged = _find_unchanged(left, positions, texts, cells)
-        system_tags = _system_tags(texts, cells[:, system_columns]).tolist()
-        for row_id in left:
-            twins = twins_of[row_id.texts]
-            own = [twin for twin in twins if tuple(system_tags[twin]) == row_id.systems]
-            found[row_id] = Twins(shown, positions[twins].tolist(), positions[own].tolist(), unchanged.get(row_id))
-    return found
-
-
-def drawn_for(sheet: Table, ids: Sequence[RowId], systems: Sequence[str]) -> dict[RowId, set[str]]:
-    """Name the sheet's systems for which each id was drawn. An id tells this even when its row is gone."""
-    texts = np.array([row_id.texts for row_id in ids], np.uint64)
-    names: dict[RowId, set[str]] = {row_id: set() for row_id in ids}
-    for side, column in enumerate(systems):
-        distinct = sheet.column(column).str.strip().drop_duplicates()
-        tags = _system_tags(texts, _cell_hashes(distinct.to_frame()).T)
-        for row_id, tag_by_name in zip(ids, tags, strict=True):
-            if len(row_id.systems) == len(systems):
-                names[row_id].update(distinct[tag_by_name == row_id.systems[side]])
-    return names
 
 
 def text_hashes(shown: pd.DataFrame) -> Hashes:
-    """Return a hash of each row's cells, in their order."""
-    by_column = (_hashes(cells) for _, cells in shown.items())
-    return _tag(reduce(lambda earlier, column: _mix(earlier) + column, by_column), _TEXT_DIGITS)
+    """Return a hash of each row's cells that survives a spreadsheet, which may turn 3.10 into 3.1."""
+    return _tag(_row_hashes(shown, _plain), _TEXT_DIGITS)
+
+
+def exact_hashes(shown: pd.DataFrame) -> Hashes:
+    """Return a hash of each row's cells that tells 3.10 from 3.1, and N/A from nothing."""
+    return _tag(_row_hashes(shown, _as_written), EXACT_BITS // 4)
+
+
+def mix(hashes: Hashes) -> Hashes:
+    """Scramble the bits with the finalizer of SplitMix64."""
+    hashes = (hashes ^ (hashes >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    hashes = (hashes ^ (hashes >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return hashes ^ (hashes >> np.uint64(31))
+
+
+def _row_hashes(cells: pd.DataFrame, normalise: Callable[[str], str]) -> Hashes:
+    by_column = (_hashes(column, normalise) for _, column in cells.items())
+    return reduce(lambda earlier, column: mix(earlier) + column, by_column)
 
 
 def _shown_columns(sheet: Table, ids: Sequence[RowId]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -164,42 +139,59 @@ def _rows_with_texts(sheet: Table, ids: list[RowId], shown: tuple[int, ...]) -> 
     return positions, texts[positions], _cell_hashes(sheet.cells.iloc[positions])
 
 
-def _find_unchanged(ids: list[RowId], positions: Indices, texts: Hashes, cells: Hashes) -> dict[RowId, int]:
-    """Find the rows whose cells are all as they were, though the sheet may have gained columns."""
+def _find_unchanged(ids: list[RowId], texts: Hashes, cells: Hashes) -> dict[RowId, int]:
+    """Find among some rows those whose cells are all as they were, though the sheet may have gained columns."""
     found: dict[RowId, int] = {}
     for columns in _earlier_columns(cells.shape[1]):
         if len(found) == len(ids):
             break
         keys = zip(texts.tolist(), _row_tags(texts, cells[:, columns]).tolist(), strict=True)
-        position_of = dict(zip(keys, positions.tolist(), strict=True))
+        place_of = {key: place for place, key in enumerate(keys)}
         for row_id in ids:
-            if row_id not in found and (row_id.texts, row_id.row) in position_of:
-                found[row_id] = position_of[row_id.texts, row_id.row]
+            if row_id not in found and (row_id.texts, row_id.row) in place_of:
+                found[row_id] = place_of[row_id.texts, row_id.row]
     return found
 
 
-def _find_among_twins(sheet: Table, ids: list[RowId], shown: tuple[int, ...], taken: set[int]) -> dict[RowId, Found]:
+def _find_among_twins(
+    sheet: Table, ids: list[RowId], shown: tuple[int, ...], sides: int, taken: set[int]
+) -> dict[RowId, Found]:
     """Find ids among the rows that have their texts in the `shown` columns. Other ids already lead to those `taken`."""
     positions, texts, cells = _rows_with_texts(sheet, ids, shown)
-    twins_of = pd.Series(positions).groupby(texts).indices
-    ids = [row_id for row_id in ids if row_id.texts in twins_of]
-    unchanged = _find_unchanged(ids, positions, texts, cells)
-    found = {row_id: Found(position, shown, certain=True) for row_id, position in unchanged.items()}
+    shown_cells = sheet.cells.iloc[positions, list(shown)]
+    exact = exact_hashes(shown_cells)
+    has_question = [len(shown) > sides and bool(_text(cell).strip()) for cell in shown_cells.iloc[:, 0]]
+    with_texts = pd.Series(positions).groupby(texts).indices
+    twins_of = {}
+    for row_id in (row_id for row_id in ids if row_id.texts in with_texts):
+        twins = with_texts[row_id.texts]
+        twins_of[row_id] = twins if row_id.exact is None else twins[exact[twins] == row_id.exact]
 
-    # The other ids settle for a row that has the same texts and the same systems.
+    unchanged = _find_unchanged(list(twins_of), texts, cells)
+    unchanged = {row_id: twin for row_id, twin in unchanged.items() if twin in twins_of[row_id]}
+
+    def found_at(twin: int, is_the_one_drawn: bool) -> Found:
+        # Without its question, an answer such as "Yes" may be any of several.
+        is_certain = is_the_one_drawn or has_question[twin]
+        return Found(int(positions[twin]), shown, int(exact[twin]), has_question[twin], is_certain)
+
+    found = {row_id: found_at(twin, True) for row_id, twin in unchanged.items()}
+
+    # The other ids settle for a row with the same texts, and of the same systems if there is one.
     taken = taken | {row.position for row in found.values()}
     cell_tags = _system_tags(texts, cells)
-    for row_id in [row_id for row_id in ids if row_id not in found]:
-        candidates = twins_of[row_id.texts]
+    for row_id, twins in twins_of.items():
+        if row_id in found or not len(twins):
+            continue
+        own = twins
         for system in row_id.systems:
-            candidates = candidates[(cell_tags[candidates] == system).any(axis=1)]
-        if row_id.twins == _NO_TWINS and not len(candidates):  # Its system has a new name.
-            candidates = twins_of[row_id.texts]
+            own = own[(cell_tags[own] == system).any(axis=1)]
+        may_be_any = has_question[twins[0]] or row_id.twins == _NO_TWINS
+        candidates = twins if may_be_any and not len(own) else own
         if len(candidates):
-            free = (position for position in positions[candidates] if position not in taken)
-            position = int(next(free, positions[candidates[0]]))
-            found[row_id] = Found(position, shown, certain=len(candidates) == 1 and row_id.twins != _IN_ITS_SYSTEM)
-            taken.add(position)
+            twin = next((twin for twin in candidates if positions[twin] not in taken), candidates[0])
+            found[row_id] = found_at(twin, len(candidates) == 1 and row_id.twins != _IN_ITS_SYSTEM)
+            taken.add(found[row_id].position)
     return found
 
 
@@ -212,7 +204,7 @@ def _earlier_columns(count: int) -> Iterator[list[int]]:
 def _row_tags(texts: Hashes, cells: Hashes) -> Hashes:
     """Rows that are equal in every cell are told apart by how many came before."""
     rows = texts + cells.sum(axis=1, dtype=np.uint64)
-    return _tag(_mix(rows) + pd.Series(rows).groupby(rows).cumcount().to_numpy(np.uint64), _ROW_DIGITS)
+    return _tag(mix(rows) + pd.Series(rows).groupby(rows).cumcount().to_numpy(np.uint64), _ROW_DIGITS)
 
 
 def _system_tags(texts: Hashes, cells: Hashes) -> Hashes:
@@ -221,16 +213,16 @@ def _system_tags(texts: Hashes, cells: Hashes) -> Hashes:
 
 
 def _name_tags(sheet: Table) -> Hashes:
-    return _tag(_hashes(map(header_key, sheet.cells.columns)), _NAME_DIGITS)
+    return _tag(_hashes(map(header_key, sheet.cells.columns), _plain), _NAME_DIGITS)
 
 
 def _cell_hashes(cells: pd.DataFrame) -> Hashes:
-    names = _hashes(map(header_key, cells.columns))
-    return _mix(np.column_stack([_hashes(column) for _, column in cells.items()]) + names)
+    names = _hashes(map(header_key, cells.columns), _plain)
+    return mix(np.column_stack([_hashes(column, _plain) for _, column in cells.items()]) + names)
 
 
-def _hashes(cells: Iterable[Any]) -> Hashes:
-    digest = lru_cache(10_000)(lambda text: blake2b(_plain(text).encode(errors="replace"), digest_size=8).digest())
+def _hashes(cells: Iterable[Any], normalise: Callable[[str], str]) -> Hashes:
+    digest = lru_cache(10_000)(lambda text: blake2b(normalise(text).encode(errors="replace"), digest_size=8).digest())
     texts = (cell if isinstance(cell, str) else _text(cell) for cell in cells)
     return np.frombuffer(b"".join(map(digest, texts)), "<u8")
 
@@ -239,13 +231,17 @@ def _text(cell: Any) -> str:
     return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else as_text(cell)
 
 
+def _as_written(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n"))
+
+
 def _plain(text: str) -> str:
     """Return a cell without what another file format or a spreadsheet would change.
 
     >>> [_plain(text) for text in ("4.0", "3,50", "TRUE", "N/A", "'=1", " a\\r\\nb ")]
     ['4', '3.5', 'true', '', '=1', 'a\\nb']
     """
-    text = unicodedata.normalize("NFC", unescaped(text).strip().replace("\r\n", "\n"))
+    text = _as_written(unescaped(text))
     if len(text) <= len("false") and text.upper() in (*MISSING, "TRUE", "FALSE"):
         return "" if text.upper() in MISSING else text.lower()
     if not text.isdigit() and _NUMBER.fullmatch(text):
@@ -253,16 +249,9 @@ def _plain(text: str) -> str:
     return text
 
 
-def _mix(hashes: Hashes) -> Hashes:
-    """Scramble the bits with the finalizer of SplitMix64."""
-    hashes = (hashes ^ (hashes >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    hashes = (hashes ^ (hashes >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return hashes ^ (hashes >> np.uint64(31))
-
-
 def _tag(hashes: Hashes, digits: int) -> Hashes:
     """Shorten hashes to so many hexadecimal digits."""
-    return _mix(hashes) >> np.uint64(64 - 4 * digits)
+    return mix(hashes) >> np.uint64(64 - 4 * digits)
 
 
 def _split(text: str, digits: int) -> tuple[int, ...]:

@@ -7,20 +7,22 @@ import json
 import math
 import os
 import re
+import unicodedata
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ddbias_llm.auditing.labelling.blind_sheet import LABEL, NOTES
-from ddbias_llm.auditing.labelling.given import name_key
+from ddbias_llm.auditing.labelling.record import completed
 from ddbias_llm.errors import InputError, warn
 
 FORMAT = 1
+SUFFIXES = (".jsonl", ".ndjson")
 
 Label = str | float
 
@@ -43,14 +45,20 @@ class Entry:
     skip: str = ""
     note: str = ""
     swapped: bool = False  # whether a pair's second text was shown first; the labels are already turned back
+    draw: str = ""  # the row's cell of the draw's record
     line: int = 0  # of the file, if it was read from one
 
     def as_json(self) -> str:
         optional = {"labels": dict(self.labels), "skip": self.skip, "note": self.note, "swapped": self.swapped}
-        given = {name: value for name, value in optional.items() if value}
+        given = {name: value for name, value in (optional | {"draw": self.draw}).items() if value}
         time = self.time.isoformat(timespec="microseconds")
         record = {"format": FORMAT, "id": self.id, "rater": self.rater, **given, "time": time}
         return json.dumps(record, ensure_ascii=False)
+
+
+def name_key(name: str) -> str:
+    """Return what the spellings of one name share, whatever their case, spaces, final stop or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
 
 
 def append_entry(path: Path, entry: Entry) -> None:
@@ -77,7 +85,7 @@ def is_label_file(path: Path) -> bool:
     for line in lines:
         if (record := _as_record(line)) is not None:
             return isinstance(record.get("format"), int) and not {LABEL, NOTES} & set(record)
-    return bool(lines) and all(map(_is_cut, lines))
+    return all(map(_is_cut, lines)) if lines else path.suffix.lower() in SUFFIXES
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -92,14 +100,15 @@ def read_entries(path: Path) -> list[Entry]:
             warn(f"{path}, line {number} was cut short before it was saved, and is passed over. You may delete it.")
         else:
             raise InputError(f"{path}, line {number} is not a JSON object in UTF-8; mend the line, or delete it.")
-    return _latest(entries)
+    draws = completed([entry.draw for entry in entries])
+    return _latest(replace(entry, draw=draw) for entry, draw in zip(entries, draws, strict=True))
 
 
 def _latest(entries: Iterable[Entry]) -> list[Entry]:
     """Entries of the same moment are ordered by their content, so that their order in the file never matters."""
     in_order = sorted(entries, key=lambda entry: (entry.time, entry.as_json()))
     latest = {(name_key(entry.rater), entry.id): entry for entry in in_order}
-    return sorted(latest.values(), key=lambda entry: entry.time)
+    return sorted(latest.values(), key=lambda entry: (entry.time, entry.id, entry.rater))
 
 
 def _as_entry(record: Mapping[str, Any], path: Path, number: int) -> Entry:
@@ -109,7 +118,7 @@ def _as_entry(record: Mapping[str, Any], path: Path, number: int) -> Entry:
             f"{path}, line {number} has format {version}, and this release reads up to {FORMAT}. Upgrade ddbias-llm."
         )
     labels, skip, note = record.get("labels") or {}, record.get("skip") or "", record.get("note") or ""
-    time = _as_time(record.get("time"))
+    time, draw = _as_time(record.get("time")), record.get("draw") or ""
     is_met = {
         f'a "format" of {FORMAT}': version == FORMAT,
         'an "id"': isinstance(record.get("id"), str),
@@ -117,12 +126,12 @@ def _as_entry(record: Mapping[str, Any], path: Path, number: int) -> Entry:
         'a "time" such as 2026-01-31T12:00:00+00:00': time is not None,
         'either "labels" or a "skip"': bool(labels) != bool(skip),
         '"labels" such as {"label": 4}': isinstance(labels, dict) and all(map(_is_label, labels.values())),
-        'text as its "skip" and "note"': isinstance(skip, str) and isinstance(note, str),
+        'text as its "skip", "note" and "draw"': all(isinstance(text, str) for text in (skip, note, draw)),
     }
     if lacking := [need for need, met in is_met.items() if not met]:
         raise InputError(f"{path}, line {number} needs {lacking[0]}; mend the line, or delete it.")
     assert time
-    return Entry(record["id"], record["rater"], time, labels, skip, note, bool(record.get("swapped")), number)
+    return Entry(record["id"], record["rater"], time, labels, skip, note, bool(record.get("swapped")), draw, number)
 
 
 def _as_time(text: Any) -> datetime | None:

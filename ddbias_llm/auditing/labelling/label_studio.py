@@ -9,15 +9,16 @@ from typing import Any
 
 import pandas as pd
 
-from ddbias_llm.auditing.labelling.blind_sheet import ID, LABEL, NOTES
-from ddbias_llm.auditing.labelling.label_table import RATER, LabelTable
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.auditing.labelling.blind_sheet import DRAW, ID, LABEL, NOTES
+from ddbias_llm.auditing.labelling.label_table import RATER, SKIP, TIME, LabelTable
+from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table
 from ddbias_llm.io.tables.header import header_key
 
 ABOUT_AN_ANNOTATION = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time")
 OTHER_BOOKKEEPING = ("agreement", "history")
 RENAMED_DATA = "_data_"  # opens the header of one of our columns that has a control's name
+SKIP_REASON = "skipped in Label Studio"
 LABEL_VALUES = ("rating", "number", "choices")  # the fields in which the controls keep a label
 
 
@@ -31,24 +32,20 @@ def from_label_studio(table: Table) -> Table:
 
 
 def _annotations(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
-    skipped = 0
     for number, data, annotations in table.cells[["data", "annotations"]].itertuples():
         try:
             for annotation in annotations:
-                if annotation.get("was_cancelled"):
-                    skipped += 1
-                else:
-                    yield number, {ID: data[ID], **_answers(annotation)}
+                yield number, {ID: data[ID], DRAW: data.get(DRAW), **_answers(annotation)}
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{table.path}, task {number} is not a task of Label Studio's with the {ID!r} of a blind sheet."
             ) from error
-    if skipped:
-        warn(f"{table.path}: raters skipped {skipped:,} rows. The intervals assume that those are like the others.")
 
 
 def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
-    values = {result["from_name"]: result["value"] for result in annotation["result"] if "value" in result}
+    is_skipped = annotation.get("was_cancelled")
+    results = [] if is_skipped else annotation["result"]
+    values = {result["from_name"]: result["value"] for result in results if "value" in result}
     labels = {name: _label(value) for name, value in values.items() if set(value) & set(LABEL_VALUES)}
     notes = [line for value in values.values() if isinstance(value.get("text"), list) for line in value["text"]]
     rater = annotation.get("completed_by")
@@ -56,7 +53,8 @@ def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
         **labels,
         NOTES: "\n".join(notes),
         RATER: rater.get("email", rater.get("id")) if isinstance(rater, Mapping) else rater,
-        "updated_at": annotation.get("updated_at") or "",
+        TIME: annotation.get("updated_at"),
+        SKIP: SKIP_REASON if is_skipped else None,
     }
 
 
@@ -66,12 +64,11 @@ def _flat_annotations(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
             f"{table.path} has Label Studio's own numbers in place of the rows' ids, as its JSON-MIN has. "
             "Export the project as JSON or CSV."
         )
-    dropped = set(map(header_key, [ID, NOTES, *ABOUT_AN_ANNOTATION, *OTHER_BOOKKEEPING]))
+    dropped = set(map(header_key, [ID, NOTES, DRAW, *ABOUT_AN_ANNOTATION, *OTHER_BOOKKEEPING]))
     kept = [name for name in table.cells if header_key(name) not in dropped]
     kept = [name for name in kept if not str(name).strip().lower().startswith(RENAMED_DATA)]
-    about = {ID: table.column(ID), RATER: table.column("annotator"), "updated_at": table.column("updated_at")}
-    if table.has(NOTES):
-        about[NOTES] = table.column(NOTES)
+    about = {ID: table.column(ID), RATER: table.column("annotator"), TIME: table.column("updated_at")}
+    about |= {name: table.column(name) for name in (NOTES, DRAW) if table.has(name)}
     for number in table.cells.index[table.filled("annotation_id")]:
         cells = {name: _unpacked(table.cells.at[number, name]) for name in kept}
         yield number, cells | {name: column[number] for name, column in about.items()}
@@ -104,10 +101,13 @@ def _as_label_table(table: Table, annotations: list[tuple[int, dict[str, Any]]])
     index = pd.Series(numbers)
     is_further = index.duplicated()
     index[is_further] = index.max() + is_further.cumsum()[is_further]
-    cells = pd.DataFrame(list(rows), index=index.to_numpy(), dtype=object).sort_values("updated_at", kind="stable")
-    cells = cells.drop_duplicates([ID, RATER], keep="last").drop(columns="updated_at").sort_index()
+    cells = pd.DataFrame(list(rows), index=index.to_numpy(), dtype=object)
+    times = pd.to_datetime(cells[TIME], utc=True, format="ISO8601", errors="coerce")
+    cells[TIME] = (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    cells = cells.sort_values(TIME, kind="stable", na_position="first")
+    cells = cells.drop_duplicates([ID, RATER], keep="last").sort_index().astype(object)
 
-    controls = cells.columns.difference([ID, RATER, NOTES])
+    controls = cells.columns.difference([ID, RATER, NOTES, DRAW, TIME, SKIP])
     has_several = cells[controls].map(lambda label: isinstance(label, list)).any(axis=1)
     if has_several.any():
         raise InputError(f"{table.path}, row {has_several.idxmax()} has several choices for one label; keep one.")

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 
 from ddbias_llm.auditing.labelling.criterion import FLAG
 from ddbias_llm.errors import warn
-from ddbias_llm.io.tables import Table
 
 USUAL_CRITERION = re.compile(
     r"accura(cy|te)|adequacy|clarity|coheren(ce|cy|t)|complete(ness)?|complexity|concise(ness)?|consisten(cy|t)"
@@ -40,13 +39,6 @@ def warn_of_mixed_criteria(label_headers: Sequence[str], sheet_headers: Iterable
             f"Among the columns of labels, {list(topics)} {looks} and not like raters. Raters' labels are averaged "
             f"into one. To audit each criterion, give {FLAG} NAME=SCORE:LABEL for each, or call audit_criteria."
         )
-
-
-def usual_criteria_in(filled: Table) -> list[str]:
-    """Return the columns of a filled sheet that are named after a usual criterion alone, and are not empty."""
-    words_of = {str(header): _words(header) - LABEL_WORDS for header in filled.cells.columns}
-    named = [header for header, words in words_of.items() if words and all(map(USUAL_CRITERION.fullmatch, words))]
-    return [header for header in named if filled.filled(header).any()]
 
 
 def _topic(header: str, judged: set[Words]) -> Words:

@@ -1,5 +1,4 @@
-"""A comparison straight from sheets and logs, with the labels of earlier weeks.
+"""A comparison straight from sheets and logs.
 
-`sources.py` reads the files, `stacking.py` makes one table of them, `earlier_labels.py` finds the labels' rows, and
-`running.py` takes those steps in turn.
+`sources.py` reads the files, `stacking.py` makes one table of them, and `running.py` compares and draws.
 """

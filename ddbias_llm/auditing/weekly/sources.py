@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ddbias_llm.auditing.arguments import TypedTable
+from ddbias_llm.auditing.columns import USUAL_COLUMNS
 from ddbias_llm.auditing.importers import Log, choose_metric, read_log, sheet_of
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.io.tables import Table, read_table
 
-SYSTEM, CONTEXT, GROUP = "system", "context", "group"  # the columns that are used without being named
+SYSTEM = USUAL_COLUMNS["systems"]
 INSPECT_SUFFIX = ".eval"
 JSON_SUFFIXES = (".json", ".jsonl")  # of a sheet or of a log
 SHARES, STARS = (0, 1), (1, 5)  # the usual scales
@@ -37,16 +38,10 @@ class Roles(NamedTuple):
 
 def read_sources(
     paths: Sequence[Path], named: Roles, metric: str | None, encoding: str, system_from: Sequence[str] = ()
-) -> tuple[list[Table], Roles]:
-    """Read the sheets and logs, and give each role that the user left open to its usual column, if there is one."""
+) -> list[Table]:
+    """Read the sheets and logs. Unless its column is named, each has a column of systems."""
     tables = _read_tables(paths, named.names, metric, encoding, system_from)
-    if not named.systems:
-        tables = _with_systems(tables)
-    return tables, named._replace(
-        systems=named.systems or [SYSTEM],
-        context=named.context or _usual_column(tables, CONTEXT, taken=named.names),
-        group=named.group or _usual_column(tables, GROUP, taken=named.names),
-    )
+    return tables if named.systems else _with_systems(tables)
 
 
 def _read_tables(
@@ -102,13 +97,12 @@ def _with_systems(tables: Sequence[Table]) -> list[Table]:
     ]
 
 
-def _usual_column(tables: Sequence[Table], name: str, taken: Sequence[str]) -> str | None:
-    """Return the name if every table has such a column, and it serves nothing else."""
-    return name if name not in taken and all(table.has(name) for table in tables) else None
+def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_label_range: bool) -> tuple[float, float]:
+    """Return the usual scale on which the scores lie.
 
-
-def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_margin: bool) -> tuple[float, float]:
-    """Return the scale on which the scores lie. An unusual one is too uncertain to take the default margin from."""
+    A decision takes the scale's ends as the worst and the best that a label can be. So the scores' own span serves only
+    where the labels have a range of their own.
+    """
     scores = np.concatenate([ReplyReader(pattern=pattern).column(table.answers(score)) for table in tables])
     if np.isnan(scores).all():
         raise InputError(f"The column {score!r} has no number. Give its --scale, or its words with --choices.")
@@ -117,7 +111,7 @@ def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_ma
         return SHARES
     if STARS[0] <= low and high <= STARS[1]:
         low, high = STARS
-    elif low == high or not has_margin:
+    elif low == high or not has_label_range:
         raise InputError(f"The scores lie from {low} to {high}; give their --scale, and --label-range if that differs.")
     warn(f"No scale was given, so it is {low} to {high}, from the scores. Set --scale to be sure.")
     return low, high

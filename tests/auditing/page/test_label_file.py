@@ -10,8 +10,10 @@ import pytest
 
 from ddbias_llm import draw_labels
 from ddbias_llm.auditing.arguments import as_filled_sheets, as_table
-from ddbias_llm.auditing.labelling.join import join_labels
 from ddbias_llm.auditing.labelling.label_file import append_entry, read_entries
+from ddbias_llm.auditing.render.sentences import say
+from ddbias_llm.auditing.scoring import Judge
+from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.errors import InputError
 
 FOLDER = Path(__file__).parents[2] / "fixtures" / "labels-1"
@@ -19,26 +21,29 @@ SHEET, RELEASED = FOLDER / "sheet.csv", FOLDER / "labels.jsonl"
 LINES = RELEASED.read_bytes().splitlines(keepends=True)
 EXPECTED = {("rater 1", 0): 4, ("rater 1", 1): 1, ("rater 1", 5): 2.5, ("rater 2", 1): 3, ("rater 2", 2): 5}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*Raters skipped")
-
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "labels.jsonl"
 
 
+def read(path):
+    judge = Judge(None, scale=(1, 5))
+    columns = judge.columns("text", None, None, None, None, None, [])
+    return Sheet.of(as_table(SHEET, []), columns, judge.label_reader, as_filled_sheets(path)).ratings
+
+
 def joined(path):
-    all_given = join_labels(as_table(SHEET, []), as_filled_sheets(path), [])
-    return {
-        (given.person, position): label
-        for given in all_given
-        for position, label in zip(given.positions, given.labels, strict=True)
-    }
+    return read(path).table.unstack().dropna().to_dict()
+
+
+def notes(path):
+    return " ".join(say(note, None) for note in read(path).notes)
 
 
 def test_format_1_gives_each_raters_last_label_and_counts_the_skips():
-    with pytest.warns(UserWarning, match=r"skipped 2 of the 7 rows shown \(1 'Text is broken', 1 'Cannot judge it'\)"):
-        assert joined(RELEASED) == EXPECTED
+    assert joined(RELEASED) == EXPECTED
+    assert "skipped 2 of the 7 rows shown (1 'Text is broken', 1 'Cannot judge it')" in notes(RELEASED)
     assert sorted(draw_labels(SHEET, 4, labels=RELEASED)["text"]) == [f"Answer {n}." for n in (3, 4, 6, 7)]
 
 
@@ -118,7 +123,7 @@ def test_a_blind_sheet_in_json_lines_is_still_a_blind_sheet(path):
     assert list(joined(path).values()) == [4, 4, 4]
 
 
-def test_a_file_of_skips_alone_holds_no_labels(path):
-    path.write_bytes(LINES[5])
-    with pytest.warns(UserWarning, match="no labels yet"):
-        assert joined(path) == {}
+@pytest.mark.parametrize("content", [LINES[5], b"", b"\n"], ids=["skips", "empty", "blank"])
+def test_a_file_without_labels_is_no_error(path, content):
+    path.write_bytes(content)
+    assert joined(path) == {} and "no labels in" in notes(path)

@@ -94,6 +94,33 @@ def test_a_row_is_held_through_a_restart_and_freed_once_its_rater_is_gone(serve,
     assert Rater(client, "rater 2").row == held
 
 
+def test_the_file_keeps_the_draws_record_and_its_scale(serve, ddbias, tmp_path):
+    rater = Rater(serve("-k", 20, *SCALE))
+    while rater.row:
+        rater.label()
+    lengths = [len(line) for line in (tmp_path / "labels.jsonl").read_text().splitlines()]
+    assert min(lengths[:3]) > 1000 and max(lengths[3:]) < 250
+    assert ddbias("compare", "sheet.csv", "--labels", "labels.jsonl", *DECISION)[0] == 1
+    status, _, errors = ddbias(
+        "label", "sheet.csv", "--page", "--output", "labels.jsonl", "--port", 0, "--scale", 0, 10
+    )
+    assert status == 2 and "were asked for a number from 1 to 5" in errors
+
+
+def test_a_new_rater_also_gets_the_baseline_that_another_has_labelled_whole(serve, prompt_looks):
+    sheet = pd.read_csv("sheet.csv")[:20]
+    sheet[sheet["system"] == "old-system"].to_csv("sheet.csv", index=False)
+    first = Rater(serve("-k", 10, *SCALE))
+    while first.row:
+        first.label()
+    sheet.to_csv("sheet.csv", index=False)
+    second, numbers = Rater(serve(*DECISION), "rater 2"), []
+    for _ in range(8):
+        numbers.append(int(second.row["texts"][0].split()[1]))
+        second.label()
+    assert sum(number % 2 for number in numbers) == 4
+
+
 def test_a_correction_wins_over_a_label_from_a_faster_clock(serve, tmp_path):
     Rater(serve(*SCALE)).label(1)
     path, [first] = tmp_path / "labels.jsonl", entries(tmp_path)
@@ -167,7 +194,7 @@ def test_a_decision_looks_after_every_ten_labels_and_compare_agrees(serve, ddbia
     looks, compare = [], ComparedFiles.of
 
     def look(judge, tables, columns, filled_sheets, *others):
-        looks.append(sum(len(filled.cells) for filled in filled_sheets))
+        looks.append(sum(filled.filled("label").sum() for filled in filled_sheets if filled.has("label")))
         return compare(judge, tables, columns, filled_sheets, *others)
 
     monkeypatch.setattr(ComparedFiles, "of", look)
@@ -178,10 +205,10 @@ def test_a_decision_looks_after_every_ten_labels_and_compare_agrees(serve, ddbia
         rater.label()
     count = len(entries(tmp_path)) - 1
     assert rater.screen["progress"]["stage"] == "settled"
-    assert count < 60 and looks == list(range(0, count + 1, 10))
+    assert count < 60 and sorted(set(looks)) == list(range(0, count + 1, 10))
 
-    status, _, errors = ddbias(*shlex.split(client.announcement.splitlines()[-1])[1:])
-    assert status == 1 and "skipped 1 of" in errors
+    status, out, _ = ddbias(*shlex.split(client.announcement.splitlines()[-1])[1:])
+    assert status == 1 and "skipped 1 of" in out
     assert "enough to decide" in serve(*DECISION).announcement
 
 
@@ -192,10 +219,10 @@ def test_a_decision_looks_after_every_ten_labels_and_compare_agrees(serve, ddbia
 def test_labels_between_looks_can_undo_a_decision_and_cannot_make_one(decided_at, count, is_settled):
     def compare(labelled):
         decision = "pass" if len(labelled) in decided_at else "undecided"
-        return SimpleNamespace(decision=decision, differing=0, labelled=0, labels_needed=0)
+        return SimpleNamespace(decision=decision, labels_needed=0)
 
     labelled = [Entry(str(number), "rater 1", datetime.now(UTC), {"label": 3}) for number in range(count)]
-    assert plans.look(compare, labelled).is_settled == is_settled
+    assert plans.look(compare, labelled)[1] == is_settled
 
 
 @pytest.mark.parametrize(

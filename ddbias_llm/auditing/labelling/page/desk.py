@@ -2,21 +2,22 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ddbias_llm.auditing.labelling.given import name_key
-from ddbias_llm.auditing.labelling.label_file import Entry, Label, append_entry
+from ddbias_llm.auditing.labelling.label_file import Entry, Label, append_entry, name_key
 from ddbias_llm.auditing.labelling.page.plans import Plan
 from ddbias_llm.auditing.labelling.page.rows import BlindRows
+from ddbias_llm.auditing.labelling.record import without_record
 from ddbias_llm.core.comparison.boundary import LOOK_EVERY
 
 HOLD_SECONDS = 180  # after a page was last heard from; a browser may let a hidden tab report only once a minute
 RETURN_SECONDS = 10  # after a restart, within which the open pages say which rows they show
+COPIES_OF_A_RECORD = 3  # lines carry it after each start, and the others only its name
 MOMENT = timedelta(microseconds=1)
 
 Stage = Literal["open", "settled", "done"]
@@ -39,16 +40,17 @@ class Progress(NamedTuple):
 class Desk:
     """Each row goes to one rater, except that `overlap` labelled rows go to a second. Calls must come one at a time."""
 
-    def __init__(self, path: Path, rows: BlindRows, plan: Plan, earlier: Sequence[Entry], overlap: int) -> None:
+    def __init__(self, path: Path, rows: BlindRows, plan: Plan, overlap: int) -> None:
         self.rows, self.plan = rows, plan
         self._path, self._overlap = path, overlap
         self._entries: dict[tuple[int, str], Entry] = {}  # by position and rater, in the order of their first answers
         self._raters_of: dict[int, set[str]] = defaultdict(set)
         self._holds: dict[str, Hold] = {}
-        for entry in earlier:
-            if entry.id in rows.position_of:
-                self._record(entry)
-        plan.start(self._labelled)
+        self._lines_by_record: Counter[str] = Counter()
+        for entry in rows.earlier:
+            self._record(entry)
+        self._asked_again = {rows.position_of[entry.id] for entry in self._labelled} & plan.asked_again
+        plan.start(self.entries)
         self._not_heard_from = {key for _, key in self._entries}
         self._started = time.monotonic()
 
@@ -84,12 +86,18 @@ class Desk:
 
     def save(self, rater: str, position: int, labels: Mapping[str, Label], skip: str, note: str, swapped: bool) -> None:
         """Put an answer on the disk. It replaces the rater's earlier one, even if that came from a faster clock."""
-        entry = Entry(self.rows.id_of[position], rater, datetime.now(UTC), labels, skip, note, swapped)
+        row_id, draw = self.rows.id_of[position], self.rows.draw_of(position)
+        entry = Entry(row_id, rater, datetime.now(UTC), labels, skip, note, swapped, draw)
         if earlier := self.entry(rater, position):
-            entry = replace(entry, id=earlier.id, time=max(entry.time, earlier.time + MOMENT))
-        append_entry(self._path, entry)
+            entry = replace(entry, id=earlier.id, draw=earlier.draw, time=max(entry.time, earlier.time + MOMENT))
+        short = without_record(entry.draw)
+        record = entry.draw.removeprefix(short)
+        has_copies = self._lines_by_record[record] >= COPIES_OF_A_RECORD
+        append_entry(self._path, replace(entry, draw=short) if has_copies else entry)
+        self._lines_by_record[record] += 1
+        self._asked_again.discard(position)
         self._record(entry)
-        self.plan.update(self._labelled)
+        self.plan.update(self.entries)
 
     def progress(self) -> Progress:
         outlook = self.plan.outlook
@@ -113,12 +121,16 @@ class Desk:
             for position in self._labelled_by_one():
                 if position not in held and key not in self._raters_of[position]:
                     return position
-        free = (row for row in self.plan.outlook.rows if row not in self._raters_of and row not in held)
+        free = (row for row in self.plan.outlook.rows if self._is_open(row, key) and row not in held)
 
         # Just after a restart, the first free rows may still be on other raters' screens.
         has_just_started = time.monotonic() - self._started < RETURN_SECONDS
         first_free = list(islice(free, 1 + has_just_started * len(self._not_heard_from)))
         return first_free[-1] if first_free else None
+
+    def _is_open(self, position: int, key: str) -> bool:
+        raters = self._raters_of.get(position, ())
+        return not raters or (position in self._asked_again and key not in raters)
 
     def _record(self, entry: Entry) -> None:
         position, key = self.rows.position_of[entry.id], name_key(entry.rater)

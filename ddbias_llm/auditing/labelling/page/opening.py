@@ -5,21 +5,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.columns import SheetColumns
 from ddbias_llm.auditing.comparison import Comparison
-from ddbias_llm.auditing.labelling.draw import DrawColumns
+from ddbias_llm.auditing.labelling.blind_sheet import LABEL
+from ddbias_llm.auditing.labelling.draw import Draw
+from ddbias_llm.auditing.labelling.join import check_task
 from ddbias_llm.auditing.labelling.label_file import Entry, is_label_file, read_entries
 from ddbias_llm.auditing.labelling.label_table import RATER, label_table
 from ddbias_llm.auditing.labelling.page.desk import Desk
 from ddbias_llm.auditing.labelling.page.plans import Plan, UntilSettled
 from ddbias_llm.auditing.labelling.page.rows import BlindRows
+from ddbias_llm.auditing.labelling.record import read_records
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.weekly.running import ComparedFiles
-from ddbias_llm.core.learner import Indices
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.errors import InputError
 from ddbias_llm.io.tables import Table
 from ddbias_llm.io.tables.header import header_key
 
@@ -39,44 +40,34 @@ class Contest:
     candidate: str
     margin: float | None
 
-    def compare(self, path: Path, of_other_sheets: Sequence[Entry], of_this_sheet: Sequence[Entry]) -> Comparison:
-        entries = sorted([*of_other_sheets, *of_this_sheet], key=lambda entry: entry.time)
-        filled_sheets = [*self.rounds, label_table(path, entries)] if entries else self.rounds
+    def compare_files(self, path: Path, entries: Sequence[Entry]) -> ComparedFiles:
+        filled_sheets = [*self.rounds, label_table(path, entries)]
         question = self.baseline, self.candidate, self.margin
-        return ComparedFiles.of(
-            self.judge, [self.table], self.columns, filled_sheets, self.settings, *question
-        ).comparison
+        return ComparedFiles.of(self.judge, [self.table], self.columns, filled_sheets, self.settings, *question)
+
+    def compare(self, path: Path, of_other_sheets: Sequence[Entry], of_this_sheet: Sequence[Entry]) -> Comparison:
+        return self.compare_files(path, [*of_other_sheets, *of_this_sheet]).comparison
 
 
-def desk_for_a_draw(table: Table, columns: DrawColumns, drawn: Indices, path: Path, overlap: int) -> Desk:
-    """Hand out the `drawn` rows, apart from those that the file at `path` has already."""
-    earlier = _earlier_entries(path, list(columns.asked))
-    rows = _blind_rows(table, columns, drawn, earlier)
-    if lost := [entry for entry in earlier if entry.labels and entry.id not in rows.position_of]:
-        warn(
-            f"{len(lost):,} labels of {path}, such as that in line {lost[0].line}, are of no row of {table.path}. They "
-            "stay, and `ddbias audit` will refuse them; for a new sheet, choose another --output."
-        )
-    return Desk(path, rows, Plan(drawn.tolist()), earlier, overlap)
+def desk_for_a_draw(draw: Draw, sides: int, reader: ReplyReader, path: Path, overlap: int) -> Desk:
+    """Hand out the rows of a draw, apart from those that the file at `path` has already."""
+    earlier = _earlier_entries(path, draw.record.task.criteria, reader)
+    return Desk(path, BlindRows(draw, sides, earlier), Plan(draw.rows.tolist()), overlap)
 
 
-def desk_for_a_decision(columns: DrawColumns, contest: Contest, path: Path, overlap: int) -> Desk:
+def desk_for_a_decision(contest: Contest, path: Path, overlap: int) -> Desk:
     """Hand out the rows that bear on a comparison."""
-    size = len(contest.table.cells)
-    earlier = _earlier_entries(path, list(columns.asked))
-    rows = _blind_rows(contest.table, columns, np.arange(size), earlier)
-    of_other_sheets = [entry for entry in earlier if entry.labels and entry.id not in rows.position_of]
-    compare = partial(contest.compare, path, of_other_sheets)
-    return Desk(path, rows, UntilSettled(compare, needs_own_process=size > MAX_ROWS_IN_A_THREAD), earlier, overlap)
+    earlier = _earlier_entries(path, [LABEL], contest.judge.label_reader)
+    draw = contest.compare_files(path, earlier).draw(k=None)
+    rows = BlindRows(draw, contest.columns.sides, earlier)
+    with_rows = {entry.line for entry in rows.earlier}
+    compare = partial(contest.compare, path, [entry for entry in earlier if entry.line not in with_rows])
+    needs_own_process = len(contest.table.cells) > MAX_ROWS_IN_A_THREAD
+    return Desk(path, rows, UntilSettled(draw.rows.tolist(), compare, needs_own_process), overlap)
 
 
-def _blind_rows(table: Table, columns: DrawColumns, positions: Indices, earlier: Sequence[Entry]) -> BlindRows:
-    earlier_ids = (entry.id for entry in earlier)
-    return BlindRows(table, positions, columns.context, columns.texts, columns.systems, earlier_ids)
-
-
-def _earlier_entries(path: Path, criteria: Sequence[str]) -> list[Entry]:
-    """Read the file, if there is one. Lines are added only to the page's own, and only about the same criteria."""
+def _earlier_entries(path: Path, criteria: Sequence[str], reader: ReplyReader) -> list[Entry]:
+    """Read the file, if there is one. Lines are added only to the page's own, and only for the same task."""
     if RATER in map(header_key, criteria):
         raise InputError(f"On the page, a criterion cannot be called {RATER!r}.")
     if not (path.exists() and path.stat().st_size):
@@ -90,4 +81,6 @@ def _earlier_entries(path: Path, criteria: Sequence[str]) -> list[Entry]:
                 f"{path} has labels for {list(entry.labels)}, and this command asks for {list(criteria)}. "
                 "Name the same criteria, or choose another --output."
             )
+    for record in read_records(entry.draw for entry in entries).values():
+        check_task(path, record, reader)
     return entries

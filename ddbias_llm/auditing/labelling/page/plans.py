@@ -11,8 +11,6 @@ from ddbias_llm.auditing.labelling.page.own_process import InOwnProcess
 from ddbias_llm.core.comparison.boundary import LOOK_EVERY
 from ddbias_llm.errors import first_line, warn
 
-BATCHES_IN_ORDER = 3  # of `LOOK_EVERY` rows each, which is more than raters take before the next look has ended
-
 Compare = Callable[[Sequence[Entry]], Comparison]
 
 
@@ -30,12 +28,13 @@ class Plan:
 
     def __init__(self, rows: Sequence[int]) -> None:
         self.outlook = Outlook(rows)
+        self.asked_again: set[int] = set()  # rows that a further rater is to label, should they have a label already
 
-    def start(self, labelled: Sequence[Entry]) -> None:
-        """Take in the labels that the file has already, the oldest first."""
+    def start(self, entries: Sequence[Entry]) -> None:
+        """Take in the answers that the file has already, the oldest first."""
 
-    def update(self, labelled: Sequence[Entry]) -> None:
-        """Take in all the labels after one more answer. A rater is waiting, so this must return at once."""
+    def update(self, entries: Sequence[Entry]) -> None:
+        """Take in all the answers after one more. A rater is waiting, so this must return at once."""
 
     def finish(self) -> None:
         """Wait for any work in the background."""
@@ -47,22 +46,23 @@ class UntilSettled(Plan):
     Its error rates allow for a look after every `LOOK_EVERY` labelled rows, so only such a look can end the work.
     """
 
-    def __init__(self, compare: Compare, needs_own_process: bool) -> None:
-        super().__init__([])
-        self._look: Callable[[Sequence[Entry]], Outlook] = partial(look, compare)
+    def __init__(self, rows: Sequence[int], compare: Compare, needs_own_process: bool) -> None:
+        super().__init__(rows)
+        self.asked_again = set(rows)
+        self._look: Callable[[Sequence[Entry]], tuple[int, bool]] = partial(look, compare)
         self._needs_own_process = needs_own_process
         self._worker = ThreadPoolExecutor(1)
         self._latest: Sequence[Entry] = []
         self._seen: Sequence[Entry] = []
 
-    def start(self, labelled: Sequence[Entry]) -> None:
-        self._seen = labelled
-        self.outlook = self._look(labelled)
+    def start(self, entries: Sequence[Entry]) -> None:
+        self._seen = entries
+        self.outlook = Outlook(self.outlook.rows, *self._look(entries))
         if self._needs_own_process:
             self._look = InOwnProcess(self._look)
 
-    def update(self, labelled: Sequence[Entry]) -> None:
-        self._latest = labelled
+    def update(self, entries: Sequence[Entry]) -> None:
+        self._latest = entries
         self._worker.submit(self._look_if_due)
 
     def finish(self) -> None:
@@ -70,42 +70,34 @@ class UntilSettled(Plan):
 
     def _look_if_due(self) -> None:
         """A failure is reported here, since it would vanish in the worker and nobody would be told to stop."""
-        labelled = self._latest
-        has_new_batch = _rows_in_whole_batches(labelled) != _rows_in_whole_batches(self._seen)
-        may_be_unsettled = self.outlook.is_settled and labelled is not self._seen
+        entries = self._latest
+        has_new_batch = _rows_in_whole_batches(entries) != _rows_in_whole_batches(self._seen)
+        may_be_unsettled = self.outlook.is_settled and entries is not self._seen
         if not (has_new_batch or may_be_unsettled):
             return
-        self._seen = labelled
+        self._seen = entries
         try:
-            self.outlook = self._look(labelled)
+            self.outlook = Outlook(self.outlook.rows, *self._look(entries))
         except Exception as error:
             warn(f"The comparison failed, so the page goes on with the rows that it has: {first_line(error)}")
 
 
-def look(compare: Compare, labelled: Sequence[Entry]) -> Outlook:
-    """Compare the systems by the labels of whole batches."""
-    count = _rows_in_whole_batches(labelled)
-    counted_ids = set(_row_ids(labelled)[:count])
-    counted = [entry for entry in labelled if entry.id in counted_ids]
-    comparison = compare(counted)
+def look(compare: Compare, entries: Sequence[Entry]) -> tuple[int, bool]:
+    """Compare by the labels of whole batches. Returns about how many rows a decision takes, and whether it is there."""
+    count = _rows_in_whole_batches(entries)
+    uncounted = set(_labelled_rows(entries)[count:])
+    comparison = compare([entry for entry in entries if (entry.id, entry.draw) not in uncounted])
     is_settled = comparison.decision != "undecided"
-    if is_settled and len(counted) < len(labelled):
+    if is_settled and uncounted:
         # `ddbias compare` will also read the labels that have come since, and those can undo a close decision.
-        is_settled = compare(labelled).decision == comparison.decision
-    return Outlook(_rows_to_label(comparison), count + comparison.labels_needed, is_settled)
+        is_settled = compare(entries).decision == comparison.decision
+    return count + comparison.labels_needed, is_settled
 
 
-def _row_ids(labelled: Sequence[Entry]) -> list[str]:
-    return list(dict.fromkeys(entry.id for entry in labelled))
+def _labelled_rows(entries: Sequence[Entry]) -> list[tuple[str, str]]:
+    """List the labelled rows. One that a later draw asked for again counts again."""
+    return list(dict.fromkeys((entry.id, entry.draw) for entry in entries if entry.labels))
 
 
-def _rows_in_whole_batches(labelled: Sequence[Entry]) -> int:
-    return len(_row_ids(labelled)) // LOOK_EVERY * LOOK_EVERY
-
-
-def _rows_to_label(comparison: Comparison) -> list[int]:
-    """Put the most useful rows first, batch by batch, since `to_label` shuffles what it gives."""
-    left = comparison.differing - comparison.labelled
-    sizes = [size for size in range(LOOK_EVERY, (BATCHES_IN_ORDER + 1) * LOOK_EVERY, LOOK_EVERY) if size < left]
-    draws = (comparison.to_label(size).tolist() for size in [*sizes, left] if size)
-    return list(dict.fromkeys(position for draw in draws for position in draw))
+def _rows_in_whole_batches(entries: Sequence[Entry]) -> int:
+    return len(_labelled_rows(entries)) // LOOK_EVERY * LOOK_EVERY
