@@ -312,23 +312,35 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         predictions = self._details(parts)["prediction"].dropna().to_numpy()
         if len(predictions) < 2:
             raise InputError("The mean of a population needs at least two texts from it.")
-        if fit.clean.one_sided[0]:
-            warn("The clean labels come from one part of the scale; unless the texts do too, this estimate is wrong.")
-        return fit.mean(predictions, level, np.any([examples.common_in(rows) for _, rows, _ in parts], axis=0))
+        estimate = fit.mean(predictions, level, np.any([examples.common_in(rows) for _, rows, _ in parts], axis=0))
+        if not fit.clean.one_sided[0]:
+            return estimate
+        # Labels that were picked from one end do not show how far toward the other the mean lies.
+        low, high = fit.clean.bounds
+        is_from_top = fit.clean.labels.min() > np.mean(fit.clean.label_range)
+        return estimate._replace(lower=low) if is_from_top else estimate._replace(upper=high)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the fit to a folder. It names the model, and has the clean texts only if its prompts show them."""
         steps, examples, fit = self._fitted("save")
         directions = [one.direction for one in steps.featurizers if isinstance(one, ConfoundedDirection)]
-        examples = examples if steps.shows_examples else examples.without_texts()
-        parts = examples, fit.clean.first, fit.clean.narrow, next(iter(directions), None), fit.corrector.state()
         rounding, precision = self._as_saved or (steps.rounding, steps.model.precision)
-        rounding = rounding if steps.probe else max(rounding, steps.rounding)
         probe = steps.probe or steps.take_probe()
-        readings = None if probe is None or probe.values is None else (probe.vectors, probe.values)
-        guessed_scale = self.scale_ if steps.prompt.open_ended else None
-        about = steps.parameters, steps.method, steps.schema, rounding
-        saved.write(Path(folder).expanduser(), saved.SavedFit(*about, *parts, precision, readings, guessed_scale))
+        kept = saved.SavedFit(
+            parameters=steps.parameters,
+            method=steps.method,
+            schema=steps.schema,
+            rounding=rounding if steps.probe else max(rounding, steps.rounding),
+            examples=examples if steps.shows_examples else examples.without_texts(),
+            first=fit.clean.first,
+            narrow=fit.clean.narrow,
+            direction=next(iter(directions), None),
+            corrector=fit.corrector.state(),
+            precision=precision,
+            probe=None if probe is None or probe.values is None else (probe.vectors, probe.values),
+            guessed_scale=self.scale_ if steps.prompt.open_ended else None,
+        )
+        saved.write(Path(folder).expanduser(), kept)
         if steps.shows_examples:
             warn(f"{folder} holds the clean texts, since this fit's prompts show them. Share it as you would those.")
         elif probe is None:
@@ -434,7 +446,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         schema = Schema.of(examples.rows)
         self._check(schema)
         settings = self._settings()
-        prompt = self._method.prompt(settings, examples, self._once())
+        prompt = self._method.prompt(settings, examples, bool(self.swap), self._once())
         check_within(examples.labels, examples.rows.names, *prompt.label_range)
         # A scale that was guessed from the labels sets no bounds to the scores.
         seen = np.array([] if settings.states_range else _ANY)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline
+from ddbias_llm.steps.methods import Method, recorded_method
 from tests import tiny
 from tests.allowed_warnings import allowing
 
@@ -57,6 +58,11 @@ def test_a_model_may_write_numbers_that_no_label_has(make_pipe):
     assert make_pipe(scale=None, second_pass="solve").fit(TEXTS, [3, 4, 5, 4] * 4).scale_ == (1, 5)
 
 
+def test_a_pairs_scale_keeps_the_labels_middle(make_pipe):
+    pipe = make_pipe(scale=None, template="{a} or {b}: ", swap=("a", "b"), second_pass="solve")
+    assert pipe.fit(list(zip(TEXTS, TEXTS[::-1], strict=True))[:8], [1, 2, 3, 2] * 2).scale_ == (1, 3)
+
+
 def test_an_interval_that_too_few_labels_cannot_bound_is_written_to_any_file(ddbias, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame({"text": TEXTS[:4], "judge": [2, 3, 4, 4], "label": [2, 3, 4, 5]}).to_csv("rows.csv", index=False)
@@ -67,8 +73,6 @@ def test_an_interval_that_too_few_labels_cannot_bound_is_written_to_any_file(ddb
 
 
 def test_a_run_that_an_earlier_release_began_keeps_its_bounds():
-    from ddbias_llm.steps.methods import Method, recorded_method
-
     record = Method().record()
     del record["open_ends"]
     pipe = DDbiasPipeline(None)

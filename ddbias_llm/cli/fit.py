@@ -22,4 +22,7 @@ def fit(
         raise InputError("Give the labels that you trust with --clean.")
     check_destination(save)
     source.using(None).pipeline()[0].save(save)
-    print(f"Saved in {save}.", file=sys.stderr)
+    print(
+        f"Saved in {save}, with the labels, and features from which short texts can be pieced together.",
+        file=sys.stderr,
+    )

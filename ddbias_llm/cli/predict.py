@@ -43,7 +43,7 @@ def predict(
             extra = [POSITION_BIAS] * files.swapped + ["far"] * flag_far
             queries = Queries(file, files.fitted_columns(), output, extra=extra, explain=explain)
             method, precision = how_it_began(output, processes)
-            model_names = [source.loading.model, source.loading.revision, fitted and str(fitted)]
+            model_names = [source.loading.model, source.loading.revision, str(fitted)]
             with keeping_replies(resumable(output), model_names), keeping_precision(precision):
                 pipe, _ = files.pipeline(method=method)
                 predict_file(pipe, queries, level, output, processes, not raw_csv)

@@ -80,7 +80,7 @@ def refits(fit: Fit, groups: int) -> Iterator[Trial]:
 
 
 def _seen(first: Output, examples: Examples) -> Seen:
-    return Seen(first.values[0], first.vectors[0], examples.traced().lengths)
+    return Seen(first.values[0], first.vectors[0], examples.traced().lengths.astype(float))
 
 
 def _clean_labels(fit: Fit) -> Array:

@@ -63,13 +63,13 @@ class Method:
         """Return what is saved of it, which `recorded_method` reads."""
         return {"number": self.number, **asdict(self)}
 
-    def prompt(self, settings: PromptSettings, examples: Examples, warned: set[str]) -> ResolvedPrompt:
+    def prompt(self, settings: PromptSettings, examples: Examples, swapped: bool, warned: set[str]) -> ResolvedPrompt:
         """Settle the wording and the scale. Where none is stated, the scale is guessed from the examples."""
         labels, scores = examples.labels, examples.rows.scores
         if not self.open_ends:
             return ResolvedPrompt(*settings.resolve(labels, warned))
-        if scores is None:
-            return settings.resolve(_with_usual_ends(labels), warned)
+        if scores is None:  # A pair is mirrored about the middle of its scale, which other ends would move.
+            return settings.resolve(labels if swapped else _with_usual_ends(labels), warned)
         prompt, given = settings.resolve(labels, warned), numbers_in(scores.iloc[:, 0])
         # Labels of 0 and 1 are no verdicts if the judge's scores go further.
         goes_further = np.any((given < prompt.scale.low) | (given > prompt.scale.high))
