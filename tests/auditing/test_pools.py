@@ -194,3 +194,14 @@ def test_in_any_history_a_label_counts_once_for_its_own_answer_whatever_the_orde
 
     shuffled = history.compare([history.files[number] for number in history.rng.permutation(len(history.files))])
     assert shuffled.comparison.to_dict() == compared.comparison.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "pool_sizes"), [("filled.xlsx", 8, [12, 12, 24]), ("labels.jsonl", 6, [28, 28, 40])]
+)
+def test_stored_records_give_their_pools(name, labels, pool_sizes):
+    folder = Path(__file__).parents[1] / "fixtures" / "draws-1"
+    sheet = read(folder / "sheet.csv", folder / name)
+    is_labelled = ~np.isnan(sheet.labels)
+    assert sheet.labels[is_labelled].tolist() == sheet.table.column("text").str[-1].astype(int)[is_labelled].tolist()
+    assert is_labelled.sum() == labels and [len(pool.members) for pool in sheet.ratings.pools] == pool_sizes
