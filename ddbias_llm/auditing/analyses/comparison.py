@@ -41,9 +41,8 @@ class Evidence:
     @classmethod
     def of(cls, rows: ScoredRows) -> Self:
         sheet = rows.sheet
-        return cls(
-            judged_rows(rows), sheet.systems, rows.system_names, rows.layout, rows.label_range, sheet.label_pools
-        )
+        described = rows.system_names, rows.layout, rows.label_range
+        return cls(judged_rows(rows), sheet.systems, *described, sheet.label_pools, sheet.has_questions)
 
     @property
     def unit(self) -> float:
