@@ -38,14 +38,14 @@ class _Command(TyperCommand):
     """A command that refuses a second value for a flag that takes one. Typer would keep the last, and say nothing."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        single = [option for option in self.params if option.param_type_name == "option" and not option.multiple]
-        collecting = copy.copy(self)
-        collecting.params = [copy.copy(option) for option in self.params]
-        for option in collecting.params:
-            option.multiple = option.param_type_name == "option"
+        collecting: Any = copy.copy(self)
+        collecting.params = [copy.copy(option) for option in collecting.params]
+        single = [option for option in collecting.params if option.param_type_name == "option" and not option.multiple]
+        for option in single:
+            option.multiple = True
         given, _, _ = collecting.make_parser(ctx).parse_args(list(args))
         for option in single:
-            values = given.get(option.name or "")
+            values = given.get(option.name)
             if isinstance(values, list) and len(set(values)) > 1:
                 ctx.fail(f"{option.opts[0]} takes one value, but was given {len(values)} times; keep one of them.")
         return super().parse_args(ctx, args)
@@ -53,7 +53,8 @@ class _Command(TyperCommand):
 
 class _App(typer.Typer):
     def command(self, *arguments: Any, **options: Any) -> Any:
-        return super().command(*arguments, **{"cls": _Command} | options)
+        options.setdefault("cls", _Command)
+        return super().command(*arguments, **options)
 
 
 def new_app(**options: Any) -> typer.Typer:
