@@ -64,6 +64,10 @@ def test_labels_of_failures_alone_give_no_figure_for_the_judge(failures_only, tm
     assert "nan" not in (tmp_path / "report.html").read_text("utf-8").split() + str(failures_only).split()
 
 
+def test_picked_labels_give_no_verdict_on_correcting(half_failures):
+    assert half_failures.verdict == "cannot tell" and "no random draw" in half_failures.summary[-1]
+
+
 def test_further_labels_can_narrow_what_picked_ones_leave_open(failures_only):
     assert 10 < failures_only.labels_needed(0.4) < 150
 

@@ -17,6 +17,10 @@ class Correction(Result):
 
 def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
     evaluation = rows.evaluate_correction(level=settings.level)
+    if not rows.has_typical_labels:
+        unknown = Finding.of("correction unknown")
+        attributes = {"verdict": "cannot tell", "sentence": unknown}
+        return Correction(attributes=attributes, headline=unknown, baselines=evaluation.baseline_table())
     measure = "brier" if "brier" in evaluation.errors else "error"
     errors = evaluation.errors[measure]
     baselines = errors.drop([FIRST_PASS, OURS])
