@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.core.arena.bradley_terry import ELO_PER_LOGIT, fit_ratings
 from ddbias_llm.core.arena.matches import Arena
 from ddbias_llm.core.arena.ratings import correct_ratings
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Flags
 from ddbias_llm.io.tables.markdown import as_markdown
 
 TAILS = (0.05, 0.95)
@@ -31,6 +31,7 @@ SIDES = ("system_a", "system_b")
 DIVERGED = 4  # A rating of so many logits is taken for a fit that ran off.
 NOISE = 1.7  # A normal distribution with this deviation is close to the logistic one.
 TIE_MARGIN = 0.4
+POINT = 1 / ELO_PER_LOGIT  # of the Elo scale, in logits
 SPREAD = 0.6  # of the simulated ratings, in logits
 
 Source = Callable[[np.random.Generator], pd.DataFrame]  # a sheet in which every row has its label
@@ -45,7 +46,8 @@ class Simulation:
     slope: float = 1  # of the judge's ratings on the true ones
     length_bias: float = 0
     position_bias: float = 0
-    gaming: float = 0  # by which the judge overrates one system
+    gaming: float = 0  # by which the judge overrates the first few systems
+    gamers: int = 1  # how many those are
     systems: int = 10
     rows: int = 3000
 
@@ -54,7 +56,7 @@ class Simulation:
         second = (first + rng.integers(1, self.systems, self.rows)) % self.systems
         ratings, verbosity = rng.normal(0, SPREAD, (2, self.systems))
         judged = self.slope * ratings + rng.normal(0, self.bias, self.systems)
-        judged[0] += self.gaming
+        judged[: self.gamers] += self.gaming
         lengths = rng.normal(verbosity[second] - verbosity[first], 1)
 
         luck, other_luck = rng.normal(0, NOISE, (2, self.rows))
@@ -86,42 +88,76 @@ def real(path: Path, judge: str = "judge") -> Source:
     return lambda rng: sheet.assign(judge=table[judge])
 
 
-def cases(data: Path) -> dict[str, tuple[Source, tuple[int, ...]]]:
-    """Return each case's source, and the numbers of labels to try."""
+def favouring(source: Source, logits: float) -> Source:
+    """Make a judge favour a random system, which gets the first code, by turning some of its votes into wins for it."""
+
+    def draw(rng: np.random.Generator) -> pd.DataFrame:
+        table = source(rng)
+        count = table[list(SIDES)].to_numpy().max() + 1
+        systems = rng.permutation(count)[table[list(SIDES)].to_numpy()]
+        votes, is_second = table["judge"].to_numpy(), systems[:, 1] == 0
+        ratings = fit_ratings(systems, votes, np.zeros(count, int)).values
+        leads = ratings[0] - ratings[systems.max(1)]  # over its opponent, in the rows that it is in
+        turned_shares = 1 - expit(-leads - logits) / expit(-leads)
+        is_turned = (systems.min(1) == 0) & (rng.random(len(table)) < turned_shares)
+        return table.assign(system_a=systems[:, 0], system_b=systems[:, 1], judge=np.where(is_turned, is_second, votes))
+
+    return draw
+
+
+class Case(NamedTuple):
+    source: Source
+    label_counts: tuple[int, ...]
+    has_favourite: bool = False  # whether the judge favours the first system
+
+
+def cases(data: Path) -> dict[str, Case]:
     arena, pandalm = data / "arena.parquet", data / "pandalm.parquet"
     return {
-        "arena, GPT-4": (real(arena), (100, 300, 1000)),
-        "arena, Claude 3 Opus": (real(arena, "judge_claude_3_opus"), (100, 1000)),
-        "arena, GPT-3.5": (real(arena, "judge_gpt_3_5"), (100, 1000)),
-        "pandalm, GPT-3.5": (real(pandalm), (30, 100)),
-        "pandalm, PandaLM-7B": (real(pandalm, "judge_pandalm_7b"), (100,)),
-        "nothing to correct, close votes": (Simulation(0.97), (100,)),
-        "nothing to correct, noisy votes": (Simulation(0.5), (100,)),
-        "biased by system": (Simulation(0.8, bias=0.4), (100, 500)),
-        "biased by length and position": (Simulation(0.8, length_bias=0.8, position_bias=0.5), (100,)),
-        "gamed by one system": (Simulation(0.95, gaming=1.5), (100, 500)),
-        "nearly useless": (Simulation(0.2, bias=0.5, slope=0.3), (100, 500)),
+        "arena, GPT-4": Case(real(arena), (100, 300, 1000)),
+        "arena, Claude 3 Opus": Case(real(arena, "judge_claude_3_opus"), (100, 1000)),
+        "arena, GPT-3.5": Case(real(arena, "judge_gpt_3_5"), (100, 1000)),
+        "pandalm, GPT-3.5": Case(real(pandalm), (30, 100)),
+        "pandalm, PandaLM-7B": Case(real(pandalm, "judge_pandalm_7b"), (100,)),
+        "nothing to correct, close votes": Case(Simulation(0.97), (100,)),
+        "nothing to correct, noisy votes": Case(Simulation(0.5), (100,)),
+        "biased by system": Case(Simulation(0.8, bias=0.4), (100, 500)),
+        "biased by length and position": Case(Simulation(0.8, length_bias=0.8, position_bias=0.5), (100,)),
+        "gamed by one system": Case(Simulation(0.95, gaming=1.5), (100, 500), has_favourite=True),
+        "favours one system by 150": Case(Simulation(0.8, gaming=150 * POINT), (100,), has_favourite=True),
+        "favours one system by 300": Case(Simulation(0.8, gaming=300 * POINT), (100, 300), has_favourite=True),
+        "favours one system by 600": Case(Simulation(0.8, gaming=600 * POINT), (100,), has_favourite=True),
+        "favours two systems by 300": Case(Simulation(0.8, gaming=300 * POINT, gamers=2), (100,), has_favourite=True),
+        "arena, GPT-4 favours one by 300": Case(favouring(real(arena), 300 * POINT), (100, 500), has_favourite=True),
+        "nearly useless": Case(Simulation(0.2, bias=0.5, slope=0.3), (100, 500)),
     }
 
 
-def compare(source: Source, labels: int, draws: int) -> dict[str, str]:
-    """Return each method's root mean squared error in Elo points, and how often our intervals cover."""
-    errors, covered = [], []
-    for draw in range(draws):
-        rng = np.random.default_rng([labels, draw])
-        table = source(rng)
-        arena = _with_labels(table, labels, rng)
-        truth = _plain(arena, table["label"].to_numpy())
-        of_sheet = correct_ratings(arena, other_questions=False, seed=draw)
-        resample = _with_labels(_resampled(table, rng), labels, rng)
-        of_questions = correct_ratings(resample, other_questions=True, seed=draw)
+def try_once(source: Source, labels: int, draw: int) -> tuple[pd.DataFrame, list[Flags]]:
+    """Return each method's errors, and which of our intervals cover, for the sheet and for other questions."""
+    rng = np.random.default_rng([labels, draw])
+    table = source(rng)
+    arena = _with_labels(table, labels, rng)
+    truth = _plain(arena, table["label"].to_numpy())
+    of_sheet = correct_ratings(arena, other_questions=False, seed=draw)
+    resample = _with_labels(_resampled(table, rng), labels, rng)
+    of_questions = correct_ratings(resample, other_questions=True, seed=draw)
 
-        estimates = {name: rival(arena) for name, rival in RIVALS.items()} | {"DDbias": of_sheet.fit.values}
-        errors.append(pd.DataFrame(estimates).sub(truth, axis=0))
-        covered.append([_coverage(ratings.draws, truth) for ratings in (of_sheet, of_questions)])
+    estimates = {name: rival(arena) for name, rival in RIVALS.items()} | {"DDbias": of_sheet.fit.values}
+    covered = [_is_covered(ratings.draws, truth) for ratings in (of_sheet, of_questions)]
+    return pd.DataFrame(estimates).sub(truth, axis=0), covered
+
+
+def summarise(tries: list[tuple[pd.DataFrame, list[Flags]]], has_favourite: bool) -> dict[str, str]:
+    """Return each method's root mean squared error in Elo points, and how often our intervals cover."""
+    errors, covered = zip(*tries, strict=True)
     error = ELO_PER_LOGIT * np.sqrt((pd.concat(errors) ** 2).mean())
-    coverage = pd.Series(np.mean(covered, axis=0), ["covers the sheet", "covers other questions"])
-    return error.map("{:.1f}".format).to_dict() | coverage.map("{:.0%}".format).to_dict()
+    coverage = np.mean(covered, axis=0)  # [the sheet or other questions, systems]
+    return error.map("{:.1f}".format).to_dict() | {
+        "covers the sheet": f"{coverage[0].mean():.0%}",
+        "covers other questions": f"{coverage[1].mean():.0%}",
+        "covers the favourite": f"{coverage[0, 0]:.0%}, {coverage[1, 0]:.0%}" if has_favourite else "",
+    }
 
 
 def _with_labels(table: pd.DataFrame, labels: int, rng: np.random.Generator) -> Arena:
@@ -144,9 +180,9 @@ def _resampled(table: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
     return drawn.merge(table.rename(columns={"group": "source"}))
 
 
-def _coverage(draws: Array, truth: Array) -> float:
+def _is_covered(draws: Array, truth: Array) -> Flags:
     lower, upper = np.quantile(draws, TAILS, axis=0)
-    return float(np.mean((lower <= truth) & (truth <= upper)))
+    return (lower <= truth) & (truth <= upper)
 
 
 def _plain(arena: Arena, outcomes: Array) -> Array:
@@ -219,9 +255,11 @@ def main(
         print(time_a_million(), "\n", flush=True)
     if draws:
         rows = {
-            (name, labels): compare(source, labels, draws)
-            for name, (source, counts) in cases(data).items()
-            for labels in counts
+            (name, labels): summarise(
+                [try_once(case.source, labels, draw) for draw in range(draws)], case.has_favourite
+            )
+            for name, case in cases(data).items()
+            for labels in case.label_counts
         }
         print(as_markdown(pd.DataFrame(rows).T.rename_axis(["case", "labels"])))
 

@@ -1,20 +1,25 @@
 """Bradley-Terry ratings that are corrected by labels, on arrays."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, factorial, softmax
+from scipy.stats import multivariate_normal
 from sklearn.linear_model import LogisticRegression
 
 from ddbias_llm.core.arena.bradley_terry import ELO_PER_LOGIT, PRIOR_DEVIATION, fit_ratings, win_rates
 from ddbias_llm.core.arena.matches import Arena
+from ddbias_llm.core.arena.posterior import Beliefs, Posterior, Prior
 from ddbias_llm.core.arena.ratings import correct_ratings
 
 TRUTH = np.linspace(-0.8, 0.8, 6)
 
 
-def simulate(seed, labels, rows=1500, ratings=TRUTH, agreement=0.6, bias=0.0, length_bias=0.0, position_bias=0.0):
+def simulate(
+    seed, labels, rows=1500, ratings=TRUTH, agreement=0.6, bias=0.0, length_bias=0.0, position_bias=0.0, favours=0
+):
     """Returns an arena and all its true labels. The worse a system is, the longer are its answers."""
     rng = np.random.default_rng(seed)
     count = len(ratings)
@@ -22,7 +27,7 @@ def simulate(seed, labels, rows=1500, ratings=TRUTH, agreement=0.6, bias=0.0, le
     second = (first + rng.integers(1, count, rows)) % count
     gaps = ratings[second] - ratings[first]
     lengths = rng.normal(-gaps, 1)
-    shifts = rng.normal(0, bias, count)
+    shifts = rng.normal(0, bias, count) + favours
     judged_gaps = gaps + shifts[second] - shifts[first] + length_bias * lengths + position_bias
 
     luck = rng.random(rows)
@@ -81,6 +86,54 @@ def test_intervals_cover_with_a_biased_judge(other_questions):
         lower, upper = np.quantile(corrected(arena, other_questions).draws, [0.05, 0.95], axis=0)
         covered.append((lower <= target) & (target <= upper))
     assert 0.86 <= np.mean(covered) <= 0.98
+
+
+def test_a_favoured_system_is_covered_and_the_others_are_not_widened_for_it():
+    covered, widths = [], []
+    for seed in range(40):
+        ratings = np.random.default_rng(seed).normal(0, 80 / ELO_PER_LOGIT, 10)
+        arena, truth = simulate(seed, labels=100, ratings=ratings, favours=np.eye(10)[0] * 300 / ELO_PER_LOGIT)
+        lower, upper = np.quantile(corrected(arena).draws - plain(arena, truth), [0.05, 0.95], axis=0)
+        covered.append((lower <= 0) & (upper >= 0))
+        widths.append(upper - lower)
+    assert np.mean(covered, axis=0)[0] >= 0.8
+    assert 0.87 <= np.mean(covered) <= 0.96
+    assert np.mean(widths, axis=0)[1:].max() < 0.7 * np.mean(widths, axis=0)[0]
+
+
+def test_a_system_that_is_truly_far_ahead_keeps_its_lead():
+    errors = []
+    for seed in range(10):
+        arena, truth = simulate(seed, labels=60, ratings=np.r_[400 / ELO_PER_LOGIT, TRUTH / 2])
+        errors.append(corrected(arena).fit.values[0] - plain(arena, truth)[0])
+    assert abs(ELO_PER_LOGIT * np.mean(errors)) < 30
+
+
+def test_the_posterior_is_that_of_a_regression_under_each_prior_and_set_of_outliers():
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(12, 5))  # The first four columns are systems.
+    outcomes = design @ [1.5, -1, 0, 0, 0.3] + rng.normal(size=12)
+    prior = Prior(rng.uniform(0.02, 0.4, (2, 5)), outlier_means=rng.normal(size=4), outlier_variances=np.full(4, 1.5))
+    beliefs = Beliefs(np.array([0.7, 0.3]), outlier_odds=np.full(4, 0.1))
+
+    log_weights, means, squares = [], [], []
+    sets = [members for size in range(4) for members in combinations(range(4), size)]
+    for variances, chance in zip(prior.variances, beliefs.grid_chances, strict=True):
+        for members in sets:
+            is_outlier = np.isin(np.arange(5), members)
+            centre, spread = is_outlier * np.r_[prior.outlier_means, 0], np.diag(variances + 1.5 * is_outlier)
+            marginal = multivariate_normal(design @ centre, design @ spread @ design.T + np.eye(12))
+            gain = spread @ design.T @ np.linalg.inv(marginal.cov)
+            log_weights.append(
+                np.log(chance * 0.1 ** len(members) * factorial(len(members))) + marginal.logpdf(outcomes)
+            )
+            means.append(centre + gain @ (outcomes - marginal.mean))
+            squares.append(spread - gain @ design @ spread + np.outer(means[-1], means[-1]))
+
+    posterior = Posterior.of(design.T @ design, design.T @ outcomes, prior, beliefs)
+    weights, draws = softmax(log_weights), posterior.draw(100_000, rng)
+    np.testing.assert_allclose(posterior.mean, weights @ means)
+    np.testing.assert_allclose(draws.T @ draws / len(draws), np.tensordot(weights, squares, 1), atol=0.015)
 
 
 def test_knowing_the_lengths_removes_a_length_bias():

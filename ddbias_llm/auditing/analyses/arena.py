@@ -36,6 +36,7 @@ def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
     queue = _queue(arena, ratings, draws, settings)
     return Standings(
         draws=draws,
+        estimates=win_rates(ratings.fit.values, arena.leagues),
         judge=_judge_alone(rows, arena.leagues),
         leagues=arena.leagues,
         queue=Queue(positions[queue.rows], queue.needs, queue.seed),

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ddbias_llm.core.arena.label_model import COIN_VARIANCE
 from ddbias_llm.core.arena.matches import Arena
+from ddbias_llm.core.arena.priors import COIN_VARIANCE
 from ddbias_llm.core.arena.ratings import CorrectedRatings
 from ddbias_llm.core.learner import Array, Flags, Indices
 
@@ -40,7 +40,7 @@ def head_to_head(arena: Arena, ratings: CorrectedRatings, other_questions: bool)
         return sparse.csr_array((signs * chosen, (pair, np.arange(len(arena)))))
 
     # The pair's effect, from the residuals of its labelled rows.
-    residuals = signs * np.nan_to_num(arena.labels - model.expected)
+    residuals = signs * np.nan_to_num(arena.labels - ratings.expected)
     effect_variance = _effect_variance(residuals[is_labelled], pair[is_labelled], model.noise_variances.mean())
     precisions = is_labelled / model.noise_variances
     remaining_variance = 1 / (1 / effect_variance + np.bincount(pair, precisions))
@@ -53,7 +53,8 @@ def head_to_head(arena: Arena, ratings: CorrectedRatings, other_questions: bool)
     slopes = (signed_sum(~is_labelled) @ model.slopes).toarray()
     noise = ratings.noise_design_effect * np.bincount(pair, ~is_labelled * model.noise_variances)
     shared_errors = signed_sum(is_labelled) @ np.nan_to_num(arena.label_loadings)
-    variances = np.sum(slopes @ model.posterior.covariance * slopes, axis=1)
+    variances = np.sum(slopes @ ratings.coefficient_covariance * slopes, axis=1)
+    variances += (signed_sum(~is_labelled) @ (model.expected - ratings.expected)) ** 2
     variances += unlabelled**2 * remaining_variance + noise + np.sum(shared_errors**2, axis=1)
     if other_questions:
         variances += noise + _between_groups(wins - win_rates[pair], pair, arena.groups)

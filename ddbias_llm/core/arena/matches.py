@@ -37,6 +37,11 @@ class Arena:
         return ~np.isnan(self.votes[:, 0])
 
     @cached_property
+    def systems_without_votes(self) -> Indices:
+        """The systems that are in some row without a vote."""
+        return np.unique(self.systems[~self.has_vote])
+
+    @cached_property
     def sides(self) -> sparse.csr_array:
         """A matrix [rows, systems] with -1 for each row's first system and 1 for its second."""
         signs = np.tile([-1.0, 1.0], len(self))

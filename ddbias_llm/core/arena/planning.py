@@ -1,8 +1,8 @@
 """How further labels would narrow the systems' win rates.
 
 A linear model's posterior variance depends on which rows are labelled, and not on their labels. So it can be worked
-out in advance, with the noise as it is estimated now. The priors are those of the intervals, whose caution leaves room
-for new labels to show that the judge is worse than it seemed.
+out in advance, with the noise as it is estimated now. The prior is one normal distribution, as wide as the intervals'
+mixture, which leaves room for new labels to show that the judge is worse than it seemed.
 """
 
 import numpy as np
@@ -49,11 +49,12 @@ class Planner:
             return (sides.T @ model.slopes[rows]).toarray(), weighted_products(sides, noise, sides)
 
         win_slopes, noise = sums_over(queue)
-        prior_variances = model.posterior.weights @ model.posterior.prior_variances
-        information = model.information + np.diag(1 / prior_variances)
+        information = model.information + np.diag(1 / model.posterior.prior_variances)
         widest = []
         for rows in parts:
-            covariance = win_slopes @ np.linalg.solve(information, win_slopes.T) + noise
+            covariance = win_slopes @ np.linalg.solve(information, win_slopes.T)
+            if not self._ratings.other_questions:  # Otherwise the noise is in the lasting part.
+                covariance += noise
             widest.append(np.max(self._variances(covariance) + self._lasting))
 
             # Then label this part. Its share of the queue says how much of the groups' correlation its labels have.

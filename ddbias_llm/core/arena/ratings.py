@@ -2,12 +2,12 @@
 
 Each unlabelled row gets its expected label from `label_model.py`, and Bradley-Terry is fitted to the whole. The ratings
 depend on the outcomes only through each system's wins, and follow them almost in a line. So a draw of the ratings is
-that fit plus its response to a draw of the error in the wins, which has up to four parts:
+the fit at the posterior's mean plus its response to a draw of the error in the wins, which has three parts:
 
 1. the model's coefficients;
-2. the noise of the labels that were not given;
-3. errors that the given labels share, such as their raters' offsets;
-4. for other questions, which groups the sheet happens to have, by the cluster-robust variance (Liang and Zeger 1986).
+2. errors that the given labels share, such as their raters' offsets;
+3. the noise of the labels that were not given. For other questions, that is one part of how fully labelled sheets
+   differ. The rest shows in the outcomes, and is their cluster-robust variance (Liang and Zeger 1986).
 """
 
 from dataclasses import dataclass
@@ -17,8 +17,10 @@ from scipy import sparse
 from scipy.special import expit
 
 from ddbias_llm.core.arena.bradley_terry import PRIOR_DEVIATION, Ratings, fit_ratings
+from ddbias_llm.core.arena.judge import fit_judge
 from ddbias_llm.core.arena.label_model import GroupCouples, LabelModel, fit_label_model
 from ddbias_llm.core.arena.matches import Arena, weighted_products
+from ddbias_llm.core.arena.priors import open_beliefs, sceptical_beliefs
 from ddbias_llm.core.learner import Array
 
 DRAWS = 4000
@@ -28,10 +30,13 @@ UNSEEN_UPSET = 0.15  # Each system's wins have this much more variance, for outc
 
 @dataclass(frozen=True)
 class CorrectedRatings:
-    model: LabelModel
-    outcomes: Array  # [rows]: the labels where they were given, and else the expected ones
+    model: LabelModel  # under the open beliefs, from which the draws come
+    expected: Array  # [rows]: labels under the sceptical beliefs, from which the estimates come
+    outcomes: Array  # [rows]: the labels where they were given, and else those
     fit: Ratings  # to those outcomes
     draws: Array  # [draws, systems], in logits
+    other_questions: bool  # whether the draws allow for those
+    coefficient_covariance: Array  # of the model's posterior
     noise_design_effect: float  # of the unlabelled rows
     lasting_covariance: Array  # [systems, systems], of the part of the error in the wins that no label would remove
 
@@ -39,27 +44,35 @@ class CorrectedRatings:
 def correct_ratings(arena: Arena, other_questions: bool, seed: int) -> CorrectedRatings:
     """Estimate the ratings by the labels of the sheet's own rows, or of all `other_questions` like them."""
     rng = np.random.default_rng(seed)
-    model = fit_label_model(arena)
-    outcomes = np.where(arena.is_labelled, arena.labels, model.expected)
+    judge = fit_judge(arena)
+    expected = fit_label_model(arena, judge, sceptical_beliefs(judge)).expected
+    model = fit_label_model(arena, judge, open_beliefs(judge))
+    outcomes = np.where(arena.is_labelled, arena.labels, expected)
     fit = fit_ratings(arena.systems, outcomes, arena.leagues)
 
     is_unlabelled = 1.0 * ~arena.is_labelled
     win_slopes = weighted_products(arena.sides, is_unlabelled, model.slopes)
-    win_errors = (model.posterior.draw(DRAWS, rng) - model.posterior.mean) @ win_slopes.T
+    coefficients = model.posterior.draw(DRAWS, rng)
+    win_errors = coefficients @ win_slopes.T
 
     design_effect = GroupCouples(arena, np.flatnonzero(is_unlabelled)).design_effect(model.correlation)
     noise = design_effect * weighted_products(arena.sides, is_unlabelled * model.noise_variances, arena.sides)
     lasting = _shared_label_errors(arena, model, win_slopes)
-    win_errors += _normal_draws(noise + lasting, rng)
+    win_errors += _normal_draws(lasting, rng)
 
     if other_questions:
         sampling = noise + _between_groups(arena, outcomes, fit)
         freedom = max(len(np.unique(arena.groups)) - 1, LEAST_FREEDOM)
         win_errors += _normal_draws(sampling, rng) * np.sqrt(freedom / rng.chisquare(freedom, (DRAWS, 1)))
         lasting = lasting + sampling
+    else:
+        win_errors += _normal_draws(noise, rng)
 
-    draws = fit.values + (win_errors - win_errors.mean(0)) @ fit.response.T
-    return CorrectedRatings(model, outcomes, fit, draws, design_effect, lasting)
+    central_outcomes = np.where(arena.is_labelled, arena.labels, model.expected)
+    centre = fit_ratings(arena.systems, central_outcomes, arena.leagues)
+    draws = centre.values + (win_errors - win_errors.mean(0)) @ centre.response.T
+    covariance = np.cov(coefficients.T)
+    return CorrectedRatings(model, expected, outcomes, fit, draws, other_questions, covariance, design_effect, lasting)
 
 
 def _shared_label_errors(arena: Arena, model: LabelModel, win_slopes: Array) -> Array:
