@@ -64,6 +64,14 @@ def test_each_league_has_its_own_leader(tmp_path):
     assert "3 leagues that never meet" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_labels_on_the_lowest_votes_alone_leave_the_win_rates_open():
+    table = vote_table(RATINGS, 1500, labels=0)
+    table["judge"] = 0.5 * table["judge"] + np.random.default_rng(0).uniform(0, 0.5, 1500)
+    means = audit(table.assign(label=table["truth"].where(table["judge"].rank() <= 100)), **MATCH_OPTIONS).means
+    assert (means["upper"] - means["lower"] > 0.5).all()
+
+
 def test_self_matches_do_not_count():
     table = vote_table(RATINGS, 400, labels=80)
     alone = pd.DataFrame({"system_a": ["s0"] * 30 + ["hermit"], "judge": 1.0}).eval("system_b = system_a")

@@ -15,8 +15,8 @@ from ddbias_llm.core.arena.bradley_terry import as_elo, fit_ratings, win_rates
 from ddbias_llm.core.arena.head_to_head import head_to_head
 from ddbias_llm.core.arena.matches import Arena
 from ddbias_llm.core.arena.planning import Planner
-from ddbias_llm.core.arena.ratings import CorrectedRatings, correct_ratings
-from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.core.arena.ratings import CorrectedRatings, allow_for_unknown, correct_ratings
+from ddbias_llm.core.learner import Array, Flags, Indices
 
 MAX_FURTHER_JUDGES = 8  # Any others are passed over.
 
@@ -28,12 +28,14 @@ def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
         return _only_self_matches(rows, settings)
     arena = _arena(rows, positions)
     ratings = correct_ratings(arena, settings.allows_for_other_questions, settings.seed)
+    is_unknown = rows.is_unknown[positions]
+    ratings = allow_for_unknown(arena, ratings, is_unknown, settings.seed)
     draws = win_rates(ratings.draws, arena.leagues)
 
     is_rated = ~np.isnan(draws[0])
     lower, upper = np.quantile(ratings.draws, settings.tails, axis=0)
     logits = {"rating": ratings.fit.values.clip(lower, upper), "rating_lower": lower, "rating_upper": upper}
-    queue = _queue(arena, ratings, draws, settings)
+    queue = _queue(arena, ratings, draws, is_unknown, settings)
     return Standings(
         draws=draws,
         estimates=win_rates(ratings.fit.values, arena.leagues),
@@ -41,7 +43,7 @@ def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
         leagues=arena.leagues,
         queue=Queue(positions[queue.rows], queue.needs, queue.seed),
         columns={name: np.where(is_rated, as_elo(values), np.nan) for name, values in logits.items()},
-        attributes={"head_to_head": _head_to_head(arena, ratings, pd.Index(rows.system_names), settings)},
+        attributes={"head_to_head": _head_to_head(arena, ratings, is_unknown, pd.Index(rows.system_names), settings)},
         notes=_notes(rows, arena),
     )
 
@@ -91,7 +93,7 @@ def _judge_alone(rows: ScoredRows, leagues: Indices) -> Array:
     return np.where(rows.count_by_system(np.flatnonzero(~np.isnan(votes))) > 0, rates, np.nan)
 
 
-def _queue(arena: Arena, ratings: CorrectedRatings, draws: Array, settings: Settings) -> Queue:
+def _queue(arena: Arena, ratings: CorrectedRatings, draws: Array, is_unknown: Flags, settings: Settings) -> Queue:
     """Queue the unlabelled matches, each with the width that the widest interval will have when its turn comes."""
     planner = Planner(arena, ratings)
     lower, upper = np.quantile(draws, settings.tails, axis=0)
@@ -103,14 +105,26 @@ def _queue(arena: Arena, ratings: CorrectedRatings, draws: Array, settings: Sett
 
     order = make_queue(arena.systems, ~arena.is_labelled, need, settings.seed).rows
     widths = deviations_in_width * planner.widest_along(order)
+
+    # The matches for which no label counts have only the further labels that fall among them.
+    unknown_share = pd.Series(np.repeat(is_unknown, 2)).groupby(arena.systems.ravel()).mean().max()
+    labels_of_a_system = 2 * is_unknown[order].cumsum() / arena.system_count
+    widths = np.hypot(widths, unknown_share / np.sqrt(1 + labels_of_a_system))
     widest = np.nanmax(upper - lower)
     widths[:1] = widest
     return Queue(order, widths.clip(max=widest), settings.seed)
 
 
-def _head_to_head(arena: Arena, ratings: CorrectedRatings, names: pd.Index, settings: Settings) -> pd.DataFrame:
+def _head_to_head(
+    arena: Arena, ratings: CorrectedRatings, is_unknown: Flags, names: pd.Index, settings: Settings
+) -> pd.DataFrame:
     pairs = head_to_head(arena, ratings, settings.allows_for_other_questions)
     lower, upper = (pairs.win_rates + np.outer(ndtri(settings.tails), pairs.deviations)).clip(0, 1)
+
+    # The matches for which no label counts may all have gone either way.
+    shares = pd.Series(is_unknown).groupby([arena.systems.min(1), arena.systems.max(1)]).mean()
+    unknown = shares.loc[list(map(tuple, np.sort(pairs.systems)))].to_numpy()
+    lower, upper = lower * (1 - unknown), upper + (1 - upper) * unknown
     return pd.DataFrame(
         {
             "a": names[pairs.systems[:, 0]],

@@ -33,14 +33,18 @@ SHIFT_WITHOUT_VOTE = 1.5
 VOTE_NOISE_SHARE = 0.3  # of the chance error in a judge's rating, that is not the labels' too
 
 # The deviations of the shifts and of the stretch are log-normal. Each has a median, and a deviation of its logarithm.
-ORDINARY_SHIFT, POOR_SHIFT = (0.11, 0.75), (0.5, 0.4)
+ORDINARY_SHIFT, POOR_SHIFT = (0.14, 0.6), (0.5, 0.4)
 ORDINARY_STRETCH, POOR_STRETCH = (0.2, 0.6), (0.4, 0.6)
 SHIFT_GRID = np.geomspace(0.025, 2.2, 9)
 STRETCH_GRID = np.geomspace(0.08, 1.2, 4)
 
 POOR_JUDGE_CHANCE = 0.4
 OUTLIER_ODDS = 0.04  # of a system, before the judge's ratings are seen
-SCEPTICISM = 0.1  # The sceptical beliefs have this share of both.
+
+# These take the place of the ordinary shift and of those two in the sceptical beliefs.
+SCEPTICAL_SHIFT = (0.11, 0.75)
+SCEPTICAL_POOR_JUDGE_CHANCE = 0.02
+SCEPTICAL_OUTLIER_ODDS = 0.004
 
 OUTLIER_BIAS = 1.5  # the deviation of the judge's error in an outlier's rating, in logits
 OUTLIER_MARGIN = 0.3  # by which an outlier's true rating varies more than the judge's ratings of the others do
@@ -57,18 +61,17 @@ def open_beliefs(judge: JudgeFit) -> Beliefs:
     gaps, variances = _beside_the_others(judge.ratings)
     if_outlier = stats.norm.pdf(gaps, scale=np.sqrt(variances + OUTLIER_BIAS**2))
     if_not = stats.t.pdf(gaps, RATINGS_FREEDOM, scale=np.sqrt(variances))
-    return Beliefs(_grid_chances(POOR_JUDGE_CHANCE), OUTLIER_ODDS * if_outlier / if_not)
+    return Beliefs(_grid_chances(ORDINARY_SHIFT, POOR_JUDGE_CHANCE), OUTLIER_ODDS * if_outlier / if_not)
 
 
 def sceptical_beliefs(judge: JudgeFit) -> Beliefs:
     """Only labels count against a system, so one that is truly far ahead keeps its lead."""
-    return Beliefs(
-        _grid_chances(SCEPTICISM * POOR_JUDGE_CHANCE), np.full(len(judge.ratings), SCEPTICISM * OUTLIER_ODDS)
-    )
+    grid_chances = _grid_chances(SCEPTICAL_SHIFT, SCEPTICAL_POOR_JUDGE_CHANCE)
+    return Beliefs(grid_chances, np.full(len(judge.ratings), SCEPTICAL_OUTLIER_ODDS))
 
 
-def _grid_chances(poor_judge_chance: float) -> Array:
-    ordinary = np.outer(_log_normal(SHIFT_GRID, *ORDINARY_SHIFT), _log_normal(STRETCH_GRID, *ORDINARY_STRETCH))
+def _grid_chances(ordinary_shift: tuple[float, float], poor_judge_chance: float) -> Array:
+    ordinary = np.outer(_log_normal(SHIFT_GRID, *ordinary_shift), _log_normal(STRETCH_GRID, *ORDINARY_STRETCH))
     poor = np.outer(_log_normal(SHIFT_GRID, *POOR_SHIFT), _log_normal(STRETCH_GRID, *POOR_STRETCH))
     return ((1 - poor_judge_chance) * ordinary + poor_judge_chance * poor).ravel()
 

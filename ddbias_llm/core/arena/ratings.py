@@ -10,21 +10,22 @@ the fit at the posterior's mean plus its response to a draw of the error in the 
    differ. The rest shows in the outcomes, and is their cluster-robust variance (Liang and Zeger 1986).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from ddbias_llm.core.arena.bradley_terry import PRIOR_DEVIATION, Ratings, fit_ratings
 from ddbias_llm.core.arena.judge import fit_judge
 from ddbias_llm.core.arena.label_model import GroupCouples, LabelModel, fit_label_model
 from ddbias_llm.core.arena.matches import Arena, weighted_products
 from ddbias_llm.core.arena.priors import open_beliefs, sceptical_beliefs
-from ddbias_llm.core.learner import Array
+from ddbias_llm.core.learner import Array, Flags
 
 DRAWS = 4000
 LEAST_FREEDOM = 3  # of the Student distribution for the choice of groups
+LEAST_SHARE = 0.01  # of its matches that a system is taken to win, and to lose
 UNSEEN_UPSET = 0.15  # Each system's wins have this much more variance, for outcomes that its few matches did not show.
 
 
@@ -73,6 +74,24 @@ def correct_ratings(arena: Arena, other_questions: bool, seed: int) -> Corrected
     draws = centre.values + (win_errors - win_errors.mean(0)) @ centre.response.T
     covariance = np.cov(coefficients.T)
     return CorrectedRatings(model, expected, outcomes, fit, draws, other_questions, covariance, design_effect, lasting)
+
+
+def allow_for_unknown(arena: Arena, ratings: CorrectedRatings, is_unknown: Flags, seed: int) -> CorrectedRatings:
+    """Widen the draws for the matches for which no label counts. In each, a system wins all of its own or none."""
+    if not is_unknown.any():
+        return ratings
+
+    def by_system(values: Array) -> Array:
+        return np.bincount(arena.systems.ravel(), values.ravel(), arena.system_count)
+
+    wins = np.column_stack([1 - ratings.outcomes, ratings.outcomes]).clip(0, 1)
+    matches, unknown = by_system(np.ones_like(wins)).clip(min=1), np.column_stack([is_unknown, is_unknown])
+    wins_all = np.random.default_rng([seed, 1]).integers(2, size=ratings.draws.shape)
+    drawn_wins = by_system(wins * ~unknown) + wins_all * by_system(unknown)
+    drawn, expected = (
+        logit((won / matches).clip(LEAST_SHARE, 1 - LEAST_SHARE)) for won in (drawn_wins, by_system(wins))
+    )
+    return replace(ratings, draws=ratings.draws + drawn - expected)
 
 
 def _shared_label_errors(arena: Arena, model: LabelModel, win_slopes: Array) -> Array:
