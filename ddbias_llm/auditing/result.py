@@ -1,7 +1,6 @@
 """`Audit`, which holds what the analyses found and answers further questions."""
 
 import os
-from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -160,13 +159,14 @@ class Audit:
 
     def compare(self, baseline: Any, candidate: Any, margin: float | None = None) -> Comparison:
         """Decide whether the candidate is at most `margin` worse than the baseline (by default 5% of the range)."""
-        evidence = replace(Evidence.of(self._scored), has_questions=self._sheet.has_questions)
         notes = self._sheet.ratings.notes_for_a_decision
-        return Comparison(evidence, self._settings, baseline, candidate, margin, notes)
+        return Comparison(Evidence.of(self._scored), self._settings, baseline, candidate, margin, notes)
 
     def regress(self, columns: Names) -> pd.DataFrame:
         """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`."""
-        values = self._sheet.table.values(as_names(columns, "regress")).iloc[self._scored.positions]
+        if not (names := as_names(columns, "regress")):
+            raise InputError("regress takes the name of at least one column.")
+        values = self._sheet.table.values(names).iloc[self._scored.positions]
         regression = regress(self._scored, self._settings, values)
         for remark in regression.remarks:
             warn(say(remark, self._wording))

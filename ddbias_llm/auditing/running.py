@@ -47,7 +47,8 @@ def audit(
         The columns "system", "context" and "group" are used without being named; a name of "" leaves one out.
         `text=None` audits scores or votes that have no texts.
     label
-        Empty in most rows. They are taken as a random draw within each system. Several raters are averaged.
+        Empty in most rows. The labels are taken as a random draw within each system, or within bands of the
+        score where they look picked by it. Several raters are averaged.
     score
         The judge's scores or replies, by default "judge"; or several judges', the audited one first. Without it, a
         `model` is the judge.

@@ -210,7 +210,12 @@ class FittedJudge:
 
         details = table[[name for name in steps.columns(explain=False) if name not in FLAGS]]
         details = details.mask(np.broadcast_to(is_empty[:, None], details.shape))
-        return Scoring(details, self._scored_rows(sheet, table, rows, is_empty))
+        scored = self._scored_rows(sheet, table, rows, is_empty)
+        if level and sheet is self.sheet:  # A row for which no label stands may have any label.
+            is_open = np.isin(np.arange(len(sheet)), scored.positions[scored.unknown]) & ~is_empty
+            for end, value in zip(("lower", "upper"), scored.label_range, strict=True):
+                details = details.assign(**{end: details[end].mask(is_open, value)})
+        return Scoring(details, scored)
 
     def _measure(self, rows: Rows, first: Output) -> dict[str, Array]:
         """Keep what the analyses need of some rows' features, since those are too large to keep for a whole sheet."""
@@ -230,14 +235,17 @@ class FittedJudge:
             corrected[self.fitted_positions] = fit.held_out[0]
 
         scored = np.flatnonzero(~np.isnan(corrected))
-        sheet_rows = sheet.rows(table["first_pass"].where(~np.isnan(corrected)).to_numpy(), self.pipeline.label_range_)
+        prompt = steps_of(self.pipeline).prompt
+        all_first_pass = table["first_pass"].where(~np.isnan(corrected)).to_numpy()
+        label_range = _holding(prompt, all_first_pass)
+        sheet_rows = sheet.rows(all_first_pass, label_range)
         table = table.iloc[scored].reset_index(drop=True)
         first_pass = table["first_pass"].to_numpy()
         covariates = pd.DataFrame() if rows.covariates is None else rows.covariates.iloc[scored]
         other_scores = pd.DataFrame(index=scored) if rows.scores is None else rows.scores.iloc[scored, 1:]
         return ScoredRows(
             layout=sheet.columns.layout,
-            label_range=self.pipeline.label_range_,
+            label_range=label_range,
             positions=scored,
             labels=sheet.labels[scored],
             first_pass=first_pass,
@@ -255,7 +263,7 @@ class FittedJudge:
             sheet=sheet_rows,
             evaluate_correction=self.pipeline.evaluate,
             judge_name=next(iter(sheet.columns.scores), DEFAULT_SCORE_COLUMN),
-            scale=self.pipeline.scale_,
+            scale=None if prompt.open_ended else self.pipeline.scale_,
         )
 
 
@@ -271,6 +279,14 @@ def _no_labels(sheet: Sheet) -> InputError:
     return InputError(
         f"{sheet.table.path} has no labels. `ddbias label` draws rows to label, and --labels joins them back."
     )
+
+
+def _holding(prompt: ResolvedPrompt, scores: Array) -> tuple[float, float]:
+    """Return the labels' range. Means are kept within it, so one that was guessed is widened to hold the scores."""
+    if not prompt.open_ended:
+        return prompt.label_range
+    values = np.r_[prompt.label_range, scores]
+    return float(np.floor(np.nanmin(values))), float(np.ceil(np.nanmax(values)))
 
 
 def _filled(texts: pd.DataFrame, pipeline: DDbiasPipeline, labelled: bool) -> tuple[pd.DataFrame, Flags]:

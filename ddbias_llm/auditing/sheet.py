@@ -119,6 +119,7 @@ class Sheet:
             self.slices,
             suspect_raters=list(checks.suspects),
             pools=self.ratings.pools,
+            has_questions=self.has_questions,
         )
 
     def inputs(self, covariate_kinds: Mapping[str, str] | None = None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ddbias_llm import DDbiasPipeline, InputError, audit
+from ddbias_llm import DDbiasPipeline, InputError, audit, draw_labels
 from tests import tiny
 from tests.allowed_warnings import allowing
 from tests.auditing.sheets import OPTIONS, table
@@ -111,3 +111,19 @@ def test_mistakes(sheet, change, options, message):
 def test_the_usual_columns_are_used_without_being_named(sheet, result):
     pd.testing.assert_frame_equal(audit(sheet, scale=(1, 5)).means, result.means)
     assert list(audit(sheet, scale=(1, 5), system="").means.index) == ["all"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_rows_for_which_no_label_stands_may_have_any_label(sheet):
+    drawn_from, added = sheet[:300].drop(columns="label"), sheet[300:].drop(columns="label").assign(system="plain")
+    filled = draw_labels(drawn_from, 45)
+    filled["label"] = filled["text"].map(sheet.set_index("text")["truth"])
+    rows = audit(pd.concat([drawn_from, added]), labels=filled, scale=(1, 5)).rows
+    widths = rows["upper"] - rows["lower"]
+    assert (widths[300:] == 4).all() and widths[:300].max() < 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_guessed_scale_is_no_bound_for_the_means(sheet):
+    high = sheet.assign(label=sheet["label"].where(sheet["label"] >= 3), judge=sheet["truth"])
+    assert audit(high).means.loc["wordy", "lower"] < 3
