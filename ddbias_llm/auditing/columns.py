@@ -49,7 +49,7 @@ class NamedColumns(ABC):
         }
         named = {role: getattr(self, role) for role in roles if role != "systems"}
         columns = {role: (usual.get(role) if name is None else name) or None for role, name in named.items()}
-        systems = self.systems or ([usual.get("systems")] if self.sides == 1 else [])
+        systems = self.systems or ([usual.get("systems", "")] if self.sides == 1 else [])
         return columns | {"systems": list(filter(None, systems))}
 
     def needed(self, has_filled_sheets: bool) -> list[str]:
