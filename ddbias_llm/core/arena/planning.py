@@ -1,7 +1,7 @@
 """How further labels would narrow the systems' win rates.
 
 A linear model's posterior variance depends on which rows are labelled, and not on their labels. So it can be worked
-out in advance, with the noise as it is estimated now. The prior is one normal distribution, as wide as the intervals'
+out in advance, with the noise as it is estimated now. The prior is one normal distribution, wider than the intervals'
 mixture, which leaves room for new labels to show that the judge is worse than it seemed.
 """
 
@@ -13,6 +13,7 @@ from ddbias_llm.core.arena.ratings import CorrectedRatings
 from ddbias_llm.core.learner import Array, Indices
 
 CHECKPOINTS = 40  # along a queue of rows, between which the deviations are interpolated
+PRIOR_ROOM = 9  # The plan's prior has so many times the variance of the mixture.
 
 
 class Planner:
@@ -49,7 +50,7 @@ class Planner:
             return (sides.T @ model.slopes[rows]).toarray(), weighted_products(sides, noise, sides)
 
         win_slopes, noise = sums_over(queue)
-        information = model.information + np.diag(1 / model.posterior.prior_variances)
+        information = model.information + np.diag(1 / (PRIOR_ROOM * model.posterior.prior_variances))
         widest = []
         for rows in parts:
             covariance = win_slopes @ np.linalg.solve(information, win_slopes.T)
