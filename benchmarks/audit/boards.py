@@ -49,7 +49,7 @@ class Board:
         """Hide every label but those of these rows."""
         labels = self.table["label"].where(self.table.index.isin(positions))
         values = labels.to_numpy(float)
-        sheet = replace(self.rows.sheet, labels=values, ratings=values[:, None])
+        sheet = replace(self.rows.sheet, labels=values, ratings=values[:, None], pools=None)
         return replace(self, table=self.table.assign(label=labels), rows=replace(self.rows, labels=values, sheet=sheet))
 
     def with_random_labels(self, count: int, rng: np.random.Generator) -> Self:

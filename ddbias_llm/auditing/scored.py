@@ -149,7 +149,7 @@ class ScoredRows:
         """What each label of the sheet counts for. The strata are also divided by length, if labels were picked so."""
         lengths = self.on_sheet(self.text_traits["length"].to_numpy(float))
         sampling = self.sampling_by_score.banded(lengths, questions=self.sheet.questions)
-        return sampling.merged_if_thin(self.sheet.drawn_within)
+        return sampling.evened(self.on_sheet(self.first_pass)).merged_if_thin(self.sheet.drawn_within)
 
     @cached_property
     def is_unknown(self) -> Flags:

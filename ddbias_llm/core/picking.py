@@ -4,6 +4,8 @@ The test sets a random draw against one in which a row's chance grows exponentia
 that rank's distance from the middle, or the lack of a score. It is a likelihood ratio test (Wilks 1938), made for each
 stratum alone and for all together, with Bonferroni's allowance. The bands come from binary segmentation (Scott and
 Knott 1974) of the share of rows that have a label.
+
+A draw may also lean too little for bands. Its labels are then weighted by the inverse of their fitted chances.
 """
 
 import numpy as np
@@ -14,6 +16,8 @@ from ddbias_llm.core.learner import Array, Flags, Indices
 
 STEEPNESSES = np.geomspace(0.25, 128, 14)  # of the logarithm of a row's chance, over a sign that runs from 0 to 1
 TILTS = np.r_[-STEEPNESSES, STEEPNESSES]
+MILD_TILTS = np.linspace(-3, 3, 31)
+LEANING = 0.025  # the p-value, for each of two signs, below which weights make up for a mild tilt
 TESTS = 6  # three signs, each in single strata and in all together
 CLEAR_CUT = 4.0  # the log likelihood ratio from which two bands have clearly different shares of labels
 
@@ -25,11 +29,9 @@ def find_picked(
 
     Every stratum has rows that were drawn and rows that were not. Those of one cluster may have been drawn together.
     """
-    by_stratum = pd.Series(scores).groupby(strata)
-    ranks = ((by_stratum.rank() - 0.5) / by_stratum.transform("count")).to_numpy()
     by_rank, by_distance, by_lack = (
         _follows(sign, is_drawn, strata, clusters, chance / TESTS)
-        for sign in (ranks, 2 * np.abs(ranks - 0.5), np.isnan(scores).astype(float))
+        for sign in (*_signs(scores, strata), np.isnan(scores).astype(float))
     )
     return by_rank | by_distance, by_lack
 
@@ -43,13 +45,32 @@ def bands_of(scores: Array, is_drawn: Flags) -> Indices:
     return np.where(has_score, 1 + np.digitize(scores, values[cuts]), 0)
 
 
+def inverse_chances(scores: Array, is_drawn: Flags, strata: Indices) -> Array:
+    """Return a factor for each row's weight that undoes a mild tilt of all strata. It is 1 where none shows."""
+    signs = _signs(scores, strata)
+    ratios = np.array(
+        [_log_likelihood_ratios(sign, is_drawn, strata, strata.max() + 1, MILD_TILTS).sum(1) for sign in signs]
+    )
+    if 2 * ratios.max() <= chdtri(1, LEANING):
+        return np.ones(len(scores))
+    sign, tilt = np.unravel_index(ratios.argmax(), ratios.shape)
+    return np.exp(-MILD_TILTS[tilt] * (signs[sign] - signs[sign].mean()))
+
+
+def _signs(scores: Array, strata: Indices) -> tuple[Array, Array]:
+    """Return each score's rank within its stratum and that rank's distance from the middle, both from 0 to 1."""
+    by_stratum = pd.Series(scores).groupby(strata)
+    ranks = ((by_stratum.rank() - 0.5) / by_stratum.transform("count")).to_numpy()
+    return ranks, 2 * np.abs(ranks - 0.5)
+
+
 def _follows(sign: Array, is_drawn: Flags, strata: Indices, clusters: Indices, chance: float) -> Flags:
     """Say for each stratum whether the draw followed a sign. Rows in which that is NaN are left out."""
     count, has_sign = strata.max() + 1, ~np.isnan(sign)
     sign, is_drawn, strata, clusters = sign[has_sign], is_drawn[has_sign], strata[has_sign], clusters[has_sign]
     if not is_drawn.any() or np.ptp(sign) == 0:
         return np.zeros(count, bool)
-    ratios = _log_likelihood_ratios(sign, is_drawn, strata, count)
+    ratios = _log_likelihood_ratios(sign, is_drawn, strata, count, TILTS)
 
     # At worst the rows of a cluster have equal signs, and then they count as one.
     drawn = pd.DataFrame({"stratum": strata, "cluster": clusters})[is_drawn]
@@ -64,12 +85,12 @@ def _follows(sign: Array, is_drawn: Flags, strata: Indices, clusters: Indices, c
     return is_picked | (is_picked.any() & (ratios[ratios[:, is_picked].sum(1).argmax()] > 0))
 
 
-def _log_likelihood_ratios(sign: Array, is_drawn: Flags, strata: Indices, count: int) -> Array:
-    """Return those of each of the `TILTS` against a random draw, as an array [tilts, strata]."""
+def _log_likelihood_ratios(sign: Array, is_drawn: Flags, strata: Indices, count: int, tilts: Array) -> Array:
+    """Return those of each of the `tilts` against a random draw, as an array [tilts, strata]."""
     sizes = np.bincount(strata, minlength=count).clip(min=1)
     drawn, totals = np.bincount(strata, is_drawn, count), np.bincount(strata, sign * is_drawn, count)
-    mean_chances = np.array([np.bincount(strata, np.exp(tilt * sign), count) for tilt in TILTS]) / sizes
-    ratios = TILTS[:, None] * totals - xlogy(drawn, mean_chances)
+    mean_chances = np.array([np.bincount(strata, np.exp(tilt * sign), count) for tilt in tilts]) / sizes
+    ratios = tilts[:, None] * totals - xlogy(drawn, mean_chances)
     undrawn_shares = (sizes - drawn).clip(min=1) / sizes  # the finite population correction
     return np.round(ratios / undrawn_shares, 9)
 

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.core.learner import Array, Flags, Indices
-from ddbias_llm.core.picking import bands_of, find_picked
+from ddbias_llm.core.picking import bands_of, find_picked, inverse_chances
 
 # How a pool is known: from a draw's record; or by assumption, for a sheet's own column and for a file without a record.
 Origin = Literal["record", "column", "file"]
@@ -53,6 +53,7 @@ class Sampling:
     is_covered: Flags  # whether any pool that counts has the row
     is_assumed: Flags  # whether some of its stratum's labels are only assumed to be random
     is_banded: Flags  # whether its stratum is a band of the score
+    factors: Array  # by which a drawn label weighs more than the others of its stratum
 
     @classmethod
     def of(cls, pools: Sequence[Pool], systems: Indices) -> Self:
@@ -68,15 +69,22 @@ class Sampling:
                     is_skipped[np.intersect1d(pool.skipped, stratum)] = True
                     is_assumed[stratum] |= pool.origin != "record" and len(drawn) > 0
         strata = pd.factorize(systems * (parts.max(initial=0) + 1) + parts)[0]
-        return cls(strata, is_drawn, is_skipped & ~is_drawn, is_covered, is_assumed, np.zeros(len(systems), bool))
+        return cls(
+            strata,
+            is_drawn,
+            is_skipped & ~is_drawn,
+            is_covered,
+            is_assumed,
+            np.zeros(len(systems), bool),
+            np.ones(len(systems)),
+        )
 
     def banded(self, scores: Array, chance: float = FALSE_BANDING, questions: Indices | None = None) -> Self:
         """Divide the assumed strata whose labels were picked by the `scores`, which are NaN where there is none.
 
         Random labels are taken for picked ones with about that `chance`, also if whole `questions` were drawn.
         """
-        drawn, sizes = self._count(self.is_drawn), np.bincount(self.strata)[self.strata]
-        tested = np.flatnonzero(self.is_assumed & (drawn > 0) & (drawn < sizes))
+        tested = np.flatnonzero(self._may_be_picked)
         if not len(tested):
             return self
         strata = pd.factorize(self.strata[tested])[0]
@@ -91,6 +99,15 @@ class Sampling:
                 )
                 is_banded[rows] = True
         return replace(self, strata=pd.factorize(self.strata * (bands.max() + 1) + bands)[0], is_banded=is_banded)
+
+    def evened(self, scores: Array) -> Self:
+        """Weigh the labels of the assumed strata that are no bands so that their `scores` are like the others'."""
+        rows = np.flatnonzero(self._may_be_picked & ~self.is_banded & ~np.isnan(scores))
+        if not len(rows):
+            return self
+        factors = self.factors.copy()
+        factors[rows] = inverse_chances(scores[rows], self.is_drawn[rows], pd.factorize(self.strata[rows])[0])
+        return replace(self, factors=factors)
 
     def merged_if_thin(self, systems: Indices) -> Self:
         """Make one stratum of the systems that are one each, if there are too few labels to keep them apart."""
@@ -109,15 +126,21 @@ class Sampling:
 
     def weights(self, is_labelled: Flags) -> Array:
         """Return how many rows each row's label counts for: its own, and its share of its stratum's unlabelled ones."""
-        is_drawn = self.is_drawn & is_labelled
-        return is_labelled + is_drawn * self._count(~is_labelled) / self._count(is_drawn).clip(min=1)
+        factors = self.factors * (self.is_drawn & is_labelled)
+        totals = self._count(factors)
+        return is_labelled + factors * self._count(~is_labelled) / np.where(totals > 0, totals, 1)
 
     def is_unknown(self, is_labelled: Flags) -> Flags:
         """Mark the rows for which no label counts. The `weights` add up to the number of the others."""
         return ~is_labelled & (self._count(self.is_drawn & is_labelled) == 0)
 
-    def _count(self, flags: Flags) -> Array:
-        """Count for each row the flagged rows of its stratum."""
+    @property
+    def _may_be_picked(self) -> Flags:
+        drawn, sizes = self._count(self.is_drawn), np.bincount(self.strata)[self.strata]
+        return self.is_assumed & (drawn > 0) & (drawn < sizes)
+
+    def _count(self, flags: Flags | Array) -> Array:
+        """Count for each row the flagged rows of its stratum, or add up their values."""
         return np.bincount(self.strata, flags)[self.strata]
 
 

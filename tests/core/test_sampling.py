@@ -71,6 +71,14 @@ def test_the_verdicts_of_a_judge_are_weighed_by_their_shares():
     assert np.array_equal(weights[is_labelled], np.where(scores[is_labelled], 36, 4))
 
 
+def test_weights_make_up_for_a_lean_that_is_too_mild_for_bands():
+    scores = np.tile(np.arange(ROWS) >= 70, SYSTEMS).astype(float)
+    is_labelled = np.tile(flags(np.arange(61, 81), ROWS), SYSTEMS)
+    sampling = banded(is_labelled, scores).evened(scores)
+    assert not sampling.is_banded.any()
+    assert np.average(scores, weights=sampling.weights(is_labelled)) == pytest.approx(0.65, abs=0.025)
+
+
 def test_rows_without_a_score_are_a_band(rng):
     scores = np.where(np.arange(len(CODES)) % 2, rng.random(len(CODES)), np.nan)
     is_labelled = first_of_each(np.isnan(scores) + rng.random(len(CODES)), 8)

@@ -240,7 +240,7 @@ def _weights_within_systems(rows: ScoredRows) -> Array:
     sampling, is_labelled = rows.sampling.among(rows.positions), ~np.isnan(rows.judge_errors)
     labelled_shares = pd.Series(is_labelled).groupby(rows.strata).transform("mean").to_numpy()
     is_divided = sampling.is_part_of(rows.strata) | sampling.is_banded
-    return np.where(is_divided, sampling.weights(is_labelled) * labelled_shares, 1)
+    return np.where(is_divided, sampling.weights(is_labelled) * labelled_shares, sampling.factors)
 
 
 def _select(traits: Sequence[Trait], regression: _ErrorRegression, level: float) -> list[int]:
