@@ -141,7 +141,7 @@ class Sampling:
 
     def _count(self, flags: Flags | Array) -> Array:
         """Count for each row the flagged rows of its stratum, or add up their values."""
-        return np.bincount(self.strata, flags)[self.strata]
+        return np.bincount(self.strata, flags).astype(float)[self.strata]
 
 
 def leeway(influence: Array, least: Array, most: Array) -> Array:
@@ -177,7 +177,7 @@ def _divide(rows: Indices, pools: Sequence[Pool]) -> Iterator[tuple[Indices, lis
     while is_left.any():
         options = {option.tobytes(): option for option in has & is_left if option.any()}
         best = max((options[key] for key in sorted(options)), key=lambda option: _worth(option, has, has_drawn))
-        yield rows[best], [pool for pool, has_all in zip(pools, has[:, best].all(1), strict=True) if has_all]
+        yield rows[best], [pools[number] for number in np.flatnonzero(has[:, best].all(1))]
         is_left &= ~best
 
 

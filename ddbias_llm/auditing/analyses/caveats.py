@@ -27,8 +27,8 @@ def _caveats(rows: ScoredRows) -> Iterator[Finding]:
 
     has_scores = rows.count_by_system() > 0
     has_labels = rows.sheet.has_labels
-    if (unknown := ~has_scores & ~has_labels).any():
-        yield Finding.of("systems without scores", systems=list(compress(rows.system_names, unknown)))
+    if (without_either := ~has_scores & ~has_labels).any():
+        yield Finding.of("systems without scores", systems=list(compress(rows.system_names, without_either)))
     if (unlabelled := has_scores & ~has_labels).any():
         yield Finding.of("systems without labels", systems=list(compress(rows.system_names, unlabelled)))
 
