@@ -90,7 +90,8 @@ def fit_label_model(arena: Arena, judge: JudgeFit, beliefs: Beliefs) -> LabelMod
     label_dispersion = tempered_mean((labels - 0.5) ** 2, COIN_VARIANCE) / COIN_VARIANCE
 
     coefficients = np.zeros(terms.in_logit.shape[1])
-    step, step_share = np.zeros(len(coefficients)), 1.0
+    step: Array = np.zeros(len(coefficients))
+    step_share = 1.0
     fitted_freedom = 0.0
     for _ in range(MAX_ROUNDS):
         residuals = labels - seen.expected(coefficients)

@@ -104,8 +104,8 @@ class Posterior:
         """Draw coefficients, in the order of their components. Returns an array [draws, coefficients]."""
         sizes = rng.multinomial(count, self.weights.ravel()).reshape(self.weights.shape)
         parts = []
-        for point in np.flatnonzero(sizes.any(1)):
-            sets = np.repeat(np.arange(sizes.shape[1]), sizes[point])
+        for point in np.flatnonzero(sizes.any(1)).tolist():
+            sets = np.repeat(np.arange(len(self.outliers.sets)), sizes[point])
             noise = rng.standard_normal((len(sets), self.means.shape[1]))
             without_outliers = self.means[point] + noise @ np.linalg.cholesky(self.covariances[point]).T
             parts.append(without_outliers + self._draw_further_terms(point, sets, rng) @ self.responses[point].T)

@@ -82,12 +82,12 @@ def allow_for_unknown(arena: Arena, ratings: CorrectedRatings, is_unknown: Flags
         return ratings
 
     def by_system(values: Array) -> Array:
-        return np.bincount(arena.systems.ravel(), values.ravel(), arena.system_count)
+        return np.bincount(arena.systems.ravel(), values.ravel(), arena.system_count).astype(float)
 
     wins = np.column_stack([1 - ratings.outcomes, ratings.outcomes]).clip(0, 1)
-    matches, unknown = by_system(np.ones_like(wins)).clip(min=1), np.column_stack([is_unknown, is_unknown])
+    matches, unknown = by_system(np.ones_like(wins)).clip(min=1), np.column_stack([is_unknown] * 2).astype(float)
     wins_all = np.random.default_rng([seed, 1]).integers(2, size=ratings.draws.shape)
-    drawn_wins = by_system(wins * ~unknown) + wins_all * by_system(unknown)
+    drawn_wins = by_system(wins * (1 - unknown)) + wins_all * by_system(unknown)
     drawn, expected = (
         logit((won / matches).clip(LEAST_SHARE, 1 - LEAST_SHARE)) for won in (drawn_wins, by_system(wins))
     )
