@@ -40,7 +40,7 @@ def bands_of(scores: Array, is_drawn: Flags) -> Indices:
     """Give each row of a picked stratum a code for its band. The rows without a score are band 0."""
     has_score = ~np.isnan(scores)
     values, places = np.unique(scores[has_score], return_inverse=True)
-    drawn = np.bincount(places, is_drawn[has_score])
+    drawn = np.bincount(places, is_drawn[has_score]).astype(float)
     cuts = _clear_cuts(drawn, np.bincount(places)) or _middle_cut(drawn)
     return np.where(has_score, 1 + np.digitize(scores, values[cuts]), 0)
 

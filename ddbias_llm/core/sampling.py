@@ -177,7 +177,7 @@ def _divide(rows: Indices, pools: Sequence[Pool]) -> Iterator[tuple[Indices, lis
     while is_left.any():
         options = {option.tobytes(): option for option in has & is_left if option.any()}
         best = max((options[key] for key in sorted(options)), key=lambda option: _worth(option, has, has_drawn))
-        yield rows[best], [pools[number] for number in np.flatnonzero(has[:, best].all(1))]
+        yield rows[best], [pools[number] for number in np.flatnonzero(has[:, best].all(1)).tolist()]
         is_left &= ~best
 
 
