@@ -13,7 +13,7 @@ from ddbias_llm import Audit, DDbiasPipeline, audit
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "audit-1"
 SINGLE = ["sheet.csv", "--system-column", "system", "--scale", 1, 5]
-AUDITED = [*SINGLE, "--labels", "filled.xlsx", "--covariate", "price", "--new", "sheet.csv"]
+AUDITED = [*SINGLE, "--labels", "filled.xlsx", "--covariate", "price", "--new", "sheet.csv", "--context-column", ""]
 PAIRS = ["pairs.csv", "--labels", "filled-pairs.csv", "--scale", 0, 1]
 PAIRS += [part for name in ("text", "system") for side in "ab" for part in (f"--{name}-column", f"{name}_{side}")]
 
