@@ -123,6 +123,13 @@ def test_labels_stand_only_for_the_answers_that_they_were_drawn_from(newly_chang
     assert any("among 300 of the differing" in note for note in comparison.notes) == (decision == "undecided")
 
 
+def test_many_even_labels_of_a_first_push_do_not_make_a_few_of_the_second_look_certain():
+    board = Board.of(0, [7.5, 7.5], 400)
+    board.truth[:] = board.scores[:] = 7.5
+    first_push = np.flatnonzero(board.questions < 100)
+    assert Files(board).add(first_push, first_push).draw(10).compared().decision == "undecided"
+
+
 def test_a_file_without_a_record_counts_for_its_own_answers_only():
     board = Board.of(0, [5, 8])
     everything, drawn = np.arange(200), board.draw(15)

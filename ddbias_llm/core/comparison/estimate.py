@@ -25,7 +25,7 @@ JUDGE_SLOPE = 0.25  # shared by the judges
 LENGTH_SLOPE = 0.15
 EXPECTED_SLOPE = 0.5  # of the label on the judges' mean score, before any label is seen
 
-BORROWED_FREEDOM = 10  # Other answers' labels count as at most so many of the two systems' own for the noise.
+BORROWED_FREEDOM = 10  # Labels that stand for no others count as at most so many for the noise.
 POOLED_FREEDOM = 4  # A stratum's variance starts as the pooled one, as if so many of its labels had shown that.
 FAILURES = 4  # times the variance that the judge explains; one failure has twice that
 RATER_ROUNDS = 2
@@ -114,21 +114,34 @@ def _design(contrast: Contrast) -> tuple[Array, Array]:
 def _noise(contrast: Contrast, squares: Array, parameters: float) -> tuple[float, Array, float]:
     """Return the noise's variance as it bears on the contrast, that of each stratum, and the degrees of freedom."""
     known = contrast.is_labelled
-    is_own = (contrast.weights != 0)[known]
+    own = _bearing(contrast)[known]
     counts = contrast.total_by_stratum(contrast.is_drawn)
     freedom_of_each = max(1 - parameters / max(known.sum(), 1), 0)
     if freedom_of_each * known.sum() < 1:
         return GUESSED_NOISE**2, np.full(len(counts), GUESSED_NOISE**2), 1.0
-    other_freedom = freedom_of_each * np.sum(~is_own)
+    other_freedom = freedom_of_each * np.sum(1 - own)
     borrowed = min(1, BORROWED_FREEDOM / max(other_freedom, TINY))
-    freedom = freedom_of_each * is_own.sum() + borrowed * other_freedom
+    freedom = freedom_of_each * own.sum() + borrowed * other_freedom
     unseen = _unseen_square(contrast, squares)
-    pooled = (squares[is_own].sum() + borrowed * squares[~is_own].sum() + unseen) / (freedom + 1)
+    pooled = (squares @ (own + borrowed * (1 - own)) + unseen) / (freedom + 1)
 
     own_squares = np.bincount(contrast.sampling.strata[known], squares * contrast.is_drawn[known], len(counts))
     noise = (own_squares + POOLED_FREEDOM * pooled) / (freedom_of_each * counts + POOLED_FREEDOM)
     importance = contrast.total_by_stratum(contrast.weights * ~known * ~contrast.is_unknown) ** 2 / (counts + 1) + TINY
     return max(float(np.average(noise, weights=importance)), pooled), noise, freedom + 1
+
+
+def _bearing(contrast: Contrast) -> Array:
+    """Return how far each label counts in full for the noise, from 0 to 1, by the weight that it stands for.
+
+    Otherwise many even labels of earlier answers would make a few labels of new answers look certain.
+    """
+    is_estimated = ~contrast.is_labelled & ~contrast.is_unknown
+    if not is_estimated.any():
+        return 1.0 * (contrast.weights != 0)
+    of_strata = contrast.total_by_stratum(np.abs(contrast.weights) * is_estimated)
+    of_one_label = of_strata / contrast.total_by_stratum(contrast.is_drawn).clip(min=1)
+    return contrast.is_drawn * of_one_label[contrast.sampling.strata] / of_one_label.max()
 
 
 def _unseen_square(contrast: Contrast, squares: Array) -> float:
