@@ -43,7 +43,7 @@ class Runs:
         done = json.loads(path.read_text()) if path.exists() else []
         if len(done) < count:
             seeds = range(len(done), count)
-            done += map(method, cases(self._pairs[board], kind, seeds), seeds)
+            done.extend(map(method, cases(self._pairs[board], kind, seeds), seeds))
             with replacing(path) as draft:
                 draft.write_text(json.dumps(done))
         return pd.DataFrame(done[:count], columns=["decision", "labels"])

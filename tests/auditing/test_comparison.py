@@ -14,6 +14,7 @@ from ddbias_llm.core.comparison.boundary import Boundary
 from ddbias_llm.core.raters import assess_raters
 from ddbias_llm.core.sampling import Pool
 from tests.auditing.leaderboards import Board
+from tests.auditing.sheets import OPTIONS
 
 MARGIN = 0.5
 
@@ -237,7 +238,9 @@ def test_many_small_files_take_hardly_more_labels_than_one():
     assert many.labelled == 120 and many.upper - many.lower < 1.15 * (one.upper - one.lower)
 
 
-def test_an_audit_compares_its_systems(result):
+def test_an_audit_compares_its_systems(result, sheet):
+    assert "plain has 28 fewer rows than terse" in result.compare("plain", "terse").sentence
+    result = audit(sheet.assign(question=[f"Question {row}" for row in sheet.index]), context="question", **OPTIONS)
     better, worse = result.compare("plain", "terse"), result.compare(baseline="plain", candidate="wordy", margin=0.1)
     assert (better.decision, better.margin, worse.decision) == ("pass", 0.2, "fail")
     assert worse.lower < worse.difference < worse.upper < 0 < worse.judge_difference and worse.labels_needed == 0

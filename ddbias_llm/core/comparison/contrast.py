@@ -147,7 +147,7 @@ class Contrast:
     def judged(self) -> Array:
         """The audited judge's scores. An answer without one gets the mean."""
         scores = self.scores[:, 0]
-        return np.nan_to_num(scores, nan=0.5 if np.isnan(scores).all() else np.nanmean(scores))
+        return np.nan_to_num(scores, nan=0.5 if np.isnan(scores).all() else float(np.nanmean(scores)))
 
     @property
     def judge_difference(self) -> float:

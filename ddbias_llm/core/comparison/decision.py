@@ -45,7 +45,7 @@ class Trial:
             return float(np.clip(0, *self.interval))
         value = contrast.judge_difference
         if self.has_enough_labels:
-            value = self._estimate.value + self._unknown_weights @ contrast.judged
+            value = self._estimate.value + float(self._unknown_weights @ contrast.judged)
         return float(np.clip(np.clip(value, *_bounds(contrast)), *self.interval))
 
     @property

@@ -73,11 +73,11 @@ def estimate(contrast: Contrast) -> Estimate:
     rater_variance = variance * on_raters @ covariance[rater_columns, rater_columns] @ on_raters
 
     value = float(weights @ expected + contrast.constant)
-    question_variance = _question_variance(contrast, expected) + variance * np.sum(contrast.weights[~known] ** 2)
+    question_variance = _question_variance(contrast, expected) + variance * float(np.sum(contrast.weights[~known] ** 2))
 
     # A few questions can agree by chance, so each system gets one more that is as noisy as a label.
     questions = _question_count(contrast)
-    question_variance += variance * (contrast.weights @ contrast.weights) / questions
+    question_variance += variance * float(contrast.weights @ contrast.weights) / questions
     variances = float(label_variance), float(question_variance), float(rater_variance)
     return Estimate(value, *variances, freedom, max(questions - 1, 1), noise)
 
@@ -119,7 +119,7 @@ def _noise(contrast: Contrast, squares: Array, parameters: float) -> tuple[float
     freedom_of_each = max(1 - parameters / max(known.sum(), 1), 0)
     if freedom_of_each * known.sum() < 1:
         return GUESSED_NOISE**2, np.full(len(counts), GUESSED_NOISE**2), 1.0
-    other_freedom = freedom_of_each * np.sum(1 - own)
+    other_freedom = float(freedom_of_each * np.sum(1 - own))
     borrowed = min(1, BORROWED_FREEDOM / max(other_freedom, TINY))
     freedom = freedom_of_each * own.sum() + borrowed * other_freedom
     unseen = _unseen_square(contrast, squares)

@@ -39,7 +39,7 @@ class Pairing:
     def of(cls, rows: JudgedRows, labels: Array, baseline: int, candidate: int, has_questions: bool) -> Self:
         """`labels` has the label of each row's answer, and `has_questions` says whether the sheet names questions."""
         is_candidate, is_baseline = rows.systems == candidate, rows.systems == baseline
-        counts = np.array([np.bincount(rows.questions, is_own) for is_own in (is_candidate, is_baseline)])
+        counts = np.array([np.bincount(rows.questions, is_own) for is_own in (is_candidate, is_baseline)], float)
         is_shared = counts.all(0)
         if is_shared.sum() < LEAST_SHARED * np.count_nonzero(counts, axis=1).min():
             # Systems may have been asked different questions. But where none are named, fewer rows may be lost ones.
