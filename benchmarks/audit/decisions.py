@@ -109,8 +109,8 @@ def main(
     peers: Annotated[bool, Option(help="Whether the first table has the other methods too.")] = True,
     cje: Annotated[Path | None, Option(help="The Python of an environment that has cje-eval.")] = None,
     runs: Annotated[int, Option(min=1, help="For each set's labels.")] = 200,
-    error_runs: Annotated[int, Option(min=0, help="For each set's rates of errors.")] = 200,
-    week_runs: Annotated[int, Option(min=0, help="Of each set, for each week.")] = 40,
+    error_runs: Annotated[int, Option(min=0, help="For each set's rates of errors.")] = 100,
+    week_runs: Annotated[int, Option(min=0, help="Of each set, for each week.")] = 20,
     cje_runs: Annotated[int, Option(min=1, help="For CJE's median; its errors are not measured.")] = 15,
     keep: Annotated[Path, Option(help="Where finished runs are kept.")] = Path("runs/decisions"),
 ) -> None:
