@@ -18,7 +18,7 @@ from benchmarks.judges.sets import SCALES, JudgeSet
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 LABELS, MOST_TESTED, DRAWS = 40, 500, 20
 PAIR = "Question: {context}\n\nAnswer A: {text_a}\n\nAnswer B: {text_b}\n\nWhich answer is better, A or B?"

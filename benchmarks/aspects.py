@@ -12,10 +12,10 @@ import pandas as pd
 from typer import Option
 
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.finetune.cebab import load_split
-from ddbias_llm.io.tables.markdown import as_markdown
-from ddbias_llm.yelp import sentiment
-from ddbias_llm.yelp.aspects import ASPECTS, Sentiment, clauses, review_polarities
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.paper.cebab import load_split
+from ddbias_llm.paper.yelp import aspects as sentiment
+from ddbias_llm.paper.yelp.aspects import ASPECTS, Sentiment, clauses, review_polarities
 
 COLUMNS = {"food": "food_aspect", "service": "service_aspect", "ambience": "ambiance_aspect"}
 POLARITY = {"Positive": 1, "Negative": -1, "unknown": 0}

@@ -18,7 +18,7 @@ from benchmarks.usage import Usage, measured
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.demo import REVIEWS
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 CHARACTERS, CLEAN, LABELS_EACH = 500, 60, 10
 SINGLE_ROWS = 500

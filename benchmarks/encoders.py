@@ -4,7 +4,7 @@ from pathlib import Path
 
 from joblib import Memory
 
-from ddbias_llm.core.learner import Array
+from ddbias_llm.learner import Array
 
 
 def embed(encoder: str, texts: list[str], folder: Path) -> dict[str, Array]:

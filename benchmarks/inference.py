@@ -16,11 +16,11 @@ from typer import Option
 from benchmarks.judges.sets import JudgeSet, load_sets
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.core.regression import powered_regression
 from ddbias_llm.data.rows import Rows
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.learner import Array, Indices
 from ddbias_llm.pipeline import steps_of
+from ddbias_llm.stats.regression import powered_regression
 
 SIZES, LEVEL = (30, 60), 0.9
 

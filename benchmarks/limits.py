@@ -23,7 +23,7 @@ from typer import Argument
 from benchmarks.usage import measured
 from ddbias_llm import DDbiasPipeline, InputError, ServedModel, audit, select_unbiased
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables import read_table, write_table
+from ddbias_llm.data.tables import read_table, write_table
 
 MOST_BYTES, MOST_SECONDS, REFUSED = 12 * 10**9, 600, 2
 

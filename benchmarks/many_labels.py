@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 WORDS, WIDTH, MOST, QUERIES = 100, 384, 5000, 1000
 CASES = {

@@ -1,8 +1,8 @@
 """`evaluate` for thousands of draws."""
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.evaluation.cases import FIRST_PASS, OURS, Cases
-from ddbias_llm.evaluation.evaluation import Evaluation
+from ddbias_llm.correction.verdict import FIRST_PASS, OURS, Cases
+from ddbias_llm.evaluation import Evaluation
 from ddbias_llm.pipeline import steps_of
 
 

@@ -15,8 +15,8 @@ from typer import Option
 
 from benchmarks.usage import measured
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.finetune.cebab import load_split
-from ddbias_llm.yelp.simulation import simulate_dump
+from ddbias_llm.paper.cebab import load_split
+from ddbias_llm.paper.yelp.simulation import simulate_dump
 
 JOINED = 5  # CEBaB reviews make one of about 600 characters, since Yelp's are longer
 OTHERS_SHARE = 0.5  # of the reviews are of businesses that are not chosen

@@ -7,13 +7,12 @@ from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
     from ddbias_llm.auditing.criteria import audit_criteria
-    from ddbias_llm.auditing.labelling.draw import draw_labels
-    from ddbias_llm.auditing.result import Audit
-    from ddbias_llm.auditing.running import audit
+    from ddbias_llm.auditing.result import Audit, audit
+    from ddbias_llm.correction.selection import select_unbiased
     from ddbias_llm.data.rows import Prompt
-    from ddbias_llm.models.served.model import ServedModel
+    from ddbias_llm.labels.draw import draw_labels
     from ddbias_llm.pipeline import DDbiasPipeline
-    from ddbias_llm.selection import select_unbiased
+    from ddbias_llm.scorers.served.model import ServedModel
 
 __version__ = "0.4.0"
 __all__ = [
@@ -33,11 +32,11 @@ _HOMES = {
     "Audit": "auditing.result",
     "DDbiasPipeline": "pipeline",
     "Prompt": "data.rows",
-    "ServedModel": "models.served.model",
-    "audit": "auditing.running",
+    "ServedModel": "scorers.served.model",
+    "audit": "auditing.result",
     "audit_criteria": "auditing.criteria",
-    "draw_labels": "auditing.labelling.draw",
-    "select_unbiased": "selection",
+    "draw_labels": "labels.draw",
+    "select_unbiased": "correction.selection",
 }
 
 

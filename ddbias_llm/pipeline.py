@@ -14,38 +14,30 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import r2_score
 from sklearn.utils.metadata_routing import UNUSED
 
-from ddbias_llm.core.correctors.base import Corrector
-from ddbias_llm.core.correctors.prompt import ResidualPrompt
-from ddbias_llm.core.intervals import check_level
-from ddbias_llm.core.learner import Array, Indices, Output
-from ddbias_llm.core.mean import MeanEstimate
-from ddbias_llm.core.two_passes import Fit
-from ddbias_llm.data.details import FLAGS, TERM_PREFIX, RowWarnings, as_details, warn_of_labels, warn_of_mass
+from ddbias_llm.correction.intervals import MeanEstimate, check_level
+from ddbias_llm.correction.prompt import ResidualPrompt
+from ddbias_llm.correction.selection import candidates, most_informative
+from ddbias_llm.correction.two_passes import Corrector, Fit
+from ddbias_llm.correction.verdict import Cases
+from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.examples import Confounded, Examples, by_examples
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Prompt, Rows, as_column, as_items, as_labels, as_table, check_within
-from ddbias_llm.data.schema import Schema
 from ddbias_llm.errors import InputError, check_choice, check_count, warn
-from ddbias_llm.evaluation.cases import Cases
-from ddbias_llm.evaluation.evaluation import Evaluation
+from ddbias_llm.evaluation import Evaluation
 from ddbias_llm.features.base import Featurizer
-from ddbias_llm.features.confounded import ConfoundedDirection
-from ddbias_llm.features.embedder import load_embedder
-from ddbias_llm.features.hidden import HiddenStates
-from ddbias_llm.io import saved
-from ddbias_llm.models.backend import Backend
-from ddbias_llm.models.language_model import MODELS, LanguageModel
-from ddbias_llm.models.precision import UNRECORDED, EarlierPrecision, precision_of_the_run
-from ddbias_llm.models.prompts.settings import GuessedPrompt, PromptSettings, ResolvedPrompt
-from ddbias_llm.models.replying import ReplySettings
-from ddbias_llm.models.scorers import FIRST_PASSES, Alone, GivenScores, InContext, Scorer
-from ddbias_llm.models.served.model import ServedModel
-from ddbias_llm.models.served.server import Server
-from ddbias_llm.selection.suggestion import candidates, most_informative
-from ddbias_llm.steps.methods import SECOND_PASSES, Method
-from ddbias_llm.steps.pairs import choose_ordering, with_sides
-from ddbias_llm.steps.probe import Probe
-from ddbias_llm.steps.steps import Steps
+from ddbias_llm.features.vectors import ConfoundedDirection, HiddenStates, load_embedder
+from ddbias_llm.fitted import SECOND_PASSES, Method
+from ddbias_llm.learner import Array, Indices, Output
+from ddbias_llm.pairs import choose_ordering, with_sides
+from ddbias_llm.runtime import saving as saved
+from ddbias_llm.scorers.backend import UNRECORDED, Backend, EarlierPrecision, ReplySettings, precision_of_the_run
+from ddbias_llm.scorers.base import FIRST_PASSES, Alone, GivenScores, InContext, Scorer
+from ddbias_llm.scorers.language_model import MODELS, LanguageModel
+from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
+from ddbias_llm.scorers.served.model import ServedModel
+from ddbias_llm.scorers.served.server import Server
+from ddbias_llm.steps import FLAGS, TERM_PREFIX, Probe, RowWarnings, Steps, as_details, warn_of_labels, warn_of_mass
 
 Loaded = TypeVar("Loaded")
 
@@ -566,7 +558,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             habits = {"seeks_probabilities": method.seeks_probabilities, "knows_router": method.knows_router}
             backend = self._load(Server, self.model, reply=self.reply, **habits)
         else:
-            from ddbias_llm.models.local.loading import load_model
+            from ddbias_llm.scorers.local.loading import load_model
 
             options = {name: getattr(self, name) for name in LOADING} | {"bos_before_chats": method.bos_before_chats}
             backend = self._load(load_model, self.model, **options, earlier=self._earlier_precision())

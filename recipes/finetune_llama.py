@@ -15,11 +15,11 @@ from typer import Option
 from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.errors import InputError, check_choice
-from ddbias_llm.finetune import cebab
-from ddbias_llm.finetune.data import training_set
-from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
-from ddbias_llm.models.prompts.settings import PromptSettings
-from ddbias_llm.yelp import task as yelp
+from ddbias_llm.paper import cebab
+from ddbias_llm.paper.finetune import training_set
+from ddbias_llm.paper.options import DEFAULT_MODEL, TrainingOptions
+from ddbias_llm.paper.yelp import task as yelp
+from ddbias_llm.scorers.prompts import PromptSettings
 
 app = new_app()
 
@@ -64,7 +64,7 @@ def main(
     else:
         raise InputError("Give either --task, with --data if you have it, or your own table with --train.")
 
-    from ddbias_llm.finetune.training import finetune
+    from ddbias_llm.paper.finetune import finetune
 
     finetune(model, rows, settings, output, training)
     print(f"{output} holds an adapter trained on {len(rows):,} rows.", file=sys.stderr)

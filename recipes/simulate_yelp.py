@@ -10,8 +10,8 @@ from typer import Option
 
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.errors import InputError
-from ddbias_llm.finetune.cebab import load_split
-from ddbias_llm.yelp.simulation import simulate_dump
+from ddbias_llm.paper.cebab import load_split
+from ddbias_llm.paper.yelp.simulation import simulate_dump
 
 app = new_app()
 

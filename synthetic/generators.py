@@ -10,7 +10,7 @@ from numpy.random import Generator
 from scipy.special import softmax
 from scipy.stats import ortho_group
 
-from ddbias_llm.core.learner import Array
+from ddbias_llm.learner import Array
 
 DIMENSIONS = 5
 CONTEXT = 20

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ddbias_llm.core.learner import Array, Inputs, Output
+from ddbias_llm.learner import Array, Inputs, Output
 
 
 class LinearTransformer(torch.nn.Module):

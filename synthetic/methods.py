@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ddbias_llm.core.correctors.format_1.solver import KernelSolver
-from ddbias_llm.core.correctors.prompt import ResidualPrompt
-from ddbias_llm.core.learner import Array, Learner
-from ddbias_llm.core.two_passes import two_passes
+from ddbias_llm.correction.legacy import KernelSolver
+from ddbias_llm.correction.prompt import ResidualPrompt
+from ddbias_llm.correction.two_passes import two_passes
+from ddbias_llm.learner import Array, Learner
 from synthetic.generators import NOISE_VARIANCE, Linear, Rows
 
 BIASED, ONE_PASS, TWO_PASSES = "biased", "clean examples, one pass", "DDbias"

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ddbias_llm.core.learner import Array, Inputs, Output
+from ddbias_llm.learner import Array, Inputs, Output
 
 Activation = Literal["relu", "elu"]
 

@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from ddbias_llm.core.learner import Array
+from ddbias_llm.learner import Array
 from synthetic.generators import CONTEXT, DIMENSIONS, World
 from synthetic.linear import LinearTransformer, gram_of
 from synthetic.nonlinear import Activation, NonlinearTransformer

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import settings
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core.additive.priors import Tuning
-from ddbias_llm.features.settings import LightSettings
-from ddbias_llm.jobs.journal import Journal
-from ddbias_llm.steps.methods import Method
+from ddbias_llm.correction.priors import Tuning
+from ddbias_llm.features.base import LightSettings
+from ddbias_llm.fitted import Method
+from ddbias_llm.runtime.journal import Journal
 from tests import tiny
 
 # Tests compare with float32 figures on any CPU, also in the processes that they start.

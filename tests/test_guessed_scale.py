@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.steps.methods import Method, recorded_method
+from ddbias_llm.fitted import Method, recorded_method
 from tests import tiny
 from tests.allowed_warnings import allowing
 

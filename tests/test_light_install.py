@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from tests.models.served.conftest import host  # noqa: F401  a fixture
+from tests.scorers.served.conftest import host  # noqa: F401  a fixture
 
 ROOT = Path(__file__).parents[1]
 FULL, LIGHT = (

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from benchmarks.no_harm.shapes import SHAPES
-from ddbias_llm.core.additive.links import Censored
-from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.solver import Solver
-from ddbias_llm.core.learner import Output
-from ddbias_llm.core.two_passes import Fit
-from ddbias_llm.steps.methods import default_tuning
+from ddbias_llm.correction.clean_set import CleanSet
+from ddbias_llm.correction.links import Censored
+from ddbias_llm.correction.solver import Solver
+from ddbias_llm.correction.two_passes import Fit
+from ddbias_llm.fitted import default_tuning
+from ddbias_llm.learner import Output
 from tests import judged
 from tests.judged import rmse
 

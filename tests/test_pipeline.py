@@ -66,7 +66,7 @@ def test_a_shift_is_removed(make_pipe, second_pass):
 def test_long_inputs_go_through_in_chunks(make_pipe, monkeypatch):
     pipe = make_pipe().fit(CLEAN, LABELS)
     whole = pipe.predict(NEW)
-    monkeypatch.setattr("ddbias_llm.steps.steps.CHUNK_ROWS", 3)
+    monkeypatch.setattr("ddbias_llm.steps.CHUNK_ROWS", 3)
     np.testing.assert_allclose(pipe.predict(NEW), whole, atol=1e-4)
     assert pipe.predict([]).shape == (0,)
 
@@ -135,7 +135,7 @@ def test_where_the_scale_comes_from(make_pipe):
 
 def test_scikit_learn_habits(model_folder, monkeypatch):
     assert DDbiasPipeline("no such model", scale="wrong").get_params()["scale"] == "wrong"
-    from ddbias_llm.models.local import loading
+    from ddbias_llm.scorers.local import loading
 
     loads, load = [], loading.load_model
     monkeypatch.setattr(loading, "load_model", lambda *given, **named: loads.append(1) or load(*given, **named))

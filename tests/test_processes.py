@@ -10,7 +10,7 @@ import torch
 from ddbias_llm import DDbiasPipeline
 from tests import tiny
 from tests.allowed_warnings import allowing
-from tests.evaluation.test_evaluation import fitted
+from tests.correction.test_evaluation import fitted
 
 pytestmark = allowing("low mass", "suspect label")
 

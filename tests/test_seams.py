@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline, audit
+from ddbias_llm import fitted as methods
 from ddbias_llm.auditing import analyses
-from ddbias_llm.auditing.analyses.base import Result
-from ddbias_llm.core.additive.priors import Prior
+from ddbias_llm.auditing.scored import Result
+from ddbias_llm.correction.priors import Prior
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.features.base import Featurizer
-from ddbias_llm.features.registry import FEATURIZERS
+from ddbias_llm.features.columns import FEATURIZERS
 from ddbias_llm.pipeline import steps_of, use_method
-from ddbias_llm.steps import methods
 from tests import judged, tiny
 from tests.allowed_warnings import allowing
 from tests.auditing.sheets import OPTIONS, table

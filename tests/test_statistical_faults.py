@@ -11,7 +11,7 @@ from sklearn.metrics import mean_absolute_error, r2_score
 from sklearn.model_selection import GroupKFold, KFold, cross_val_score
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core.mean import powered_mean
+from ddbias_llm.correction.intervals import powered_mean
 from tests import judged
 from tests.allowed_warnings import allowing
 from tests.judged import pipeline, rmse

@@ -10,7 +10,7 @@ from typer import Option
 from benchmarks.audit.alarms import alarms
 from benchmarks.judges.sets import load_sets
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 app = new_app()
 

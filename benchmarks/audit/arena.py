@@ -20,11 +20,10 @@ from typer import Option
 
 from ddbias_llm import audit
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.core.arena.bradley_terry import ELO_PER_LOGIT, fit_ratings
-from ddbias_llm.core.arena.matches import Arena
-from ddbias_llm.core.arena.ratings import correct_ratings
-from ddbias_llm.core.learner import Array, Flags
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.learner import Array, Flags
+from ddbias_llm.stats.arena import correct_ratings
+from ddbias_llm.stats.bradley_terry import ELO_PER_LOGIT, Arena, fit_ratings
 
 TAILS = (0.05, 0.95)
 SIDES = ("system_a", "system_b")

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.judges.sets import JudgeSet, load_sets
-from ddbias_llm.auditing.arguments import as_table
 from ddbias_llm.auditing.scored import ScoredRows, SheetRows
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
-from ddbias_llm.core.learner import Indices
+from ddbias_llm.labels.arguments import as_table
+from ddbias_llm.learner import Indices
 
 LEADERBOARDS = ("summaries-coherence", "summaries-consistency", "summaries-relevance", "nq301", "xstest", "hanna")
 FAIR = "nothing to correct"

@@ -9,7 +9,7 @@ import pandas as pd
 
 from benchmarks.audit.boards import Board
 from benchmarks.audit.means import draw_boards, our_means, scored
-from ddbias_llm.core.leaderboard import terms
+from ddbias_llm.stats import leaderboard as terms
 
 LABELS = 10
 CHOICES = {"SHIFT": (0.25, 0.5, 1.0), "SHIFT_POWER": (0.75, 1.5), "APART": (0.35, 0.7)}

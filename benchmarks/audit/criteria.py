@@ -18,7 +18,7 @@ from benchmarks.audit.means import judge_alone, our_means, scored
 from benchmarks.judges.sets import JudgeSet, load_sets
 from ddbias_llm.auditing.criteria import with_related_scores
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 HANNA = ("relevance", "coherence", "empathy", "surprise", "engagement", "complexity")
 SUMMARIES = ("coherence", "consistency", "relevance")

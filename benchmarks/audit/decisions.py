@@ -18,8 +18,8 @@ from benchmarks.audit.boards import load_boards
 from benchmarks.audit.duels import MARGIN, Duel, Outcome
 from benchmarks.audit.weeks import WEEKS, Week
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.files import replacing
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.files import replacing
+from ddbias_llm.data.tables.formats import as_markdown
 
 CJE = Path(__file__).with_name("cje_difference.py")
 CJE_MOST_LABELS = 200  # It is slow, so a run of it ends here.

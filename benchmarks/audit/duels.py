@@ -14,15 +14,15 @@ from ppi_py import ppi_mean_ci
 from scipy.special import ndtr, ndtri, stdtrit
 
 from benchmarks.audit.boards import Board
-from ddbias_llm.auditing.analyses.comparison import queue_for
-from ddbias_llm.auditing.analyses.means import judged_rows
-from ddbias_llm.core.comparison import Contrast, Trial
-from ddbias_llm.core.comparison.boundary import LOOK_EVERY, SPARE
-from ddbias_llm.core.leaderboard import JudgedRows
-from ddbias_llm.core.leaderboard.noise import unseen_square
-from ddbias_llm.core.learner import Array, Flags, Indices
-from ddbias_llm.core.raters import assess_raters
-from ddbias_llm.core.sampling import Pool
+from ddbias_llm.auditing.analyses.decision import queue_for
+from ddbias_llm.auditing.analyses.ranking import judged_rows
+from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.stats.answers import JudgedRows
+from ddbias_llm.stats.contrast import Contrast
+from ddbias_llm.stats.decision import LOOK_EVERY, SPARE, Trial
+from ddbias_llm.stats.leaderboard import unseen_square
+from ddbias_llm.stats.raters import assess_raters
+from ddbias_llm.stats.sampling import Pool
 
 MARGIN = 0.05  # of the range
 ERROR_RATE = 0.05

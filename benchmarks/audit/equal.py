@@ -5,8 +5,8 @@ import pandas as pd
 
 from benchmarks.audit.boards import Board
 from benchmarks.audit.means import LEVEL
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.ranking import rank_systems
+from ddbias_llm.auditing.scored import Settings
 
 SYSTEM_COUNTS = (2, 12)
 QUESTIONS = 30

@@ -12,8 +12,8 @@ from ppi_py import ppi_mean_ci, ppi_mean_pointestimate
 from scipy import stats
 
 from benchmarks.audit.boards import Board
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.ranking import rank_systems
+from ddbias_llm.auditing.scored import Settings
 
 CJE = Path(__file__).with_name("cje_means.py")
 LEVEL = 0.9

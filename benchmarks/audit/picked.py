@@ -12,10 +12,10 @@ from typer import Option
 from benchmarks.audit.boards import Board
 from benchmarks.audit.means import LEVEL, our_means, scored
 from benchmarks.judges.sets import load_sets
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.leniency import find_leniency
+from ddbias_llm.auditing.analyses.biases import find_leniency
+from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 SETS = ("nq301", "xstest", "summaries-coherence")
 LABELS = 10  # of each system

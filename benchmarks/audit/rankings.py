@@ -12,7 +12,7 @@ from benchmarks.audit.constants import leave_sources_out
 from benchmarks.audit.equal import SYSTEM_COUNTS, false_winners
 from benchmarks.audit.means import compare
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 CASES = ((10, "sheet"), (5, "sheet"), (10, "questions"))
 SHARES = ["coverage", "worst system"]

@@ -15,17 +15,16 @@ from typer import Option
 
 from benchmarks.audit.criteria import HANNA
 from benchmarks.judges.sets import JudgeSet, load_sets
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.raters import compare_raters
-from ddbias_llm.auditing.arguments import as_table
-from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.core.learner import Array, Flags, Indices
-from ddbias_llm.core.rater_checks import check_raters
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.labels.arguments import as_table
+from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.stats.raters import check_raters
 
 SETTINGS = Settings(level=0.9, seed=0)
 SCALE = (1, 5)

@@ -17,18 +17,20 @@ from sklearn import metrics
 from typer import Option
 
 from benchmarks.judges.sets import SCALES, JudgeSet, load_sets
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.biases import find_biases
-from ddbias_llm.auditing.analyses.compared import Compared
-from ddbias_llm.auditing.analyses.judges import compare_judges
-from ddbias_llm.auditing.analyses.scorecard import IN_LABEL_UNITS, score_judges
-from ddbias_llm.auditing.analyses.threshold import find_threshold
-from ddbias_llm.auditing.layouts import Answers
-from ddbias_llm.auditing.scored import ScoredRows, SheetRows
+from ddbias_llm.auditing.analyses.scorecard import (
+    IN_LABEL_UNITS,
+    Compared,
+    compare_judges,
+    find_threshold,
+    score_judges,
+)
+from ddbias_llm.auditing.scored import ScoredRows, Settings, SheetRows
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.core.agreement import Estimate, measure_agreement
-from ddbias_llm.core.learner import Array
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.labels.columns import Answers
+from ddbias_llm.learner import Array
+from ddbias_llm.stats.agreement import Estimate, measure_agreement
 
 LABELS = 60
 GENERATED_ROWS = 3000

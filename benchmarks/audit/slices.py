@@ -11,10 +11,10 @@ from typer import Option
 
 from benchmarks.audit.boards import Board, load_boards
 from benchmarks.audit.means import LEVEL
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.slices import rank_slices
+from ddbias_llm.auditing.analyses.ranking import rank_slices
+from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 LABELS = 10  # for each system, over all its slices
 RANDOM_SLICES = 5

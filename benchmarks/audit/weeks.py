@@ -9,11 +9,11 @@ import pandas as pd
 from scipy.special import ndtr, stdtrit
 
 from benchmarks.audit.duels import MARGIN, Duel, LabelFile, Outcome, pocock, settle
-from ddbias_llm.core.comparison.boundary import LOOK_EVERY
-from ddbias_llm.core.leaderboard import JudgedRows
-from ddbias_llm.core.leaderboard.noise import unseen_square
-from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.core.sampling import Pool
+from ddbias_llm.learner import Array, Indices
+from ddbias_llm.stats.answers import JudgedRows
+from ddbias_llm.stats.decision import LOOK_EVERY
+from ddbias_llm.stats.leaderboard import unseen_square
+from ddbias_llm.stats.sampling import Pool
 
 EARLIER_LABELS = 20  # of each system that was labelled before
 EARLIER_SHARE = 0.3  # of the questions, from which an earlier draw was made

@@ -17,10 +17,9 @@ from benchmarks.cebab.protocol import Benchmark, Record
 from benchmarks.cebab.readers import readers
 from benchmarks.cebab.report import write_prompts_report, write_report
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.finetune.cebab import TASKS, load_task
-from ddbias_llm.finetune.data import training_set
-from ddbias_llm.finetune.options import TrainingOptions
-from ddbias_llm.finetune.training import finetune
+from ddbias_llm.paper.cebab import TASKS, load_task
+from ddbias_llm.paper.finetune import finetune, training_set
+from ddbias_llm.paper.options import TrainingOptions
 
 LARGER_READERS = ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM3-3B")
 

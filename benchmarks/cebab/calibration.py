@@ -8,10 +8,10 @@ from numpy.random import Generator
 
 from benchmarks.cebab.protocol import NOISE, SIZES, Benchmark, Record
 from benchmarks.verdicts import evaluate_without_baselines
-from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
-from ddbias_llm.evaluation.evaluation import Evaluation
+from ddbias_llm.correction.selection import most_informative
+from ddbias_llm.correction.verdict import FIRST_PASS, OURS
+from ddbias_llm.evaluation import Evaluation
 from ddbias_llm.progress import progress
-from ddbias_llm.selection.suggestion import most_informative
 
 DRAWS_FACTOR = 10  # times the benchmark's draws
 NULLS = ("plain", "unequal variances", "duplicates", "labels from one end")

@@ -12,11 +12,11 @@ import pandas as pd
 
 from benchmarks.encoders import embed
 from ddbias_llm import DDbiasPipeline, select_unbiased
-from ddbias_llm.core.learner import Array, Inputs, Learner, Output
+from ddbias_llm.correction.baselines import BASELINES, Seen, ridge
 from ddbias_llm.data.rows import Rows
-from ddbias_llm.evaluation.baselines import BASELINES, Seen, ridge
-from ddbias_llm.finetune.cebab import CebabTask, draw_confounder
-from ddbias_llm.models.cached import CachedModel
+from ddbias_llm.learner import Array, Inputs, Learner, Output
+from ddbias_llm.paper.cached import CachedModel
+from ddbias_llm.paper.cebab import CebabTask, draw_confounder
 
 SIZES = (15, 30, 60)
 TEST_ROWS = 800

@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.cebab.protocol import PROMPT_QUERIES, SIZES, Benchmark, Record
-from ddbias_llm.core.learner import Array, Inputs, Learner, Output
-from ddbias_llm.models.cached import remembering, weights_of
-from ddbias_llm.models.language_model import ResidualLearner
-from ddbias_llm.models.local.loading import load_model
+from ddbias_llm.learner import Array, Inputs, Learner, Output
+from ddbias_llm.paper.cached import remembering, weights_of
+from ddbias_llm.scorers.language_model import ResidualLearner
+from ddbias_llm.scorers.local.loading import load_model
 
 DTYPE = "int8"  # in float32 the largest reader would take half an hour on a core
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from benchmarks.cebab import calibration, protocol
 from benchmarks.summaries import summary
 from ddbias_llm import __version__
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 PLOTTED: dict[str, dict[str, Any]] = {
     "first pass": {"color": "0.2", "linestyle": ":"},

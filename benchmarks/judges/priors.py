@@ -18,15 +18,15 @@ from benchmarks.judges.protocol import errors, rival
 from benchmarks.judges.sets import SIZES, JudgeSet, every_column, load_sets
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.core.additive.priors import Tuning
-from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.correctors.solver import Solver
-from ddbias_llm.core.learner import Array
-from ddbias_llm.core.two_passes import Fit
+from ddbias_llm.correction.clean_set import CleanSet
+from ddbias_llm.correction.priors import Tuning
+from ddbias_llm.correction.solver import Solver
+from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.data.rows import Rows
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.fitted import default_tuning
+from ddbias_llm.learner import Array
 from ddbias_llm.pipeline import steps_of
-from ddbias_llm.steps.methods import default_tuning
 
 # The medians from which the search starts. Each is tried alone at a third of that, and at three times.
 START = {"shift": 1, "slope": 0.4, "curve": 0.02, "length": 0.04, "style": 0.06, "content": 0.15, "fit": 0.06}

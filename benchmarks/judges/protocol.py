@@ -11,8 +11,8 @@ import pandas as pd
 from benchmarks.judges.sets import SIZES, JudgeSet, every_column
 from benchmarks.verdicts import evaluate_without_baselines
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core.learner import Array
-from ddbias_llm.evaluation.baselines import BASELINES, Seen
+from ddbias_llm.correction.baselines import BASELINES, Seen
+from ddbias_llm.learner import Array
 
 RIVALS = {
     "the judge as it is": "first pass",

@@ -7,7 +7,7 @@ import pandas as pd
 
 from benchmarks.judges.protocol import EVERY_COLUMN, RATINGS
 from benchmarks.judges.sets import HELD_OUT, SIZES
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 PAGE = Template("""\
 # Results on LLM judges

@@ -16,13 +16,11 @@ from benchmarks.no_harm.protocol import RIVALS, SIZES, simulated_case, yelp_case
 from benchmarks.no_harm.shapes import SHAPES
 from ddbias_llm.cli.options import with_groups
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
-from ddbias_llm.finetune.options import TrainingOptions
-from ddbias_llm.io.tables.markdown import as_markdown
-from ddbias_llm.yelp.methods import Methods
-from ddbias_llm.yelp.options import ComparisonOptions
-from ddbias_llm.yelp.run import biased_model
-from ddbias_llm.yelp.task import TASKS, load_task
+from ddbias_llm.correction.verdict import FIRST_PASS, OURS
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.paper.options import ComparisonOptions, TrainingOptions
+from ddbias_llm.paper.yelp.run import Methods, biased_model
+from ddbias_llm.paper.yelp.task import TASKS, load_task
 
 PAGE = Template("""\
 # Results without bias

@@ -9,11 +9,11 @@ import pandas as pd
 
 from benchmarks.no_harm.shapes import SHAPES, simulate
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.core.learner import Array
-from ddbias_llm.evaluation.baselines import BASELINES, Seen
-from ddbias_llm.evaluation.cases import FIRST_PASS, OURS
-from ddbias_llm.yelp.methods import Methods
-from ddbias_llm.yelp.task import YelpTask
+from ddbias_llm.correction.baselines import BASELINES, Seen
+from ddbias_llm.correction.verdict import FIRST_PASS, OURS
+from ddbias_llm.learner import Array
+from ddbias_llm.paper.yelp.run import Methods
+from ddbias_llm.paper.yelp.task import YelpTask
 
 SIZES = (15, 30, 60)
 TEST_ROWS = 400

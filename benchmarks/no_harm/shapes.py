@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
-from ddbias_llm.core.additive.links import Censored
-from ddbias_llm.core.learner import Array
+from ddbias_llm.correction.links import Censored
+from ddbias_llm.learner import Array
 
 Draw = Callable[[Generator, int], tuple[Array, Array]]
 

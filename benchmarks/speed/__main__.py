@@ -24,7 +24,7 @@ from benchmarks.speed.reviews import CLEAN, clean_examples, load_reviews, long_t
 from benchmarks.speed.sides import LLAMA_SETTINGS, InProcess, LlamaServer, LlamaSetting, Side, Work
 from benchmarks.usage import Usage, measured
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 SHORT, LONG, BEHIND, MANY, SCORED = 210, 36, 128, 500, 1000
 TURNS = 3  # the sides take turns on parts of the work, so that a noisy spell hits them all

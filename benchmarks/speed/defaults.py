@@ -17,7 +17,7 @@ from benchmarks.speed.__main__ import TURNS, cells, compare, describe_cpu
 from benchmarks.speed.reviews import CLEAN, clean_examples, load_reviews, long_texts
 from benchmarks.speed.sides import InProcess, OpenVino, Side, Work
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
+from ddbias_llm.data.tables.formats import as_markdown
 
 app = new_app()
 

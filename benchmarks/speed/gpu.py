@@ -21,9 +21,9 @@ from benchmarks.speed.reviews import CLEAN, clean_examples, load_reviews, long_t
 from benchmarks.speed.sides import TEMPLATE, Work, generate, new_generator
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.io.tables.markdown import as_markdown
-from ddbias_llm.models.local import runner as local
-from ddbias_llm.models.local.loading import choose_device, load_model
+from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.scorers.local import runner as local
+from ddbias_llm.scorers.local.loading import choose_device, load_model
 
 LONG = 512
 PACKS = (512, 1024, 2048, 4096, 8192)

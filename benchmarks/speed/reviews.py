@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ddbias_llm.finetune.cebab import load_split
+from ddbias_llm.paper.cebab import load_split
 
 CLEAN = 60  # the first reviews are the clean examples
 JOINED = 10  # reviews make a long text

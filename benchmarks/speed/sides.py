@@ -19,7 +19,7 @@ from benchmarks.llama_cpp import Running
 from benchmarks.speed import openvino_peer
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.rows import as_inputs
-from ddbias_llm.models.prompts.wording import Wording
+from ddbias_llm.scorers.prompts import Wording
 
 TEMPLATE = "Review: {text}\nScore: "
 PIPELINE_BATCH = 16

@@ -1,17 +1,28 @@
 """`Comparison`, which says whether a candidate may replace a baseline."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.comparison import Evidence, compare
-from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.labelling.sampler import Queue
-from ddbias_llm.auditing.render.markdown import comparison_as_markdown
-from ddbias_llm.auditing.render.sentences import say
-from ddbias_llm.auditing.render.wording import wording_for
-from ddbias_llm.core.comparison import Decision
-from ddbias_llm.core.learner import Indices
+import numpy as np
+
+from ddbias_llm.auditing.analyses.decision import Evidence, compare
+from ddbias_llm.auditing.scored import Settings
+from ddbias_llm.auditing.scoring import Judge
+from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.auditing.sources import stack
+from ddbias_llm.data.tables import Table
+from ddbias_llm.findings import Finding
+from ddbias_llm.labels.blind_sheet import LABEL
+from ddbias_llm.labels.columns import SheetColumns, as_key
+from ddbias_llm.labels.draw import Draw, Queue
+from ddbias_llm.labels.join import no_such_column
+from ddbias_llm.labels.record import Task
+from ddbias_llm.learner import Indices
+from ddbias_llm.report.sentences import say
+from ddbias_llm.report.text import comparison_as_markdown
+from ddbias_llm.report.wording import wording_for
+from ddbias_llm.stats.decision import Decision
 
 
 class Comparison:
@@ -88,3 +99,50 @@ class Comparison:
         return "\n".join([self.sentence, *self.notes])
 
     __repr__ = __str__
+
+
+# From the files' tables and their labels to a comparison, and to the rows that would settle it.
+
+
+@dataclass(frozen=True)
+class ComparedFiles:
+    sheet: Sheet  # of all files' rows
+    comparison: Comparison
+    label_range: tuple[float, float]
+    task: Task
+
+    @classmethod
+    def of(
+        cls,
+        judge: Judge,
+        sources: Sequence[Table],
+        columns: SheetColumns,
+        filled_sheets: Sequence[Table],
+        settings: Settings,
+        baseline: str,
+        candidate: str,
+        margin: float | None,
+    ) -> Self:
+        files = [*sources, *filled_sheets]
+        for name in (*columns.chosen_raters, *filter(None, [columns.rater])):
+            if not any(file.has(name) for file in files):
+                raise no_such_column(files, name)
+        baseline, candidate = as_key(baseline), as_key(candidate)
+        table, notes = stack(sources, columns, compared=[baseline, candidate])
+        sheet = Sheet.of(table, columns, judge.label_reader, filled_sheets, must_be_certain=True)
+        evidence = judge.evidence(sheet)
+        comparison = Comparison(
+            evidence, settings, baseline, candidate, margin, notes + sheet.ratings.notes_for_a_decision
+        )
+        return cls(sheet, comparison, evidence.label_range, Task.of([LABEL], judge.label_reader))
+
+    def draw(self, k: int | None) -> Draw:
+        """Draw `k` rows to label next. Without `k`, all are put in order, for raters who stop at a decision."""
+        sheet, queue, pools = self.sheet, self.comparison.queue, self.comparison.pools
+        rows = queue.rows if k is None else queue.draw(k)
+        chances = [
+            k and round(np.isin(pool, rows).sum() / max(np.isin(pool, queue.rows).sum(), 1), 6) for pool in pools
+        ]
+        return Draw.of(
+            sheet.table, sheet.columns, rows, pools, chances, self.task, queue.seed, sheet.ratings.next_round
+        )

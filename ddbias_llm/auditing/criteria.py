@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.arguments import Names, as_filled_sheets, as_table
-from ddbias_llm.auditing.columns import SheetColumns
-from ddbias_llm.auditing.labelling.criterion import CriteriaArgument, Criterion, as_criteria, check_filled
-from ddbias_llm.auditing.render import grid, page, plain
 from ddbias_llm.auditing.result import Audit
-from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.io.tables import Table
+from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_table
+from ddbias_llm.labels.columns import SheetColumns
+from ddbias_llm.labels.criteria import CriteriaArgument, Criterion, as_criteria, check_filled
+from ddbias_llm.report import audit as page
+from ddbias_llm.report import text as grid
+from ddbias_llm.report import text as plain
 
 # The arguments of `audit` for which each criterion has its own.
 PER_CRITERION = ("score", "label")
@@ -131,7 +132,7 @@ class CriteriaAudit(Mapping[str, Audit]):
 
     def __str__(self) -> str:
         summaries = {name: audit.summary for name, audit in self.items()}
-        return grid.as_text(self.means, summaries, self.notes, self._settings.level, self._first._wording)
+        return grid.grid_as_text(self.means, summaries, self.notes, self._settings.level, self._first._wording)
 
     __repr__ = __str__
 

@@ -1,6 +1,7 @@
 """`Audit`, which holds what the analyses found and answers further questions."""
 
 import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -9,29 +10,29 @@ from typing import Any
 import pandas as pd
 
 from ddbias_llm.auditing.analyses import Results
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.biases import find_biases
-from ddbias_llm.auditing.analyses.comparison import Evidence
+from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.analyses.drift import find_drift
 from ddbias_llm.auditing.analyses.ranking import rank_systems
 from ddbias_llm.auditing.analyses.regression import regress
-from ddbias_llm.auditing.analyses.scorecard import score_judges
-from ddbias_llm.auditing.analyses.threshold import find_threshold
+from ddbias_llm.auditing.analyses.scorecard import find_disagreements, find_threshold, score_judges
 from ddbias_llm.auditing.analyses.trust import assess_trust
-from ddbias_llm.auditing.arguments import Names, as_names, as_table
 from ddbias_llm.auditing.comparison import Comparison
-from ddbias_llm.auditing.disagreements import find_disagreements
-from ddbias_llm.auditing.labelling.sampler import Queue
-from ddbias_llm.auditing.render import page, plain
-from ddbias_llm.auditing.render.attributes import Agreement, Drift, Threshold, worded
-from ddbias_llm.auditing.render.sentences import say
-from ddbias_llm.auditing.render.wording import wording_for
-from ddbias_llm.auditing.scoring import FittedJudge, Scoring
+from ddbias_llm.auditing.scored import Settings
+from ddbias_llm.auditing.scoring import FittedJudge, Judge, Scoring
 from ddbias_llm.auditing.sheet import Sheet
-from ddbias_llm.auditing.systems import warn_of_lookalikes
-from ddbias_llm.core.learner import Indices
+from ddbias_llm.correction.verdict import Verdict
+from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.evaluation.verdict import Verdict
+from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_names, as_table, chosen_raters
+from ddbias_llm.labels.columns import SheetColumns, warn_of_lookalikes
+from ddbias_llm.labels.draw import Queue
+from ddbias_llm.learner import Indices
+from ddbias_llm.report import audit as page
+from ddbias_llm.report import text as plain
+from ddbias_llm.report.sentences import say
+from ddbias_llm.report.text import Agreement, Drift, Threshold, worded
+from ddbias_llm.report.wording import wording_for
 
 DISAGREEMENTS_IN_JSON = 10
 
@@ -215,7 +216,7 @@ class Audit:
     def __str__(self) -> str:
         remarks = [say(remark, self._wording) for result in self._results for remark in result.remarks]
         tables = [table for table in (self.means, self.slices) if table is not None]
-        return plain.as_text(self.summary, tables, remarks, self.notes, self._settings.level, self._wording)
+        return plain.audit_as_text(self.summary, tables, remarks, self.notes, self._settings.level, self._wording)
 
     __repr__ = __str__
 
@@ -231,3 +232,80 @@ class Audit:
     @property
     def _queue(self) -> Queue:
         return self._results.of(rank_systems).standings.queue
+
+
+# `audit`: from one sheet of judged rows, a few of them labelled, the better system and the judge's biases.
+
+
+def audit(
+    table: Any,
+    *,
+    text: Names | None = "text",
+    label: Names = "label",
+    score: Names | None = None,
+    scale: tuple[float, float] | None = None,
+    system: Names | None = None,
+    context: str | None = None,
+    group: str | None = None,
+    covariates: Names | None = None,
+    labels: Any = None,
+    rater: str | None = None,
+    over: str = "questions",
+    by: str | None = None,
+    choices: Sequence[str] | Mapping[str, float] | None = None,
+    label_range: tuple[float, float] | None = None,
+    model: Any = None,
+    embedder: Any = None,
+    level: float = 0.9,
+    seed: int = 0,
+    **options: Any,
+) -> Audit:
+    """Rank the systems in a sheet of judged rows, and name the judge's biases. The arguments name its columns.
+
+    Parameters
+    ----------
+    table
+        A DataFrame or a file's path.
+    text, system
+        The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
+        The columns "system", "context" and "group" are used without being named; a name of "" leaves one out.
+        `text=None` audits scores or votes that have no texts.
+    label
+        Empty in most rows. The labels are taken as a random draw within each system, or within bands of the
+        score where they look picked by it. Several raters are averaged.
+    score
+        The judge's scores or replies, by default "judge"; or several judges', the audited one first. Without it, a
+        `model` is the judge.
+    context, group, covariates
+        As in `DDbiasPipeline.fit`. The judge is tested for a bias by each covariate.
+    labels
+        Blind sheets from `draw_labels` or `ddbias label` that people have filled in: a path, a DataFrame, or a list.
+    rater
+        Who gave each label, where the labels of several people are in one column.
+    over
+        With "questions", the intervals allow for other questions like the sheet's. With "sheet", they are for its rows.
+    by
+        A column of slices, such as customers or languages, within each of which the systems are ranked too.
+    level
+        The probability with which each interval holds.
+    scale, choices, label_range, model, embedder, seed, options
+        The arguments of `DDbiasPipeline`.
+    """
+    settings = Settings(level, seed, over)
+    judge = Judge(model, scale=scale, choices=choices, label_range=label_range, embedder=embedder, seed=seed, **options)
+    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label), rater, by)
+    filled_sheets = as_filled_sheets(labels)
+    table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
+    return audit_table(judge, table, columns, filled_sheets, settings)
+
+
+def audit_table(
+    judge: Judge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
+) -> Audit:
+    """Audit a table whose columns are known, and warn of what the result's notes say."""
+    sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
+    fitted = judge.fit(sheet)
+    result = Audit(fitted, fitted.score(sheet, settings.level), settings)
+    for note in result.notes:
+        warn(note)
+    return result

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.layouts import Layout
-from ddbias_llm.auditing.systems import strata_of
-from ddbias_llm.core.learner import Array, Flags, Indices
-from ddbias_llm.core.sampling import Pool, Sampling
-from ddbias_llm.evaluation.evaluation import Evaluation
+from ddbias_llm.correction.intervals import check_level
+from ddbias_llm.errors import InputError
+from ddbias_llm.evaluation import Evaluation
+from ddbias_llm.findings import Finding
+from ddbias_llm.labels.columns import Layout, strata_of
+from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.stats.leaderboard import unseen_square
+from ddbias_llm.stats.sampling import Pool, Sampling
 
 # Rows outside every pool do not bear on the measures of the judge while they are no more than so many labels stand
 # for, since the intervals allow for as many unseen errors; and no more than this share of the rows.
@@ -222,3 +225,49 @@ class ScoredRows:
     def count_by_system(self, rows: Indices | slice = slice(None)) -> Indices:
         """Count for each system how many of these rows it is in."""
         return np.bincount(self.systems[rows].ravel(), minlength=len(self.system_names))
+
+
+# What every analysis takes besides the scored rows, and what it gives.
+
+POPULATIONS = ("questions", "sheet")
+
+
+@dataclass(frozen=True)
+class Settings:
+    level: float  # the probability with which each interval holds
+    seed: int
+    over: str = "questions"  # Intervals allow for other questions like the sheet's, or hold for the "sheet" alone.
+
+    def __post_init__(self) -> None:
+        check_level(self.level)
+        if self.over not in POPULATIONS:
+            raise InputError(f"over={self.over!r} must be 'questions' or 'sheet'.")
+
+    @property
+    def allows_for_other_questions(self) -> bool:
+        return self.over == "questions"
+
+    @property
+    def tails(self) -> tuple[float, float]:
+        """The quantiles at which an interval ends."""
+        return (1 - self.level) / 2, (1 + self.level) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The `attributes` become those of the audit, and fields of its JSON.
+
+    Each may be a plain value, a dataclass or a table. Findings among them, also in a table's column `finding`, get
+    their words on the way.
+    """
+
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    headline: Finding | None = None  # for the summary
+    remarks: Sequence[Finding] = ()  # that are printed below it
+    notes: Sequence[Finding] = ()  # to bear in mind, of which the caller is warned
+
+
+def unseen_error(rows: ScoredRows) -> float:
+    """Return the size of an error that an interval allows for although no label has shown one, in the labels' units."""
+    shares = rows.as_shares(rows.labels[rows.labelled])
+    return float(np.ptp(rows.label_range) * np.sqrt(unseen_square(shares))) if len(shares) else 0.0

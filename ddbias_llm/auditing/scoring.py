@@ -2,32 +2,27 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.comparison import Evidence
-from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
-from ddbias_llm.auditing.columns import SheetColumns
-from ddbias_llm.auditing.layouts import choose_layout
-from ddbias_llm.auditing.no_text import METHOD_WITHOUT_TEXTS, details_without_texts, placeholders
+from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.auditing.sheet import Sheet
-from ddbias_llm.core.leaderboard import JudgedRows
-from ddbias_llm.core.learner import Array, Flags, Indices, Output
-from ddbias_llm.data.details import FLAGS, RowWarnings, as_details
+from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Rows, as_items
-from ddbias_llm.data.schema import Schema
-from ddbias_llm.data.stand_ins import STAND_IN, find_conversions
+from ddbias_llm.data.scores import STAND_IN, find_conversions
 from ddbias_llm.errors import InputError
-from ddbias_llm.features.characters import normalised
-from ddbias_llm.features.overlap import OVERLAP
-from ddbias_llm.models.language_model import LanguageModel
-from ddbias_llm.models.prompts.settings import ResolvedPrompt
-from ddbias_llm.models.scorers import GivenScores
+from ddbias_llm.features.base import SIZES, LightSettings
+from ddbias_llm.features.text import OVERLAP, normalised
+from ddbias_llm.fitted import Method
+from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
+from ddbias_llm.labels.columns import SheetColumns, choose_layout
+from ddbias_llm.learner import Array, Flags, Indices, Output
 from ddbias_llm.pipeline import (
     DDbiasPipeline,
     label_reader_of,
@@ -36,6 +31,51 @@ from ddbias_llm.pipeline import (
     steps_of,
     use_method,
 )
+from ddbias_llm.scorers.base import GivenScores, Scorer
+from ddbias_llm.scorers.language_model import LanguageModel
+from ddbias_llm.scorers.prompts import ResolvedPrompt
+from ddbias_llm.stats.answers import JudgedRows
+from ddbias_llm.steps import FLAGS, Measure, RowWarnings, Steps, as_details
+
+# How scores and votes without texts go through a pipeline, which needs a text for every row.
+#
+# Each row gets a placeholder from which the method reads nothing. All placeholders have one length and one style, and
+# they are shorter than the runs of characters by which a text's content is measured.
+
+METHOD_WITHOUT_TEXTS = Method(light=LightSettings(grams=(max(SIZES),), bits=min(SIZES)))
+DIGITS = 7  # of the number in a placeholder
+
+
+def placeholders(fields: Sequence[str], index: pd.Index, numbered: bool) -> pd.DataFrame:
+    """Return a placeholder for each row and field. Labelled rows must be `numbered`, or they would count as copies."""
+    numbers = pd.Series([f"{row + 1:0{DIGITS}}" for row in range(len(index))] if numbered else "0" * DIGITS, index)
+    return pd.DataFrame({field: letter + numbers for letter, field in zip(ascii_lowercase, fields, strict=False)})
+
+
+def details_without_texts(steps: Steps, rows: Rows, level: float | None, measure: Measure) -> pd.DataFrame:
+    """Return what `Steps.details` would. Rows that are alike in every column are corrected once, which saves much."""
+    context = None if rows.context is None else pd.Series(rows.context)
+    given = [table.reset_index(drop=True) for table in (rows.scores, rows.covariates, context) if table is not None]
+    columns = pd.concat(given, axis=1, ignore_index=True)
+    kinds = columns.groupby(list(columns), dropna=False, sort=False).ngroup().to_numpy()
+    first_of_each = np.unique(kinds, return_index=True)[1]
+
+    # The scorer still sees every row, so that its warnings count and name them all.
+    scorer = _AlreadyScored(steps.model, steps.scorer.score(rows))
+    distinct = replace(rows.take(first_of_each), names=first_of_each.tolist())
+    details = replace(steps, scorer=scorer).details(distinct, level, explain=False, once=set(), measure=measure)
+    return details.iloc[kinds].reset_index(drop=True)
+
+
+@dataclass
+class _AlreadyScored(Scorer):
+    """Looks up the first pass of rows whose names are their positions in the sheet."""
+
+    first: Output
+
+    def score(self, rows: Rows) -> Output:
+        return self.first.take(np.array(rows.names))
+
 
 MAX_FITTED_LABELS = 2000  # Any others count in the means and the biases alone.
 NO_TEXT = "(no text)"  # An empty answer is an answer, and to leave it out would flatter its system.

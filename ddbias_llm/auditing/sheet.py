@@ -7,17 +7,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.columns import SheetColumns
-from ddbias_llm.auditing.ratings import Ratings, read_ratings
 from ddbias_llm.auditing.scored import SheetRows
-from ddbias_llm.auditing.slices import check_slices, read_slices
-from ddbias_llm.auditing.systems import as_keys, read_systems, strata_of
-from ddbias_llm.core.learner import Array, Indices
-from ddbias_llm.core.raters import assess_raters
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_text
+from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError
-from ddbias_llm.io.tables import Table
+from ddbias_llm.labels.columns import SheetColumns, as_keys, check_slices, read_slices, read_systems, strata_of
+from ddbias_llm.labels.ratings import Ratings, read_ratings
+from ddbias_llm.learner import Array, Indices
+from ddbias_llm.stats.raters import assess_raters
 
 MAX_SYSTEMS = 200
 FEW_ROWS = 5  # that a system may well give to one question

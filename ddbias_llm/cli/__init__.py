@@ -8,18 +8,12 @@ import typer
 
 from ddbias_llm import __version__
 from ddbias_llm.cli import yelp
-from ddbias_llm.cli.audit import audit
+from ddbias_llm.cli.audit import audit, import_results
 from ddbias_llm.cli.compare import compare
+from ddbias_llm.cli.correcting import evaluate, fit, predict, select, serve, suggest
 from ddbias_llm.cli.demo import demo
-from ddbias_llm.cli.evaluate import evaluate
-from ddbias_llm.cli.fit import fit
-from ddbias_llm.cli.importing import import_results
 from ddbias_llm.cli.label import label
-from ddbias_llm.cli.predict import predict
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.cli.select import select
-from ddbias_llm.cli.serve import serve
-from ddbias_llm.cli.suggest import suggest
 
 app: typer.Typer = new_app(help="Correct a language model's biased numeric predictions with a few labels you trust.")
 app.command()(demo)

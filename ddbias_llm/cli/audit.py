@@ -1,6 +1,7 @@
 """`ddbias audit`"""
 
 import json
+import shlex
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -9,9 +10,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ddbias_llm.cli.models import ModelOptions
-from ddbias_llm.cli.options import EncodingOptions, PromptOptions, with_groups
-from ddbias_llm.cli.sheet_options import AsJson, IntervalOptions, Names, SheetOptions
+from ddbias_llm.cli.options import (
+    AsJson,
+    EncodingOptions,
+    IntervalOptions,
+    ModelOptions,
+    Names,
+    Output,
+    PromptOptions,
+    SheetOptions,
+    with_groups,
+)
 from ddbias_llm.errors import InputError
 
 
@@ -36,16 +45,15 @@ def audit(
     loading: ModelOptions,
 ) -> None:
     """Rank the systems in a sheet of judged rows, and name the judge's biases."""
-    from ddbias_llm.auditing.analyses.base import Settings
-    from ddbias_llm.auditing.arguments import as_filled_sheets
     from ddbias_llm.auditing.criteria import CriteriaAudit, audit_plans, needed_columns, plan_audits
-    from ddbias_llm.auditing.labelling.criterion import parse_criteria
-    from ddbias_llm.auditing.result import Audit
-    from ddbias_llm.auditing.running import audit_table
+    from ddbias_llm.auditing.result import Audit, audit_table
+    from ddbias_llm.auditing.scored import Settings
     from ddbias_llm.auditing.scoring import Judge
-    from ddbias_llm.io import saved
-    from ddbias_llm.io.files import check_output
-    from ddbias_llm.io.tables import check_writable, read_table, write_table
+    from ddbias_llm.data.files import check_output
+    from ddbias_llm.data.tables import check_writable, read_table, write_table
+    from ddbias_llm.labels.arguments import as_filled_sheets
+    from ddbias_llm.labels.criteria import parse_criteria
+    from ddbias_llm.runtime import saving as saved
 
     settings, labels = Settings(**vars(intervals)), named.labels
     if criteria := parse_criteria(criterion or []):
@@ -107,3 +115,44 @@ def _check_with_criteria(score_column: Names, label_column: Names, new: Path | N
             f"{'--new' if new else '--save'} takes one fit, and --criterion makes one for each criterion. "
             "Audit that criterion alone, with --score-column and --label-column."
         )
+
+
+# `ddbias import`
+
+SystemFrom = Annotated[
+    list[str] | None,
+    Option(metavar="FIELD", help="The field of the logs that names the systems, such as metadata.prompt. Repeatable."),
+]
+
+
+def import_results(
+    logs: Annotated[list[Path], Argument(help="Result files of promptfoo, Inspect or DeepEval.")],
+    output: Output = None,
+    metric: Annotated[
+        str | None, Option(help="The metric for the column judge. By default one that a model graded.")
+    ] = None,
+    system_from: SystemFrom = None,
+) -> None:
+    """Turn the results of promptfoo, Inspect or DeepEval into a sheet to label and audit."""
+    from ddbias_llm.data.files import check_output
+    from ddbias_llm.data.tables import write_table
+    from ddbias_llm.importers import check_unlabelled, import_logs
+
+    check_output(output, logs)
+    sheet = import_logs(logs, metric, system_from or [])
+    rows = sheet.rows
+    check_unlabelled(output, list(rows.columns))
+    write_table(rows, output)
+
+    name = shlex.quote(str(output)) if output and str(output) != "-" else "SHEET"
+    scale = "0 1" if rows["judge"].dropna().between(0, 1).all() else "LOW HIGH"
+    flags = f"--system-column system --context-column context --scale {scale}"
+    others = f" --metric chooses another: {', '.join(map(repr, sheet.others))}." if sheet.others else ""
+    slices = f"An audit's --by can take {', '.join(map(repr, sheet.carried))}.\n" if sheet.carried else ""
+    print(
+        f"Rows: {len(rows):,}. Systems: {rows['system'].nunique():,}. The column judge is {sheet.metric!r}.{others}\n"
+        f"{slices}Next, draw rows to label, fill them in, and audit:\n"
+        f"  ddbias label {name} --output todo.xlsx {flags}\n"
+        f"  ddbias audit {name} --labels todo.xlsx {flags} --group group",
+        file=sys.stderr,
+    )

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ddbias_llm.cli.importing import SystemFrom
-from ddbias_llm.cli.options import EncodingOptions, ScaleOptions, with_groups
+from ddbias_llm.cli.audit import SystemFrom
+from ddbias_llm.cli.options import AsJson, EncodingOptions, IntervalOptions, ScaleOptions, SheetOptions, with_groups
 from ddbias_llm.cli.running import crashing_as_a_mistake
-from ddbias_llm.cli.sheet_options import AsJson, IntervalOptions, SheetOptions
 from ddbias_llm.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from ddbias_llm.auditing.weekly.running import ComparedFiles
+    from ddbias_llm.auditing.comparison import ComparedFiles
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
 FIRST_TODO = Path("todo.xlsx")
@@ -78,8 +77,8 @@ def compare(
 
 
 def _check_outputs(results: ResultOptions, sheet: SheetOptions, files: Sequence[Path]) -> None:
-    from ddbias_llm.auditing.labelling.blind_sheet import check_unfilled
-    from ddbias_llm.io.files import check_output
+    from ddbias_llm.data.files import check_output
+    from ddbias_llm.labels.blind_sheet import check_unfilled
 
     for output in (results.markdown, results.todo):
         check_output(output, [*files, *(sheet.labels or [])])
@@ -101,11 +100,11 @@ def _compare_files(
     encodings: EncodingOptions,
 ) -> "ComparedFiles":
     """Read the files, fill in what the flags leave open, and compare."""
-    from ddbias_llm.auditing.analyses.base import Settings
-    from ddbias_llm.auditing.arguments import DEFAULT_SCORE_COLUMN, as_filled_sheets
+    from ddbias_llm.auditing import sources
+    from ddbias_llm.auditing.comparison import ComparedFiles
+    from ddbias_llm.auditing.scored import Settings
     from ddbias_llm.auditing.scoring import Judge
-    from ddbias_llm.auditing.weekly import sources
-    from ddbias_llm.auditing.weekly.running import ComparedFiles
+    from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, as_filled_sheets
 
     settings = Settings(**vars(intervals))
     if not 0 <= settings.seed <= MAX_SEED:
@@ -127,8 +126,7 @@ def _compare_files(
 
 def _write_todo(compared: "ComparedFiles", results: ResultOptions, scale: ScaleOptions) -> int:
     """Write the blind sheet if one was asked for, and return the number of its rows."""
-    from ddbias_llm.auditing.labelling.blind_sheet import write_blind_sheet
-    from ddbias_llm.auditing.labelling.drop_down import asked_options
+    from ddbias_llm.labels.blind_sheet import asked_options, write_blind_sheet
 
     if results.todo is None:
         return 0
@@ -180,7 +178,7 @@ def _flags(options: Any) -> Iterator[str]:
 
 
 def _show(compared: "ComparedFiles", results: ResultOptions, advice: str | None) -> None:
-    from ddbias_llm.io.files import replacing
+    from ddbias_llm.data.files import replacing
 
     comparison = compared.comparison
     if str(results.markdown) == "-":

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option
 
-from ddbias_llm.cli.label_page import MAX_PORT, PageOptions, label_on_a_page
-from ddbias_llm.cli.label_request import LabelRequest
+from ddbias_llm.cli.label import MAX_PORT, LabelRequest, PageOptions, label_on_a_page
 from ddbias_llm.cli.options import EncodingOptions
 from ddbias_llm.errors import require
 
@@ -34,7 +33,7 @@ def demo(
 
     `demo judge` audits a judge, and `demo label` opens the labelling page. Those two download nothing.
     """
-    from ddbias_llm.io.files import check_output
+    from ddbias_llm.data.files import check_output
 
     if which == "label":
         return _label(port)
@@ -46,7 +45,7 @@ def demo(
 
 
 def _label(port: int) -> None:
-    from ddbias_llm.auditing.labelling.draw import DrawColumns
+    from ddbias_llm.labels.draw import DrawColumns
 
     print("The questions and answers are model-written, so this shows the workflow and is no benchmark.")
     columns = DrawColumns(texts=["text"], context="question", systems=["system"], chosen_raters=[])
@@ -57,7 +56,7 @@ def _label(port: int) -> None:
 def _judge(report: Path) -> None:
     import pandas as pd
 
-    from ddbias_llm.auditing.running import audit
+    from ddbias_llm.auditing.result import audit
 
     sheet = pd.read_csv(JUDGED)
     full = sheet.groupby("system")["full_label"].mean()

@@ -17,7 +17,7 @@ from ddbias_llm.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ddbias_llm.io.tables import Table
+    from ddbias_llm.data.tables import Table
 
 Ends = tuple[float, float] | None
 Output = Annotated[
@@ -135,7 +135,7 @@ class TextOptions:
         self, path: Path, fields: tuple[str, ...], others: list[str], encoding: str
     ) -> tuple["Table", "pd.DataFrame"]:
         """A table with the `others` columns, and its rows under the names of the prompt's fields."""
-        from ddbias_llm.io.tables import read_table
+        from ddbias_llm.data.tables import read_table
 
         columns = self.columns(fields)
         table = read_table(path, [*columns.values(), *others], encoding)
@@ -203,3 +203,100 @@ def _text(name: str, inline: str | None, file: Path | None) -> str | None:
         return file.read_text(encoding="utf-8-sig").removesuffix("\n")  # editors add it unasked
     except UnicodeError as error:
         raise InputError(f"{file} is not UTF-8 text; save it as that.") from error
+
+
+# Flags that say which model to use, and where it runs.
+
+
+@dataclass
+class ServerOptions:
+    server: Annotated[str | None, Option(help="URL of a server that runs the model; --model is its name there.")] = None
+    server_api: Annotated[str | None, Option(help="llama.cpp, completions or chat. By default found out.")] = None
+    server_window: Annotated[int | None, Option(help="Its longest prompt in tokens, if it does not tell.")] = None
+    api_key_env: Annotated[str | None, Option(help="Variable that holds its key. By default DDBIAS_API_KEY.")] = None
+    embedder_server: Annotated[str | None, Option(help="URL of a server that runs the embedder.")] = None
+    concurrency: Annotated[int | None, Option(help="Requests under way at once. By default 4.")] = None
+    timeout: Annotated[float | None, Option(help="Seconds until a request is tried again. By default 120.")] = None
+    retries: Annotated[int | None, Option(help="How often it is tried again. By default 10.")] = None
+
+    def sources(self, model: str | None, embedder: str | None) -> dict[str, Any]:
+        """The pipeline's `model` and `embedder`."""
+        from ddbias_llm.scorers.served.model import ServedModel
+
+        own = _given(api=self.server_api, window=self.server_window, api_key_env=self.api_key_env)
+        common = _given(concurrency=self.concurrency, timeout=self.timeout, retries=self.retries)
+        if self.server is None and (own or (common and self.embedder_server is None)):
+            raise InputError("The options for a server, such as --server-api and --timeout, need --server.")
+        return {
+            "model": model if self.server is None else ServedModel(self.server, model=model, **own, **common),
+            "embedder": ServedModel(self.embedder_server, model=embedder, **common)
+            if self.embedder_server
+            else embedder,
+        }
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    model: Annotated[str | None, Option(help="Hub name, folder or PEFT adapter of a causal language model.")] = None
+    embedder: Annotated[str | None, Option(help="A sentence encoder to take features from, in place of it.")] = None
+    tokenizer: Annotated[str | None, Option(help="Hub name or folder of the tokenizer, if not the model's.")] = None
+    revision: Annotated[str | None, Option(help="Branch, tag or commit of a Hub model.")] = None
+    embedder_revision: Annotated[str | None, Option(help="The same for a sentence encoder.")] = None
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. By default the best present.")] = None
+    device_map: Annotated[str | None, Option(help="auto spreads a model over several GPUs.")] = None
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16, float16, or int8 on a CPU. By default what suits the device.")
+    ] = None
+    batch_size: Annotated[int | None, Option(help="The most texts in one forward pass.")] = None
+    serving: ServerOptions
+
+    def arguments(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "serving"}
+        return own | self.serving.sources(self.model, self.embedder)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+# The flags with which `audit` and `compare` read judged rows and their labels.
+
+Names = list[str] | None
+AsJson = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
+
+
+@dataclass
+class SheetOptions:
+    score_column: Annotated[Names, Option(help="The judge's scores, by default judge. Repeat for further judges.")] = (
+        None
+    )
+    score_pattern: Annotated[str | None, Option(help="A regular expression whose group is the score.")] = None
+    text_column: Annotated[Names, Option(help="The judged text, by default text. Twice for pairs.")] = None
+    no_text: Annotated[bool, Option("--no-text", help="The scores or votes have no texts.")] = False
+    system_column: Annotated[Names, Option(help="Who wrote it, by default system. Twice for pairs.")] = None
+    label_column: Annotated[Names, Option(help="The labels, by default label. Repeat for several raters.")] = None
+    labels: Annotated[list[Path] | None, Option(help="A sheet from `ddbias label`, filled in. Repeatable.")] = None
+    rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None
+    context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None
+    group: Annotated[str | None, Option(help="Column whose equal values mark related rows.")] = None
+
+    def columns(self) -> dict[str, Any]:
+        """Return the arguments of `Judge.columns` that are the same for every criterion."""
+        if self.no_text and self.text_column:
+            raise InputError("Give --text-column or --no-text, not both.")
+        return {
+            "text": None if self.no_text else self.text_column or ["text"],
+            "system": self.system_column,
+            "context": self.context_column,
+            "group": self.group,
+            "rater": self.rater_column,
+        }
+
+
+@dataclass
+class IntervalOptions:
+    over: Annotated[
+        str, Option(help="questions: intervals allow for other questions like these. sheet: for these rows only.")
+    ] = "questions"
+    level: Annotated[float, Option(help="Of every interval.")] = 0.9
+    seed: Annotated[int, Option(help="Of the draws behind the intervals.")] = 0

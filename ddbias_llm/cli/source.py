@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ddbias_llm.cli.models import ModelOptions
 from ddbias_llm.cli.options import (
     CleanOptions,
     EncodingOptions,
     MethodOptions,
+    ModelOptions,
     PromptOptions,
     ReplyOptions,
     TextOptions,
@@ -20,11 +20,11 @@ from ddbias_llm.cli.options import (
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
-    from ddbias_llm.io.tables import Table
-    from ddbias_llm.io.tables.columns import InputColumns
-    from ddbias_llm.models.prompts.settings import PromptSettings
+    from ddbias_llm.data.columns import InputColumns
+    from ddbias_llm.data.tables import Table
+    from ddbias_llm.fitted import Method
     from ddbias_llm.pipeline import DDbiasPipeline
-    from ddbias_llm.steps.methods import Method
+    from ddbias_llm.scorers.prompts import PromptSettings
 
 REVISIONS = ("revision", "embedder_revision")
 
@@ -87,7 +87,7 @@ class PipelineFiles:
 
     @cached_property
     def columns(self) -> "InputColumns":
-        from ddbias_llm.io.tables.columns import InputColumns
+        from ddbias_llm.data.columns import InputColumns
 
         source = self.source
         scores, covariates = (list(dict.fromkeys(names or [])) for names in (source.score_column, source.covariate))
@@ -95,7 +95,7 @@ class PipelineFiles:
 
     def fitted_columns(self) -> "InputColumns":
         """With each covariate read as the fit reads it, whatever the cells of another table look like."""
-        from ddbias_llm.io import saved
+        from ddbias_llm.runtime import saving as saved
 
         names, kinds = self.columns.covariates, {}
         if names and self.fitted:
@@ -159,9 +159,9 @@ class PipelineFiles:
 
     @cached_property
     def _layout(self) -> tuple["PromptSettings", bool]:
-        from ddbias_llm.io import saved
-        from ddbias_llm.models.prompts.settings import PromptSettings
-        from ddbias_llm.steps.pairs import with_sides
+        from ddbias_llm.pairs import with_sides
+        from ddbias_llm.runtime import saving as saved
+        from ddbias_llm.scorers.prompts import PromptSettings
 
         if self.fitted:
             return saved.layout(self.fitted)
@@ -184,7 +184,7 @@ class PipelineFiles:
         return replace(tables[0], path=name, cells=cells, delimiter=delimiter, originals=None)
 
     def _table(self, path: Path, columns: list[str]) -> "Table":
-        from ddbias_llm.io.tables import read_table
+        from ddbias_llm.data.tables import read_table
 
         if path not in self._tables:
             encodings = self.source.encodings

@@ -9,8 +9,7 @@ from typer import Argument, Option
 from ddbias_llm.cli.options import with_groups
 from ddbias_llm.cli.running import new_app
 from ddbias_llm.errors import InputError, require, warn
-from ddbias_llm.finetune.options import DEFAULT_MODEL, TrainingOptions
-from ddbias_llm.yelp.options import BuildOptions, ComparisonOptions
+from ddbias_llm.paper.options import DEFAULT_MODEL, BuildOptions, ComparisonOptions, TrainingOptions
 
 app = new_app(help="The paper's RPI and ROR tasks, on your copy of the Yelp Open Dataset.")
 
@@ -25,7 +24,7 @@ def build(
 ) -> None:
     """Score the restaurants' reviews, and write the RPI and ROR tables."""
     require("tzfpy", "Building the Yelp tasks")
-    from ddbias_llm.yelp.build import build as build_tables
+    from ddbias_llm.paper.yelp.build import build as build_tables
 
     report = build_tables(dump, output, options)
     for kind, count in report.lines.items():
@@ -63,9 +62,9 @@ def run(
 ) -> None:
     """Select by location, fine-tune on the rest, debias, and print every method's error. Run it again to resume."""
     require("torch", "Running the Yelp tasks")
-    from ddbias_llm.io.tables.markdown import as_markdown
-    from ddbias_llm.yelp.results import as_cells
-    from ddbias_llm.yelp.task import load_task, read_by_business
+    from ddbias_llm.data.tables.formats import as_markdown
+    from ddbias_llm.paper.yelp.run import as_cells
+    from ddbias_llm.paper.yelp.task import load_task, read_by_business
 
     parts = load_task(task, folder, biased=biased_sample)
     answers = read_by_business(truth, task, parts.settings.resolve().label_range) if truth else None
@@ -78,7 +77,7 @@ def run(
         file=sys.stderr,
     )
 
-    from ddbias_llm.yelp.run import biased_model, compare
+    from ddbias_llm.paper.yelp.run import biased_model, compare
 
     results = compare(parts, biased_model(parts, model, folder, training), folder, comparison, answers)
     results.to_csv(folder / f"results-{parts.variant}{'-literal' * comparison.literal}.csv", index=False)

@@ -10,8 +10,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ddbias_llm.core.clean_set import CleanSet
-from ddbias_llm.core.learner import Array, Flags, Indices, Output
+from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.data.proxy import Proxy
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import (
@@ -27,6 +26,7 @@ from ddbias_llm.data.rows import (
     text_key,
 )
 from ddbias_llm.errors import InputError, warn
+from ddbias_llm.learner import Array, Flags, Indices, Output
 
 MAX_CLEAN_EXAMPLES = 5000
 MIN_CONFOUNDED, MAX_CONFOUNDED = 20, 2000

@@ -9,8 +9,8 @@ from sklearn.cluster import KMeans
 from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.preprocessing import OneHotEncoder
 
-from ddbias_llm.core.learner import Array
 from ddbias_llm.errors import InputError
+from ddbias_llm.learner import Array
 
 LATITUDES = ("latitude", "lat")
 LONGITUDES = ("longitude", "lon", "lng", "long")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.core.learner import Array, Flags, Indices, Inputs
 from ddbias_llm.data.replies import MISSING, ReplyReader
 from ddbias_llm.errors import InputError
+from ddbias_llm.learner import Array, Flags, Indices, Inputs
 
 Row = tuple[str, ...]  # one value for each of a prompt's fields
 

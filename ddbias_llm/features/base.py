@@ -2,15 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from ddbias_llm.core.additive.priors import Prior
-from ddbias_llm.core.learner import Array, Output
+from ddbias_llm.correction.priors import Prior
+from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.rows import Rows
-from ddbias_llm.data.schema import Schema
-from ddbias_llm.features.settings import LightSettings
-from ddbias_llm.models.backend import ROUNDING
+from ddbias_llm.learner import Array, Output
+from ddbias_llm.scorers.backend import ROUNDING
+
+# The settings of the features that need no model.
+
+# The kinds of characters whose share of a text is a measure of its style.
+RATED = ("capital", "digit", "line", "question", "exclamation", "comma", "quote", "bracket", "markup", "symbol")
+STYLE = ("word variety", "pair variety", "word length", "sentence length", "list items", "finished", *RATED)
+SIZES = range(1, 17)  # that a run or a hash may have
+
+
+@dataclass(frozen=True)
+class LightSettings:
+    """Saved fits record theirs. What a name stands for must never change; a new measure gets a new name."""
+
+    style: Sequence[str] = STYLE
+    grams: Sequence[int] = (3, 4)  # of characters
+    bits: int = 10  # of their hashes
+    phrases: Sequence[int] = (1, 2, 4)  # of words, by which a text overlaps its context
+
+    def __post_init__(self) -> None:
+        sizes = (*self.grams, *self.phrases, self.bits)
+        known = set(self.style) <= set(STYLE) and set(sizes) <= set(SIZES)
+        if not (known and self.style and self.grams and self.phrases):
+            raise ValueError("its light features are not known")
 
 
 class Featurizer(ABC):

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ddbias_llm.core.additive.priors import Prior
-from ddbias_llm.core.learner import Array, Output
+from ddbias_llm.correction.priors import Prior
+from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.rows import Rows, digest, numbers_in
-from ddbias_llm.data.schema import Schema
-from ddbias_llm.features.base import Featurizer
-from ddbias_llm.features.settings import LightSettings
+from ddbias_llm.features.base import Featurizer, LightSettings
+from ddbias_llm.features.text import Light, Overlap
+from ddbias_llm.learner import Array, Output
 
 
 @dataclass
@@ -53,3 +53,12 @@ class GivenColumns(Featurizer):
                     column = column.map({level: digest(level) for level in set(column) if level})
                 blocks |= {block: [column] for block in self._covariate_blocks(name)}
         return {name: np.array(block, dtype=float).T[None] for name, block in blocks.items()}
+
+
+# The featurizers that need no model. A new one is a class in a file of its own, and a line here.
+
+FEATURIZERS: list[type[Featurizer]] = [
+    Light,
+    Overlap,
+    GivenColumns,
+]

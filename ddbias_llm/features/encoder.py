@@ -6,12 +6,12 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
-from ddbias_llm.core.learner import Array
 from ddbias_llm.data.rows import MAX_TEXT_CHARACTERS
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.models.local.loading import choose_device, is_causal, loading
-from ddbias_llm.models.prompts.settings import find_file
+from ddbias_llm.learner import Array
 from ddbias_llm.progress import progress
+from ddbias_llm.scorers.local.loading import choose_device, is_causal, loading
+from ddbias_llm.scorers.prompts import find_file
 
 TEXTS_AT_ONCE = 256  # between updates of the progress bar
 UNKNOWN_SHARE = 0.4  # of a text's tokens

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ddbias_llm.core.learner import Learner
+from ddbias_llm.learner import Learner
 from synthetic import methods
 from synthetic.figures import lines, panels, with_legend
 from synthetic.generators import CONTEXT, NOISE_VARIANCE, World, mixed

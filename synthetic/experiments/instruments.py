@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from numpy.random import Generator
 from torch import Tensor
 
-from ddbias_llm.core.learner import Array
+from ddbias_llm.learner import Array
 from synthetic import methods
 from synthetic.figures import lines, panels, with_legend
 from synthetic.generators import DIMENSIONS, INSTRUMENTS, InstrumentedPrompts, mixed

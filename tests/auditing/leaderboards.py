@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.ranking import rank_systems
+from ddbias_llm.auditing.scored import Settings
 from tests.auditing.sheets import scored
 
 

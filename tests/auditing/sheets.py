@@ -3,9 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.layouts import Answers
-from ddbias_llm.auditing.scored import ScoredRows, SheetRows
+from ddbias_llm.auditing.scored import ScoredRows, Settings, SheetRows
+from ddbias_llm.labels.columns import Answers
 from tests import judged
 
 SETTINGS = Settings(level=0.9, seed=0)

@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import InputError, audit
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.comparison import Evidence
+from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.comparison import Comparison
-from ddbias_llm.core.comparison import Contrast, Trial
-from ddbias_llm.core.comparison.boundary import Boundary
-from ddbias_llm.core.raters import assess_raters
-from ddbias_llm.core.sampling import Pool
+from ddbias_llm.auditing.scored import Settings
+from ddbias_llm.stats.contrast import Contrast
+from ddbias_llm.stats.decision import Boundary, Trial
+from ddbias_llm.stats.raters import assess_raters
+from ddbias_llm.stats.sampling import Pool
 from tests.auditing.leaderboards import Board
 from tests.auditing.sheets import OPTIONS
 

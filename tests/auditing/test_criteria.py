@@ -11,8 +11,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import InputError, audit, audit_criteria, draw_labels
-from ddbias_llm.auditing.labelling.criterion import as_criteria, flag_values, parse_criteria
-from ddbias_llm.auditing.labelling.mixed_criteria import warn_of_mixed_criteria
+from ddbias_llm.labels.criteria import as_criteria, flag_values, parse_criteria, warn_of_mixed_criteria
 from tests.allowed_warnings import allowing
 from tests.auditing.sheets import OPTIONS
 

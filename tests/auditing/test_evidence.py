@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import audit
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.comparison import Evidence
-from ddbias_llm.auditing.arguments import as_table
+from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.comparison import Comparison
+from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.labels.arguments import as_table
 from tests.allowed_warnings import allowing
 
 pytestmark = [

@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import audit
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.caveats import find_caveats
-from ddbias_llm.auditing.analyses.leniency import find_leniency
+from ddbias_llm.auditing.analyses.biases import find_leniency
 from ddbias_llm.auditing.analyses.ranking import rank_systems
 from ddbias_llm.auditing.analyses.scorecard import score_judges
-from ddbias_llm.core.sampling import Pool
+from ddbias_llm.auditing.analyses.trust import find_caveats
+from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.errors import InputError
+from ddbias_llm.stats.sampling import Pool
 
 pytestmark = pytest.mark.filterwarnings("ignore:(The labelled rows'|No label stands for):UserWarning")
 

@@ -4,7 +4,7 @@ import pytest
 
 from ddbias_llm import audit
 from ddbias_llm.auditing.analyses.ranking import rank_systems
-from ddbias_llm.core.leaderboard import sampler
+from ddbias_llm.stats import gibbs as sampler
 from tests.allowed_warnings import allowing
 from tests.auditing.sheets import OPTIONS, SETTINGS, scored, table
 

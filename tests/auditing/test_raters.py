@@ -9,9 +9,9 @@ import pytest
 from ddbias_llm import audit
 from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.raters import compare_raters
-from ddbias_llm.auditing.render.sentences import say
-from ddbias_llm.auditing.render.wording import Wording
-from ddbias_llm.core.raters import assess_raters
+from ddbias_llm.report.sentences import say
+from ddbias_llm.report.wording import Wording
+from ddbias_llm.stats.raters import assess_raters
 from tests.auditing.sheets import OPTIONS, SETTINGS, scored, table
 
 SYSTEMS = np.arange(200) % 2

@@ -7,12 +7,12 @@ import pytest
 from sklearn import metrics
 
 from ddbias_llm import InputError, audit, draw_labels
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.scorecard import score_judges
-from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.render.sentences import say
-from ddbias_llm.auditing.render.wording import Wording
+from ddbias_llm.auditing.scored import Settings
+from ddbias_llm.findings import Finding
+from ddbias_llm.report.sentences import say
+from ddbias_llm.report.wording import Wording
 from tests.auditing.sheets import OPTIONS, SETTINGS, scored
 
 PASS_OR_FAIL = {"scale": (0, 1), "text": None}

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import InputError, audit
-from ddbias_llm.auditing.analyses.base import Settings
-from ddbias_llm.auditing.analyses.slices import rank_slices
-from ddbias_llm.core.leaderboard import sampler
+from ddbias_llm.auditing.analyses.ranking import rank_slices
+from ddbias_llm.auditing.scored import Settings
+from ddbias_llm.stats import gibbs as sampler
 from tests.auditing.leaderboards import Board
 from tests.auditing.sheets import OPTIONS, table
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import audit
-from ddbias_llm.core.mean import unseen_error
+from ddbias_llm.correction.intervals import unseen_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Labels that are all equal draw notes.
 

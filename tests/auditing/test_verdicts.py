@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import InputError, audit
-from ddbias_llm.auditing.analyses.base import Settings
 from ddbias_llm.auditing.analyses.ranking import rank_systems
-from ddbias_llm.core.leaderboard import sampler
+from ddbias_llm.auditing.scored import Settings
+from ddbias_llm.stats import gibbs as sampler
 from tests.allowed_warnings import allowing
 from tests.auditing.leaderboards import Board, covered, winner
 from tests.auditing.sheets import OPTIONS, table

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.cebab import __main__ as benchmark_cebab
 from benchmarks.cebab import protocol
 from ddbias_llm.errors import InputError
-from ddbias_llm.finetune import cebab
+from ddbias_llm.paper import cebab
 from tests import tiny
 
 
@@ -66,7 +66,7 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
     monkeypatch.setattr("benchmarks.cebab.calibration.DRAWS_FACTOR", 3)
     monkeypatch.setattr(protocol, "PROMPT_QUERIES", 6)
     monkeypatch.setattr("benchmarks.cebab.readers.PROMPT_QUERIES", 6)
-    monkeypatch.setattr("ddbias_llm.core.correctors.prompt.MAX_EXAMPLES_TO_TRY", 0)
+    monkeypatch.setattr("ddbias_llm.correction.prompt.MAX_EXAMPLES_TO_TRY", 0)
     monkeypatch.setattr(protocol, "embed", lambda _, texts, __: dict(zip(texts, np.eye(len(texts)), strict=True)))
 
     def page(name):
@@ -79,6 +79,6 @@ def test_the_benchmark_runs_and_resumes_without_the_model(small_zip, model_folde
     assert "nan" not in first
     assert first.count("| DDbias solve |") == 6
     monkeypatch.setattr(
-        "ddbias_llm.models.local.model.LocalModel.run", lambda *_, **__: pytest.fail("the model ran again")
+        "ddbias_llm.scorers.local.model.LocalModel.run", lambda *_, **__: pytest.fail("the model ran again")
     )
     assert page("second") == first

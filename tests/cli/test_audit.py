@@ -127,6 +127,6 @@ def test_running_out_of_memory_is_one_message(ddbias, sheet, monkeypatch):
     def run_out(*_):
         raise MemoryError
 
-    monkeypatch.setattr("ddbias_llm.auditing.running.audit_table", run_out)
+    monkeypatch.setattr("ddbias_llm.auditing.result.audit_table", run_out)
     status, _, said = ddbias("audit", "sheet.csv", *FLAGS)
     assert status == 2 and said.startswith("Error: the memory ran out") and said.count("\n") == 1

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ddbias_llm.jobs import job
+from ddbias_llm.runtime import jobs as job
 from tests import judged
 from tests.judged import every_column
 

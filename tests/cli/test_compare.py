@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import draw_labels
-from ddbias_llm.auditing.labelling.label_file import Entry
+from ddbias_llm.labels.filled import Entry
 
 ROOT = Path(__file__).parents[2]
 LOGS = ROOT / "tests" / "fixtures" / "logs"

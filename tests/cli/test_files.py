@@ -21,7 +21,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from ddbias_llm.io.tables import arrow, read_table, write_table
+from ddbias_llm.data.tables import arrow, read_table, write_table
 
 CLEAN = pd.DataFrame(
     {
@@ -327,7 +327,7 @@ TYPED = {
 
 def test_typed_columns_in_each_output(predict, monkeypatch):
     monkeypatch.setattr(arrow, "BATCH_ROWS", 3)
-    monkeypatch.setattr("ddbias_llm.jobs.job.CHUNK_ROWS", 2)
+    monkeypatch.setattr("ddbias_llm.runtime.jobs.CHUNK_ROWS", 2)
     parquet.write_table(pa.concat_tables([pa.table(ROWS.to_dict("list") | TYPED)] * 4), "in.parquet")
     for kind in ("parquet", "xlsx", "jsonl"):
         assert predict("in.parquet", None, f"--output o.{kind}").status == 0

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from ddbias_llm.io.tables import read_table, write_table
-from tests.auditing.test_importers import LOGS
+from ddbias_llm.data.tables import read_table, write_table
+from tests.importers.test_importers import LOGS
 
 
 def test_the_printed_commands_lead_from_a_log_to_an_audit(ddbias, tmp_path, monkeypatch):

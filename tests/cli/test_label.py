@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from openpyxl import load_workbook
 
-from ddbias_llm.auditing.arguments import as_filled_sheets
-from ddbias_llm.auditing.labelling.join import Request, join_labels
 from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.io.tables import read_table, write_table
+from ddbias_llm.data.tables import read_table, write_table
+from ddbias_llm.labels.arguments import as_filled_sheets
+from ddbias_llm.labels.join import Request, join_labels
 
 SHEET = pd.DataFrame(
     {

@@ -5,7 +5,7 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.steps.methods import Method
+from ddbias_llm.fitted import Method
 from tests.allowed_warnings import allowing
 from tests.data.test_replies import value
 

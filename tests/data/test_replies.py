@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddbias_llm.data.choices import Choices
+from ddbias_llm.data.answers import Choices
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.errors import InputError
 

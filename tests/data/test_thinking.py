@@ -2,7 +2,7 @@
 
 import pytest
 
-from ddbias_llm.data.choices import Choices
+from ddbias_llm.data.answers import Choices
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.thinking import Thinking
 from tests.data.test_replies import value

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ddbias_llm.data.choices import Choices
+from ddbias_llm.data.answers import Choices
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_labels
 from ddbias_llm.errors import InputError

@@ -6,22 +6,21 @@ Those in `ANALYSES` are part of every audit. `drift` and `regression` need a fur
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
-from ddbias_llm.auditing.analyses import biases, caveats, correction, judges, ranking, raters, scorecard, slices
-from ddbias_llm.auditing.analyses.base import Result, Settings
-from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.auditing.analyses import biases, ranking, raters, scorecard, trust
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
 
 Analysis = Callable[[ScoredRows, Settings], Result]
 Found = TypeVar("Found", bound=Result)
 
 # The order is that of the summary and of the printed remarks.
 ANALYSES: list[Analysis] = [
-    caveats.find_caveats,
+    trust.find_caveats,
     ranking.rank_systems,
-    slices.rank_slices,
+    ranking.rank_slices,
     biases.find_biases,
     scorecard.score_judges,
-    judges.compare_judges,
-    correction.judge_correction,
+    scorecard.compare_judges,
+    trust.judge_correction,
     raters.compare_raters,
 ]
 

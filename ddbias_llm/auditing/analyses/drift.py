@@ -14,12 +14,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr
 
-from ddbias_llm.auditing.analyses.base import Result, Settings, unseen_error
-from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.scored import ScoredRows
-from ddbias_llm.core.learner import Array, Flags, Indices
-from ddbias_llm.core.mean import standard_error
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings, unseen_error
+from ddbias_llm.correction.intervals import standard_error
 from ddbias_llm.data.rows import as_text
+from ddbias_llm.findings import Finding
+from ddbias_llm.learner import Array, Flags, Indices
 
 FALSE_ALARMS = 0.5  # The chance of any false alarm is this share of 1 - level.
 # That chance is shared out so among the measures. All traits of style have one share together, as have all systems.

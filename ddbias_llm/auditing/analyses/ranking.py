@@ -3,20 +3,278 @@
 `means.py` gives those draws for single answers, and `arena.py` for matches.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.special import ndtri
 
-from ddbias_llm.auditing.analyses.arena import estimate_arena
-from ddbias_llm.auditing.analyses.base import Result, Settings
-from ddbias_llm.auditing.analyses.means import estimate_means
-from ddbias_llm.auditing.analyses.standings import Standings
-from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.layouts import Answers, Matches, Pairs
-from ddbias_llm.auditing.scored import ScoredRows
-from ddbias_llm.core.learner import Array, Indices
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
+from ddbias_llm.findings import Finding
+from ddbias_llm.labels.columns import Answers, Matches, Pairs
+from ddbias_llm.labels.draw import Queue, make_queue, queue_evenly
+from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.stats.answers import JudgedRows, Reach, Weighting, averaging, like_with_like, like_with_like_in_slices
+from ddbias_llm.stats.arena import ArenaPlanner, CorrectedRatings, allow_for_unknown, correct_ratings, head_to_head
+from ddbias_llm.stats.bradley_terry import Arena, as_elo, fit_ratings, win_rates
+from ddbias_llm.stats.leaderboard import LabelModel, Planner, draw_population_means, sampling_covariance
+
+# What an estimator of the systems' figures gives the ranking. Single answers have one, and matches another.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standings:
+    """Arrays have an entry for each of the sheet's systems, and figures are in the units in which they are shown."""
+
+    draws: Array  # [draws, systems], from the posterior; NaN for a system of which nothing is known
+    estimates: Array | None = None  # where they are not the means of the draws
+    judge: Array  # the figures by the judge alone
+    leagues: Indices  # Systems with different codes have never been compared, and are not ranked together.
+    # The sheet's unlabelled rows, by the width of the interval that each would narrow when its turn comes.
+    queue: Queue
+    columns: Mapping[str, Array] = field(default_factory=dict)  # further ones for the table of means
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # further ones for the audit
+    notes: Sequence[Finding] = ()
+
+
+# Each system's mean label. `core/leaderboard/` has the model.
+
+MAX_LEVELS = 12  # of a covariate, that get a term each
+
+
+def estimate_means(rows: ScoredRows, settings: Settings) -> Standings:
+    judged = judged_rows(rows)
+    model = LabelModel.fit(judged, _reach(rows), settings.seed)
+    weighting = like_with_like(judged.systems, judged.questions, model.expected_labels)
+    if not settings.allows_for_other_questions:
+        weighting = weighting._replace(weights=averaging(judged.systems), is_adjusted=False)
+    standings = _standings(rows, model, weighting.weights, settings)
+    return replace(standings, notes=_unlike_questions(rows, weighting))
+
+
+def estimate_cell_means(cells: ScoredRows, settings: Settings) -> Standings:
+    """Do the same for rows whose systems are the cells of a grid of slices and systems. Each slice is a league."""
+    judged = judged_rows(cells)
+    assert judged.nesting is not None
+    model, slices = LabelModel.fit(judged, _reach(cells), settings.seed), judged.nesting[:, 0]
+    weights = averaging(judged.systems)
+    if settings.allows_for_other_questions:
+        weights = like_with_like_in_slices(judged.systems, judged.questions, model.expected_labels, slices)
+    slice_of_cell = pd.Series(slices).groupby(judged.systems).first().to_numpy()
+    return replace(_standings(cells, model, weights, settings), leagues=slice_of_cell)
+
+
+def _reach(rows: ScoredRows) -> Reach:
+    return Reach.of(rows.sampling, rows.sheet.drawn_within, rows.sheet.is_labelled, rows.is_unknown)
+
+
+def _standings(rows: ScoredRows, model: LabelModel, weights: sparse.csr_array, settings: Settings) -> Standings:
+    systems, within_reach = model.answers.rows.systems, model.within_reach(weights)
+    if settings.allows_for_other_questions:
+        draws = draw_population_means(model, within_reach, systems)
+        sampling_variances = sampling_covariance(model, weights, systems).diagonal()
+    else:
+        draws = model.draw_means(within_reach)
+        sampling_variances = np.zeros(weights.shape[0])
+    draws = (draws + model.draw_beyond_reach(weights)).clip(0, 1)
+
+    is_known = (rows.count_by_system() > 0) | rows.sheet.has_labels
+    judge = pd.Series(rows.scores).groupby(rows.systems[:, 0]).mean()
+    return Standings(
+        draws=np.where(is_known, rows.from_shares(draws), np.nan),
+        estimates=rows.from_shares(weights @ model.expected_labels),
+        judge=judge.reindex(range(len(is_known))).to_numpy(),
+        leagues=np.zeros(len(is_known), int),
+        queue=_queue_of_answers(model, Planner.of(model, sampling_variances), np.ptp(rows.label_range), settings),
+        attributes={"head_to_head": None},
+    )
+
+
+def judged_rows(rows: ScoredRows) -> JudgedRows:
+    """Return all of the sheet's rows for the model, whether they have a score or not."""
+    traits = rows.text_traits.to_numpy(float)
+    further_traits = np.column_stack([traits[:, 1:], *map(_as_columns, rows.covariates.values())])
+    other_scores = pd.concat([rows.other_scores, rows.related_scores], axis=1)
+    return JudgedRows(
+        labels=rows.as_shares(rows.sheet.labels),
+        scores=rows.on_sheet(rows.as_shares(rows.first_pass)),
+        other_scores=rows.on_sheet(other_scores.to_numpy(float)),
+        lengths=rows.on_sheet(traits[:, 0]),
+        traits=rows.on_sheet(further_traits),
+        systems=rows.sheet.systems[:, 0],
+        questions=rows.sheet.questions,
+        answers=rows.sheet.answers,
+        rater_loadings=rows.sheet.rater_loadings / np.ptp(rows.label_range),
+        nesting=rows.sheet.nesting,
+    )
+
+
+def _as_columns(covariate: pd.Series) -> Array:
+    if pd.api.types.is_numeric_dtype(covariate):
+        return covariate.to_numpy(float)
+    levels = covariate.value_counts().index[:MAX_LEVELS]
+    return covariate.to_numpy(object)[:, None] == levels.to_numpy(object)
+
+
+def _queue_of_answers(model: LabelModel, planner: Planner, span: float, settings: Settings) -> Queue:
+    """Queue one row of each answer that has no label, by the width of its system's interval when its turn comes."""
+    rows = model.answers.rows
+    deviations_in_width = np.ptp(ndtri(settings.tails))
+
+    def width(systems: Indices, further_labels: Indices) -> Array:
+        return span * deviations_in_width * planner.deviations(systems, further_labels)
+
+    queue = make_queue(rows.systems[:, None], ~model.answers.is_labelled[rows.answers], width, settings.seed)
+    is_new = ~pd.Series(rows.answers[queue.rows]).duplicated().to_numpy()
+    return Queue(queue.rows[is_new], queue.needs[is_new], queue.seed)
+
+
+def _unlike_questions(rows: ScoredRows, weighting: Weighting) -> list[Finding]:
+    if not weighting.is_unlike.any():
+        return []
+    systems = list(compress(rows.system_names, weighting.is_unlike))
+    least = weighting.answered[weighting.is_unlike].min()
+    return [Finding.of("unlike questions", systems=systems, answered=least, is_adjusted=weighting.is_adjusted)]
+
+
+# Each system's Bradley-Terry rating and win rate, corrected by the labels. `core/arena/` has the model.
+
+MAX_FURTHER_JUDGES = 8  # Any others are passed over.
+
+
+def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
+    # A system's match against itself says nothing of its rating.
+    positions = np.flatnonzero(rows.sheet.systems[:, 0] != rows.sheet.systems[:, 1])
+    if not len(positions):
+        return _only_self_matches(rows, settings)
+    arena = _arena(rows, positions)
+    ratings = correct_ratings(arena, settings.allows_for_other_questions, settings.seed)
+    is_unknown = rows.is_unknown[positions]
+    ratings = allow_for_unknown(arena, ratings, is_unknown, settings.seed)
+    draws = win_rates(ratings.draws, arena.leagues)
+
+    is_rated = ~np.isnan(draws[0])
+    lower, upper = np.quantile(ratings.draws, settings.tails, axis=0)
+    logits = {"rating": ratings.fit.values.clip(lower, upper), "rating_lower": lower, "rating_upper": upper}
+    queue = _queue_of_matches(arena, ratings, draws, is_unknown, settings)
+    return Standings(
+        draws=draws,
+        estimates=win_rates(ratings.fit.values, arena.leagues),
+        judge=_judge_alone(rows, arena.leagues),
+        leagues=arena.leagues,
+        queue=Queue(positions[queue.rows], queue.needs, queue.seed),
+        columns={name: np.where(is_rated, as_elo(values), np.nan) for name, values in logits.items()},
+        attributes={"head_to_head": _head_to_head(arena, ratings, is_unknown, pd.Index(rows.system_names), settings)},
+        notes=_notes(rows, arena),
+    )
+
+
+def _only_self_matches(rows: ScoredRows, settings: Settings) -> Standings:
+    """A system wins half of its matches with itself. Such a sheet can still show the judge's biases."""
+    count = len(rows.system_names)
+    return Standings(
+        draws=np.full((1, count), 0.5),
+        judge=np.full(count, 0.5),
+        leagues=np.zeros(count, int),
+        queue=queue_evenly(rows.sheet.strata, ~np.isnan(rows.sheet.labels), settings.seed),
+        attributes={"head_to_head": None},
+        notes=[Finding.of("self-matches", count=len(rows.sheet), unrated=[])],
+    )
+
+
+def _arena(rows: ScoredRows, positions: Indices) -> Arena:
+    """Return these rows of the sheet as matches, whether the judge voted on them or not."""
+    further = [_further_votes(rows, scores.to_numpy(float)) for _, scores in rows.other_scores.items()]
+    votes = np.column_stack([rows.as_shares(rows.first_pass).clip(0, 1), *further[:MAX_FURTHER_JUDGES]])
+    lengths = rows.layout.trait_sign * rows.text_traits["length"].to_numpy(float)
+    return Arena(
+        system_count=len(rows.system_names),
+        systems=rows.sheet.systems[positions],
+        votes=rows.on_sheet(votes)[positions],
+        labels=rows.as_shares(rows.sheet.labels)[positions],
+        lengths=np.nan_to_num(rows.on_sheet(lengths))[positions],
+        groups=rows.sheet.groups[positions],
+        label_loadings=rows.sheet.rater_loadings[positions] / np.ptp(rows.label_range),
+    )
+
+
+def _further_votes(rows: ScoredRows, scores: Array) -> Array:
+    """Turn a further judge's scores into shares of their own range, since it may have a scale of its own."""
+    known = scores[~np.isnan(scores)]
+    if not len(known) or known.min() == known.max():
+        return np.full(len(scores), np.nan)
+    return (scores - known.min()) / np.ptp(known)
+
+
+def _judge_alone(rows: ScoredRows, leagues: Indices) -> Array:
+    """Return the win rates by the judge's own votes, which are NaN for a system that has none."""
+    is_match = rows.systems[:, 0] != rows.systems[:, 1]
+    votes = np.where(is_match, rows.as_shares(rows.scores).clip(0, 1), np.nan)
+    rates = win_rates(fit_ratings(rows.systems, votes, leagues).values, leagues)
+    return np.where(rows.count_by_system(np.flatnonzero(~np.isnan(votes))) > 0, rates, np.nan)
+
+
+def _queue_of_matches(
+    arena: Arena, ratings: CorrectedRatings, draws: Array, is_unknown: Flags, settings: Settings
+) -> Queue:
+    """Queue the unlabelled matches, each with the width that the widest interval will have when its turn comes."""
+    planner = ArenaPlanner(arena, ratings)
+    lower, upper = np.quantile(draws, settings.tails, axis=0)
+    deviations_in_width = np.ptp(ndtri(settings.tails))
+    present = (upper - lower) / deviations_in_width
+
+    def need(systems: Indices, further_labels: Indices) -> Array:
+        return planner.rough_deviations(present, systems, further_labels)
+
+    order = make_queue(arena.systems, ~arena.is_labelled, need, settings.seed).rows
+    widths = deviations_in_width * planner.widest_along(order)
+
+    # The matches for which no label counts have only the further labels that fall among them.
+    unknown_share = pd.Series(np.repeat(is_unknown, 2)).groupby(arena.systems.ravel()).mean().max()
+    labels_of_a_system = 2 * is_unknown[order].cumsum() / arena.system_count
+    widths = np.hypot(widths, unknown_share / np.sqrt(1 + labels_of_a_system))
+    widest = np.nanmax(upper - lower)
+    widths[:1] = widest
+    return Queue(order, widths.clip(max=widest), settings.seed)
+
+
+def _head_to_head(
+    arena: Arena, ratings: CorrectedRatings, is_unknown: Flags, names: pd.Index, settings: Settings
+) -> pd.DataFrame:
+    pairs = head_to_head(arena, ratings, settings.allows_for_other_questions)
+    lower, upper = (pairs.win_rates + np.outer(ndtri(settings.tails), pairs.deviations)).clip(0, 1)
+
+    # The matches for which no label counts may all have gone either way.
+    shares = pd.Series(is_unknown).groupby([arena.systems.min(1), arena.systems.max(1)]).mean()
+    unknown = shares.loc[list(map(tuple, np.sort(pairs.systems)))].to_numpy()
+    lower, upper = lower * (1 - unknown), upper + (1 - upper) * unknown
+    return pd.DataFrame(
+        {
+            "a": names[pairs.systems[:, 0]],
+            "b": names[pairs.systems[:, 1]],
+            "votes": pairs.votes,
+            "win_rate": pairs.win_rates,
+            "lower": lower,
+            "upper": upper,
+        }
+    )
+
+
+def _notes(rows: ScoredRows, arena: Arena) -> list[Finding]:
+    leagues = [list(compress(rows.system_names, arena.leagues == code)) for code in np.unique(arena.leagues)]
+    rated = [league for league in leagues if len(league) > 1]
+    unrated = [league[0] for league in leagues if len(league) == 1]
+    notes = []
+    if len(rated) > 1:
+        notes.append(Finding.of("separate leagues", leagues=rated))
+    if self_matches := len(rows.sheet) - len(arena):
+        notes.append(Finding.of("self-matches", count=self_matches, unrated=unrated))
+    return notes
+
 
 ESTIMATORS = {Answers: estimate_means, Pairs: estimate_means, Matches: estimate_arena}
 # A system is ahead of all others if the chance that any of them is better is below this share of 1 - level. Two equal
@@ -161,3 +419,70 @@ def _rivals(leader: pd.Series, others: pd.DataFrame, settings: Settings) -> list
     weakest_first = is_no_worse.iloc[:, np.argsort(is_no_worse.mean().to_numpy(), kind="stable")]
     doubts = weakest_first.cummax(axis=1).mean()
     return [name for name in others if doubts[name] > DOUBT_SHARE * (1 - settings.level)]
+
+
+# Each system in each slice, and where the order differs from the overall one.
+#
+# The ranking's own estimators run on the cells of the grid, as if each were a system, so the cells lend each other
+# their labels. A reversal is a one-sided test of a difference, with Bonferroni's allowance for all slices and pairs of
+# systems.
+
+CELL_ESTIMATORS = {Answers: estimate_cell_means, Pairs: estimate_cell_means, Matches: estimate_arena}
+REVERSAL_COLUMNS = ["slice", "a", "b", "difference", "lower", "upper"]
+REVERSALS_PRINTED = 10
+
+
+def rank_slices(rows: ScoredRows, settings: Settings) -> Result:
+    slices = rows.sheet.slices
+    if slices is None:
+        return Result(attributes={"slices": None, "reversals": None})
+    cells = _as_cells(rows, slices)
+    standings = CELL_ESTIMATORS[type(rows.layout)](cells, settings)
+    table = means_table(cells, standings, settings)
+    slice_codes, system_codes = np.transpose(cells.system_names)[:, table.index]
+    table = table.assign(slice=slices.categories[slice_codes], system=pd.Index(rows.system_names)[system_codes])
+    table = table.iloc[np.argsort(slice_codes, kind="stable")]
+
+    reversals = _reversals(table, standings.draws, rank_systems(rows, settings).means["mean"], settings)
+    findings = [Finding.of("reversal", **record) for record in reversals.to_dict("records")]
+    table["league"] = table.groupby("slice", sort=False)["league"].rank(method="dense")
+    if table["league"].max() == 1:
+        table = table.drop(columns="league")
+    count = Finding.of("reversals", count=len(findings), slices=len(slices.categories))
+    return Result(
+        attributes={"slices": table.set_index(["slice", "system"]), "reversals": reversals.assign(finding=findings)},
+        remarks=[count, *findings[:REVERSALS_PRINTED]] if len(rows.system_names) > 1 else [],
+    )
+
+
+def _as_cells(rows: ScoredRows, slices: pd.Categorical) -> ScoredRows:
+    """Make each system in each slice a system of its own, whose name is the codes of that slice and that system."""
+    sheet, system_count = rows.sheet, len(rows.system_names)
+    slice_codes = slices.codes.astype(int)
+    present, cells = np.unique(slice_codes[:, None] * system_count + sheet.systems, return_inverse=True)
+    cells = cells.reshape(sheet.systems.shape)
+    nesting = np.column_stack([slice_codes, sheet.systems[:, 0]])
+    sheet = replace(sheet, systems=cells, nesting=nesting, true_strata=sheet.strata)
+    names = [divmod(cell, system_count) for cell in present]
+    return replace(rows, sheet=sheet, systems=cells[rows.positions], system_names=names)
+
+
+def _reversals(table: pd.DataFrame, draws: Array, overall: pd.Series, settings: Settings) -> pd.DataFrame:
+    """Find each system `a` that is clearly ahead of a system `b` in a slice, although it is behind it overall."""
+    leagues = [league for _, league in table.groupby("league")]
+    comparisons = sum(len(league) * (len(league) - 1) // 2 for league in leagues)
+    threshold = ndtri(1 - (1 - settings.level) / max(comparisons, 2))
+    found = []
+    for league in leagues:
+        own_draws, means = draws[:, league.index], league["mean"].to_numpy()
+        covariance = np.atleast_2d(np.cov(own_draws.T))
+        deviations = np.sqrt((covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance).clip(min=0))
+        differences = means[:, None] - means
+        overall_means = overall.reindex(league["system"]).to_numpy()
+        is_clear = differences > threshold * deviations + ROUNDING * np.abs(means).max()
+        for a, b in np.argwhere(is_clear & (overall_means[:, None] < overall_means)):
+            lower, upper = np.quantile(own_draws[:, a] - own_draws[:, b], settings.tails)
+            difference = differences[a, b]
+            names = league["slice"].iloc[a], *league["system"].iloc[[a, b]]
+            found.append((*names, difference, min(lower, difference), max(upper, difference)))
+    return pd.DataFrame(found, columns=REVERSAL_COLUMNS).sort_values("lower", ascending=False, ignore_index=True)

@@ -12,12 +12,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from ddbias_llm.auditing.analyses.base import Result, Settings
-from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.scored import ScoredRows
-from ddbias_llm.core.learner import Array
-from ddbias_llm.core.rater_checks import RaterChecks
-from ddbias_llm.core.raters import RaterOffsets, assess_raters
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
+from ddbias_llm.findings import Finding
+from ddbias_llm.learner import Array
+from ddbias_llm.stats.raters import RaterChecks, RaterOffsets, assess_raters
 
 MIN_CORRELATED_ROWS = 3
 # Where the offsets leave a deviation of this share of the range in a system's lead, they cannot be told from it.

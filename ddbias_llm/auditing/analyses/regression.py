@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.base import Result, Settings, unseen_error
-from ddbias_llm.auditing.findings import Finding
-from ddbias_llm.auditing.scored import ScoredRows
-from ddbias_llm.core.regression import powered_regression
-from ddbias_llm.core.sampling import leeway
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings, unseen_error
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
+from ddbias_llm.findings import Finding
+from ddbias_llm.stats.regression import powered_regression
+from ddbias_llm.stats.sampling import leeway
 
 INTERCEPT = "intercept"
 NUMERIC_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")  # as pandas infers them

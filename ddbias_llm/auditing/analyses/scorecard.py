@@ -2,16 +2,122 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.base import Result, Settings
-from ddbias_llm.auditing.analyses.compared import CORRECTED, Compared, judges_scores, shares_the_scale
-from ddbias_llm.auditing.analyses.confusion import count_confusion
-from ddbias_llm.auditing.scored import ScoredRows
-from ddbias_llm.core.agreement import Estimate, measure_agreement
-from ddbias_llm.core.learner import Array
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
+from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.data.tables import Table
+from ddbias_llm.errors import InputError
+from ddbias_llm.findings import Finding
+from ddbias_llm.labels.blind_sheet import NOTES
+from ddbias_llm.labels.join import has_notes
+from ddbias_llm.learner import Array, Indices
+from ddbias_llm.stats.agreement import Aim, Cutoff, Estimate, choose_cutoff, measure_agreement, recalibrate
+from ddbias_llm.stats.sampling import LabelledSample
+
+# The labelled rows with every judge's score, on which the scorecard and its relatives are measured.
+
+CORRECTED, COMBINED = "corrected", "combined"  # the rows that follow the judges' in their tables
+STRAYS = 0.05  # the share of a judge's scores that may lie off the scale, if it is on that scale
+MARGIN = 0.5  # of the scale, by which an estimate may overshoot it
+BOTTOM = 0.2  # of the scale. A judge that never leaves it, though the first one does, has a smaller scale.
+
+
+@dataclass(frozen=True)
+class Compared:
+    """Arrays have an entry for each labelled row that has a score, and numbers are in the labels' units."""
+
+    rows: Indices  # among the scored rows
+    ratings: Array  # [rows, raters], without those of a suspect rater
+    labels: Array  # the mean of those
+    sample: LabelledSample
+    two_valued: bool  # whether every rating is at one end of the range or the other
+
+    @classmethod
+    def of(cls, rows: ScoredRows, is_finite: bool) -> Self:
+        labelled = np.flatnonzero(~np.isnan(rows.sheet.labels[rows.positions]))
+        ratings = np.delete(rows.sheet.ratings[rows.positions[labelled]], list(rows.sheet.suspect_raters), axis=1)
+        is_rated = np.isfinite(ratings).any(1)
+        labelled, ratings = labelled[is_rated], ratings[is_rated]
+        sample = sample_of(rows, labelled, is_finite)
+        return cls(labelled, ratings, np.nanmean(ratings, axis=1), sample, _is_two_valued(ratings, rows))
+
+
+def sample_of(rows: ScoredRows, labelled: Indices, is_finite: bool) -> LabelledSample:
+    """Describe some labelled rows as a sample of the scored ones."""
+    sampling, questions = rows.sampling.among(rows.positions), rows.sheet.questions[rows.positions]
+    return LabelledSample.of(labelled, sampling, questions, is_finite)
+
+
+def judges_scores(rows: ScoredRows, kept: Indices | slice) -> pd.DataFrame:
+    """Return each judge's scores of some rows under its name, the first judge's first.
+
+    All are converted as the first judge's are, so a judge on another scale is not in the labels' units.
+    """
+    others = rows.from_scale(rows.other_scores.iloc[kept].to_numpy(float))
+    names = [rows.judge_name, *rows.other_scores]
+    names = [f"{name} (judge)" if name in (CORRECTED, COMBINED) else name for name in names]
+    return pd.DataFrame(np.column_stack([rows.scores[kept], others]), columns=names)
+
+
+def shares_the_scale(rows: ScoredRows) -> list[bool]:
+    """Say for each judge whether its scores are on the first one's scale, as far as their values show."""
+    return [True, *(_is_on_scale(scores.dropna().to_numpy(float), rows) for _, scores in rows.other_scores.items())]
+
+
+def _is_on_scale(scores: Array, rows: ScoredRows) -> bool:
+    if not len(scores):
+        return False
+    shares = rows.as_shares(rows.from_scale(scores))
+    beyond = np.maximum(-shares, shares - 1)
+    is_stray = (beyond > MARGIN) | ((beyond > 0) & (scores % 1 == 0))
+    stays_low = shares.max() <= BOTTOM < rows.as_shares(rows.first_pass).max() and np.ptp(scores) > 0
+    return bool(is_stray.mean() <= STRAYS and not stays_low)
+
+
+def _is_two_valued(ratings: Array, rows: ScoredRows) -> bool:
+    """Ratings that all have full marks are no sign of it, if the scale has whole steps between its ends."""
+    given = np.unique(ratings[np.isfinite(ratings)])
+    has_no_steps = np.ptp(rows.label_range) == 1
+    return bool(np.isin(given, rows.label_range).all() and (len(given) == 2 or has_no_steps))
+
+
+# The first judge's answers by the labels, counted over the labelled rows.
+
+MAX_VALUES = 11  # that get a row or a column each, as on a scale of 0 to 10
+BINS = 5
+DECIMALS = 6  # to which two values must agree to be one
+
+
+def count_confusion(rows: ScoredRows, compared: Compared) -> pd.DataFrame:
+    """Return a row for each of the judge's answers and a column for each label, both rising.
+
+    Where either has many values, they are put in bins of equal width, which are named as in "1 to 1.8".
+    """
+    scores = rows.scores[compared.rows]
+    has_score = np.isfinite(scores)
+    answers = _classes(scores[has_score], rows.scores[np.isfinite(rows.scores)], rows.label_range)
+    possible_labels = np.r_[compared.labels, rows.label_range] if compared.two_valued else compared.labels
+    labels = _classes(compared.labels[has_score], possible_labels, rows.label_range)
+    counts = np.zeros((len(answers.categories), len(labels.categories)), int)
+    np.add.at(counts, (answers.codes, labels.codes), 1)
+    return pd.DataFrame(counts, answers.categories.rename("judge"), labels.categories.rename("label"))
+
+
+def _classes(values: Array, possible: Array, label_range: tuple[float, float]) -> pd.Categorical:
+    distinct = np.unique(possible.round(DECIMALS))
+    if len(distinct) <= MAX_VALUES:
+        names = distinct.astype(int) if (distinct % 1 == 0).all() else distinct
+        return pd.Categorical.from_codes(np.searchsorted(distinct, values.round(DECIMALS)), pd.Index(names))
+    edges = np.linspace(*label_range, BINS + 1).round(DECIMALS)
+    bins = [f"{low:zg} to {high:zg}" for low, high in pairwise(edges)]
+    return pd.Categorical.from_codes(np.digitize(values.round(DECIMALS), edges[1:-1]), pd.Index(bins))
+
 
 IN_LABEL_UNITS = ("offset", "error")
 ON_ANY_SCALE = ("correlation",)
@@ -61,3 +167,111 @@ def _as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     for name, (value, lower, upper) in estimates.items():
         record |= {name: value, f"{name}_lower": lower, f"{name}_upper": upper}
     return record
+
+
+# Which of several judges is best, and whether combining them beats it. `core/recalibration.py` has the method.
+
+COLUMNS = ["error", "difference", "lower", "upper"]
+
+
+def compare_judges(rows: ScoredRows, settings: Settings) -> Result:
+    """A judge is chosen for rows yet to come, so these intervals allow for other questions under either `over`."""
+    compared = Compared.of(rows, is_finite=False)
+    scores = judges_scores(rows, compared.rows)
+    names = list(scores)
+    table = pd.DataFrame(np.nan, pd.Index([*names, COMBINED], name="judge"), COLUMNS)
+    best = None
+    if compared.sample.group_count > 1 and not rows.is_much_unknown:
+        recalibrated = recalibrate(scores.to_numpy(), rows.as_shares(compared.labels), compared.sample)
+        figures = np.column_stack([recalibrated.errors, *recalibrated.differences(settings.level)])
+        table[COLUMNS] = np.ptp(rows.label_range) * figures
+        best = recalibrated.best(settings.level)
+
+    if len(names) == 1:
+        return Result(attributes={"judges": table.iloc[:1], "best_judge": None, "judges_sentence": None})
+    finding = _verdict(table, is_clear=best is not None, labels=len(compared.rows))
+    attributes = {"judges": table, "best_judge": None if best is None else names[best], "judges_sentence": finding}
+    return Result(attributes=attributes, remarks=[finding])
+
+
+def _verdict(table: pd.DataFrame, is_clear: bool, labels: int) -> Finding:
+    if table["lower"].isna().any():
+        return Finding.of("judges unknown", labels=labels)
+    ranked = table["error"].iloc[:-1].sort_values(kind="stable")
+    leader, runner_up, *_ = ranked.items()
+    combined = tuple(table.iloc[-1][["difference", "lower", "upper"]])
+    return Finding.of("judges", leader=leader, runner_up=runner_up, is_clear=is_clear, combined=combined)
+
+
+# The first judge's score from which rows should pass, for a wanted precision or recall. See `core/cutoff.py`.
+
+CUTOFF_DECIMALS = 12  # to which a score is rounded after a change of units
+
+
+def find_threshold(
+    rows: ScoredRows, settings: Settings, precision: float | None, recall: float | None
+) -> tuple[Cutoff, Finding]:
+    """Return the cutoff on the judge's own scale, and what there is to say about it."""
+    aim, wanted = _aim(precision, recall)
+    compared = Compared.of(rows, is_finite=not settings.allows_for_other_questions)
+    if not compared.two_valued:
+        low, high = rows.label_range
+        raise InputError(f"threshold needs two-valued labels, such as pass and fail: each must be {low:g} or {high:g}.")
+    if rows.is_much_unknown:
+        raise InputError(
+            f"No label stands for {len(rows.unknown):,} of the {len(rows):,} rows, so no threshold can be shown. "
+            "Label rows that `ddbias label` draws at random."
+        )
+    has_score = np.isfinite(rows.scores[compared.rows])
+    kept, labels = compared.rows[has_score], rows.as_shares(compared.labels[has_score])
+    if not labels.any():
+        raise InputError("No row with a score has the higher of the two labels yet; label more rows first.")
+
+    sample = sample_of(rows, kept, compared.sample.is_finite)
+    scores = rows.to_scale(rows.scores)
+    unknown = scores[rows.unknown]
+    cutoff = choose_cutoff(scores[kept], labels, sample, aim, wanted, settings.level, unknown[np.isfinite(unknown)])
+    if rows.scale not in (None, rows.label_range):
+        cutoff = cutoff._replace(value=round(cutoff.value, CUTOFF_DECIMALS))
+    return cutoff, Finding.of("threshold", cutoff=cutoff, aim=aim, wanted=wanted, labels=len(kept))
+
+
+def _aim(precision: float | None, recall: float | None) -> tuple[Aim, float]:
+    if (precision is None) == (recall is None):
+        raise InputError("threshold takes either precision or recall, as in threshold(precision=0.9).")
+    aim: Aim = "recall" if precision is None else "precision"
+    wanted = recall if precision is None else precision
+    if not (isinstance(wanted, Real) and 0 < wanted <= 1):
+        raise InputError(f"{aim}={wanted!r} must be a number above 0 and at most 1.")
+    return aim, float(wanted)
+
+
+# The labelled rows where the judge is furthest off, with all that a reader needs to see why.
+
+ROUNDING = 1e-9  # of the range
+
+
+def find_disagreements(sheet: Sheet, rows: ScoredRows, compared: Compared, limit: int | None = None) -> pd.DataFrame:
+    """List the rows whose score is not their label, worst first. The `error` is the score less the label."""
+    scores = rows.scores[compared.rows]
+    errors = scores - compared.labels
+    differing = np.flatnonzero(np.abs(errors) > ROUNDING * np.ptp(rows.label_range))
+    worst = differing[np.argsort(-np.abs(errors[differing]), kind="stable")][:limit]
+    positions = rows.positions[compared.rows[worst]]
+    table = {"judge": scores[worst], "label": compared.labels[worst], "error": errors[worst], "position": positions}
+
+    columns, part = sheet.columns, Table(sheet.table.path, sheet.table.cells.iloc[positions])
+    names = np.array(sheet.system_names, dtype=object)
+    shown = {column: names[sheet.systems[positions, side]] for side, column in enumerate(columns.systems)}
+    shown |= {name: part.column(name).to_numpy() for name in filter(None, [columns.context, *columns.texts.values()])}
+    table |= {f"{name} (sheet)" if name in (*table, NOTES) else name: values for name, values in shown.items()}
+    has_own_notes = has_notes(part) and NOTES not in shown
+    own_notes = part.column(NOTES).tolist() if has_own_notes else [""] * len(positions)
+    return pd.DataFrame(table | {NOTES: _all_notes(own_notes, sheet, positions)}, part.cells.index)
+
+
+def _all_notes(own_notes: list[str], sheet: Sheet, positions: Indices) -> list[str]:
+    """Give each row its different notes, one to a line."""
+    joined = sheet.ratings.remarks
+    by_row = ([own, *joined.get(position, ())] for own, position in zip(own_notes, positions, strict=True))
+    return ["\n".join(dict.fromkeys(filter(None, map(str.strip, notes)))) for notes in by_row]

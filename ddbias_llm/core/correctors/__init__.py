@@ -1,1 +1,0 @@
-"""The second passes. Each kind is a `Corrector` in a file of its own."""

@@ -1,0 +1,284 @@
+"""The model behind `solve`: the residual is a sum of named terms, each a linear function of some features.
+
+`terms` gives each block of features a basis, `priors` says how large a term may be, and `links` relates the sum to a
+label. A `design` lays them out, and is fitted by `averaged` for few examples and by `point` for many, with weights from
+`outliers` and `noise`. `fitting` weighs that fit against `no_bias`, and makes a `model` of it.
+Arrays here are of one problem, without the batch. A latent number is on the link's scale, before it becomes a label.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Self, get_args
+
+import numpy as np
+
+from ddbias_llm.correction.links import Link
+from ddbias_llm.correction.priors import Tuning
+from ddbias_llm.learner import VIEW_KINDS, Array, kind_of
+
+# From a block of features [rows, width] to the columns in which a term is linear.
+#
+# Each basis is fixed by the clean examples, on which its columns have a total variance of about one. Its fields are all
+# that it depends on, and are saved with a fit.
+
+MAX_ANCHORS = 400
+ROWS_AT_ONCE = 128  # whose differences stay in the processor's cache
+ROUNDING = 1e-9  # A feature that varies by less than this share of its size is constant.
+LEAST_AGREEMENT = 1e-3  # that a pooled feature counts by
+LEAST_COMPONENT = 1e-5  # the variance below which a kernel's component is dropped
+
+
+@dataclass(frozen=True)
+class Line:
+    """Standardised features, clipped at `limit` deviations and then mixed. A missing one counts as its mean."""
+
+    centre: Array
+    per_unit: Array
+    limit: float
+    mixing: Array  # [width, columns]
+
+    @classmethod
+    def of(cls, block: Array, limit: float = np.inf) -> Self:
+        known = np.ma.masked_invalid(block.astype(float))
+        centre = known.mean(0).filled(0)
+        deviation = known.std(0).filled(0)
+        varies = deviation > ROUNDING * (1 + np.abs(centre))
+        per_unit = np.divide(1, deviation, out=np.zeros_like(deviation), where=varies)
+        return cls(centre, per_unit, limit, np.eye(len(centre)) / np.sqrt(max(varies.sum(), 1)))
+
+    @classmethod
+    def pooled(cls, block: Array, limit: float) -> Self:
+        """Make one column: the features' mean, in which each counts by how far it agrees with the others."""
+        line = cls.of(block, limit)
+        columns = line(block)
+        sum_of_others = columns.sum(1, keepdims=True) - columns
+        agreement = (columns * sum_of_others).mean(0).clip(min=0) + LEAST_AGREEMENT
+        pooled_deviation = (columns @ agreement).std() or 1
+        return replace(line, mixing=line.mixing @ agreement[:, None] / pooled_deviation)
+
+    def __call__(self, block: Array) -> Array:
+        standardised = np.nan_to_num((block - self.centre) * self.per_unit)
+        return standardised.clip(-self.limit, self.limit) @ self.mixing
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A column for each of the commonest values of one feature. Any other value has no effect."""
+
+    levels: Array
+
+    @classmethod
+    def of(cls, block: Array, most: int, *, least_rows: int = 1) -> Self:
+        levels, counts = np.unique(block[~np.isnan(block)], return_counts=True)
+        commonest = np.argsort(-counts, kind="stable")[:most]
+        return cls(levels[commonest[counts[commonest] >= least_rows]])
+
+    def __call__(self, block: Array) -> Array:
+        return (block == self.levels).astype(float)
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """The principal components of an RBF kernel (Schölkopf, Smola and Müller 1998).
+
+    They are exact up to `MAX_ANCHORS` examples. Past that they are Nyström's approximation from so many.
+    """
+
+    centre: Array
+    anchors: Array  # [anchors, width], less the centre
+    reach: float  # the squared distance at which the kernel falls to 1 / e
+    mean: Array  # of each anchor's kernel
+    projection: Array  # [anchors, columns]
+
+    @classmethod
+    def of(cls, block: Array, width: float) -> Self:
+        """`width` is in mean squared distances. A wide kernel is nearly linear, but bounded far from the examples."""
+        chosen = block[np.linspace(0, len(block) - 1, min(len(block), MAX_ANCHORS)).astype(int)]
+        centre = chosen.mean(0, dtype=float)
+        anchors = (chosen - centre).astype(np.result_type(block, np.float32))
+        reach = max(2 * width * float((anchors.astype(float) ** 2).sum(1).mean()), 1e-12)
+        kernel = _rbf(chosen, centre, anchors, reach)
+        mean = kernel.mean(0)
+        centred = kernel - mean - mean[:, None] + mean.mean()
+        values, vectors = np.linalg.eigh(width * centred)
+        kept = values > LEAST_COMPONENT * len(values)
+        projection = width * vectors[:, kept] / np.sqrt(values[kept])
+        return cls(centre, anchors, reach, mean, np.ascontiguousarray(projection))  # as when it is loaded
+
+    def __call__(self, block: Array) -> Array:
+        return (_rbf(block, self.centre, self.anchors, self.reach) - self.mean) @ self.projection
+
+
+Basis = Line | Levels | Smooth
+
+
+def effect(basis: Basis, block: Array, coefficients: Array) -> Array:
+    """Return the columns times their coefficients. A kernel's many columns are never formed."""
+    if not len(coefficients):  # The block was the same in all examples.
+        return np.zeros(len(block))
+    if isinstance(basis, Smooth):
+        return replace(basis, projection=basis.projection @ coefficients)(block)
+    return basis(block) @ coefficients
+
+
+def _rbf(block: Array, centre: Array, anchors: Array, reach: float) -> Array:
+    """Return the kernel between each row and each anchor."""
+    anchors = anchors.astype(float)
+    norms = np.vecdot(anchors, anchors)
+    parts = []
+    for part in np.array_split(block, 1 + len(block) // ROWS_AT_ONCE):
+        rows = part - centre
+        squared = np.vecdot(rows, rows)[:, None] + norms - 2 * (rows @ anchors.T)
+        parts.append(np.exp(squared.clip(min=0) / -reach))
+    return np.concatenate(parts)
+
+
+# Which terms a fit has: one or two for each block of features, by the block's kind.
+
+FIRST_PASS = "first pass"  # the name of its block
+MAX_LEVELS = 200  # of one category
+MAX_LEVELS_IN_ALL = 1000  # of all covariates together
+
+
+class Term(NamedTuple):
+    name: str  # in an explanation; several terms may share one
+    block: str
+    basis: Basis
+
+
+def first_pass_blocks(latent: Array) -> dict[str, Array]:
+    """Return the blocks that come from the first pass, in the link's latent units."""
+    return {"shift": np.ones((len(latent), 1)), FIRST_PASS: latent[:, None]}
+
+
+FirstPassTerms = Callable[[Array, Link, Tuning], Iterator[tuple[str, Term]]]
+
+
+def free_slope(latent: Array, link: Link, tuning: Tuning, limit: float = np.inf) -> Iterator[tuple[str, Term]]:
+    """Give the first pass a line, clipped at `limit` deviations, a curve, and a step at each end that it reaches."""
+    yield "slope", Term("slope", FIRST_PASS, Line.of(latent, limit))
+    yield "curve", Term("curve", FIRST_PASS, Smooth.of(latent, tuning.curve_width))
+    for end, value in link.ends.items():
+        if end in tuning.priors and (latent == value).any():
+            yield end, Term("curve", FIRST_PASS, Levels(np.array([value])))
+
+
+def slope_within_examples(latent: Array, link: Link, tuning: Tuning) -> Iterator[tuple[str, Term]]:
+    """Give the same terms, but let the first pass keep its own slope further out than any example lies."""
+    furthest = float(np.abs(Line.of(latent)(latent)).max())
+    return free_slope(latent, link, tuning, furthest)
+
+
+def kept_slope(latent: Array, link: Link, tuning: Tuning) -> Iterator[tuple[str, Term]]:
+    """Give no terms, for labels that say nothing of how the first pass should be stretched."""
+    return iter(())
+
+
+def make_terms(
+    blocks: Mapping[str, Array], link: Link, tuning: Tuning, first_pass_terms: FirstPassTerms
+) -> Iterator[tuple[str, Term]]:
+    """Give each block its terms, each with the name of its prior."""
+    categories = sum(kind_of(name) == "category" for name in blocks)
+    for name, block in blocks.items():
+        kind = kind_of(name)
+        if name == FIRST_PASS:
+            yield from first_pass_terms(block, link, tuning)
+        elif kind in (*VIEW_KINDS, "content"):
+            yield name if name in tuning.priors else kind, Term(kind, name, Smooth.of(block, tuning.width))
+        elif kind == "judges":
+            yield "jury", Term("jury", name, Line.pooled(block, tuning.line_limit))
+            yield kind, Term(kind, name, Line.of(block, tuning.line_limit))
+        elif kind == "category":
+            levels = Levels.of(block, min(MAX_LEVELS, MAX_LEVELS_IN_ALL // categories))
+            yield kind, Term(_covariate(name, tuning), name, levels)
+        elif kind == "number":
+            yield kind, Term(_covariate(name, tuning), name, Line.of(block, tuning.line_limit))
+        elif kind in ("shift", "repeats"):  # the shift is a category with one level
+            yield kind, Term(kind, name, Levels.of(block, MAX_LEVELS))
+        elif kind in ("group", "context"):
+            yield kind, Term(kind, name, Levels.of(block, MAX_LEVELS, least_rows=2))
+        elif kind == "proxy":  # it comes scaled, and a query's is zero
+            width = block.shape[1]
+            yield kind, Term(kind, name, Line(block.mean(0), np.ones(width), np.inf, np.eye(width)))
+        else:
+            yield kind, Term(kind, name, Line.of(block, tuning.line_limit))
+
+
+def _covariate(block: str, tuning: Tuning) -> str:
+    """Name a covariate's term after the covariate, unless a built-in term has that name."""
+    name = block.partition(": ")[2]
+    built_in = {*tuning.priors, "prompt"} - {"category", "number", "group"}  # Those three name no column of `explain`.
+    return f"covariate {name}" if name in built_in else name
+
+
+# A fitted sum of terms. It predicts from its own fields alone, so that no later tuning changes a saved fit.
+
+_PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link))}  # saved fits use these names
+
+
+@dataclass(frozen=True)
+class AdditiveModel:
+    terms: list[Term]
+    coefficients: list[Array]
+    link: Link
+    deviation: float  # of a new latent label around its prediction
+    no_bias: float = 0.0  # the weight of no correction
+    applied: float = 1.0  # the share of the correction that is made; 1 where `no_bias` is already in the coefficients
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*(term.name for term in self.terms), "curve"]))
+
+    def explain(self, first_pass: Array, features: Mapping[str, Array]) -> dict[str, Array]:
+        """Return each term's part of the correction, in the labels' units."""
+        latent = self.link.latent(first_pass)
+        blocks = {**features, **first_pass_blocks(latent)}
+        parts = {name: np.zeros(len(latent)) for name in self.names}
+        for term, coefficients in zip(self.terms, self.coefficients, strict=True):
+            parts[term.name] += effect(term.basis, blocks[term.block], coefficients)
+
+        # The link bends the sum, and every term is bent alike. What it does to the first pass alone is a curve.
+        total = sum(parts.values())
+        without_terms = self.link.expected(latent, self.deviation)
+        with_terms = self.link.expected(latent + total, self.deviation)
+        bend = np.divide(with_terms - without_terms, total, out=np.ones(len(latent)), where=np.abs(total) > 1e-12)
+        parts = {name: bend * part for name, part in parts.items()}
+        parts["curve"] += without_terms - first_pass
+        return {name: self.applied * part for name, part in parts.items()}
+
+    def state(self) -> dict[str, Any]:
+        """Return what is saved, as arrays and plain values under flat names."""
+        state: dict[str, Any] = {
+            "terms": [term[:2] for term in self.terms],
+            "deviation": self.deviation,
+            "no_bias": self.no_bias,
+            "applied": self.applied,
+        }
+        for number, (term, coefficients) in enumerate(zip(self.terms, self.coefficients, strict=True)):
+            state |= {f"coefficients.{number}": coefficients, **_flattened(term.basis, f"basis.{number}")}
+        return state | _flattened(self.link, "link")
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any]) -> Self:
+        terms = [Term(name, block, _rebuilt(state, f"basis.{n}")) for n, (name, block) in enumerate(state["terms"])]
+        if not all(isinstance(term.name, str) for term in terms):
+            raise ValueError("a term has no name")
+        coefficients = [state[f"coefficients.{number}"] for number in range(len(terms))]
+        return cls(
+            terms,
+            coefficients,
+            _rebuilt(state, "link"),
+            float(state["deviation"]),
+            float(state["no_bias"]),
+            float(state["applied"]),
+        )
+
+
+def _flattened(part: Basis | Link, prefix: str) -> dict[str, Any]:
+    """Return a part's class and fields under a prefix. Numbers become arrays too, since JSON has no infinity."""
+    return {prefix: type(part).__name__} | {f"{prefix}.{name}": np.asarray(value) for name, value in vars(part).items()}
+
+
+def _rebuilt(state: Mapping[str, Any], prefix: str) -> Any:
+    kind = _PARTS[state[prefix]]
+    return kind(*(state[f"{prefix}.{field.name}"][()] for field in fields(kind)))

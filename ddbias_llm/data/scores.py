@@ -1,0 +1,125 @@
+"""Numbers off the scale: those that are no scores, and scores on another scale than the one that was named."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.learner import Array, Flags
+
+NEARLY_ALL = 0.9
+MIN_SCORES = 5
+MOST_BEYOND = 0.5  # of the scale's span
+ROUNDING = 1e-9  # of that span
+
+
+def is_no_score(numbers: Array, low: float, high: float) -> Flags:
+    """Mark the codes, such as the 0 or -1 that a harness writes for a failed call, and what lies far off the scale.
+
+    A number with decimals may lie a little beyond the scale, as an estimate can.
+
+    >>> is_no_score(np.array([0, 0.9, 1, 5.2, 6, 7.5]), 1, 5).tolist()
+    [True, False, False, False, True, True]
+    """
+    is_code = (_beyond(numbers, low, high) > ROUNDING) & (numbers % 1 == 0)
+    return is_code | is_far_off(numbers, low, high)
+
+
+def is_far_off(numbers: Array, low: float, high: float) -> Flags:
+    return _beyond(numbers, low, high) >= MOST_BEYOND
+
+
+def is_mostly_off(scores: Array, low: float, high: float) -> bool:
+    """Say whether nearly all scores are off the scale."""
+    scores = scores[~np.isnan(scores)]
+    return len(scores) >= MIN_SCORES and bool(np.mean((scores < low) | (scores > high)) >= NEARLY_ALL)
+
+
+def is_off_scale(scores: Array, low: float, high: float) -> bool:
+    """Say whether nearly all scores are off the scale, or some are off it and nearly all others at that same end."""
+    scores = scores[~np.isnan(scores)]
+    if len(scores) < MIN_SCORES:
+        return False
+    below, above = scores < low, scores > high
+    mostly_low = below.any() and np.mean(scores <= low) >= NEARLY_ALL
+    mostly_high = above.any() and np.mean(scores >= high) >= NEARLY_ALL
+    return bool(is_mostly_off(scores, low, high) or mostly_low or mostly_high)
+
+
+def off_scale_warning(low: float, high: float) -> str:
+    return (
+        f"Nearly all scores are off the scale of {low:g} to {high:g}, or at its end. If they are in other units than "
+        "the labels, the judge's error and the gain from correcting it mean nothing. Give the scores' own range as "
+        "scale (--scale), and the labels' as label_range (--label-range)."
+    )
+
+
+def _beyond(numbers: Array, low: float, high: float) -> Array:
+    """Return how far each number lies outside the scale, as a share of its span."""
+    return np.fmax(low - numbers, numbers - high) / (high - low)
+
+
+# Further judges' scores in place of the first judge's, in the rows where that has none.
+#
+# A judge on another scale is converted by linear equating (Kolen and Brennan 2014, "Test Equating, Scaling, and
+# Linking"): on the clean examples that both have scored, its scores get the first judge's mean and deviation. Without
+# such examples nothing shows its scale or its direction, so it does not stand in.
+
+STAND_IN = "stand_in"  # The name of the note that is 1 where a first pass came from the further judges.
+MIN_SHARED_ROWS = 3
+# A judge is on the first one's scale if their means lie within a deviation, and their deviations within this factor.
+MAX_SPREAD_RATIO = 1.5
+REVERSED = -0.5  # A judge whose correlation with the first is below this counts the other way round, as a penalty does.
+
+
+class Conversion(NamedTuple):
+    """A line from a further judge's scores to the first judge's."""
+
+    intercept: float
+    slope: float
+
+
+UNCHANGED = Conversion(0.0, 1.0)
+UNKNOWN = Conversion(0.0, 0.0)  # Such a judge cannot stand in.
+
+
+def find_conversions(scores: pd.DataFrame, scale: tuple[float, float]) -> list[Conversion]:
+    """Return a conversion for each column after the first, from the clean examples' scores."""
+    first, *others = scores.to_numpy(float).T
+    return [_conversion(other, first, *scale) for other in others]
+
+
+def stand_in_scores(scores: pd.DataFrame, conversions: Sequence[Conversion], ends: tuple[float, float]) -> Array:
+    """Return each row's mean over the further judges that can stand in, or NaN where none has a score.
+
+    Their failed calls are known by the `ends` of the first judge's scale. A fit in format 1 or 2 has no conversions.
+    """
+    others = scores.iloc[:, 1:]
+    if conversions:
+        columns = zip(others.to_numpy(float).T, conversions, strict=True)
+        others = pd.DataFrame(np.transpose([_converted(own, conversion, ends) for own, conversion in columns]))
+    return others.mean(axis=1).to_numpy(float)
+
+
+def _converted(scores: Array, conversion: Conversion, ends: tuple[float, float]) -> Array:
+    converted = conversion.intercept + conversion.slope * scores
+    is_lost = is_no_score(converted, *ends) if conversion == UNCHANGED else is_far_off(converted, *ends)
+    return np.where(is_lost | (conversion == UNKNOWN), np.nan, converted)
+
+
+def _conversion(other: Array, first: Array, low: float, high: float) -> Conversion:
+    could_be_on_scale = not is_far_off(other, low, high).any()
+    shared = ~np.isnan(other) & ~np.isnan(first) & ~is_no_score(first, low, high)
+    other, first = other[shared], first[shared]
+    if len(other) < MIN_SHARED_ROWS or np.ptp(other) == 0 or np.ptp(first) == 0:
+        return UNKNOWN
+
+    slope = first.std() / other.std()
+    alike_spread = 1 / MAX_SPREAD_RATIO < slope < MAX_SPREAD_RATIO
+    alike_mean = abs(other.mean() - first.mean()) < first.std()
+    if np.corrcoef(other, first)[0, 1] < REVERSED:
+        slope = -slope
+    elif could_be_on_scale and alike_spread and alike_mean:
+        return UNCHANGED
+    return Conversion(float(first.mean() - slope * other.mean()), float(slope))

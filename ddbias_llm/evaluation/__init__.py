@@ -1,1 +1,0 @@
-"""Judging a correction against simple rivals."""

@@ -1,1 +1,0 @@
-"""Files: tables and saved fits."""

@@ -1,0 +1,96 @@
+"""What callers pass to `audit` and `draw_labels`, as tables and lists of names."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.data.rows import as_items
+from ddbias_llm.data.tables import Table, read_table
+from ddbias_llm.errors import InputError
+from ddbias_llm.labels.blind_sheet import ID, LABEL
+from ddbias_llm.labels.filled import from_label_studio, is_label_file, label_table, read_entries
+from ddbias_llm.learner import Indices
+
+DEFAULT_SCORE_COLUMN = "judge"
+
+Names = str | Sequence[str]
+
+
+class TypedTable(Table):
+    """A caller's DataFrame. Unlike a file's cells, its values already have the types that are meant."""
+
+    def answers(self, name: str, marks: set[str] | None = None, choices: Collection[str] = ()) -> pd.Series:
+        cells = self.cells.iloc[:, self.position(name)] if self.has(name) else self.cells_of(name)
+        return cells.rename(name)
+
+    def values(self, names: Sequence[str]) -> pd.DataFrame:
+        return pd.DataFrame({name: self.answers(name) for name in names})
+
+
+@dataclass(frozen=True)
+class StackedTable(TypedTable):
+    """Several files' rows as one table."""
+
+    parts: Sequence[tuple[Table, Indices]] = ()  # each file, and the positions that its rows have here
+
+
+def as_names(given: Names | None, argument: str) -> list[str]:
+    """Return the names of the columns that an argument gives, each once."""
+    if given is None:
+        return []
+    names = [given] if isinstance(given, str) or not np.iterable(given) else list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{argument} takes the name of a column, or several; its values belong in the table.")
+    return list(dict.fromkeys(names))
+
+
+def chosen_raters(label: Names) -> list[str]:
+    """Return the label columns that the caller chose. The default is no choice; a list of it alone is one."""
+    return [] if isinstance(label, str) and label == LABEL else as_names(label, "label")
+
+
+def as_table(source: Any, columns: Sequence[str]) -> Table:
+    """Read a path, a DataFrame or rows with named fields as a table, which must have these columns."""
+    if isinstance(source, str | os.PathLike):
+        return read_table(Path(source).expanduser(), columns)
+    table = source if isinstance(source, Table) else TypedTable(Path("The table"), _as_frame(source).copy())
+    for name in columns:
+        table.position(name)  # This says so if the column is missing.
+    return table
+
+
+def as_filled_sheets(labels: Any, encoding: str = "utf-8") -> list[Table]:
+    """Read filled blind sheets and the labelling page's files: a path, a DataFrame or a list. A file counts once."""
+    if labels is None:
+        return []
+    sheets: dict[Path | int, Table] = {}
+    for number, source in enumerate(labels if isinstance(labels, list | tuple) else [labels]):
+        if isinstance(source, str | os.PathLike):
+            path = Path(source).expanduser()
+            if path.resolve() not in sheets:
+                sheets[path.resolve()] = _read_filled_sheet(path, encoding)
+        elif isinstance(source, pd.DataFrame):
+            sheets[id(source)] = TypedTable(Path(f"labels[{number}]"), source.reset_index(drop=True))
+        else:
+            raise InputError("labels takes filled blind sheets, as paths or DataFrames; label names a column.")
+    return list(sheets.values())
+
+
+def _read_filled_sheet(path: Path, encoding: str) -> Table:
+    if is_label_file(path):
+        return label_table(path, read_entries(path))
+    return from_label_studio(read_table(path, [ID], encoding))
+
+
+def _as_frame(source: Any) -> pd.DataFrame:
+    if isinstance(source, pd.DataFrame):
+        return source
+    rows = as_items(source, "The table").tolist()
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise InputError("The table must be a DataFrame, a file's path, or rows with named fields.")
+    return pd.DataFrame(rows)

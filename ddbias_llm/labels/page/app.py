@@ -1,0 +1,258 @@
+"""The page's files, and the requests that its script makes.
+
+The handlers are coroutines that never wait, so they run one at a time, as the desk needs.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from fastapi import FastAPI, HTTPException, Request, Response, status
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, StrictFloat, StringConstraints
+from starlette.types import ASGIApp
+
+from ddbias_llm.data.answers import MAX_DIGITS, Choices, Scale
+from ddbias_llm.errors import InputError
+from ddbias_llm.labels.filled import Label
+from ddbias_llm.labels.page.desk import Desk
+from ddbias_llm.web import guard
+
+# The answers that a rater can give: their buttons and keys, and how a swapped pair's answer is turned back.
+
+KEYS = "1234567890acdefghijklm"  # The page itself uses b, n, r and s.
+MAX_BUTTONS = 21  # of a scale; on a finer one the number is only typed
+TIE = 0.5
+# How a pair's buttons grade the lead, by how many of them favour one side.
+DEGREES = {1: ["better"], 2: ["better", "much better"], 3: ["slightly better", "better", "much better"]}
+
+
+@dataclass(frozen=True)
+class Answers:
+    space: Scale | Choices
+    is_pair: bool  # Then a high value favours the second text.
+
+    def __post_init__(self) -> None:
+        if self.is_pair and isinstance(self.space, Choices):
+            values = {round(value, MAX_DIGITS) for value in self.space.numbers}
+            if values != set(map(self._mirrored, values)):
+                raise InputError(
+                    "Pairs are shown in either order, so each of the --choices needs an opposite, "
+                    "as in A=0,tie=0.5,B=1."
+                )
+
+    @classmethod
+    def of(cls, scale: tuple[float, float] | None, step: float | None, choices: Any, is_pair: bool) -> Self:
+        """Take the `choices`, or else the scale. Pairs on a scale from 0 to 1 get a win, a tie and a loss."""
+        if choices is not None:
+            return cls(Choices.of(choices), is_pair)
+        if is_pair and step is None and scale == (0, 1):
+            step = TIE
+        return cls(Scale.of(scale, step), is_pair)
+
+    def for_page(self) -> dict[str, Any]:
+        """Return the buttons, and the ends of the scale if its numbers are typed since they have no keys."""
+        labels = list(self._values)
+        if isinstance(self.space, Choices) or (self.is_pair and len(labels) <= MAX_BUTTONS):
+            return {"buttons": self._buttons(labels, KEYS), "typed": None}
+        if all(label in range(10) for label in labels):
+            return {"buttons": self._buttons(labels, list(map(str, labels))), "typed": None}
+        buttons = self._buttons(labels, "") if len(labels) <= MAX_BUTTONS else []
+        return {"buttons": buttons, "typed": {"low": self.space.low, "high": self.space.high}}
+
+    def allows(self, label: Label) -> bool:
+        if isinstance(self.space, Choices):
+            return label in self._values
+        return not isinstance(label, str) and self.space.low <= label <= self.space.high
+
+    def turned(self, labels: Mapping[str, Label], is_swapped: bool) -> dict[str, Label]:
+        """Return what these labels would be in the other order of the texts, if those were swapped."""
+        return {name: self._opposite(label) if is_swapped else _plain(label) for name, label in labels.items()}
+
+    @cached_property
+    def _values(self) -> dict[Label, float]:
+        """The labels that are offered, with their values. A pair's are in order, with one label for each value."""
+        if isinstance(self.space, Scale):
+            return {_plain(number): number for number in self.space.numbers}
+        if self.is_pair:
+            return {self.space.write(value): value for value in self.space.numbers}
+        return dict(self.space.values)
+
+    def _opposite(self, label: Label) -> Label:
+        if isinstance(self.space, Choices):
+            return self.space.write(self._mirrored(self._values[label]))
+        return _plain(self._mirrored(float(label)))
+
+    def _mirrored(self, value: float) -> float:
+        return round(self.space.low + self.space.high - value, MAX_DIGITS)
+
+    def _buttons(self, labels: Sequence[Label], keys: Sequence[str]) -> list[dict[str, Any]]:
+        captions = _pair_captions(len(labels)) if self.is_pair else list(map(str, labels))
+        key_of = dict(zip(labels, keys, strict=False))
+        return [
+            {"label": label, "caption": caption, "key": key_of.get(label)}
+            for label, caption in zip(labels, captions, strict=True)
+        ]
+
+
+def _pair_captions(count: int) -> list[str]:
+    """Name the sides as they are shown. The user's own words would point at the wrong text in a swapped pair.
+
+    >>> _pair_captions(3)
+    ['A is better', 'Tie', 'B is better']
+    """
+    per_side, ties = divmod(count, 2)
+    degrees = DEGREES.get(per_side) or [f"better by {steps}" for steps in range(1, per_side + 1)]
+    for_first = [f"A is {degree}" for degree in reversed(degrees)]
+    for_second = [f"B is {degree}" for degree in degrees]
+    return [*for_first, *["Tie"] * ties, *for_second]
+
+
+def _plain(label: Label) -> Label:
+    """Write a whole number without a decimal point."""
+    return int(label) if isinstance(label, float) and label.is_integer() else label
+
+
+STATIC = Path(__file__).with_name("static")
+ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "view.js": "text/javascript"}
+MAX_REQUEST_BYTES = 100_000
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Visit(BaseModel):
+    rater: Annotated[str, StringConstraints(strip_whitespace=True, max_length=80, pattern=r"\w")]
+    id: str | None = None  # of the row that the request is about
+
+
+class Answer(Visit):
+    labels: dict[str, StrictFloat | str] = {}  # for the texts in the order in which they were shown
+    skip: Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)] = ""
+    note: Annotated[str, StringConstraints(strip_whitespace=True, max_length=10_000)] = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the raters are asked, and the desk that hands them the rows."""
+
+    desk: Desk
+    answers: Answers
+    criteria: Sequence[str]
+    rubric: str
+
+    def describe(self) -> dict[str, Any]:
+        return {"rubric": self.rubric, "criteria": self.criteria, **self.answers.for_page()}
+
+    def next_row(self, rater: str, on_screen: str | None) -> dict[str, Any]:
+        return self._screen(rater, self.desk.next_row(rater, self.desk.rows.position_of.get(on_screen or "")))
+
+    def earlier_row(self, rater: str, row_id: str | None) -> dict[str, Any]:
+        position = self._position(row_id)
+        if not self.desk.entry(rater, position):
+            raise HTTPException(status.HTTP_404_NOT_FOUND, "You have not answered that row.")
+        return self._screen(rater, position)
+
+    def save(self, answer: Answer) -> None:
+        position = self._position(answer.id)
+        asked = [] if answer.skip else self.criteria
+        if set(answer.labels) != set(asked) or not all(map(self.answers.allows, answer.labels.values())):
+            problem = "The labels are not among those that are asked for. Reload the page."
+            raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, problem)
+        is_swapped = self.desk.rows.is_swapped(answer.id or "", answer.rater)
+        labels = self.answers.turned({name: answer.labels[name] for name in asked}, is_swapped)
+        try:
+            self.desk.save(answer.rater, position, labels, answer.skip, answer.note, is_swapped)
+        except OSError as error:
+            problem = f"The file of labels cannot be written: {error.strerror}."
+            raise HTTPException(status.HTTP_507_INSUFFICIENT_STORAGE, problem) from error
+
+    def _position(self, row_id: str | None) -> int:
+        if row_id not in self.desk.rows.position_of:
+            raise HTTPException(status.HTTP_404_NOT_FOUND, "This row is no longer to be labelled. Reload the page.")
+        return self.desk.rows.position_of[row_id]
+
+    def _screen(self, rater: str, position: int | None) -> dict[str, Any]:
+        """Return a row, if there is one, with the rater's own rows before and after it, and the progress."""
+        history, id_of = self.desk.history(rater), self.desk.rows.id_of
+        place = history.index(position) if position in history else len(history)
+        return {
+            "row": None if position is None else self._row(rater, position),
+            "number": place + 1,
+            "before": id_of[history[place - 1]] if place else None,
+            "after": id_of[history[place + 1]] if place + 1 < len(history) else None,
+            "progress": self.desk.progress()._asdict(),
+        }
+
+    def _row(self, rater: str, position: int) -> dict[str, Any]:
+        rows = self.desk.rows
+        row_id = rows.id_of[position]
+        is_swapped = rows.is_swapped(row_id, rater)
+        given = None
+        if entry := self.desk.entry(rater, position):
+            offered = {name: label for name, label in entry.labels.items() if self.answers.allows(label)}
+            given = {"labels": self.answers.turned(offered, is_swapped), "skip": entry.skip, "note": entry.note}
+        texts = rows.texts(position, is_swapped)
+        return {"id": row_id, "context": rows.context(position), "texts": texts, "given": given}
+
+
+def make_app(task: Task, host_names: Sequence[str], token: str | None) -> ASGIApp:
+    app = FastAPI(openapi_url=None)
+
+    @app.get("/")
+    async def page() -> Response:
+        return _file("page.html", "text/html")
+
+    @app.get("/static/{name}")
+    async def asset(name: str) -> Response:
+        if name not in ASSETS:
+            raise HTTPException(status.HTTP_404_NOT_FOUND)
+        return _file(name, ASSETS[name])
+
+    @app.get("/api/task")
+    async def describe() -> Response:
+        return _json(task.describe())
+
+    @app.post("/api/next")
+    async def next_row(visit: Visit) -> Response:
+        return _json(task.next_row(visit.rater, visit.id))
+
+    @app.post("/api/earlier")
+    async def earlier_row(visit: Visit) -> Response:
+        return _json(task.earlier_row(visit.rater, visit.id))
+
+    @app.post("/api/answer")
+    async def save(answer: Answer) -> Response:
+        task.save(answer)
+        return _json(task.next_row(answer.rater, None))
+
+    @app.post("/api/leave")
+    async def leave(visit: Visit) -> Response:
+        task.desk.release(visit.rater)
+        return _json({})
+
+    @app.exception_handler(RequestValidationError)
+    async def explain(_: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        return _json({"detail": f"{first['loc'][-1]}: {first['msg']}."}, status.HTTP_422_UNPROCESSABLE_CONTENT)
+
+    assets = [f"/static/{name}" for name in ASSETS]
+    return guard(app, host_names, token, max_bytes=MAX_REQUEST_BYTES, open_paths=assets, linked_paths=["/"])
+
+
+def _file(name: str, media_type: str) -> Response:
+    return Response((STATIC / name).read_bytes(), headers=HEADERS, media_type=media_type)
+
+
+def _json(content: Any, status_code: int = status.HTTP_200_OK) -> Response:
+    """Write ASCII, which can also carry a text that has half of a surrogate pair."""
+    return Response(json.dumps(content), status_code, HEADERS, "application/json")

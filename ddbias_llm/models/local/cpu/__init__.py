@@ -1,1 +1,0 @@
-"""What makes a local model faster on a CPU, with the same numbers."""

@@ -1,0 +1,270 @@
+"""`swap`: two texts are judged in both orders, so that exchanging them mirrors every result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ddbias_llm.correction.clean_set import CleanSet
+from ddbias_llm.correction.two_passes import Corrector, Explanation, Fit, State
+from ddbias_llm.data.columns import Schema
+from ddbias_llm.data.examples import Examples
+from ddbias_llm.data.rows import Row, Rows, digest, text_key
+from ddbias_llm.errors import InputError, warn
+from ddbias_llm.features.base import Featurizer
+from ddbias_llm.fitted import Method
+from ddbias_llm.learner import Array, Flags, Inputs, Output, kind_of
+from ddbias_llm.scorers.language_model import LanguageModel
+from ddbias_llm.scorers.prompts import PromptSettings, ResolvedPrompt
+
+# The two rival texts of a pair, and exchanging them.
+
+
+@dataclass(frozen=True)
+class Sides:
+    """`first` and `second` are positions among a row's fields. A score high on the `scale` favours the second."""
+
+    first: int
+    second: int
+    scale: tuple[float, float]
+
+    def exchanged(self, row: Row) -> Row:
+        values = list(row)
+        values[self.first], values[self.second] = row[self.second], row[self.first]
+        return tuple(values)
+
+    def exchange(self, inputs: Inputs) -> Inputs:
+        """Exchange the sides of every row in an array."""
+        return np.frompyfunc(self.exchanged, 1, 1)(inputs)
+
+    def are_backward(self, inputs: Inputs) -> Flags:
+        """Call one order of each pair backward. That goes by a hash of its texts, so it is as fair as a coin."""
+        hashes = np.frompyfunc(lambda row: digest(ascii(text_key(row))), 1, 1)
+        return (hashes(inputs) > hashes(self.exchange(inputs))).astype(bool)
+
+    def turned(self, rows: Rows, which: Flags) -> Rows:
+        """Exchange the sides of some rows, and mirror their scores."""
+        texts = [self.exchanged(row) if turn else row for row, turn in zip(rows.texts, which, strict=True)]
+        scores = rows.scores
+        if scores is not None:
+            scores = scores.mask(np.broadcast_to(which[:, None], scores.shape), sum(self.scale) - scores)
+        return replace(rows, texts=texts, scores=scores)
+
+    def first_alone(self, rows: Rows) -> Rows:
+        """Empty every field but the first side."""
+        texts = [tuple(value if place == self.first else "" for place, value in enumerate(row)) for row in rows.texts]
+        return replace(rows, texts=texts)
+
+
+# A model that is asked about each pair in both orders.
+
+POSITION_BIAS = "position_bias"
+
+
+class BothOrders(LanguageModel):
+    """Half the difference of the two answers is its preference, and their mean is its position bias."""
+
+    def __init__(self, model: LanguageModel, sides: Sides, label_range: tuple[float, float]) -> None:
+        self._model, self._sides, self._middle = model, sides, sum(label_range) / 2
+        self.window, self.rounding, self.gives_states = model.window, model.rounding, model.gives_states
+        self.residual_learner, self.has_costly_replies = model.residual_learner, model.has_costly_replies
+        self.precision = model.precision
+
+    def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        both_orders = np.hstack([queries, self._sides.exchange(queries)])
+        return self._combined(self._model.learn(inputs, labels, both_orders))
+
+    def read(self, rows: Rows) -> Output:
+        both_orders = Rows.of_texts([*rows.texts, *map(self._sides.exchanged, rows.texts)])
+        return self._combined(self._model.read(both_orders))
+
+    def _combined(self, both: Output) -> Output:
+        """Combine the first half of an output, in the given order, with its second half, in the other."""
+        given, other = map(both.take, np.split(np.arange(both.values.shape[1]), 2))
+        return Output(
+            values=self._middle + (given.values - other.values) / 2,
+            features={name: block - other.features[name] for name, block in given.features.items()},
+            confidence=None if both.confidence is None else np.mean(np.split(both.confidence, 2, axis=1), axis=0),
+            notes={POSITION_BIAS: (given.values + other.values) / 2 - self._middle},
+            shortened=both.shortened.union(map(self._sides.exchanged, both.shortened)),
+        )
+
+
+# The features of a pair: those of its first side, less those of its second.
+
+SHARED_KINDS = ("context", "repeats", "category", "number")  # No exchange changes these, so they are left out.
+
+
+class Difference(Featurizer):
+    def __init__(self, featurizer: Featurizer, sides: Sides) -> None:
+        self._featurizer, self._sides, self.rounding = featurizer, sides, featurizer.rounding
+
+    def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
+        turned = self._sides.turned(rows, np.ones(len(rows), dtype=bool))
+        of_first = self._featurizer(self._sides.first_alone(rows), first)
+        of_second = self._featurizer(self._sides.first_alone(turned), first)
+        return {name: of_first[name] - of_second[name] for name in of_first if kind_of(name) not in SHARED_KINDS}
+
+    @property
+    def column_names(self) -> Mapping[str, Sequence[str]]:
+        return self._featurizer.column_names
+
+
+# A second pass for pairs, whose correction changes its sign when the two sides are exchanged.
+
+
+@dataclass(eq=False)
+class Mirrored(Corrector):
+    """This is for features that are one side's less the other's.
+
+    The `inner` corrector sees each clean pair once, since both orders would count its label twice. It sees the pairs
+    that are `backward` turned round: which those are must follow from a pair's sides alone, and not from its label.
+    Then a clean set with the winner always first teaches as much as any.
+    """
+
+    inner: Corrector
+    exchange: Callable[[Inputs], Inputs]
+    backward: Callable[[Inputs], Flags]
+
+    def fit(self, clean: CleanSet) -> Self:
+        self.inner.fit(self._turned(clean, self.backward(clean.inputs)))
+        return self
+
+    def restore(self, clean: CleanSet, state: State) -> Self:
+        # A fit from before format 4 does not record them, but has the texts from which they follow.
+        backward = state["backward"] if "backward" in state else self.backward(clean.inputs)
+        self.inner.restore(self._turned(clean, backward), state)
+        return self
+
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        given = self.inner.explain(queries, first)
+        exchanged = self.inner.explain(self.exchange(queries), self._mirrored(first, -np.ones(first.values.shape)))
+        terms = {name: (given.terms[name] - exchanged.terms[name]) / 2 for name in given.terms}
+        return Explanation(terms, given.shortened | exchanged.shortened)
+
+    def state(self) -> State:
+        return {**self.inner.state(), "backward": self._signs < 0}
+
+    @property
+    def terms(self) -> list[str]:
+        return self.inner.terms
+
+    @property
+    def held_out(self) -> Array:
+        return self._signs * self.inner.held_out
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        return self.inner.weights
+
+    @property
+    def suspect(self) -> Flags:
+        return self.inner.suspect
+
+    @property
+    def shortened(self) -> frozenset[Any]:
+        return self.inner.shortened
+
+    @property
+    def proxy_effect(self) -> Array:
+        return self._signs * self.inner.proxy_effect
+
+    def _turned(self, clean: CleanSet, backward: Flags) -> CleanSet:
+        """Return the clean set with its backward pairs turned round, and remember which those are."""
+        self._middle = sum(clean.label_range) / 2
+        self._signs = np.where(backward, -1.0, 1.0)
+        low, high = clean.label_range
+        labels = np.where(backward, np.interp(clean.labels, [low, high], [high, low]), clean.labels)
+        turned = CleanSet.of(
+            np.where(backward, self.exchange(clean.inputs), clean.inputs),
+            self._mirrored(clean.first, self._signs),
+            labels,
+            clean.groups,
+            clean.label_range,
+            None if clean.proxy is None else self._signs[..., None] * clean.proxy,
+            clean.copies,
+        )
+        self.clean = replace(clean, narrow=turned.narrow)
+        return replace(turned, open_ended=clean.open_ended)
+
+    def _mirrored(self, first: Output, signs: Array) -> Output:
+        """Mirror the first pass and the features of the rows whose sign is -1."""
+        features = {name: block * signs[..., None].astype(block.dtype) for name, block in first.features.items()}
+        return Output(self._middle + signs * (first.values - self._middle), features)
+
+
+class AsGiven:
+    """Each row is judged as it is given. `Swapped` changes each step through these methods."""
+
+    columns: ClassVar[list[str]] = []  # that the results gain
+
+    def model(self, model: LanguageModel) -> LanguageModel:
+        return model
+
+    def featurizer(self, featurizer: Featurizer) -> Featurizer:
+        return featurizer
+
+    def corrector(self, corrector: Corrector) -> Corrector:
+        return corrector
+
+    def fit(self, corrector: Corrector, even_noise: float) -> Fit:
+        return Fit(corrector, even_noise)
+
+    def without_twins(self, examples: Examples, method: Method) -> Examples:
+        return method.without_twins(examples)
+
+
+@dataclass(frozen=True)
+class Swapped(AsGiven):
+    """Each row holds a pair of texts, and is judged in both orders."""
+
+    columns: ClassVar = [POSITION_BIAS]
+
+    sides: Sides
+    label_range: tuple[float, float]
+
+    def model(self, model: LanguageModel) -> LanguageModel:
+        return BothOrders(model, self.sides, self.label_range)
+
+    def featurizer(self, featurizer: Featurizer) -> Featurizer:
+        return Difference(featurizer, self.sides)
+
+    def corrector(self, corrector: Corrector) -> Corrector:
+        return Mirrored(corrector, self.sides.exchange, self.sides.are_backward)
+
+    def fit(self, corrector: Corrector, even_noise: float) -> Fit:
+        """Give all intervals one width, since a band of the scale would not be mirrored."""
+        return Fit(corrector, even_noise=1)
+
+    def without_twins(self, examples: Examples, method: Method) -> Examples:
+        """Count a pair in the other order as a copy too."""
+        backward = self.sides.are_backward(examples.rows.inputs)[0]
+        aligned = replace(examples, rows=self.sides.turned(examples.rows, backward))
+        return replace(aligned.with_copies_together(), rows=examples.rows)
+
+
+def with_sides(settings: PromptSettings, swap: Any) -> PromptSettings:
+    """Check the argument `swap`. Where there is no prompt to name a row's fields, make them the two sides."""
+    if swap is None:
+        return settings
+    names = list(swap) if isinstance(swap, Sequence) and not isinstance(swap, str) else []
+    if not (len(names) == 2 and all(isinstance(name, str) for name in names) and names[0] != names[1]):
+        raise InputError(f"swap={swap!r} must name two different fields, such as ('a', 'b').")
+    settings = settings.over(PromptSettings(template="{{{}}}\n\n{{{}}}\n\n".format(*names)))
+    if missing := [name for name in names if name not in settings.fields]:
+        raise InputError(f"swap names {missing[0]!r}, but the prompt's fields are {list(settings.fields)}.")
+    return settings
+
+
+def choose_ordering(swap: Sequence[str] | None, prompt: ResolvedPrompt, schema: Schema) -> AsGiven:
+    """Decide whether rows are judged as they are given, or in both orders."""
+    if swap is None:
+        return AsGiven()
+    numbers = np.array(prompt.scale.numbers)
+    if not (prompt.scale.coarse or np.allclose(numbers + numbers[::-1], numbers[0] + numbers[-1])):
+        raise InputError("With swap, the choices' values must mirror each other, as 0, 0.5 and 1 do.")
+    if schema.covariates:
+        warn("A covariate is the same in both orders, so with swap it cannot favour a side and has no effect.")
+    first, second = map(prompt.wording.fields.index, swap)
+    return Swapped(Sides(first, second, (prompt.scale.low, prompt.scale.high)), prompt.label_range)

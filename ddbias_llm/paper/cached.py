@@ -1,0 +1,68 @@
+"""A local model whose answers are kept on disk, so that a long comparison can resume."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from joblib import Memory
+
+from ddbias_llm.data.rows import Row, Rows
+from ddbias_llm.learner import Array, Inputs, Learner, Output
+from ddbias_llm.scorers.language_model import LanguageModel, PromptedModel
+from ddbias_llm.scorers.local.loading import load_model
+from ddbias_llm.scorers.prompts import PromptSettings
+
+PART_ROWS = 512
+
+
+class CachedModel(LanguageModel):
+    """To pass to a pipeline as its model, with the same `settings`. Only the `known` rows can be read alone."""
+
+    gives_states = True
+
+    def __init__(self, name: str, settings: PromptSettings, known: Sequence[Row], folder: Path) -> None:
+        local = load_model(name)
+        model, identity = PromptedModel(local, settings.resolve()), [weights_of(name), settings, str(local.model.dtype)]
+        assert model.residual_learner
+        self.window, self.rounding = model.window, model.rounding
+        self.residual_learner = remembering(model.residual_learner, folder, [*identity, "residuals"])
+        self._learn = remembering(model.learn, folder, identity)
+
+        rows = list(dict.fromkeys(known))
+        self._position = {row: position for position, row in enumerate(rows)}
+        parts = [Rows.of_texts(rows[start : start + PART_ROWS]).inputs for start in range(0, len(rows), PART_ROWS)]
+        self._known = Output.joined([self._learn(part[:, :0], np.zeros((1, 0)), part) for part in parts])
+
+    def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        if labels.shape[1]:
+            return self._learn(inputs, labels, queries)
+        return self._known.take(np.array([self._position[row] for row in queries[0]]))
+
+
+def remembering(learner: Learner, folder: Path, identity: list[Any]) -> Learner:
+    """`identity` names the learner's weights and prompt."""
+    ask = Memory(folder, verbose=0).cache(_ask, ignore=["call"])
+
+    def read(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        # As text, since joblib's hash of objects depends on which of them are one and the same.
+        key = ascii([identity, inputs.tolist(), labels.round(6).tolist(), queries.tolist()])
+        return ask(hashlib.sha256(key.encode()).hexdigest(), partial(learner, inputs, labels, queries))
+
+    return read
+
+
+def weights_of(model: str) -> list[str] | str:
+    """What identifies them: a folder's digests, or else the name."""
+    return [_digest(path) for path in sorted(Path(model).glob("*.safetensors"))] or model
+
+
+def _ask(key: str, call: Any) -> Output:
+    return call()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

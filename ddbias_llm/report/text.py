@@ -1,0 +1,181 @@
+"""An audit as printed text, and as JSON's types."""
+
+import json
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import Any
+
+import pandas as pd
+
+from ddbias_llm.auditing.analyses.raters import RaterAgreement
+from ddbias_llm.data.rows import as_text
+from ddbias_llm.findings import Finding
+from ddbias_llm.report.sentences import say
+from ddbias_llm.report.wording import Wording
+
+LINE_WIDTH = 100
+JSON_DECIMALS = 15  # the most that pandas writes
+
+
+def audit_as_text(
+    summary: Sequence[str],
+    tables: Sequence[pd.DataFrame],
+    remarks: Sequence[str],
+    notes: Sequence[str],
+    level: float,
+    wording: Wording,
+) -> str:
+    heading = f"{wording.quantity.capitalize()}s, with {level * 100:g}% intervals:"
+    shown = "\n\n".join(_table(table, wording) for table in tables)
+    parts = [_wrapped(summary), f"{heading}\n{shown}", _wrapped(remarks), _wrapped(notes)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _table(means: pd.DataFrame, wording: Wording) -> str:
+    return means.to_string(
+        formatters=dict.fromkeys(wording.whole_columns, "{:.0f}".format),
+        float_format=lambda value: f"{value:z.{wording.figure_places}f}",
+        index_names=False,
+    )
+
+
+def as_json(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Make each table a list of records, with its index if that has a name, and each dataclass a dictionary."""
+    return {name: _plain(value) for name, value in attributes.items()}
+
+
+def _wrapped(sentences: Sequence[str]) -> str:
+    return "\n".join(textwrap.fill(sentence, LINE_WIDTH) for sentence in sentences)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        table = value.rename(columns=str)
+        table = table.reset_index() if any(value.index.names) else table
+        return json.loads(table.to_json(orient="records", double_precision=JSON_DECIMALS))
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+
+
+# The audits of several criteria as printed text: a grid of systems by criteria, and each criterion's summary.
+
+INDENT = "  "
+UNKNOWN = "-"
+
+
+def grid_as_text(
+    means: pd.DataFrame, summaries: Mapping[str, Sequence[str]], notes: Sequence[str], level: float, wording: Wording
+) -> str:
+    """Print `means`, which is indexed by criterion and system, with the `summaries` under their criteria's names."""
+    heading = f"{wording.quantity.capitalize()}s, with {level * 100:g}% intervals:"
+    sections = [f"{name}\n{_indented(summary, INDENT)}" for name, summary in summaries.items()]
+    return "\n\n".join(filter(None, [f"{heading}\n{_grid(means, wording)}", *sections, _indented(notes)]))
+
+
+def _grid(means: pd.DataFrame, wording: Wording) -> str:
+    """Lay out the systems, best on average first. Criteria that do not fit on a line go on below."""
+
+    def cell(row: pd.Series) -> str:
+        mean, lower, upper = map(wording.figure, row[["mean", "lower", "upper"]])
+        return UNKNOWN if pd.isna(row["mean"]) else f"{mean} ({lower} to {upper})"
+
+    systems = means["mean"].groupby("system", sort=False).mean().sort_values(ascending=False, kind="stable").index
+    cells = means.apply(cell, axis=1)
+    grid = pd.DataFrame({name: cells[name] for name in means.index.unique("criterion")}).loc[systems]
+    lines = grid.to_string(index_names=False, line_width=LINE_WIDTH).splitlines()
+    return "\n".join(line.removesuffix("\\").rstrip() for line in lines)
+
+
+def _indented(sentences: Sequence[str], indent: str = "") -> str:
+    return "\n".join(
+        textwrap.fill(sentence, LINE_WIDTH, initial_indent=indent, subsequent_indent=indent) for sentence in sentences
+    )
+
+
+# A comparison as Markdown, for a pull request.
+
+# Besides Markdown's own marks, these start HTML, mathematics and a table's cell.
+_MARKUP = re.compile(r"[\\`*_\[\]<>&~|$!#]")
+# GitHub makes mentions, references, emoji and links of plain text too. An invisible character keeps it from that.
+_ACTIVE = re.compile(r"[@#](?=\w)|:(?=[^\s])|(?<=www)(?=\.)|(?<=GH)(?=-\d)", re.IGNORECASE)
+_WORD_JOINER = "&#8288;"
+
+
+def comparison_as_markdown(comparison: Mapping[str, Any], wording: Wording) -> str:
+    """Write the decision, a table of its figures and the notes. `comparison` has the fields of its JSON."""
+    baseline, candidate = (plain(as_text(comparison[role])) for role in ("baseline", "candidate"))
+    lower, upper = (wording.width(comparison[end]) for end in ("lower", "upper"))
+    figures = {
+        f"{100 * comparison['level']:.4g}% interval of the difference": f"{lower} to {upper}",
+        "difference by the judge alone": wording.width(comparison["judge_difference"]),
+        "margin": wording.width(comparison["margin"]),
+        wording.compared: f"{comparison['differing']:,}",
+        "of those labelled": f"{comparison['labelled']:,}",
+    }
+    table = [f"| {' | '.join(cells)} |" for cells in (figures, ["---:"] * len(figures), figures.values())]
+    blocks = [
+        f"### {comparison['decision'].capitalize()}: {candidate} against {baseline}",
+        plain(comparison["sentence"]),
+        "\n".join(table),
+        "\n".join(f"- {plain(note)}" for note in comparison["notes"]),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def plain(text: str) -> str:
+    r"""Return Markdown that shows a text as it is, on one line.
+
+    >>> print(plain("<b>v_2</b>\n@all"))
+    \<b\>v\_2\</b\> @&#8288;all
+    """
+    line = " ".join(text.split())
+    cuts = [0, *(match.end() for match in _ACTIVE.finditer(line))]
+    parts = [line[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
+    return _WORD_JOINER.join(_MARKUP.sub(r"\\\g<0>", part) for part in parts)
+
+
+# What the analyses offer as an audit's attributes, in the form that callers get: with words in place of findings.
+
+
+@dataclass(frozen=True)
+class Drift:
+    drifted: bool
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Rows with a score of `value` or more pass. The `precision` and the `recall` are those on the labels."""
+
+    value: float
+    precision: float
+    recall: float
+    reached: bool  # whether those figures reach the aim
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+class Agreement(RaterAgreement):
+    def sentence(self, places: int) -> str:
+        """Say it in words, with so many decimal places."""
+        return say(self.finding, Wording(places))
+
+
+def worded(value: Any, wording: Wording) -> Any:
+    """Replace each finding by its sentence. In a table, the column `finding` becomes the column `sentence`."""
+    if isinstance(value, Finding):
+        return say(value, wording)
+    if isinstance(value, list):
+        return [worded(item, wording) for item in value]
+    if isinstance(value, RaterAgreement):
+        return Agreement(**asdict(value))
+    if isinstance(value, pd.DataFrame) and "finding" in value:
+        sentences = value["finding"].map(lambda finding: say(finding, wording))
+        return value.assign(sentence=sentences).drop(columns="finding")
+    return value

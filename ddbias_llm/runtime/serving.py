@@ -1,0 +1,266 @@
+"""The server's three paths, and what it refuses."""
+
+import asyncio
+import json
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import fastapi
+from fastapi import FastAPI, HTTPException, Response, status
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from ddbias_llm import __version__
+from ddbias_llm.runtime.predictor import RESULTS, ModelUnavailable, Predictor, Request
+from ddbias_llm.web import guard
+
+# The queue of accepted requests, from which each pass takes all that have arrived.
+
+MAX_QUEUED_ROWS = 4096  # that wait or are being predicted
+MAX_QUEUED_BYTES = 64_000_000
+PASS_ROWS = 512  # No further request joins a pass that would then have more.
+PATIENCE = 0.1  # how long a pass waits for the last one's clients, as a share of that one's time
+MAX_SECONDS_OF_PATIENCE = 0.05
+
+Results = list[dict[str, Any]]
+
+
+class QueueFull(Exception):
+    """The request was not accepted, and may be sent again later."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    request: Request
+    has_left: Callable[[], Awaitable[bool]]  # whether its client has closed the connection
+    results: asyncio.Future[Results]
+
+
+class Batcher:
+    """Runs one pass at a time on a thread of its own, so that the server goes on accepting and refusing meanwhile."""
+
+    def __init__(self, predict: Callable[[Sequence[Request]], list[Results]]) -> None:
+        self._predict = predict
+        self._waiting: deque[_Entry] = deque()
+        self._arrival = asyncio.Event()
+        self.queued_rows = 0
+        self._queued_bytes = 0
+
+    async def submit(self, request: Request, size: int, has_left: Callable[[], Awaitable[bool]]) -> Results:
+        """Return the results of a request of `size` bytes, or raise `QueueFull` at once."""
+        rows = len(request.rows)
+        if not rows:
+            return []
+        if self.queued_rows + rows > MAX_QUEUED_ROWS or self._queued_bytes + size > MAX_QUEUED_BYTES:
+            raise QueueFull
+        entry = _Entry(request, has_left, asyncio.get_running_loop().create_future())
+        self._waiting.append(entry)
+        self._arrival.set()
+        self.queued_rows += rows
+        self._queued_bytes += size
+        try:
+            return await asyncio.shield(entry.results)
+        finally:
+            self.queued_rows -= rows
+            self._queued_bytes -= size
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Work through the queue for as long as the block lasts."""
+        with ThreadPoolExecutor(max_workers=1, thread_name_prefix="predictor") as thread:
+            work = asyncio.create_task(self._work(thread))
+            try:
+                yield
+            finally:
+                work.cancel()
+
+    async def _work(self, thread: ThreadPoolExecutor) -> None:
+        while True:
+            await self._until_waiting(1)
+            entries = await self._next_pass()
+            started = time.monotonic()
+            await self._answer(entries, thread)
+            patience = min(PATIENCE * (time.monotonic() - started), MAX_SECONDS_OF_PATIENCE)
+            # Those just answered often ask again at once. Without a pause, the first of them would get a pass alone.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._until_waiting(len(self._waiting) + len(entries)), patience)
+
+    async def _until_waiting(self, count: int) -> None:
+        while len(self._waiting) < count:
+            self._arrival.clear()
+            await self._arrival.wait()
+
+    async def _next_pass(self) -> list[_Entry]:
+        """Take the oldest requests, less those for which nobody waits any more."""
+        entries: list[_Entry] = []
+        rows = 0
+        while self._waiting and (not entries or rows + len(self._waiting[0].request.rows) <= PASS_ROWS):
+            entry = self._waiting.popleft()
+            if await entry.has_left():
+                entry.results.set_result([])
+            else:
+                entries.append(entry)
+                rows += len(entry.request.rows)
+        return entries
+
+    async def _answer(self, entries: list[_Entry], thread: ThreadPoolExecutor) -> None:
+        requests = [entry.request for entry in entries]
+        try:
+            results = await asyncio.get_running_loop().run_in_executor(thread, self._predict, requests)
+        except Exception as error:
+            for entry in entries:
+                entry.results.set_exception(error)
+        else:
+            for entry, its_results in zip(entries, results, strict=True):
+                entry.results.set_result(its_results)
+
+
+# The description of the server, with the fields and the terms of its own fit.
+
+Json = dict[str, Any]
+
+REFUSALS = {
+    "401": "The token is missing or wrong.",
+    "408": "The body took too long to arrive.",
+    "413": "The request has too many bytes or rows.",
+    "422": "The body is not a request.",
+    "503": "The queue is full, or the model does not answer. Try again after the seconds in Retry-After.",
+}
+_TEXT = {"type": ["string", "null"]}
+_VALUE = {"type": ["number", "string", "boolean", "null"]}
+_NUMBER = {"type": ["number", "null"]}
+
+
+def describe(predictor: Predictor, body: Json, needs_token: bool) -> Json:
+    """Return the OpenAPI document. `body` is the schema of a request whose rows may be anything."""
+    rows = body["properties"]["rows"] | {"items": _row(predictor)}
+    request = body | {"properties": body["properties"] | {"rows": rows}}
+    reply = _object({"rows": {"type": "array", "items": _result(predictor)}})
+    refusals = {status: {"description": reason} for status, reason in REFUSALS.items()}
+    predict = {
+        "operationId": "predict",
+        "summary": "Correct some rows.",
+        "security": [{"token": []}] if needs_token else [],
+        "requestBody": {"required": True, **_content(request)},
+        "responses": {"200": {"description": "A result for each row, in their order.", **_content(reply)}, **refusals},
+    }
+    state = _object({"status": {"const": "ok"}, "queued_rows": {"type": "integer"}})
+    health = {"operationId": "health", "responses": {"200": {"description": "The fit is loaded.", **_content(state)}}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "ddbias serve", "version": __version__},
+        "paths": {"/predict": {"post": predict}, "/health": {"get": health}},
+        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _row(predictor: Predictor) -> Json:
+    fields = predictor.fields
+    schemas = {
+        "text": _one_or_named(fields.texts, _TEXT),
+        "scores": _one_or_named(fields.judges, _VALUE),
+        "context": _TEXT,
+        "covariates": _object(dict.fromkeys(fields.covariates, _VALUE)),
+    }
+    return _object({name: schemas[name] for name in fields.needed}) | {"additionalProperties": False}
+
+
+def _result(predictor: Predictor) -> Json:
+    always = {**dict.fromkeys(RESULTS, _NUMBER), "warnings": {"type": "array", "items": {"type": "string"}}}
+    terms = dict.fromkeys(predictor.terms, _NUMBER | {"description": "Only with explain."})
+    return _object(always) | {"properties": always | terms}
+
+
+def _one_or_named(names: Sequence[str], schema: Json) -> Json:
+    return schema if len(names) == 1 else _object(dict.fromkeys(names, schema))
+
+
+def _object(properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _content(schema: Json) -> Json:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+MAX_REQUEST_BYTES = 8_000_000
+MAX_REQUEST_ROWS = 1000
+SECONDS_FOR_A_BODY = 30  # Without a limit, a client that stalls would keep the server from stopping.
+SECONDS_BEFORE_A_RETRY = 1
+EXAMPLE = '{"rows": [{"text": "..."}], "level": 0.9, "explain": false}'
+
+
+class Body(BaseModel):
+    """Some rows to correct. One that cannot be read gets nulls and a warning, and the others their results."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    rows: Annotated[list[Any], Field(json_schema_extra={"maxItems": MAX_REQUEST_ROWS})]
+    level: Annotated[float, Field(gt=0, lt=1, description="Coverage of the prediction intervals.")] = 0.9
+    explain: Annotated[bool, Field(description="Add a field for each term of the correction.")] = False
+
+
+def make_app(predictor: Predictor, host_names: Sequence[str], token: str | None) -> ASGIApp:
+    batcher = Batcher(predictor)
+    app = FastAPI(openapi_url=None, lifespan=lambda _: batcher.running())
+    description = describe(predictor, Body.model_json_schema(), needs_token=token is not None)
+
+    @app.post("/predict")
+    async def predict(incoming: fastapi.Request) -> Response:
+        content = await _receive(incoming)
+        try:
+            rows = await batcher.submit(_parse(content), len(content), incoming.is_disconnected)
+        except QueueFull:
+            raise _unavailable("The queue is full; try again.") from None
+        except ModelUnavailable:
+            raise _unavailable("The model does not answer, and the server's log says why.") from None
+        return _reply({"rows": rows})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return _reply({"status": "ok", "queued_rows": batcher.queued_rows})
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return _reply(description)
+
+    return guard(app, host_names, token, max_bytes=MAX_REQUEST_BYTES, open_paths=["/health"])
+
+
+async def _receive(incoming: fastapi.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(incoming.body(), SECONDS_FOR_A_BODY)
+    except (TimeoutError, ClientDisconnect):
+        problem = f"The body did not arrive within {SECONDS_FOR_A_BODY} seconds."
+        raise HTTPException(status.HTTP_408_REQUEST_TIMEOUT, problem, {"Connection": "close"}) from None
+
+
+def _parse(content: bytes) -> Request:
+    """Read a body with Python's own parser, for which a NaN or half of a surrogate pair is one row's affair."""
+    try:
+        body = Body.model_validate(json.loads(content))
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = f"`{first['loc'][0]}`: {first['msg']}" if first["loc"] else "The body is not such an object"
+        raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, f"Send {EXAMPLE}. {fault}.") from None
+    except (ValueError, RecursionError):
+        raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, f"Send {EXAMPLE}. The body is not JSON.") from None
+    if len(body.rows) > MAX_REQUEST_ROWS:
+        problem = f"The request has {len(body.rows):,} rows, and the limit is {MAX_REQUEST_ROWS:,}; send it in parts."
+        raise HTTPException(status.HTTP_413_CONTENT_TOO_LARGE, problem)
+    return Request(body.rows, body.level, body.explain)
+
+
+def _unavailable(reason: str) -> HTTPException:
+    return HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE, reason, {"Retry-After": str(SECONDS_BEFORE_A_RETRY)})
+
+
+def _reply(content: dict[str, Any]) -> Response:
+    """Write ASCII, since a warning may quote a text that UTF-8 cannot hold."""
+    return Response(json.dumps(content), media_type="application/json")

@@ -1,0 +1,412 @@
+"""Prompts as text: templates, instructions and chat templates. Users' values are only ever pasted in."""
+
+import json
+import math
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddbias_llm.data.answers import AnswerSpace, Choices, Scale, check_range
+from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.rows import Row
+from ddbias_llm.data.thinking import Thinking, thinking_of
+from ddbias_llm.errors import InputError, require, warn
+from ddbias_llm.learner import Array
+
+Example = tuple[Row, str]  # a row and the number that follows it
+Messages = list[dict[str, str]]
+
+_PART = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}|[{}]")
+# Some chat templates print today's date, which would make predictions drift from day to day.
+_TODAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
+_FIXED_DAY = date(2025, 1, 1)
+_MARK = "\ue000"  # a private-use character, which no prompt has
+
+
+def escape(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def parse(pattern: str) -> tuple[list[str], list[str]]:
+    """Split a pattern into its literal pieces and the field names between them.
+
+    >>> parse("Q: {question} {{ok}}")
+    (['Q: ', ' {ok}'], ['question'])
+    """
+    literals, names, position = [""], [], 0
+    for match in _PART.finditer(pattern):
+        literals[-1] += pattern[position : match.start()]
+        position = match.end()
+        if match[1]:
+            names.append(match[1])
+            literals.append("")
+        elif len(match[0]) == 2:
+            literals[-1] += match[0][0]
+        else:
+            raise InputError(
+                f"The brace in {pattern[max(match.start() - 15, 0) : position + 15]!r} is not part of a field such as "
+                "{text}; write {{ or }} for a literal brace."
+            )
+    literals[-1] += pattern[position:]
+    return literals, names
+
+
+@dataclass(frozen=True)
+class Wording:
+    """How a row becomes a prompt. `pattern` is repeated for each example, after a `header` that is given once.
+
+    With a `cue`, the pattern is a request that the cue answers, in the model's chat format if it has one.
+    """
+
+    pattern: str
+    header: str = ""
+    cue: str | None = None
+
+    @classmethod
+    def of(cls, template: str | None, instruction: str | None, answers: AnswerSpace) -> "Wording":
+        if template is not None and instruction is not None:
+            raise InputError("Give either template or instruction, not both.")
+        for name, text in (("template", template), ("instruction", instruction)):
+            if text is not None and not (isinstance(text, str) and text.strip()):
+                raise InputError(f"{name}={text!r} must be a text that is not empty.")
+            if text and re.search("[\ud800-\udfff]", text):  # as bytes in another encoding give on the command line
+                raise InputError(f"{name}={text!a:.80} has a broken character; give it in UTF-8.")
+        if template is not None:
+            if not parse(template)[1]:
+                raise InputError(f"template={template!r} names no field; put {{text}} where the input belongs.")
+            return cls(template.rstrip(" "))
+        literals, names = parse(instruction or escape(answers.request))
+        if instruction and names:
+            return cls(instruction.strip(), cue=answers.cue)
+        return cls("{text}", header=literals[0].strip() + "\n\n", cue=answers.cue)
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._parts[1]))
+
+    @property
+    def slots(self) -> int:
+        """How many times the pattern pastes in a value."""
+        return len(self._parts[1])
+
+    @cached_property
+    def _parts(self) -> tuple[list[str], list[str]]:
+        return parse(self.pattern)
+
+    def line_openings(self) -> list[str]:
+        """How the prompt's own lines begin: a value's line that began so could pass for an example."""
+        first, *rest = self._parts[0]
+        lines = [*first.split("\n"), *(line for literal in rest for line in literal.split("\n")[1:]), self.cue or ""]
+        return [line.strip() for line in lines if line.strip()]
+
+    def render(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
+        """The prompt up to the query's number, without the space that may lead it."""
+        if not self.chats_with(tokenizer):
+            return self.plain(examples, query)
+        thinking = thinking_of(tokenizer.get_chat_template())
+        return self.cued(examples, query, partial(_chat, tokenizer, enable_thinking=False), thinking)
+
+    def render_open(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
+        """The prompt for a reply in the model's own words, with thinking if that is its habit."""
+        if not self.chats_with(tokenizer):
+            return self.plain(examples, query)
+        return _chat(tokenizer, self.messages(examples, query, self.cue or "")[:-1])
+
+    def thinking(self, tokenizer: Any) -> Thinking:
+        """How a reply to `render_open` marks its thinking."""
+        if self.chats_with(tokenizer):
+            return thinking_in_chat(tokenizer.get_chat_template(), partial(_chat, tokenizer))
+        return self.plain_thinking(tokenizer.get_chat_template() if tokenizer.chat_template else "")
+
+    def plain_thinking(self, template: str) -> Thinking:
+        """The same after a `plain` prompt, which opens the thinking only if it ends with the mark."""
+        marks = thinking_of(template)
+        opener = marks.left_open(self.pattern)
+        return marks.after(opener if not self.cue and self.pattern.rstrip().endswith(opener) else "")
+
+    def chats_with(self, tokenizer: Any) -> bool:
+        return bool(self.cue and tokenizer.chat_template)
+
+    def cued(
+        self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str], thinking: Thinking
+    ) -> str:
+        """A chat template's text, continued to the cue outside any thinking."""
+        *asked, answer = self.messages(examples, query, self.cue or "")
+        text = apply_template(asked)
+        ending = text.rpartition(asked[-1]["content"].strip() or "\n\n")[2]
+        return text + thinking.way_to_answer(ending) + answer["content"]
+
+    def plain(self, examples: Sequence[Example], query: Row) -> str:
+        """The prompt up to the query's number, without a chat template."""
+        ending = f"\n{self.cue}" if self.cue else ""
+        return "\n\n".join(_join(request + ending, number) for request, number in self._turns(examples, query))
+
+    def messages(self, examples: Sequence[Example], query: Row, cue: str) -> Messages:
+        """A chat in which each answer is `cue` and a number, but for the last, which is still `cue` alone."""
+        return [
+            {"role": role, "content": content}
+            for request, number in self._turns(examples, query)
+            for role, content in (("user", request), ("assistant", _join(cue, number).lstrip()))
+        ]
+
+    def _turns(self, examples: Sequence[Example], query: Row) -> Iterator[tuple[str, str]]:
+        for index, (row, number) in enumerate([*examples, (query, "")]):
+            yield ("" if index else self.header) + self._fill(row), number
+
+    def _fill(self, row: Row) -> str:
+        values: Mapping[str, str] = dict(zip(self.fields, row, strict=True))
+        literals, names = self._parts
+        return literals[0] + "".join(values[name] + literal for name, literal in zip(names, literals[1:], strict=True))
+
+
+def thinking_in_chat(template: str, apply_template: Callable[[Messages], str]) -> Thinking:
+    """Return a chat template's marks of thinking, and whether a reply begins inside them."""
+    ending = apply_template([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2]
+    return thinking_of(template).after(ending)
+
+
+def _join(text: str, number: str) -> str:
+    return text + number if not number or text[-1:].isspace() else f"{text} {number}"
+
+
+def _chat(tokenizer: Any, messages: Messages, **options: Any) -> str:
+    template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
+    return tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, add_generation_prompt=True, **options
+    )
+
+
+# Fitting rows into prompts: users' text stays text, and nothing goes past the model's window.
+
+# Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
+EXAMPLE_SHARE = 0.75
+
+
+class Contexts(NamedTuple):
+    """Examples, dealt into lists that each fit a prompt."""
+
+    dealt: list[list[Example]]
+    shortened: Sequence[Row] = ()  # the rows that were too long even alone
+
+
+class Prompts(ABC):
+    """A prompt may have `room` tokens, and `control` finds control tokens."""
+
+    def __init__(self, wording: Wording, room: int, control: re.Pattern[str]) -> None:
+        self.wording, self.room, self._control = wording, room, control
+        # A run of spaces is tried once, from its start, and never given back, so the time is linear.
+        openings = any_of(wording.line_openings()).pattern
+        self._forged_line = re.compile(rf"(?<!\s)[^\S\r\n]*+[\r\n]\s*+(?={openings})")
+
+    @abstractmethod
+    def length(self, examples: Sequence[Example], query: Row) -> int:
+        """Of the whole prompt, in tokens."""
+
+    def contexts(self, examples: Sequence[Example]) -> Contexts:
+        """Deal the examples into as few contexts as hold them all."""
+        if not examples:
+            return Contexts([[]])
+        blank = ("",) * len(self.wording.fields)
+        empty = self.length([], blank)
+        room = empty + int((self.room - empty) * EXAMPLE_SHARE)
+        shown = [(self.as_text(row), number) for row, number in examples]
+        if self.length(shown, blank) <= room:
+            return Contexts([shown])
+        shortened = []
+        for index, (row, number) in enumerate(shown):
+            if self.length([(row, number)], blank) > room:
+                shortened.append(examples[index][0])
+                shown[index] = self._cut([(blank, number)], row, room), number
+        for count in range(2, len(shown)):
+            dealt = [shown[start::count] for start in range(count)]
+            if all(self.length(context, blank) <= room for context in dealt):
+                return Contexts(dealt, shortened)
+        return Contexts([[example] for example in shown], shortened)
+
+    def as_text(self, row: Row) -> Row:
+        """Break the spelling of control tokens with a space, and join lines that imitate the prompt's own."""
+        defused = (self._control.sub(lambda match: f"{match[0][0]} {match[0][1:]}", value.strip()) for value in row)
+        return tuple(self._forged_line.sub(" ", value.replace("\r\n", "\n")) for value in defused)
+
+    def shorten(self, examples: Sequence[Example], query: Row) -> Row:
+        """`as_text` of a query that is too long."""
+        return self._cut(examples, self.as_text(query), self.room)
+
+    def _cut(self, examples: Sequence[Example], row: Row, room: int) -> Row:
+        """Cut the ends off the longest fields, by as little as makes the prompt fit."""
+        fits, too_long = 0, max(map(len, row))
+        while too_long - fits > 1:
+            length = (fits + too_long) // 2
+            if self.length(examples, tuple(value[:length] for value in row)) <= room:
+                fits = length
+            else:
+                too_long = length
+        if not fits:
+            raise InputError(
+                f"The template or instruction leaves no room for the text in the model's {self.room} tokens; "
+                "shorten it, or choose a model with a longer context."
+            )
+        return tuple(value[:fits] for value in row)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)")
+
+
+# How a model is asked for its number, from arguments or from the record that fine-tuning leaves in its folder.
+
+DEFAULT_SCALE = (1, 5)
+YES_OR_NO = (0, 1)  # Labels with only these values are verdicts, whose scale is no guess.
+GUESSED = "no scale"  # the topic of that warning
+RECORD = "ddbias_prompt.json"
+RECORD_FORMAT = 2  # it adds `choices`; a record without them is still written in the first
+
+
+class ResolvedPrompt(NamedTuple):
+    wording: Wording
+    scale: AnswerSpace
+    label_range: tuple[float, float]
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether labels and scores may lie beyond the ends of the scale."""
+        return False
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """What no label can lie beyond."""
+        return (-math.inf, math.inf) if self.open_ended else self.label_range
+
+    def score_reader(self, pattern: str | None) -> ReplyReader:
+        """Make the reader of a judge's scores, which may hold a choice's value in place of its word."""
+        reader = replace(self.scale.reader(pattern), numerals=True)
+        reads_shares = (self.scale.low, self.scale.high) == YES_OR_NO  # such as 80%, which any other would take for 80
+        return reader.on_any_scale() if self.open_ended and not reads_shares else reader
+
+    def in_label_units(self, scores: Array) -> Array:
+        """Numbers on the scale, or beyond it, mapped linearly."""
+        low, high = self.label_range
+        return low + (scores - self.scale.low) * ((high - low) / (self.scale.high - self.scale.low))
+
+    def as_settings(self, given: "PromptSettings") -> "PromptSettings":
+        """`given` with every default spelled out, since a later release may change those."""
+        worded = given.template is not None or given.instruction is not None
+        instruction = given.instruction if worded else escape(self.wording.header.strip())
+        return replace(given, instruction=instruction, **self.scale.arguments())
+
+
+class GuessedPrompt(ResolvedPrompt):
+    """One whose scale nobody stated. The guess gives the units, but its ends are no bounds."""
+
+    @property
+    def open_ended(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    """The arguments of the same names of `DDbiasPipeline`."""
+
+    template: str | None = None
+    instruction: str | None = None
+    scale: tuple[float, float] | None = None
+    step: float | None = None
+    label_range: tuple[float, float] | None = None
+    choices: Any = None
+
+    @classmethod
+    def recorded(cls, model: Any, revision: str | None = None) -> "PromptSettings":
+        """What a model's folder or Hub repository records, if anything."""
+        path = find_file(os.fspath(model), RECORD, revision) if isinstance(model, str | os.PathLike) else None
+        if path is None:
+            return cls()
+        try:
+            record = json.loads(path.read_text(encoding="utf-8-sig"))
+            if record.pop("format") <= RECORD_FORMAT:
+                return cls(**record)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}); restore or remove it.") from error
+        raise InputError(f"{path} was written by a newer ddbias-llm; upgrade to use this model.")
+
+    def as_record(self) -> str:
+        """The text of a `RECORD`."""
+        return json.dumps({"format": 1 if self.choices is None else RECORD_FORMAT, **self.as_dict()}, indent=2) + "\n"
+
+    def as_dict(self) -> dict[str, Any]:
+        """Records and unfinished training runs depend on this."""
+        return {name: value for name, value in asdict(self).items() if name != "choices" or value is not None}
+
+    def over(self, defaults: "PromptSettings") -> "PromptSettings":
+        """These settings, with the wording and the answers each taken from `defaults` where they are not given."""
+        settings = self
+        if self.template is None and self.instruction is None:
+            settings = replace(settings, template=defaults.template, instruction=defaults.instruction)
+        if self.scale is None and self.choices is None:
+            unset = [name for name in ("scale", "step", "label_range", "choices") if getattr(self, name) is None]
+            settings = replace(settings, **{name: getattr(defaults, name) for name in unset})
+        return settings
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return Wording.of(self.template, self.instruction, Scale.of(DEFAULT_SCALE)).fields
+
+    @property
+    def states_range(self) -> bool:
+        """Or else it is guessed."""
+        return any(given is not None for given in (self.scale, self.choices, self.label_range))
+
+    @property
+    def label_reader(self) -> ReplyReader:
+        if not self.states_range:
+            return ReplyReader()
+        prompt = self.resolve(warned={GUESSED})
+        words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
+        return ReplyReader(*prompt.label_range, words)
+
+    def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> ResolvedPrompt:
+        scale: AnswerSpace
+        if self.choices is None:
+            scale = Scale.of(self._guess_scale(labels, warned) if self.scale is None else self.scale, self.step)
+        elif self.scale is None and self.step is None:
+            scale = Choices.of(self.choices)
+        else:
+            raise InputError("choices take the place of scale and step; give one or the other.")
+        ends = (scale.low, scale.high)
+        label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
+        is_yes_or_no = labels is not None and np.isin(labels, YES_OR_NO).all()
+        kind = ResolvedPrompt if self.states_range or is_yes_or_no else GuessedPrompt
+        return kind(Wording.of(self.template, self.instruction, scale), scale, label_range)
+
+    def _guess_scale(self, labels: Array | None, warned: set[str] | None) -> tuple[float, float]:
+        low, high = map(float, DEFAULT_SCALE)
+        origin = "by default"
+        if self.label_range is not None:
+            (low, high), origin = check_range("label_range", self.label_range), "from label_range"
+        elif labels is not None:
+            low, high, origin = math.floor(labels.min()), math.ceil(labels.max()), "from the labels"
+            if low == high:
+                raise InputError(f"All labels are {low}, so they do not reveal the scale; set scale (--scale).")
+        message = f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."
+        warn(message, once=warned, topic=GUESSED)
+        return low, high
+
+
+def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
+    """A file of a model folder or Hub repository, if it has one."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, filename)).is_file() else None
+    require("huggingface_hub", "A model from the Hub")
+    from huggingface_hub import hf_hub_download  # slow to import, and most work without a model never gets here
+
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except (OSError, ValueError):  # if the fault is more than a missing file, loading the weights will report it
+        return None

@@ -1,1 +1,0 @@
-"""A saved fit behind HTTP: `app` takes requests, `batching` gathers them, and `predictor` answers their rows."""

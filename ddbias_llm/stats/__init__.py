@@ -1,0 +1,1 @@
+"""The audit's mathematics, on arrays. It knows no text, files or models."""

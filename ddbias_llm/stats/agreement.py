@@ -1,0 +1,355 @@
+"""How well scores agree with labels, with intervals. Both are given as shares of the labels' range.
+
+Every measure is a function of a few weighted totals, which `LabelledSample` draws. A bootstrap knows only the errors
+that it has seen, and few labels miss rare ones. So a prior adds rows that were not seen:
+
+- For two-valued labels, half a row in each cell of the confusion table. A rate's interval is then that of Jeffreys
+  (Brown, Cai and DasGupta 2001, "Interval estimation for a binomial proportion").
+- For other labels, one row in half of the draws, as in a mid-p interval (Lancaster 1961). Its score is one of the
+  judge's and its label one of those seen, but the two are unrelated. Where they happen to be equal, the label is
+  drawn from the whole range instead, since the row stands for an error.
+
+Rows for which no label counts may hold anything. The draws take turns at four extremes for them: all labels are the
+lowest, the highest, as the judge says, or as far from that as can be. A measure that these move far has no figure.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from ddbias_llm.learner import Array, Indices
+from ddbias_llm.stats.sampling import DRAWS, LabelledSample
+
+MEASURES = ("offset", "error", "correlation")
+TWO_VALUED_MEASURES = ("tpr", "tnr", "accuracy", "kappa")
+MIDDLE = 0.5  # A score above it stands for the higher label.
+JEFFREYS_ROWS = 0.5
+UNSEEN_CHANCE = 0.5
+PRIOR_STREAM = 2  # keeps the prior's random numbers apart from the bootstrap's
+ROUNDING = 1e-10
+MIN_CORRELATED_ROWS = 3
+MOST_LEEWAY = 0.25  # of the range of a measure that still gets a figure
+FROM_MINUS_ONE = ("correlation", "kappa")
+NO_ROWS = np.zeros(0)
+
+
+class Estimate(NamedTuple):
+    value: float = np.nan
+    lower: float = np.nan
+    upper: float = np.nan
+
+
+class _Moments(NamedTuple):
+    """What each row adds to the totals; or those totals, over the number of rows."""
+
+    rows: Array
+    score: Array
+    label: Array
+    score_squared: Array
+    label_squared: Array
+    product: Array
+    error: Array
+    passed: Array
+    rightly_passed: Array
+
+
+def measure_agreement(
+    scores: Array,
+    labels: Array,
+    sample: LabelledSample,
+    two_valued: bool,
+    level: float,
+    seed: int,
+    unknown: Array = NO_ROWS,
+) -> dict[str, Estimate]:
+    """Estimate each measure over the rows that have a score. What the labels cannot show is NaN.
+
+    With `two_valued`, a label between 0 and 1 is the share of a row's raters who passed it, and counts so.
+    `unknown` has the scores of the rows for which no label counts.
+    """
+    names = MEASURES + TWO_VALUED_MEASURES if two_valued else MEASURES
+    scored_count = np.isfinite(scores).sum()
+    if not scored_count:
+        return dict.fromkeys(names, Estimate())
+    totals = sample.weights @ _moments(scores, labels)
+    values = _measures(totals)
+    if scored_count < MIN_CORRELATED_ROWS:
+        values["correlation"] = np.array(np.nan)
+    for name, extremes in _measures(totals + _extreme_totals(unknown, two_valued)).items():
+        if np.fmax.reduce(extremes) - np.fmin.reduce(extremes) > MOST_LEEWAY * (2 if name in FROM_MINUS_ONE else 1):
+            values[name] = np.array(np.nan)
+    draws = draw_measures(scores, labels, sample, two_valued, seed, unknown)
+    return {name: estimate_of(float(values[name]), draws[name], sample, level) for name in names}
+
+
+def draw_measures(
+    scores: Array, labels: Array, sample: LabelledSample, two_valued: bool, seed: int, unknown: Array = NO_ROWS
+) -> dict[str, Array]:
+    """Draw what each measure may be in the population. Each entry is an array [draws]."""
+    rng = np.random.default_rng([seed, PRIOR_STREAM])
+    totals = sample.draw_totals(_moments(scores, labels), seed)
+    totals += np.resize(_extreme_totals(unknown, two_valued), totals.shape)
+    if two_valued:
+        cells = _moments(np.repeat(_unseen_verdicts(scores), 2), np.tile([0.0, 1.0], 2))
+        return _measures(totals + sample.draw_unseen_masses(JEFFREYS_ROWS, len(cells), rng) @ cells)
+    unseen_scores, unseen_labels = rng.choice(scores[np.isfinite(scores)], DRAWS), rng.choice(labels, DRAWS)
+    is_added = rng.random((DRAWS, 1)) < UNSEEN_CHANCE
+    masses = is_added * sample.draw_unseen_masses(1, 1, rng)
+    unseen_labels = np.where(np.isclose(unseen_scores, unseen_labels), rng.random(DRAWS), unseen_labels)
+    return _measures(totals + masses * _moments(unseen_scores, unseen_labels))
+
+
+def estimate_of(value: float, draws: Array, sample: LabelledSample, level: float) -> Estimate:
+    """Put an interval from the draws around a value. It reaches the value, also where that is an extreme."""
+    draws = draws[np.isfinite(draws)]
+    if np.isnan(value) or not len(draws):
+        return Estimate(value)
+    lower, upper = sample.interval(draws, level)
+    return Estimate(value, float(np.minimum(lower, value)), float(np.maximum(upper, value)))
+
+
+def label_multiplier(scores: Array, labels: Array, systems: Indices, labelled_share: float) -> float:
+    """Estimate how many labels one label is worth for a system's mean, if all rows' scores are used with it.
+
+    That is 1 / (1 - r² (1 - labelled_share)), the gain of the regression estimator (Cochran 1977, chapter 7). The
+    correlation r is the one within systems, and its square is adjusted for the number of labels.
+    """
+    codes = np.unique(systems, return_inverse=True)[1]
+    sizes = np.bincount(codes)
+    freedom = len(labels) - len(sizes)
+    if freedom < MIN_CORRELATED_ROWS:
+        return np.nan
+    score_parts, label_parts = (values - (np.bincount(codes, values) / sizes)[codes] for values in (scores, labels))
+    score_variation, label_variation = score_parts @ score_parts, label_parts @ label_parts
+    if label_variation < ROUNDING:
+        return np.nan
+    explained = (score_parts @ label_parts) ** 2 / score_variation if score_variation > ROUNDING else 0
+    # So few labels cannot show that a judge is perfect, so as much is left unexplained as one row in them would.
+    unexplained = np.clip((1 - explained / label_variation) * freedom / (freedom - 1), 1 / freedom, 1)
+    return float(1 / (1 - (1 - unexplained) * (1 - labelled_share)))
+
+
+def _extreme_totals(scores: Array, two_valued: bool) -> Array:
+    """Return what rows with these scores add to the totals at each of the four extremes, as an array [4, moments]."""
+    passed = (scores > MIDDLE).astype(float)
+    extremes = np.zeros(len(scores)), np.ones(len(scores)), passed if two_valued else scores.clip(0, 1), 1 - passed
+    return np.array([_moments(scores, labels).sum(0) for labels in extremes])
+
+
+def _unseen_verdicts(scores: Array) -> list[float]:
+    """Return the scores of the prior's failed and passed rows: halfway from the judge's mean ones to 0 and to 1."""
+    sides = scores[scores <= MIDDLE], scores[scores > MIDDLE]
+    return [(side.mean() + end) / 2 if len(side) else float(end) for end, side in enumerate(sides)]
+
+
+def _moments(scores: Array, labels: Array) -> Array:
+    """Return an array [rows, moments], in which a row without a score adds nothing."""
+    passed = (scores > MIDDLE).astype(float)
+    moments = _Moments(
+        rows=np.ones(len(scores)),
+        score=scores,
+        label=labels,
+        score_squared=scores**2,
+        label_squared=labels**2,
+        product=scores * labels,
+        error=np.abs(scores - labels),
+        passed=passed,
+        rightly_passed=passed * labels,
+    )
+    return np.where(np.isfinite(scores)[:, None], np.column_stack(moments), 0)
+
+
+def _measures(totals: Array) -> dict[str, Array]:
+    """Turn totals [..., moments] into each measure."""
+    mean = _Moments(*_ratio(totals.T, totals.T[0]))
+    score_variance = mean.score_squared - mean.score**2
+    label_variance = mean.label_squared - mean.label**2
+    varies = np.minimum(score_variance, label_variance) > ROUNDING
+    deviations = np.sqrt(np.where(varies, score_variance * label_variance, 0))
+    rightly_failed = 1 - mean.label - mean.passed + mean.rightly_passed
+    accuracy = mean.rightly_passed + rightly_failed
+    by_chance = mean.passed * mean.label + (1 - mean.passed) * (1 - mean.label)
+    return {
+        "offset": mean.score - mean.label,
+        "error": mean.error,
+        "correlation": _ratio(mean.product - mean.score * mean.label, deviations).clip(-1, 1),
+        "tpr": _ratio(mean.rightly_passed, mean.label).clip(0, 1),
+        "tnr": _ratio(rightly_failed, 1 - mean.label).clip(0, 1),
+        "accuracy": accuracy.clip(0, 1),
+        "kappa": _ratio(accuracy - by_chance, 1 - by_chance).clip(-1, 1),
+    }
+
+
+def _ratio(part: Array, whole: Array) -> Array:
+    return part / np.where(whole > ROUNDING, whole, np.nan)
+
+
+# The score from which rows should pass, so that the passed rows have a wanted precision or recall.
+#
+# The cutoff that only just reaches an aim on some labels misses it on other rows about half of the time. So the aim
+# must be reached by the lower end of a score interval (Wilson 1927), at the effective number of labels (Kish 1965).
+
+Aim = Literal["precision", "recall"]
+# Whether the aim is reached by the interval's lower end, only by the labels' own figure, or by no cutoff.
+Reach = Literal["shown", "seen", "missed"]
+CUTOFF_ROUNDING = 1e-9
+
+
+class Cutoff(NamedTuple):
+    value: float  # Rows with this score or more pass.
+    precision: Estimate
+    recall: Estimate
+    reach: Reach
+
+
+def choose_cutoff(
+    scores: Array,
+    labels: Array,
+    sample: LabelledSample,
+    aim: Aim,
+    wanted: float,
+    level: float,
+    unknown: Array = NO_ROWS,
+) -> Cutoff:
+    """Choose among the labelled rows' scores. The `labels` are from 0 to 1, and some are above 0.
+
+    Of the cutoffs that are shown to reach the aim, that with the best other measure is taken. Failing those, it is the
+    one that comes nearest to showing it, or to reaching it at all. `unknown` has the scores of the rows for which
+    no label counts, and the intervals allow for any labels there.
+    """
+    candidates, places = np.unique(scores, return_inverse=True)
+
+    def of_passed(values: Array) -> Array:
+        return np.bincount(places, values)[::-1].cumsum()[::-1]
+
+    weights = sample.weights
+    passed, rightly_passed = of_passed(weights), of_passed(weights * labels)
+    good = rightly_passed[0]
+    quantile = ndtri((1 + level) / 2) * sample.doubt * _group_factor(labels, sample)
+    precision = _with_interval(rightly_passed / passed, passed**2 / of_passed(weights**2), quantile)
+    recall = _with_interval(rightly_passed / good, good**2 / (weights**2 @ labels), quantile)
+
+    unknown_failed = np.searchsorted(np.sort(unknown), candidates)
+    unknown_passed = len(unknown) - unknown_failed
+    precision[1] *= passed / (passed + unknown_passed)
+    precision[2] += (1 - precision[2]) * unknown_passed / (passed + unknown_passed)
+    recall[1] *= good / (good + unknown_failed)
+    recall[2] += (1 - recall[2]) * unknown_passed / (good + unknown_passed)
+
+    (seen, lower, _), (other, _, _) = (precision, recall) if aim == "precision" else (recall, precision)
+    is_shown, is_seen = lower >= wanted - CUTOFF_ROUNDING, seen >= wanted - CUTOFF_ROUNDING
+    reach: Reach = "shown" if is_shown.any() else "seen" if is_seen.any() else "missed"
+    # The last key decides first.
+    keys = {"shown": (lower, other, is_shown), "seen": (other, lower, is_seen), "missed": (other, seen)}
+    best = np.lexsort(keys[reach])[-1]
+    return Cutoff(
+        float(candidates[best]), Estimate(*precision[:, best].tolist()), Estimate(*recall[:, best].tolist()), reach
+    )
+
+
+def _group_factor(labels: Array, sample: LabelledSample) -> float:
+    """Return by how much the labels' likeness within groups widens an interval."""
+    shares = sample.weights / sample.weights.sum()
+    if_unrelated = np.linalg.norm(shares * (labels - shares @ labels))
+    return max(float(sample.standard_error(labels) / if_unrelated), 1) if if_unrelated > CUTOFF_ROUNDING else 1
+
+
+def _with_interval(rates: Array, counts: Array | float, quantile: float) -> Array:
+    """Return the rates and the ends of Wilson's intervals, as an array [3, rates]."""
+    rates = rates.clip(0, 1)
+    added = quantile**2 / counts
+    centres = (rates + added / 2) / (1 + added)
+    margins = np.sqrt(added * rates * (1 - rates) + added**2 / 4) / (1 + added)
+    return np.array([rates, centres - margins, centres + margins]).clip(0, 1)
+
+
+# Which of several judges predicts the labels best once each is recalibrated, and whether all together do better.
+#
+# A judge is recalibrated by a least-squares line from its scores to the labels. The combination is a ridge regression
+# (Hoerl and Kennard 1970) on all judges' standardised scores. Each labelled row is predicted by a fit without its
+# group, and two judges are compared on the same rows, by Student's interval for the difference of their absolute
+# errors.
+
+MAX_FOLDS = 20
+MIN_GROUPS = 8  # for a comparison
+LINE_PENALTY = 0.01  # in rows; it only keeps the slope finite where a fold's scores are all alike
+RIDGE_PENALTY = 2.0  # in rows, for each judge, times the share of the labels' variance that the best one leaves
+# Held-out errors share their fits, so their spread understates the doubt (Bates, Hastie and Tibshirani 2023).
+OVERLAP_FACTOR = 1.15
+FALSE_WINS = 0.6  # One of several equal judges is called best with at most this share of 1 - level.
+RECALIBRATION_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Recalibrated:
+    """The held-out absolute errors [rows, judges + 1] of each judge, and last of their combination."""
+
+    row_errors: Array
+    sample: LabelledSample
+
+    @property
+    def errors(self) -> Array:
+        return self.sample.weights @ self.row_errors / self.sample.weights.sum()
+
+    @property
+    def leader(self) -> int:
+        """The single judge with the least error."""
+        return int(np.argmin(self.errors[:-1]))
+
+    def differences(self, level: float) -> Array:
+        """Return each error less the leader's, and the ends of its interval, as an array [3, judges + 1]."""
+        differences = self.errors - self.errors[self.leader]
+        by_row = self.row_errors - self.row_errors[:, [self.leader]]
+        standard_errors = OVERLAP_FACTOR * np.array([self.sample.standard_error(column) for column in by_row.T])
+        groups = self.sample.group_count
+        quantile = stdtrit(groups - 1, (1 + level) / 2) if groups >= MIN_GROUPS else np.nan
+        margins = quantile * standard_errors
+        return np.array([differences, differences - margins, differences + margins])
+
+    def best(self, level: float) -> int | None:
+        """Return the leader if it beats every other judge. Any could have led, so Bonferroni's limit applies."""
+        judges = self.row_errors.shape[1] - 1
+        chance_of_each = FALSE_WINS * (1 - level) / judges
+        _, lower, _ = self.differences(1 - 2 * chance_of_each)
+        rivals = np.delete(lower[:-1], self.leader)
+        return self.leader if (rivals > RECALIBRATION_ROUNDING).all() else None
+
+
+def recalibrate(scores: Array, labels: Array, sample: LabelledSample) -> Recalibrated:
+    """Compare judges by their `scores` [rows, judges], each on any scale. The `labels` are shares of their range.
+
+    A missing score says nothing about its row, and counts as that judge's mean. It takes two groups or more.
+    """
+    standard = np.column_stack([_standardised(column) for column in scores.T])
+    singles = [_held_out(column[:, None], labels, sample, LINE_PENALTY) for column in standard.T]
+    least_squared_error = min(np.mean((single - labels) ** 2) for single in singles)
+    unexplained = min(least_squared_error / max(labels.var(), RECALIBRATION_ROUNDING), 1)
+    penalty = max(RIDGE_PENALTY * len(singles) * unexplained, LINE_PENALTY)
+    combined = _held_out(standard, labels, sample, penalty)
+    predictions = np.column_stack([*singles, combined]).clip(0, 1)
+    return Recalibrated(np.abs(predictions - labels[:, None]), sample)
+
+
+def _standardised(scores: Array) -> Array:
+    known = scores[np.isfinite(scores)]
+    if not len(known) or np.ptp(known) == 0:
+        return np.zeros(len(scores))
+    return np.where(np.isfinite(scores), (scores - known.mean()) / known.std(), 0)
+
+
+def _held_out(features: Array, labels: Array, sample: LabelledSample, penalty: float) -> Array:
+    """Predict each fold's labels by a weighted ridge regression on the other folds, with a free intercept."""
+    design = np.column_stack([np.ones(len(labels)), features])
+    weighted = design * (sample.weights / sample.weights.mean())[:, None]
+    gram = weighted.T @ design + penalty * np.diag([0, *np.ones(features.shape[1])])
+    moments = weighted.T @ labels
+    folds = sample.groups % MAX_FOLDS
+    predictions = np.zeros(len(labels))
+    for fold in range(folds.max() + 1):
+        held = np.flatnonzero(folds == fold)
+        part = weighted[held].T
+        coefficients = np.linalg.solve(gram - part @ design[held], moments - part @ labels[held])
+        predictions[held] = design[held] @ coefficients
+    return predictions

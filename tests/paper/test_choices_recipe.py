@@ -1,0 +1,46 @@
+"""Fine-tuning a model to answer in words."""
+
+import json
+
+import pandas as pd
+import pytest
+from accelerate.state import AcceleratorState
+from typer.testing import CliRunner
+
+from ddbias_llm import DDbiasPipeline
+from ddbias_llm.scorers.prompts import RECORD
+from recipes import finetune_llama
+from tests import tiny
+from tests.allowed_warnings import allowing
+
+pytestmark = allowing("low mass", "no examples")
+
+TEXTS = ["Awful.", "The best."]
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    def run(model, labels, *options):
+        pd.DataFrame({"text": TEXTS, "label": labels}).to_csv(tmp_path / "train.csv")
+        files = "--model", model, "--train", tmp_path / "train.csv", "--output", tmp_path / "out"
+        arguments = map(str, [*files, "--template", tiny.TEMPLATE, "--batch-size", 2, *options])
+        assert CliRunner().invoke(finetune_llama.app, list(arguments), catch_exceptions=False).exit_code == 0
+        return json.loads((tmp_path / "out" / RECORD).read_text())
+
+    yield run
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_the_folder_alone_gives_the_trained_choices(recipe, tmp_path):
+    base = tiny.save(tmp_path / "base", hidden_size=128)  # a frozen head must allow sure answers
+    options = "--choices", "bad=-1,very good=1", "--epochs", 30, "--learning-rate", 0.005
+    record = recipe(base, ["BAD", "Grade: very good"], *options)
+    assert (record["format"], record["choices"]) == (2, {"bad": -1, "very good": 1})
+    assert DDbiasPipeline(tmp_path / "out").predict(TEXTS) == pytest.approx([-1, 1], abs=0.3)
+    assert DDbiasPipeline(tmp_path / "out", scale=(2, 5)).predict(TEXTS).min() >= 2
+
+
+def test_without_choices_the_record_is_one_that_earlier_releases_read(recipe, model_folder):
+    record = recipe(model_folder, ["1/5", "Score: 5"], "--scale", 1, 5)
+    prompt = {"template": tiny.TEMPLATE, "instruction": None, "scale": [1, 5], "step": 1, "label_range": None}
+    assert record == {"format": 1, **prompt}
