@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import GroupKFold
+
+if TYPE_CHECKING:
+    from ddbias_llm.findings import Diagnostic
 
 Array = NDArray[np.floating]
 Flags = NDArray[np.bool_]
@@ -29,6 +32,7 @@ class Output:
     confidence: Array | None = None  # [batch, m], passed on to the caller untouched
     notes: Mapping[str, Array] = field(default_factory=dict)  # further columns of that kind
     shortened: frozenset[Any] = frozenset()  # the inputs, of queries or of examples, that were cut to fit the learner
+    diagnostics: Sequence["Diagnostic"] = ()
 
     @property
     def views(self) -> dict[str, Array]:
@@ -50,13 +54,14 @@ class Output:
         notes = {name: np.concatenate([part.notes[name] for part in parts], 1) for name in parts[0].notes}
         whole_confidence = np.concatenate(confidence, 1) if len(confidence) == len(parts) else None
         shortened = frozenset[Any]().union(*(part.shortened for part in parts))
-        return cls(values, features, whole_confidence, notes, shortened)
+        diagnostics = [one for part in parts for one in part.diagnostics]
+        return cls(values, features, whole_confidence, notes, shortened, diagnostics)
 
     def take(self, rows: Indices) -> "Output":
         features = {name: block[:, rows] for name, block in self.features.items()}
         notes = {name: column[:, rows] for name, column in self.notes.items()}
         confidence = None if self.confidence is None else self.confidence[:, rows]
-        return Output(self.values[:, rows], features, confidence, notes, self.shortened)
+        return Output(self.values[:, rows], features, confidence, notes, self.shortened, self.diagnostics)
 
     def of_problem(self, number: int) -> tuple[Array, dict[str, Array]]:
         """Return the values and the features of one problem of the batch."""

@@ -37,7 +37,18 @@ from ddbias_llm.scorers.language_model import MODELS, LanguageModel
 from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
 from ddbias_llm.scorers.served.model import ServedModel
 from ddbias_llm.scorers.served.server import Server
-from ddbias_llm.steps import FLAGS, TERM_PREFIX, Probe, RowWarnings, Steps, as_details, warn_of_labels, warn_of_mass
+from ddbias_llm.steps import (
+    FLAGS,
+    TERM_PREFIX,
+    Prediction,
+    Probe,
+    RowWarnings,
+    Steps,
+    as_details,
+    diagnose_rows,
+    warn_of_labels,
+    warn_of_mass,
+)
 
 Loaded = TypeVar("Loaded")
 
@@ -225,6 +236,38 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         check_level(level)
         details = self._details(self._rows(texts, scores, context, covariates), level, explain, quiet=flag_rows)
         return details.drop(columns=[] if flag_rows else ["shortened"] if flag_far else FLAGS)
+
+    def run(
+        self,
+        texts: Any,
+        level: float | None = 0.9,
+        *,
+        scores: Any = None,
+        context: Any = None,
+        covariates: Any = None,
+        explain: bool = False,
+        each_row: bool = False,
+    ) -> Prediction:
+        """Return the table of `predict_details(flag_rows=True)` together with its diagnostics."""
+        parts = list(self._rows(texts, scores, context, covariates))
+        table = self._details(parts, level, explain, quiet=True)
+        blank = np.zeros(len(table), dtype=bool)
+        for _, rows, positions in parts:
+            blank[positions] = rows.blank
+        return Prediction(table, diagnose_rows(table, blank, parts[0][0].model.window))
+
+    def result_columns(self, explain: bool = False) -> list[str]:
+        """Return the names of the columns of the table that `run` gives."""
+        return steps_of(self).columns(explain)
+
+    def check_model(self) -> None:
+        """Have the model and the embedder read one fixed text. This raises their error if they are down."""
+        steps = steps_of(self)
+        steps.read_quietly(steps.fixed_rows.take(np.arange(1)))
+
+    def prompt_settings(self) -> PromptSettings:
+        """Return the prompt's arguments, with what the model's folder records in place of those that were not given."""
+        return self._settings()
 
     def explain(self, texts: Any, *, scores: Any = None, context: Any = None, covariates: Any = None) -> pd.DataFrame:
         """What was corrected: a column for each term. A row sums to its correction, before that is clipped."""

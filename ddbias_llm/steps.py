@@ -1,7 +1,7 @@
 """A prediction, from rows to a table: the first pass, the features, and the second pass."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import MAX_PROMPT_TOKENS, NAMED_ROWS, Row, Rows, name_rows
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.features.base import Featurizer, with_features
+from ddbias_llm.findings import Diagnostic, about_rows
 from ddbias_llm.fitted import Method
 from ddbias_llm.learner import Array, Flags, Output
 from ddbias_llm.pairs import AsGiven
@@ -86,6 +87,44 @@ FLAGS = ["far", "shortened"]
 TERM_PREFIX = "correction_"  # of the column of each term
 LOW_NUMERIC_MASS = 0.05
 MANY_FAR = 0.2  # a few texts in a hundred are far by chance alone
+
+
+class Prediction(NamedTuple):
+    """The results of some rows, and what a user should know of them."""
+
+    table: pd.DataFrame
+    diagnostics: list[Diagnostic]
+
+
+def diagnose_rows(table: pd.DataFrame, blank: Flags, window: int | None) -> list[Diagnostic]:
+    """Return what a table of results shows of single rows. `window` is the model's longest prompt, in tokens."""
+    unread = np.isnan(table["prediction"].to_numpy()) & ~blank
+    empty_results = "unread, with no score or answer that can be used, so the results there are empty: {rows}."
+    return [
+        *about_rows("blank", "The text is empty in {rows}, so the prediction there is empty.", table.index[blank]),
+        *about_rows(
+            "unread",
+            "{count:,} of {total:,} rows are " + empty_results,
+            table.index[unread],
+            words_for_one="1 of {total:,} rows is " + empty_results,
+        ),
+        *diagnose_shortening(table.index[table["shortened"].to_numpy()], window),
+        *about_rows(
+            "far",
+            "The text is far from every clean example in {rows}, so the correction and the interval there are guesses. "
+            "flag_far (--flag-far) marks such rows.",
+            table.index[table["far"].to_numpy()],
+            tolerated=MANY_FAR,
+        ),
+    ]
+
+
+def diagnose_shortening(rows: Iterable[Hashable], window: int | None) -> list[Diagnostic]:
+    limit = f"the model's {window} tokens" if window else "the model's context"
+    if window == MAX_PROMPT_TOKENS:
+        limit = f"this package's cap of {window:,} tokens, which a ServedModel's window (--server-window) lifts"
+    too_long = f"too long for {limit}, so the longest field was shortened at its end."
+    return about_rows("shortened", "{count} rows were " + too_long, rows, words_for_one="1 row was " + too_long)
 
 
 def as_details(table: pd.DataFrame) -> pd.DataFrame:
