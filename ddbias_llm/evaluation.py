@@ -93,6 +93,13 @@ class Evaluation:
             biases = [self._bias(rows) for rows in members.values()]
             self.groups = pd.DataFrame(biases, pd.Index(list(members), name="group"))
 
+    @classmethod
+    def of(
+        cls, fit: Fit, cases: Cases, clean: Examples, judged: Examples, by: Any, seed: int, level: float = LEVEL
+    ) -> "Evaluation":
+        """Evaluate a fit on the `cases`, which are the `judged` examples with each method's predictions."""
+        return cls(fit, cases, clean, judged, by, seed, level)
+
     @property
     def sentence(self) -> str:
         measure, labels = self._measure.name, len(self._cases.labels)
