@@ -34,6 +34,10 @@ class Rows(NamedTuple):
     y: Array  # [batch, n], with noise
     truth: Array  # [batch, n], without
 
+    def head(self, prompts: int) -> "Rows":
+        """Return the rows of the first few prompts."""
+        return Rows(self.x[:prompts], self.y[:prompts], self.truth[:prompts])
+
 
 @dataclass(frozen=True)
 class Linear:

@@ -13,6 +13,7 @@ import torch
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from ddbias_llm import __version__
 from synthetic.generators import DIMENSIONS, Function, Rows, World
 from synthetic.linear import LinearTransformer
 from synthetic.nonlinear import NonlinearTransformer
@@ -82,7 +83,8 @@ class Lab:
         def plain() -> list[Record]:
             return [{key: np.asarray(value).item() for key, value in record.items()} for record in study(self, *case)]
 
-        return self._kept("records", (study.__module__, study.__name__, case, self.preset), plain)
+        # Records depend on the package's second passes, so those of another release are not used.
+        return self._kept("records", (__version__, study.__module__, study.__name__, case, self.preset), plain)
 
     def _kept(self, kind: str, key: object, compute: Callable[[], Any]) -> Any:
         path = self.folder / "cache" / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.pt"

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ddbias_llm.correction.legacy import KernelSolver
 from ddbias_llm.correction.prompt import ResidualPrompt
+from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import two_passes
 from ddbias_llm.learner import Array, Learner
 from synthetic.generators import NOISE_VARIANCE, Linear, Rows
@@ -31,11 +31,8 @@ def five_passes(learner: Learner, clean: Rows, queries: Array) -> Array:
 
 
 def solved(learner: Learner, confounded: Rows, clean: Rows, queries: Array) -> Array:
-    """A first pass behind confounded examples, and a kernel regression of the clean residuals.
-
-    That solver fits thousands of prompts at once, and these inputs have no terms to tell apart.
-    """
-    return two_passes(partial(learner, confounded.x, confounded.y), KernelSolver(), clean.x, clean.y, queries)
+    """Make a first pass behind confounded examples, and fit its clean residuals with the pipeline's default solver."""
+    return two_passes(partial(learner, confounded.x, confounded.y), Solver(), clean.x, clean.y, queries)
 
 
 def ridge(context: Rows, queries: Array, prior_precision: Array, noise: float = NOISE_VARIANCE) -> Array:

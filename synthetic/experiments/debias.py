@@ -1,5 +1,6 @@
 """Theorem 3 and Proposition 1: a second pass on the residuals of clean examples removes the bias."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -13,7 +14,9 @@ from synthetic.generators import CONTEXT, Distribution, World
 from synthetic.lab import Lab, Record, Trial
 
 MANY_CONFOUNDED = 200
-SOLVED_SIZES = (20, 60)  # the solver is slow on thousands of prompts
+# The solver fits one prompt at a time, so it is run on few sizes of the clean set and on an eighth of the prompts.
+SOLVED_SIZES = (20, 60)
+SOLVED_SHARE = 1 / 8
 
 
 def study(lab: Lab, seed: int, layers: int, case: tuple[Distribution, float]) -> Iterator[Record]:
@@ -34,16 +37,20 @@ def study(lab: Lab, seed: int, layers: int, case: tuple[Distribution, float]) ->
             methods.RIDGE: methods.ridge(clean, queries, world.sigma),
         }
         if size in SOLVED_SIZES and world.strength == 1:
-            predictions[methods.SOLVED] = methods.solved(learner, trial.rows(MANY_CONFOUNDED, 1), clean, queries)
+            few = math.ceil(SOLVED_SHARE * lab.preset.prompts)
+            confounded = trial.rows(MANY_CONFOUNDED, confounding=1)
+            predictions[methods.SOLVED] = methods.solved(learner, confounded.head(few), clean.head(few), queries[:few])
         for method, values in predictions.items():
-            (on_clean, on_confounded) = np.split(values, 2, axis=1)
+            on_clean, on_confounded = np.split(values, 2, axis=1)
+            prompts = len(values)
             yield {
                 **about,
                 "clean examples": size,
                 "method": method,
-                **methods.score(on_clean, kinds["clean"], world.direction),
+                "prompts": prompts,
+                **methods.score(on_clean, kinds["clean"].head(prompts), world.direction),
                 # Queries of both kinds have the same x, so only their own noisy labels tell them apart.
-                "error against confounded labels": np.mean((on_confounded - kinds["confounded"].y) ** 2),
+                "error against confounded labels": np.mean((on_confounded - kinds["confounded"].y[:prompts]) ** 2),
             }
 
 
