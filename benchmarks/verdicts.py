@@ -16,4 +16,4 @@ def evaluate_without_baselines(pipe: DDbiasPipeline) -> Evaluation:
         FIRST_PASS: clean.first.values[0].clip(*clean.label_range),
     }
     cases = Cases(clean.labels[0], clean.groups, clean.first, predictions, cross_fitted=True)
-    return Evaluation(steps.fit, cases, steps.examples, steps.examples, by=None, seed=0)
+    return Evaluation.of(steps.fit, cases, steps.examples, steps.examples, by=None, seed=0)

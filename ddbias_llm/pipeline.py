@@ -314,7 +314,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         steps, clean, fit = self._fitted("evaluate")
         columns = {"scores": scores, "context": context, "covariates": covariates}
         if all(given is None for given in (texts, labels, groups, *columns.values())):
-            return Evaluation(fit, Cases.of_clean_set(fit, clean), clean, clean, by, steps.parameters["seed"], level)
+            return Evaluation.of(fit, Cases.of_clean_set(fit, clean), clean, clean, by, steps.parameters["seed"], level)
         if texts is None or labels is None:
             raise InputError("A test set needs both texts and labels; groups, scores and the rest describe its rows.")
         test = Examples.of(texts, labels, *self._layout(), groups, **columns)
@@ -323,7 +323,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         test, scored = test.answered(steps.scorer.score(test.rows))
         cases = Cases.of_test_set(fit, clean, test, steps.with_features(test.rows, scored))
         steps.warn_of_shortening(cases.shortened)
-        return Evaluation(fit, cases, clean, test, by, steps.parameters["seed"], level)
+        return Evaluation.of(fit, cases, clean, test, by, steps.parameters["seed"], level)
 
     def suggest(self, texts: Any, k: int = 10) -> Indices:
         """The positions of the `k` texts whose labels would teach the correction most, best first."""
