@@ -119,7 +119,7 @@ def _two_rater_sheets(shared: int, favour: float, draws: int) -> Iterator[Scored
 
 
 def _blames_judge(rows: ScoredRows) -> bool:
-    return bool(find_biases(rows, SETTINGS).attributes["biases"]["found"].any())
+    return bool(find_biases(rows, SETTINGS).table["found"].any())
 
 
 def suspects(draws: int) -> pd.DataFrame:

@@ -149,7 +149,7 @@ def coverage(case: Case, draws: int) -> dict[str, str]:
         known = pd.DataFrame([estimate[name] for estimate in estimates]).dropna(subset="value")
         share = value / np.ptp(case.scale) if name in IN_LABEL_UNITS else value
         shares[name] = _percent((known["lower"] <= share) & (share <= known["upper"]))
-    fully_labelled = score_judges(case.rows(None), SETTINGS).attributes["scorecard"].loc["judge", truth.index]
+    fully_labelled = score_judges(case.rows(None), SETTINGS).table.loc["judge", truth.index]
     return {"largest gap to scikit-learn": f"{(fully_labelled - truth).abs().max():.0e}"} | shares
 
 
@@ -157,19 +157,19 @@ def findings(case: Case, draws: int) -> dict[str, str]:
     records = []
     for rng in _generators(draws):
         fair = [case.fair_judge(rng) for _ in range(5)]
-        unbiased = find_biases(case.rows(rng, fair[0]), SETTINGS).attributes["biases"]["found"]
-        two = compare_judges(case.rows(rng, *fair[:2]), SETTINGS).attributes
-        five = compare_judges(case.rows(rng, *fair), SETTINGS).attributes
-        unequal = compare_judges(case.rows(rng, fair[0], case.fair_judge(rng, noise=0.5)), SETTINGS).attributes
+        unbiased = find_biases(case.rows(rng, fair[0]), SETTINGS).table["found"]
+        two = compare_judges(case.rows(rng, *fair[:2]), SETTINGS)
+        five = compare_judges(case.rows(rng, *fair), SETTINGS)
+        unequal = compare_judges(case.rows(rng, fair[0], case.fair_judge(rng, noise=0.5)), SETTINGS)
         records.append(
             {
                 "leniency found": find_biases(case.rows(rng), SETTINGS).is_leaning,
                 "unbiased: leniency found": unbiased["overall"],
                 "unbiased: anything found": unbiased.any(),
-                "one of two equals called best": two["best_judge"] is not None,
-                "one of five equals called best": five["best_judge"] is not None,
-                "half the noise called best": unequal["best_judge"] == "judge_0",
-                "combining five beats the best": five["judges"].loc["combined", "upper"] < 0,
+                "one of two equals called best": two.best_judge is not None,
+                "one of five equals called best": five.best_judge is not None,
+                "half the noise called best": unequal.best_judge == "judge_0",
+                "combining five beats the best": five.table.loc["combined", "upper"] < 0,
             }
         )
     return {name: _percent(flags) for name, flags in pd.DataFrame(records).items()}

@@ -31,15 +31,15 @@ def measure(board: Board, draws: int, own_slices: bool) -> dict[str, float]:
         slices = full.table["slice"] if own_slices else (full.table["group"] % RANDOM_SLICES).rename("slice")
         labelled = full.with_random_labels(LABELS, rng)
         rows = replace(labelled.rows, sheet=replace(labelled.rows.sheet, slices=pd.Categorical(slices)))
-        found = rank_slices(rows, Settings(LEVEL, 0, "sheet" if own_slices else "questions")).attributes
+        found = rank_slices(rows, Settings(LEVEL, 0, "sheet" if own_slices else "questions"))
 
         in_cells = [slices, full.table["system"]]
         own = labelled.table["label"].groupby(in_cells).mean()
-        table = found["slices"].assign(own=own)
+        table = found.slices.assign(own=own)
         table["own"] = table["own"].fillna(table.groupby("system")["own"].transform("mean"))
         truth = full.table["label"].groupby(in_cells).mean() if own_slices else board.truth
         cells.append(table.join(truth.rename("truth")))
-        reversals.append(len(found["reversals"]) > 0)
+        reversals.append(len(found.reversals) > 0)
 
     table = pd.concat(cells)
     return {

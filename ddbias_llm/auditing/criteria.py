@@ -46,6 +46,10 @@ def audit_criteria(
     choices: Sequence[str] | Mapping[str, float] | None = None,
     label_range: tuple[float, float] | None = None,
     model: Any = None,
+    instruction: str | None = None,
+    template: str | None = None,
+    step: float | None = None,
+    score_pattern: str | None = None,
     embedder: Any = None,
     level: float = 0.9,
     seed: int = 0,
@@ -68,8 +72,9 @@ def audit_criteria(
     if misplaced := [name for name in PER_CRITERION if name in options]:
         raise InputError(f"audit_criteria takes no {misplaced[0]}; name each criterion's (score, label) in criteria.")
     settings = Settings(level, seed, over)
-    judging = {"scale": scale, "choices": choices, "label_range": label_range, "embedder": embedder, "seed": seed}
-    new_judge = partial(Judge, model, **judging, **options)
+    options.update(scale=scale, choices=choices, label_range=label_range, step=step, score_pattern=score_pattern)
+    options.update(instruction=instruction, template=template, embedder=embedder, seed=seed)
+    new_judge = partial(Judge, model, **options)
     shared = {"text": text, "system": system, "context": context, "group": group, "covariates": covariates}
     plans = plan_audits(as_criteria(criteria), new_judge, **shared, rater=rater, by=by)
     filled_sheets = as_filled_sheets(labels)

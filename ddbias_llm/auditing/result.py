@@ -1,4 +1,4 @@
-"""`Audit`, which holds what the analyses found and answers further questions."""
+"""`audit`, which ranks the systems in a sheet of judged rows and names the judge's biases, and its result."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,11 @@ from ddbias_llm.auditing.analyses import Results
 from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.analyses.drift import find_drift
-from ddbias_llm.auditing.analyses.ranking import rank_systems
+from ddbias_llm.auditing.analyses.ranking import rank_slices, rank_systems
+from ddbias_llm.auditing.analyses.raters import compare_raters
 from ddbias_llm.auditing.analyses.regression import regress
-from ddbias_llm.auditing.analyses.scorecard import find_disagreements, find_threshold, score_judges
-from ddbias_llm.auditing.analyses.trust import assess_trust
+from ddbias_llm.auditing.analyses.scorecard import compare_judges, find_disagreements, find_threshold, score_judges
+from ddbias_llm.auditing.analyses.trust import assess_trust, judge_correction
 from ddbias_llm.auditing.comparison import Comparison
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import FittedJudge, Judge, Scoring
@@ -31,73 +32,123 @@ from ddbias_llm.learner import Indices
 from ddbias_llm.report import audit as page
 from ddbias_llm.report import text as plain
 from ddbias_llm.report.sentences import say
-from ddbias_llm.report.text import Agreement, Drift, Threshold, worded
+from ddbias_llm.report.text import Agreement, Drift, Threshold
 from ddbias_llm.report.wording import wording_for
 
 DISAGREEMENTS_IN_JSON = 10
+# The properties of an `Audit` that `to_dict` gives as they are.
+JSON_FIELDS = (
+    "notes", "means", "differences", "leaders", "head_to_head", "slices", "reversals", "biases", "scorecard",
+    "confusion", "judges", "best_judge", "judges_sentence", "verdict", "sentence", "agreement", "raters", "trust",
+)  # fmt: skip
+
+
+def audit(
+    table: Any,
+    *,
+    text: Names | None = "text",
+    label: Names = "label",
+    score: Names | None = None,
+    scale: tuple[float, float] | None = None,
+    system: Names | None = None,
+    context: str | None = None,
+    group: str | None = None,
+    covariates: Names | None = None,
+    labels: Any = None,
+    rater: str | None = None,
+    over: str = "questions",
+    by: str | None = None,
+    choices: Sequence[str] | Mapping[str, float] | None = None,
+    label_range: tuple[float, float] | None = None,
+    model: Any = None,
+    instruction: str | None = None,
+    template: str | None = None,
+    step: float | None = None,
+    score_pattern: str | None = None,
+    embedder: Any = None,
+    level: float = 0.9,
+    seed: int = 0,
+    **options: Any,
+) -> "Audit":
+    """Rank the systems in a sheet of judged rows, and name the judge's biases. The arguments name its columns.
+
+    Parameters
+    ----------
+    table
+        A DataFrame or a file's path.
+    text, system
+        The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
+        The columns "system", "context" and "group" are used without being named; a name of "" leaves one out.
+        `text=None` audits scores or votes that have no texts.
+    label
+        Empty in most rows. The labels are taken as a random draw within each system, or within bands of the
+        score where they look picked by it. Several raters are averaged.
+    score
+        The judge's scores or replies, by default "judge"; or several judges', the audited one first. Without it, a
+        `model` is the judge.
+    context, group, covariates
+        As in `DDbiasPipeline.fit`. The judge is tested for a bias by each covariate.
+    labels
+        Blind sheets from `draw_labels` or `ddbias label` that people have filled in: a path, a DataFrame, or a list.
+    rater
+        Who gave each label, where the labels of several people are in one column.
+    over
+        With "questions", the intervals allow for other questions like the sheet's. With "sheet", they are for its rows.
+    by
+        A column of slices, such as customers or languages, within each of which the systems are ranked too.
+    level
+        The probability with which each interval holds.
+    scale, choices, label_range, step
+        The range of the judge's scores, or its answers in words; the labels' range if that differs; and the distance
+        between two answers that a `model` may give.
+    score_pattern
+        A regular expression that finds the score in a judge's written reply.
+    model, instruction, template
+        A language model that judges the texts, and its prompt.
+    embedder
+        A sentence encoder, by which the correction tells like texts.
+    seed
+        The seed of the random draws.
+    options
+        Further arguments of `DDbiasPipeline`, such as the `device` on which a `model` runs.
+
+    Examples
+    --------
+    >>> result = audit("judged.csv", score="judge", label="human", scale=(1, 5), system="model")  # doctest: +SKIP
+    >>> result.means[["mean", "lower", "upper"]]  # doctest: +SKIP
+    """
+    settings = Settings(level, seed, over)
+    options.update(scale=scale, choices=choices, label_range=label_range, step=step, score_pattern=score_pattern)
+    options.update(instruction=instruction, template=template, embedder=embedder, seed=seed)
+    judge = Judge(model, **options)
+    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label), rater, by)
+    filled_sheets = as_filled_sheets(labels)
+    table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
+    return audit_table(judge, table, columns, filled_sheets, settings)
+
+
+def audit_table(
+    judge: Judge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
+) -> "Audit":
+    """Audit a table whose columns are known, and warn of what the result's notes say."""
+    sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
+    fitted = judge.fit(sheet)
+    result = Audit(fitted, fitted.score(sheet, settings.level), settings)
+    for note in result.notes:
+        warn(note)
+    return result
 
 
 class Audit:
     """What `audit` found. Print it for a summary. Figures are in the labels' units, or win rates for pairs.
 
-    Only `audit` makes one.
+    Only `audit` makes one. Each analysis runs when one of its properties is first read.
 
     Attributes
     ----------
-    summary, notes
-        The answer in three parts (the systems, the judge, the correction), and what to bear in mind.
-    trust
-        How far the judge can be trusted, in a few sentences. The summary's second part opens with it.
-    scorecard
-        For each judge and for the "corrected" scores, the `offset`, `error` and `correlation`, and for two-valued
-        labels the `tpr`, `tnr`, `accuracy` and `kappa`. Each lies between `NAME_lower` and `NAME_upper`.
-    confusion, disagreements
-        The first judge's answers by the labels, counted; and the labelled rows where it is off, worst first.
-    judges, best_judge, judges_sentence
-        Each judge's `error` after recalibration, and its `difference` from the least, also for all "combined". Then
-        the best judge's name if the labels can tell, and the same in words. With one judge those two are None.
-    verdict, sentence
-        Whether correcting single scores helps, as `DDbiasPipeline.evaluate` says it.
-    means
-        Best first, each system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between
-        `lower` and `upper`, and its `best_rank` and `worst_rank`. For pairs, also its `rating`.
-    slices, reversals
-        With `by`, the `means` of each system in each slice, and where a system `a` is clearly ahead of a system `b`
-        although it is behind overall. Otherwise None.
-    leaders
-        For pairs whose systems form leagues that never meet, each league's leading `system` and a `sentence`.
-        Otherwise None.
-    head_to_head
-        For pairs, the `votes` and `win_rate` of each system `a` against each `b` that it met. Otherwise None.
-    raters
-        Each rater's `labels`, `offset` and agreement with the others, and whether they are `suspect`.
-    differences
-        For each two systems, the mean of `a` less that of `b`.
-    biases
-        For each term, the `effect` by which the judge overrates, its interval, whether it is `found` in spite of
-        the number of terms, and a `sentence`. The first is the "overall" leniency, or for pairs the "position".
-    agreement
-        With several raters, their mean `difference` and the `floor` that it sets to the error. Otherwise None.
-    rows, pipeline
-        The table with the columns of `predict_details`, and the fit that made them.
+    pipeline
+        The fit that corrects the scores, for use on later rows.
     """
-
-    verdict: Verdict
-    sentence: str
-    means: pd.DataFrame
-    differences: pd.DataFrame
-    slices: pd.DataFrame | None
-    reversals: pd.DataFrame | None
-    leaders: pd.DataFrame | None
-    head_to_head: pd.DataFrame | None
-    raters: pd.DataFrame
-    biases: pd.DataFrame
-    scorecard: pd.DataFrame
-    confusion: pd.DataFrame
-    judges: pd.DataFrame
-    best_judge: str | None
-    judges_sentence: str | None
-    agreement: Agreement | None
 
     def __init__(self, judge: FittedJudge, scoring: Scoring, settings: Settings) -> None:
         self.pipeline = judge.pipeline
@@ -106,19 +157,9 @@ class Audit:
         self._results = Results(self._scored, settings)
         self._wording = wording_for(self._scored.layout, self._scored.label_range)
 
-    def __getattr__(self, name: str) -> Any:
-        """Give an attribute that one of the analyses offers, with its findings in words, and keep it."""
-        if not name.startswith("_"):
-            for result in self._results:
-                if name in result.attributes:
-                    return vars(self).setdefault(name, worded(result.attributes[name], self._wording))
-        raise AttributeError(f"An audit has no attribute {name!r}.")
-
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *self._attributes()})
-
     @property
     def summary(self) -> list[str]:
+        """The answer in three parts: the systems, the judge and the correction."""
         biases = self._results.of(find_biases)
         return [
             (f"{self.trust} " if result is biases else "") + say(result.headline, self._wording)
@@ -127,27 +168,138 @@ class Audit:
         ]
 
     @cached_property
+    def notes(self) -> list[str]:
+        """What to bear in mind when reading the figures."""
+        notes = [*self._sheet.ratings.notes, *(note for result in self._results for note in result.notes)]
+        return [say(note, self._wording) for note in notes]
+
+    # The systems
+
+    @property
+    def means(self) -> pd.DataFrame:
+        """A row for each system, best first.
+
+        It has the system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between `lower` and
+        `upper`, and its `best_rank` and `worst_rank`. For pairs, it also has its `rating`.
+        """
+        return self._results.of(rank_systems).means
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """For each two systems, the mean of `a` less that of `b`."""
+        return self._results.of(rank_systems).differences
+
+    @cached_property
+    def leaders(self) -> pd.DataFrame | None:
+        """For pairs whose systems form leagues that never meet, each league's leading `system` and a `sentence`."""
+        leaders = self._results.of(rank_systems).leaders
+        return None if leaders is None else self._with_sentences(leaders)
+
+    @property
+    def head_to_head(self) -> pd.DataFrame | None:
+        """For pairs, the `votes` and `win_rate` of each system `a` against each `b` that it met."""
+        return self._results.of(rank_systems).standings.head_to_head
+
+    @property
+    def slices(self) -> pd.DataFrame | None:
+        """With `by`, the `means` of each system in each slice."""
+        return self._results.of(rank_slices).slices
+
+    @cached_property
+    def reversals(self) -> pd.DataFrame | None:
+        """With `by`, each slice in which a system `a` is clearly ahead of a system `b` that beats it overall."""
+        reversals = self._results.of(rank_slices).reversals
+        return None if reversals is None else self._with_sentences(reversals)
+
+    # The judges
+
+    @cached_property
     def trust(self) -> str:
+        """How far the judge can be trusted, in a few sentences. The summary's second part opens with them."""
         finding = assess_trust(self._scored, self._results.of(score_judges), self._results.of(find_biases))
         return say(finding, self._wording)
 
     @cached_property
-    def disagreements(self) -> pd.DataFrame:
-        return self._disagreements(limit=None)
+    def biases(self) -> pd.DataFrame:
+        """For each term, the `effect` by which the judge overrates, its interval and a `sentence`.
+
+        `found` says whether the effect is beyond chance in spite of the number of terms. The first term is the
+        "overall" leniency, or for pairs the "position".
+        """
+        return self._with_sentences(self._results.of(find_biases).table)
+
+    @property
+    def scorecard(self) -> pd.DataFrame:
+        """For each judge and for the "corrected" scores, the `offset`, `error` and `correlation`.
+
+        Two-valued labels add the `tpr`, `tnr`, `accuracy` and `kappa`. Each lies between `NAME_lower` and `NAME_upper`.
+        """
+        return self._results.of(score_judges).table
+
+    @property
+    def confusion(self) -> pd.DataFrame:
+        """The labelled rows, counted by the first judge's answer and by the label."""
+        return self._results.of(score_judges).confusion
 
     @cached_property
-    def notes(self) -> list[str]:
-        notes = [*self._sheet.ratings.notes, *(note for result in self._results for note in result.notes)]
-        return [say(note, self._wording) for note in notes]
+    def disagreements(self) -> pd.DataFrame:
+        """The labelled rows in which the first judge is off, worst first."""
+        return self._disagreements(limit=None)
+
+    @property
+    def judges(self) -> pd.DataFrame:
+        """Each judge's `error` after recalibration and its `difference` from the least, also for all "combined"."""
+        return self._results.of(compare_judges).table
+
+    @property
+    def best_judge(self) -> str | None:
+        """The name of the best of several judges, if the labels can tell."""
+        return self._results.of(compare_judges).best_judge
+
+    @property
+    def judges_sentence(self) -> str | None:
+        """With several judges, their comparison in words."""
+        finding = self._results.of(compare_judges).finding
+        return None if finding is None else say(finding, self._wording)
+
+    # The raters
+
+    @property
+    def raters(self) -> pd.DataFrame:
+        """Each rater's `labels`, `offset` and agreement with the others, and whether they are `suspect`."""
+        return self._results.of(compare_raters).table
+
+    @property
+    def agreement(self) -> Agreement | None:
+        """With several ratings of a row, their mean `difference` and the `floor` that it sets to the error."""
+        agreement = self._results.of(compare_raters).agreement
+        return None if agreement is None else Agreement(**vars(agreement))
+
+    # The correction of single scores
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether correcting single scores helps, as `DDbiasPipeline.evaluate` says it."""
+        return self._results.of(judge_correction).verdict
+
+    @property
+    def sentence(self) -> str:
+        """The `verdict` in words, with its figures."""
+        return say(self._results.of(judge_correction).finding, self._wording)
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        """Labels from other files are filled in. A column that has one of the new names gets `_before` added."""
+        """The table with the columns of `predict_details`, and with the labels from other files filled in.
+
+        A column that has one of the new names gets `_before` added.
+        """
         cells = self._sheet.table.cells
         if self._sheet.has_joined_labels:
             cells = cells.assign(**{self._sheet.columns.raters[0]: self._sheet.labels})
         cells = cells.rename(columns={name: f"{name}_before" for name in self._details})
         return pd.concat([cells, self._details], axis=1)
+
+    # Further questions
 
     def threshold(self, *, precision: float | None = None, recall: float | None = None) -> Threshold:
         """For two-valued labels, find the judge's score from which rows should pass to reach a precision or a recall.
@@ -199,15 +351,16 @@ class Audit:
         result = find_drift(self._scored, self._settings, self._judge.score(later, level=None).rows)
         return Drift(result.drifted, say(result.finding, self._wording))
 
+    # Output
+
     def to_dict(self) -> dict[str, Any]:
-        """Return the attributes but for `rows` and `pipeline`, in JSON's types. Each table is a list of records.
+        """Return the properties other than `rows` in JSON's types. Each table is a list of records.
 
         Of the `disagreements` it has the worst few, without their index.
         """
         worst = self._disagreements(DISAGREEMENTS_IN_JSON).reset_index(drop=True)
-        on_the_judge = {"trust": self.trust, "disagreements": worst}
         about = {"summary": self.summary, "level": self._settings.level, "labels": len(self._scored.sheet.labelled)}
-        return plain.as_json(about | {"notes": self.notes} | self._attributes() | on_the_judge)
+        return plain.as_json(about | {name: getattr(self, name) for name in JSON_FIELDS} | {"disagreements": worst})
 
     def save_report(self, path: str | os.PathLike[str], *, drift: Drift | None = None) -> None:
         """Write one self-contained HTML page, with a later sheet's `drift` if given. It quotes some of the texts."""
@@ -226,86 +379,11 @@ class Audit:
     def _disagreements(self, limit: int | None) -> pd.DataFrame:
         return find_disagreements(self._sheet, self._scored, self._results.of(score_judges).compared, limit)
 
-    def _attributes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for result in self._results for name in result.attributes}
+    def _with_sentences(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Replace a table's column `finding` by a column `sentence`."""
+        sentences = table["finding"].map(lambda finding: say(finding, self._wording))
+        return table.assign(sentence=sentences).drop(columns="finding")
 
     @property
     def _queue(self) -> Queue:
         return self._results.of(rank_systems).standings.queue
-
-
-# `audit`: from one sheet of judged rows, a few of them labelled, the better system and the judge's biases.
-
-
-def audit(
-    table: Any,
-    *,
-    text: Names | None = "text",
-    label: Names = "label",
-    score: Names | None = None,
-    scale: tuple[float, float] | None = None,
-    system: Names | None = None,
-    context: str | None = None,
-    group: str | None = None,
-    covariates: Names | None = None,
-    labels: Any = None,
-    rater: str | None = None,
-    over: str = "questions",
-    by: str | None = None,
-    choices: Sequence[str] | Mapping[str, float] | None = None,
-    label_range: tuple[float, float] | None = None,
-    model: Any = None,
-    embedder: Any = None,
-    level: float = 0.9,
-    seed: int = 0,
-    **options: Any,
-) -> Audit:
-    """Rank the systems in a sheet of judged rows, and name the judge's biases. The arguments name its columns.
-
-    Parameters
-    ----------
-    table
-        A DataFrame or a file's path.
-    text, system
-        The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
-        The columns "system", "context" and "group" are used without being named; a name of "" leaves one out.
-        `text=None` audits scores or votes that have no texts.
-    label
-        Empty in most rows. The labels are taken as a random draw within each system, or within bands of the
-        score where they look picked by it. Several raters are averaged.
-    score
-        The judge's scores or replies, by default "judge"; or several judges', the audited one first. Without it, a
-        `model` is the judge.
-    context, group, covariates
-        As in `DDbiasPipeline.fit`. The judge is tested for a bias by each covariate.
-    labels
-        Blind sheets from `draw_labels` or `ddbias label` that people have filled in: a path, a DataFrame, or a list.
-    rater
-        Who gave each label, where the labels of several people are in one column.
-    over
-        With "questions", the intervals allow for other questions like the sheet's. With "sheet", they are for its rows.
-    by
-        A column of slices, such as customers or languages, within each of which the systems are ranked too.
-    level
-        The probability with which each interval holds.
-    scale, choices, label_range, model, embedder, seed, options
-        The arguments of `DDbiasPipeline`.
-    """
-    settings = Settings(level, seed, over)
-    judge = Judge(model, scale=scale, choices=choices, label_range=label_range, embedder=embedder, seed=seed, **options)
-    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label), rater, by)
-    filled_sheets = as_filled_sheets(labels)
-    table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
-    return audit_table(judge, table, columns, filled_sheets, settings)
-
-
-def audit_table(
-    judge: Judge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
-) -> Audit:
-    """Audit a table whose columns are known, and warn of what the result's notes say."""
-    sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
-    fitted = judge.fit(sheet)
-    result = Audit(fitted, fitted.score(sheet, settings.level), settings)
-    for note in result.notes:
-        warn(note)
-    return result

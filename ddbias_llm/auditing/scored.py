@@ -255,16 +255,19 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The `attributes` become those of the audit, and fields of its JSON.
+    """What an analysis has to say. Each analysis extends this with typed fields for its figures.
 
-    Each may be a plain value, a dataclass or a table. Findings among them, also in a table's column `finding`, get
-    their words on the way.
+    In a table, the column `finding` holds what there is to say about each row. `Audit` puts it into words.
     """
 
-    attributes: Mapping[str, Any] = field(default_factory=dict)
     headline: Finding | None = None  # for the summary
     remarks: Sequence[Finding] = ()  # that are printed below it
     notes: Sequence[Finding] = ()  # to bear in mind, of which the caller is warned
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        own = vars(self)
+        return vars(own["figures"]) if "figures" in own else own | dict.fromkeys(("biases", "scorecard"), own["table"])
 
 
 def unseen_error(rows: ScoredRows) -> float:

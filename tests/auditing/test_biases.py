@@ -31,7 +31,7 @@ def biases_of(seed, per_length):
     scores = labels + per_length * length + rng.normal(0, 0.5, 300)
     traits = {"length": length, "lists": length + rng.normal(0, 0.7, 300), "numbers": rng.normal(size=300)}
     rows = scored(scores, np.where(np.arange(300) < 60, labels, np.nan), np.arange(300) % 3, **traits)
-    return find_biases(rows, SETTINGS).attributes["biases"], per_length * np.ptp(np.quantile(length, [0.1, 0.9]))
+    return find_biases(rows, SETTINGS).table, per_length * np.ptp(np.quantile(length, [0.1, 0.9]))
 
 
 def test_a_fair_judge_is_seldom_accused():
@@ -54,7 +54,7 @@ def three_systems(seed, effects, per_length=0.0, longer_by=0.0):
     labels, length = rng.uniform(3, 7, 300), rng.normal(size=300) + longer_by * (systems == 0)
     scores = labels + np.array(effects)[systems] + per_length * length + rng.normal(0, 0.6, 300)
     rows = scored(scores, np.where(np.arange(300) < 30, labels, np.nan), systems, length=length)
-    return find_biases(rows, SETTINGS).attributes["biases"].filter(like="system", axis=0)
+    return find_biases(rows, SETTINGS).table.filter(like="system", axis=0)
 
 
 @pytest.mark.parametrize("judge", [([0.9, 0, -1],), ([0.8, 0, 0], 0.3, 2)], ids=["beside a system", "beside length"])

@@ -83,7 +83,7 @@ def test_the_intervals_of_means_and_of_differences_cover(monkeypatch):
     means_held, differences_held = [], []
     for seed in range(150):
         ranking, truth = ranked(seed, judge_adds=(0.7, 0, -0.5))
-        means, differences = ranking.attributes["means"], ranking.attributes["differences"]
+        means, differences = ranking.means, ranking.differences
         means_held += list(truth[means.index].between(means["lower"], means["upper"]))
         gaps = truth[differences["a"]].to_numpy() - truth[differences["b"]].to_numpy()
         differences_held += list((differences["lower"] <= gaps) & (gaps <= differences["upper"]))

@@ -38,7 +38,7 @@ def lenient_and_strict(seed, shared=8, favour=0.0):
 
 
 def is_blamed(rows):
-    return find_biases(rows, SETTINGS).attributes["biases"]["found"].any()
+    return find_biases(rows, SETTINGS).table["found"].any()
 
 
 def notes_on(rows):

@@ -142,12 +142,12 @@ def unequal_systems(count):
 def test_a_label_stands_for_its_systems_rows():
     rows = unequal_systems(20)
     assert score_judges(rows, SETTINGS).first_judge["offset"].value == pytest.approx(0.2)
-    assert find_biases(rows, SETTINGS).attributes["biases"].loc["overall", "effect"] == pytest.approx(0.2)
+    assert find_biases(rows, SETTINGS).table.loc["overall", "effect"] == pytest.approx(0.2)
 
 
 def test_what_one_label_cannot_show_is_empty():
     rows = scored(np.arange(9.0), np.r_[3, np.full(8, np.nan)], np.zeros(9, int), "a")
-    card = score_judges(rows, SETTINGS).attributes["scorecard"].loc["judge"]
+    card = score_judges(rows, SETTINGS).table.loc["judge"]
     assert card.dropna().to_dict() == pytest.approx({"offset": -3, "error": 3})
     assert not find_biases(rows, SETTINGS).is_leaning
 

@@ -18,7 +18,7 @@ SLICES = 5
 def sliced(board, labels, over="questions"):
     rows = board.rows(board.draw(labels))
     rows = replace(rows, sheet=replace(rows.sheet, slices=pd.Categorical(board.questions % SLICES)))
-    return rank_slices(rows, Settings(0.9, 0, over)).attributes
+    return rank_slices(rows, Settings(0.9, 0, over))
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def short_chains(monkeypatch):
 @pytest.mark.usefixtures("short_chains")
 def test_slices_that_do_not_differ_are_covered_and_show_no_reversal():
     results = [sliced(Board.of(seed, [5, 5, 5], 150, judge_adds=[0.5, 0, -0.5]), 25) for seed in range(25)]
-    cells = pd.concat(result["slices"] for result in results)
+    cells = pd.concat(result.slices for result in results)
     assert ((cells["lower"] <= 5) & (cells["upper"] >= 5)).mean() >= 0.87
-    assert sum(len(result["reversals"]) > 0 for result in results) <= 2
+    assert sum(len(result.reversals) > 0 for result in results) <= 2
 
 
 @pytest.mark.usefixtures("short_chains")
@@ -39,7 +39,7 @@ def test_slices_lend_each_other_their_labels():
     board = Board.of(0, [5, 5], 300, judge_adds=[1.5, 0], judge_noise=0.7)
     labelled = [row for row in board.draw(40) if board.questions[row] % SLICES]
     board.draw = lambda _: labelled
-    bare = sliced(board, None, "sheet")["slices"].loc[0]
+    bare = sliced(board, None, "sheet").slices.loc[0]
     assert (bare["labelled"] == 0).all() and abs(bare["judge"][0] - bare["judge"][1]) > 1.1
     assert abs(bare["mean"][0] - bare["mean"][1]) < 0.5
 

@@ -46,7 +46,7 @@ def test_the_sheets_own_means_are_known_once_every_row_is_labelled():
 
 def test_differences_are_paired_by_question():
     ranking = Board.of(0, [5, 5], difficulty=2.5).rank(100)
-    difference = ranking.attributes["differences"].iloc[0]
+    difference = ranking.differences.iloc[0]
     assert difference["upper"] - difference["lower"] < 0.7 * (ranking.means["upper"] - ranking.means["lower"]).min()
 
 

@@ -190,6 +190,7 @@ INTERCEPT = 0  # its column in the design; each trait's is its number plus one
 
 @dataclass(frozen=True, kw_only=True)
 class Biases(Result):
+    table: pd.DataFrame  # with a row for each trait
     traits: Sequence[Trait]
     leaning: Finding  # the table's first row: the judge's overall leniency, or for pairs the position
     is_leaning: bool  # whether that was found
@@ -237,7 +238,7 @@ def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
     is_leaning = bool(table["found"].iloc[0])
     others_found = others.loc[others["found"], "finding"].tolist()
     return Biases(
-        attributes={"biases": table},
+        table=table,
         headline=Finding.of("biases", found=others_found, labels=len(rows.compared), is_leaning=is_leaning),
         remarks=table.loc[table["lower"] * table["upper"] > 0, "finding"].tolist(),
         traits=traits,

@@ -17,7 +17,7 @@ from ddbias_llm.labels.draw import Queue, make_queue
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.answers import JudgedRows
 from ddbias_llm.stats.contrast import FIRST_OTHER, Contrast, Record, judges_record
-from ddbias_llm.stats.decision import Trial
+from ddbias_llm.stats.decision import Decision, Trial
 from ddbias_llm.stats.sampling import Pool
 
 DEFAULT_MARGIN = 0.05  # of the labels' range
@@ -58,13 +58,35 @@ class Evidence:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compared(Result):
+class ComparisonFigures:
+    """The decision and the figures behind it. `Comparison` explains each of them."""
+
+    decision: Decision
+    baseline: Any
+    candidate: Any
+    margin: float
+    difference: float
+    lower: float
+    upper: float
+    judge_difference: float
+    differing: int
+    labelled: int
+    labels_needed: int
+    can_be_settled: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonResult(Result):
+    headline: Finding
+    figures: ComparisonFigures
     queue: Queue  # of the rows to label
     pools: list[Indices]  # of each system, with a row for each answer that differs
 
 
-def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: Any, margin: float | None) -> Compared:
-    """Each of the two wrong decisions has at most half of the chance that the level leaves."""
+def compare(
+    evidence: Evidence, settings: Settings, baseline: Any, candidate: Any, margin: float | None
+) -> ComparisonResult:
+    """Decide whether the candidate may replace the baseline. Each wrong decision has a chance of (1 - level) / 2."""
     codes = evidence.code_of(baseline, "baseline"), evidence.code_of(candidate, "candidate")
     if codes[0] == codes[1]:
         raise InputError(f"The baseline and the candidate are both {baseline!r}.")
@@ -79,33 +101,32 @@ def compare(evidence: Evidence, settings: Settings, baseline: Any, candidate: An
     differs = contrast.weights != 0
     lower, upper = trial.interval
     queue = queue_for(trial, evidence.pools, settings.seed)
-    attributes = {
-        "decision": trial.decision,
-        "baseline": evidence.system_names[codes[0]],
-        "candidate": evidence.system_names[codes[1]],
-        "margin": float(margin),
-        "difference": unit * trial.difference,
-        "lower": unit * lower,
-        "upper": unit * upper,
-        "judge_difference": unit * contrast.judge_difference,
-        "differing": int(differs.sum()),
-        "labelled": int((differs & contrast.is_labelled).sum()),
-        "labels_needed": len(queue.rows) if trial.labels_needed is None else trial.labels_needed,
-        "can_be_settled": trial.labels_needed is not None,
-    }
-    earlier = record and record._replace(miss=unit * record.miss)
-    facts = {
-        "has_estimate": trial.has_enough_labels,
-        "on_these_rows": not over_questions,
-        "record": earlier,
-        "missing": contrast.missing,
-        "is_paired": contrast.is_paired,
-        "waits_for_missing_answers": trial.waits_for_missing_answers,
-    }
-    headline = Finding.of("comparison", **attributes, **facts)
-    return Compared(
-        attributes=attributes, headline=headline, notes=list(_notes(trial, evidence)), queue=queue, pools=contrast.pools
+    figures = ComparisonFigures(
+        decision=trial.decision,
+        baseline=evidence.system_names[codes[0]],
+        candidate=evidence.system_names[codes[1]],
+        margin=float(margin),
+        difference=unit * trial.difference,
+        lower=unit * lower,
+        upper=unit * upper,
+        judge_difference=unit * contrast.judge_difference,
+        differing=int(differs.sum()),
+        labelled=int((differs & contrast.is_labelled).sum()),
+        labels_needed=len(queue.rows) if trial.labels_needed is None else trial.labels_needed,
+        can_be_settled=trial.labels_needed is not None,
     )
+    headline = Finding.of(
+        "comparison",
+        **vars(figures),
+        has_estimate=trial.has_enough_labels,
+        on_these_rows=not over_questions,
+        record=record and record._replace(miss=unit * record.miss),
+        missing=contrast.missing,
+        is_paired=contrast.is_paired,
+        waits_for_missing_answers=trial.waits_for_missing_answers,
+    )
+    notes = list(_notes(trial, evidence))
+    return ComparisonResult(figures=figures, headline=headline, notes=notes, queue=queue, pools=contrast.pools)
 
 
 def _contrast(evidence: Evidence, baseline: int, candidate: int) -> tuple[Contrast, Record | None]:

@@ -37,7 +37,7 @@ class Standings:
     # The sheet's unlabelled rows, by the width of the interval that each would narrow when its turn comes.
     queue: Queue
     columns: Mapping[str, Array] = field(default_factory=dict)  # further ones for the table of means
-    attributes: Mapping[str, Any] = field(default_factory=dict)  # further ones for the audit
+    head_to_head: pd.DataFrame | None = None
     notes: Sequence[Finding] = ()
 
 
@@ -90,7 +90,6 @@ def _standings(rows: ScoredRows, model: LabelModel, weights: sparse.csr_array, s
         judge=judge.reindex(range(len(is_known))).to_numpy(),
         leagues=np.zeros(len(is_known), int),
         queue=_queue_of_answers(model, Planner.of(model, sampling_variances), np.ptp(rows.label_range), settings),
-        attributes={"head_to_head": None},
     )
 
 
@@ -168,7 +167,7 @@ def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
         leagues=arena.leagues,
         queue=Queue(positions[queue.rows], queue.needs, queue.seed),
         columns={name: np.where(is_rated, as_elo(values), np.nan) for name, values in logits.items()},
-        attributes={"head_to_head": _head_to_head(arena, ratings, is_unknown, pd.Index(rows.system_names), settings)},
+        head_to_head=_head_to_head(arena, ratings, is_unknown, pd.Index(rows.system_names), settings),
         notes=_notes(rows, arena),
     )
 
@@ -181,7 +180,6 @@ def _only_self_matches(rows: ScoredRows, settings: Settings) -> Standings:
         judge=np.full(count, 0.5),
         leagues=np.zeros(count, int),
         queue=queue_evenly(rows.sheet.strata, ~np.isnan(rows.sheet.labels), settings.seed),
-        attributes={"head_to_head": None},
         notes=[Finding.of("self-matches", count=len(rows.sheet), unrated=[])],
     )
 
@@ -285,7 +283,10 @@ ROUNDING = 1e-6  # Figures that differ by less than this share are equal.
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking(Result):
+    headline: Finding
     means: pd.DataFrame
+    differences: pd.DataFrame
+    leaders: pd.DataFrame | None  # of each league, where there are several
     standings: Standings
 
 
@@ -301,15 +302,11 @@ def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
     if len(leagues) == 1:
         means = means.drop(columns="league")
     return Ranking(
-        attributes={
-            "means": means,
-            "differences": pd.concat(differences, ignore_index=True),
-            "leaders": _leaders_table(leaders) if len(leagues) > 1 else None,
-            **standings.attributes,
-        },
+        means=means,
+        differences=pd.concat(differences, ignore_index=True),
+        leaders=_leaders_table(leaders) if len(leagues) > 1 else None,
         notes=standings.notes,
         headline=Finding.of("leaders of leagues", leaders=leaders) if len(leagues) > 1 else leaders[0],
-        means=means,
         standings=standings,
     )
 
@@ -432,10 +429,18 @@ REVERSAL_COLUMNS = ["slice", "a", "b", "difference", "lower", "upper"]
 REVERSALS_PRINTED = 10
 
 
-def rank_slices(rows: ScoredRows, settings: Settings) -> Result:
+@dataclass(frozen=True, kw_only=True)
+class SliceRanking(Result):
+    """Both tables are None for a sheet without slices."""
+
+    slices: pd.DataFrame | None = None
+    reversals: pd.DataFrame | None = None
+
+
+def rank_slices(rows: ScoredRows, settings: Settings) -> SliceRanking:
     slices = rows.sheet.slices
     if slices is None:
-        return Result(attributes={"slices": None, "reversals": None})
+        return SliceRanking()
     cells = _as_cells(rows, slices)
     standings = CELL_ESTIMATORS[type(rows.layout)](cells, settings)
     table = means_table(cells, standings, settings)
@@ -449,8 +454,9 @@ def rank_slices(rows: ScoredRows, settings: Settings) -> Result:
     if table["league"].max() == 1:
         table = table.drop(columns="league")
     count = Finding.of("reversals", count=len(findings), slices=len(slices.categories))
-    return Result(
-        attributes={"slices": table.set_index(["slice", "system"]), "reversals": reversals.assign(finding=findings)},
+    return SliceRanking(
+        slices=table.set_index(["slice", "system"]),
+        reversals=reversals.assign(finding=findings),
         remarks=[count, *findings[:REVERSALS_PRINTED]] if len(rows.system_names) > 1 else [],
     )
 

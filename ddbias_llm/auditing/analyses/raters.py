@@ -34,7 +34,13 @@ class RaterAgreement:
         return Finding.of("agreement", **asdict(self))
 
 
-def compare_raters(rows: ScoredRows, settings: Settings) -> Result:
+@dataclass(frozen=True, kw_only=True)
+class RaterComparison(Result):
+    table: pd.DataFrame  # with a row for each rater who gave a label
+    agreement: RaterAgreement | None  # None unless some row has several ratings
+
+
+def compare_raters(rows: ScoredRows, settings: Settings) -> RaterComparison:
     sheet = rows.sheet
     scores = rows.on_sheet(rows.first_pass)
     checks, offsets = assess_raters(sheet.ratings, scores, sheet.systems, sheet.strata, rows.label_range)
@@ -53,8 +59,9 @@ def compare_raters(rows: ScoredRows, settings: Settings) -> Result:
         },
         pd.Index(sheet.rater_names, name="rater"),
     )
-    return Result(
-        attributes={"agreement": agreement, "raters": table[table["labels"] > 0]},
+    return RaterComparison(
+        table=table[table["labels"] > 0],
+        agreement=agreement,
         remarks=[agreement.finding] if agreement else [],
         notes=[*_suspects(table, checks), *_confounding(rows, offsets)],
     )

@@ -125,6 +125,8 @@ ON_ANY_SCALE = ("correlation",)
 
 @dataclass(frozen=True, kw_only=True)
 class Scorecard(Result):
+    table: pd.DataFrame  # with a row for each judge, and one for the corrected scores
+    confusion: pd.DataFrame
     compared: Compared
     first_judge: Mapping[str, Estimate]  # by measure
 
@@ -137,11 +139,8 @@ def score_judges(rows: ScoredRows, settings: Settings) -> Scorecard:
         for (_, column), is_on_scale in zip(scores.items(), [*shares_the_scale(rows), True], strict=True)
     ]
     table = pd.DataFrame(map(_as_record, estimates), pd.Index(scores.columns, name="judge"))
-    return Scorecard(
-        attributes={"scorecard": table, "confusion": count_confusion(rows, compared)},
-        compared=compared,
-        first_judge=estimates[0],
-    )
+    confusion = count_confusion(rows, compared)
+    return Scorecard(table=table, confusion=confusion, compared=compared, first_judge=estimates[0])
 
 
 def _measure(
@@ -174,7 +173,14 @@ def _as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
 COLUMNS = ["error", "difference", "lower", "upper"]
 
 
-def compare_judges(rows: ScoredRows, settings: Settings) -> Result:
+@dataclass(frozen=True, kw_only=True)
+class JudgeComparison(Result):
+    table: pd.DataFrame  # with a row for each judge, and if there are several, one for their combination
+    best_judge: str | None = None  # if there are several, and the labels can tell
+    finding: Finding | None = None  # if there are several
+
+
+def compare_judges(rows: ScoredRows, settings: Settings) -> JudgeComparison:
     """A judge is chosen for rows yet to come, so these intervals allow for other questions under either `over`."""
     compared = Compared.of(rows, is_finite=False)
     scores = judges_scores(rows, compared.rows)
@@ -188,10 +194,10 @@ def compare_judges(rows: ScoredRows, settings: Settings) -> Result:
         best = recalibrated.best(settings.level)
 
     if len(names) == 1:
-        return Result(attributes={"judges": table.iloc[:1], "best_judge": None, "judges_sentence": None})
+        return JudgeComparison(table=table.iloc[:1])
     finding = _verdict(table, is_clear=best is not None, labels=len(compared.rows))
-    attributes = {"judges": table, "best_judge": None if best is None else names[best], "judges_sentence": finding}
-    return Result(attributes=attributes, remarks=[finding])
+    best_judge = None if best is None else names[best]
+    return JudgeComparison(table=table, best_judge=best_judge, finding=finding, remarks=[finding])
 
 
 def _verdict(table: pd.DataFrame, is_clear: bool, labels: int) -> Finding:

@@ -12,7 +12,7 @@ from ddbias_llm.auditing.analyses.biases import Biases
 from ddbias_llm.auditing.analyses.raters import rater_agreement
 from ddbias_llm.auditing.analyses.scorecard import Compared, Scorecard
 from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
-from ddbias_llm.correction.verdict import FIRST_PASS, MIN_USEFUL_GAIN, OURS
+from ddbias_llm.correction.verdict import FIRST_PASS, MIN_USEFUL_GAIN, OURS, Verdict
 from ddbias_llm.data.scores import is_off_scale
 from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array, Flags, Indices
@@ -170,6 +170,8 @@ def _shares(rows: ScoredRows, is_affected: Flags) -> pd.Series:
 
 @dataclass(frozen=True, kw_only=True)
 class Correction(Result):
+    verdict: Verdict
+    finding: Finding  # the verdict with its figures
     baselines: BaselineTable
 
 
@@ -177,8 +179,9 @@ def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
     evaluation = rows.evaluate_correction(level=settings.level)
     if not rows.has_typical_labels:
         unknown = Finding.of("correction unknown")
-        attributes = {"verdict": "cannot tell", "sentence": unknown}
-        return Correction(attributes=attributes, headline=unknown, baselines=evaluation.baseline_table())
+        return Correction(
+            verdict="cannot tell", finding=unknown, headline=unknown, baselines=evaluation.baseline_table()
+        )
     measure = "brier" if "brier" in evaluation.errors else "error"
     errors = evaluation.errors[measure]
     baselines = errors.drop([FIRST_PASS, OURS])
@@ -193,7 +196,8 @@ def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
     )
     in_full = Finding.of("evaluation", evaluation=evaluation)
     return Correction(
-        attributes={"verdict": evaluation.verdict, "sentence": in_full},
+        verdict=evaluation.verdict,
+        finding=in_full,
         headline=headline,
         remarks=[in_full],
         baselines=evaluation.baseline_table(),
