@@ -249,7 +249,8 @@ class AdditiveModel:
     def state(self) -> dict[str, Any]:
         """Return what is saved, as arrays and plain values under flat names."""
         state: dict[str, Any] = {
-            "terms": [term[:2] for term in self.terms],
+            "terms": [(term.name, term.block, type(term.basis).__name__) for term in self.terms],
+            "link": type(self.link).__name__,
             "deviation": self.deviation,
             "no_bias": self.no_bias,
             "applied": self.applied,
@@ -260,25 +261,21 @@ class AdditiveModel:
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> Self:
-        terms = [Term(name, block, _rebuilt(state, f"basis.{n}")) for n, (name, block) in enumerate(state["terms"])]
-        if not all(isinstance(term.name, str) for term in terms):
-            raise ValueError("a term has no name")
+        """Make the model that has this `state`."""
+        terms = [
+            Term(name, block, _rebuilt(basis, state, f"basis.{number}"))
+            for number, (name, block, basis) in enumerate(state["terms"])
+        ]
         coefficients = [state[f"coefficients.{number}"] for number in range(len(terms))]
-        return cls(
-            terms,
-            coefficients,
-            _rebuilt(state, "link"),
-            float(state["deviation"]),
-            float(state["no_bias"]),
-            float(state["applied"]),
-        )
+        link = _rebuilt(state["link"], state, "link")
+        return cls(terms, coefficients, link, state["deviation"], state["no_bias"], state["applied"])
 
 
 def _flattened(part: Basis | Link, prefix: str) -> dict[str, Any]:
-    """Return a part's class and fields under a prefix. Numbers become arrays too, since JSON has no infinity."""
-    return {prefix: type(part).__name__} | {f"{prefix}.{name}": np.asarray(value) for name, value in vars(part).items()}
+    """Return a part's fields under a prefix. Numbers become arrays too, since JSON has no infinity."""
+    return {f"{prefix}.{name}": np.asarray(value) for name, value in vars(part).items()}
 
 
-def _rebuilt(state: Mapping[str, Any], prefix: str) -> Any:
-    kind = _PARTS[state[prefix]]
+def _rebuilt(class_name: str, state: Mapping[str, Any], prefix: str) -> Any:
+    kind = _PARTS[class_name]
     return kind(*(state[f"{prefix}.{field.name}"][()] for field in fields(kind)))

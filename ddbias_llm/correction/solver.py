@@ -312,6 +312,7 @@ class Solver(Corrector):
         self.clean = clean
         self._models = [model for model, _ in fits]
         self._diagnosis = Diagnosis(*np.stack([diagnosis for _, diagnosis in fits], axis=1))
+        self._suspect = self._diagnosis.trust < SUSPECT_TRUST
         return self
 
     def fit_problem(self, clean: CleanSet, problem: int) -> tuple[AdditiveModel, Diagnosis]:
@@ -329,11 +330,13 @@ class Solver(Corrector):
     def state(self) -> State:
         """Only a batch of one problem can be saved."""
         (model,) = self._models
-        return {**model.state(), **{f"diagnosis.{name}": part for name, part in self._diagnosis._asdict().items()}}
+        diagnosis = {f"diagnosis.{name}": part for name, part in self._diagnosis._asdict().items()}
+        return {**model.state(), **diagnosis, "suspect": self._suspect}
 
     def restore(self, clean: CleanSet, state: State) -> Self:
         self.clean, self._models = clean, [AdditiveModel.restored(state)]
         self._diagnosis = Diagnosis(*(state[f"diagnosis.{name}"] for name in Diagnosis._fields))
+        self._suspect = state["suspect"]
         self.explain(clean.inputs, clean.first.take(np.arange(1)))  # terms that do not suit the features fail here
         return self
 
@@ -348,7 +351,7 @@ class Solver(Corrector):
 
     @property
     def suspect(self) -> Flags:
-        return self._diagnosis.trust < SUSPECT_TRUST
+        return self._suspect
 
     @property
     def proxy_effect(self) -> Array:
