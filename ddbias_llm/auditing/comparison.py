@@ -1,8 +1,9 @@
-"""`Comparison`, which says whether a candidate may replace a baseline."""
+"""Whether a candidate may replace a baseline, from an audit or straight from sheets and logs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ddbias_llm.findings import Finding
 from ddbias_llm.labels.blind_sheet import LABEL
 from ddbias_llm.labels.columns import SheetColumns, as_key
 from ddbias_llm.labels.draw import Draw, Queue
+from ddbias_llm.labels.filled import Entry, label_table
 from ddbias_llm.labels.join import no_such_column
 from ddbias_llm.labels.record import Task
 from ddbias_llm.learner import Indices
@@ -23,6 +25,8 @@ from ddbias_llm.report.sentences import say
 from ddbias_llm.report.text import comparison_as_markdown
 from ddbias_llm.report.wording import wording_for
 from ddbias_llm.stats.decision import Decision
+
+CHANCE_DECIMALS = 6
 
 
 class Comparison:
@@ -101,48 +105,54 @@ class Comparison:
     __repr__ = __str__
 
 
-# From the files' tables and their labels to a comparison, and to the rows that would settle it.
+@dataclass(frozen=True)
+class Contest:
+    """Two systems, with the files that hold their answers and their labels. It takes no fit to compare them."""
+
+    judge: Judge
+    sources: Sequence[Table]
+    columns: SheetColumns
+    filled_sheets: Sequence[Table]
+    settings: Settings
+    baseline: str
+    candidate: str
+    margin: float | None
+
+    def compare(self, *further_labels: Table) -> "ComparedFiles":
+        """Join the labels to the answers, and decide."""
+        columns, filled_sheets = self.columns, [*self.filled_sheets, *further_labels]
+        files = [*self.sources, *filled_sheets]
+        for name in (*columns.chosen_raters, *filter(None, [columns.rater])):
+            if not any(file.has(name) for file in files):
+                raise no_such_column(files, name)
+        systems = as_key(self.baseline), as_key(self.candidate)
+        table, notes = stack(self.sources, columns, compared=systems)
+        sheet = Sheet.of(table, columns, self.judge.label_reader, filled_sheets, must_be_certain=True)
+        notes += sheet.ratings.notes_for_a_decision
+        comparison = Comparison(self.judge.evidence(sheet), self.settings, *systems, self.margin, notes)
+        return ComparedFiles(sheet, comparison, Task.of([LABEL], self.judge.label_reader))
+
+    def compare_with_entries(self, path: Path, earlier: Sequence[Entry], entries: Sequence[Entry]) -> Comparison:
+        """Decide with the labelling page's entries too."""
+        return self.compare(label_table(path, [*earlier, *entries])).comparison
 
 
 @dataclass(frozen=True)
 class ComparedFiles:
-    sheet: Sheet  # of all files' rows
-    comparison: Comparison
-    label_range: tuple[float, float]
-    task: Task
+    """A decision with the sheet of all its files' rows, from which more labels can be drawn."""
 
-    @classmethod
-    def of(
-        cls,
-        judge: Judge,
-        sources: Sequence[Table],
-        columns: SheetColumns,
-        filled_sheets: Sequence[Table],
-        settings: Settings,
-        baseline: str,
-        candidate: str,
-        margin: float | None,
-    ) -> Self:
-        files = [*sources, *filled_sheets]
-        for name in (*columns.chosen_raters, *filter(None, [columns.rater])):
-            if not any(file.has(name) for file in files):
-                raise no_such_column(files, name)
-        baseline, candidate = as_key(baseline), as_key(candidate)
-        table, notes = stack(sources, columns, compared=[baseline, candidate])
-        sheet = Sheet.of(table, columns, judge.label_reader, filled_sheets, must_be_certain=True)
-        evidence = judge.evidence(sheet)
-        comparison = Comparison(
-            evidence, settings, baseline, candidate, margin, notes + sheet.ratings.notes_for_a_decision
-        )
-        return cls(sheet, comparison, evidence.label_range, Task.of([LABEL], judge.label_reader))
+    sheet: Sheet
+    comparison: Comparison
+    task: Task
 
     def draw(self, k: int | None) -> Draw:
         """Draw `k` rows to label next. Without `k`, all are put in order, for raters who stop at a decision."""
         sheet, queue, pools = self.sheet, self.comparison.queue, self.comparison.pools
         rows = queue.rows if k is None else queue.draw(k)
-        chances = [
-            k and round(np.isin(pool, rows).sum() / max(np.isin(pool, queue.rows).sum(), 1), 6) for pool in pools
-        ]
-        return Draw.of(
-            sheet.table, sheet.columns, rows, pools, chances, self.task, queue.seed, sheet.ratings.next_round
-        )
+
+        def chance(pool: Indices) -> float | None:
+            open_rows = np.isin(pool, queue.rows).sum()
+            return None if k is None else round(np.isin(pool, rows).sum() / max(open_rows, 1), CHANCE_DECIMALS)
+
+        chances, next_round = list(map(chance, pools)), sheet.ratings.next_round
+        return Draw.of(sheet.table, sheet.columns, rows, pools, chances, self.task, queue.seed, next_round)

@@ -122,7 +122,7 @@ class Sheet:
 
     def inputs(self, covariate_kinds: Mapping[str, str] | None = None) -> dict[str, Any]:
         """Return the rows' `texts`, `scores`, `context` and `covariates`. A fit says how each covariate is read."""
-        inputs = replace(self.columns.inputs, kinds=covariate_kinds or {}).arguments(self.table)
+        inputs = replace(self.columns, kinds=covariate_kinds or {}).arguments(self.table)
         if column := self.columns.system_covariate:
             names = np.array([as_text(name) for name in self.system_names], dtype=object)
             covariates = pd.DataFrame(inputs["covariates"], self.table.cells.index)

@@ -1,11 +1,10 @@
-"""The sheets and logs that a comparison is made from, and what they say where the user has said nothing."""
+"""A comparison's sheets and logs, as one table in which a group is one question and a name one system."""
 
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,35 +19,71 @@ from ddbias_llm.errors import InputError, warn
 from ddbias_llm.findings import Finding
 from ddbias_llm.importers import QUESTION_GROUP, Log, choose_metric, read_log, sheet_of
 from ddbias_llm.labels.arguments import StackedTable, TypedTable
-from ddbias_llm.labels.columns import USUAL_COLUMNS, SheetColumns, as_keys
+from ddbias_llm.labels.columns import SYSTEM, SheetColumns, as_keys
 from ddbias_llm.learner import Indices
 
-SYSTEM = USUAL_COLUMNS["systems"]
 INSPECT_SUFFIX = ".eval"
 JSON_SUFFIXES = (".json", ".jsonl")  # of a sheet or of a log
 SHARES, STARS = (0, 1), (1, 5)  # the usual scales
 
 
-class Roles(NamedTuple):
-    """The columns that a comparison reads, by what they are for."""
-
-    texts: Sequence[str]
-    scores: Sequence[str]
-    systems: Sequence[str]
-    context: str | None
-    group: str | None
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.texts, *self.scores, *self.systems, *filter(None, [self.context, self.group])]
-
-
 def read_sources(
-    paths: Sequence[Path], named: Roles, metric: str | None, encoding: str, system_from: Sequence[str] = ()
+    paths: Sequence[Path], columns: SheetColumns, metric: str | None, encoding: str, system_from: Sequence[str] = ()
 ) -> list[Table]:
-    """Read the sheets and logs. Unless its column is named, each has a column of systems."""
-    tables = _read_tables(paths, named.names, metric, encoding, system_from)
-    return tables if named.systems else _with_systems(tables)
+    """Read the sheets and logs. Unless its column is named, each gets a column of systems."""
+    tables = _read_tables(paths, columns.unlabelled, metric, encoding, system_from)
+    return tables if columns.systems else _with_systems(tables)
+
+
+def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_label_range: bool) -> tuple[float, float]:
+    """Return the usual scale on which the scores lie.
+
+    A decision takes the scale's ends as the worst and the best that a label can be. So the scores' own span serves only
+    where the labels have a range of their own.
+    """
+    scores = np.concatenate([ReplyReader(pattern=pattern).column(table.answers(score)) for table in tables])
+    if np.isnan(scores).all():
+        raise InputError(f"The column {score!r} has no number. Give its --scale, or its words with --choices.")
+    low, high = math.floor(np.nanmin(scores)), math.ceil(np.nanmax(scores))
+    if SHARES[0] <= low and high <= SHARES[1]:
+        return SHARES
+    if STARS[0] <= low and high <= STARS[1]:
+        low, high = STARS
+    elif low == high or not has_label_range:
+        raise InputError(f"The scores lie from {low} to {high}; give their --scale, and --label-range if that differs.")
+    warn(f"No scale was given, so it is {low} to {high}, from the scores. Set --scale to be sure.")
+    return low, high
+
+
+def stack(tables: Sequence[Table], columns: SheetColumns, compared: Collection[str]) -> tuple[Table, list[Finding]]:
+    """Put the tables below each other, whatever their order. `compared` names the baseline and the candidate.
+
+    An answer that one system gives in several files is one row. It has its scores from the file that has most of the
+    compared systems, since those must have had the same judge.
+    """
+    if len(tables) == 1:
+        return tables[0], []
+    tables = sorted(
+        tables, key=lambda table: (_count_compared(table, columns, compared), str(table.path)), reverse=True
+    )
+    path = Path(" and ".join(sorted(str(table.path) for table in tables)))
+    cells = pd.concat([_cells(table, columns) for table in tables])
+    cells.index = pd.Index([f"{number} of {table.path}" for table in tables for number in table.cells.index])
+    files = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
+    stacked = TypedTable(path, cells)
+    if columns.group and columns.context:
+        groups = _lined_up(files, as_keys(stacked, columns.group), as_keys(stacked, columns.context))
+        cells[header_key(columns.group)] = groups
+
+    originals = _first_copies(stacked, columns, files)
+    notes = _take_scores(cells, columns, originals, [str(tables[file].path) for file in files])
+    if len(columns.systems) == 1:
+        names = _told_apart(stacked, columns, files, originals, _short_names(tables), compared)
+        cells[header_key(columns.systems[0])] = names
+        originals = np.where(names == names[originals], originals, np.arange(len(cells)))
+    kept, positions = np.unique(originals, return_inverse=True)
+    parts = [(table, positions[files == file]) for file, table in enumerate(tables)]
+    return StackedTable(path, cells.iloc[kept], parts=parts), notes
 
 
 def _read_tables(
@@ -85,7 +120,7 @@ def _read_tables(
     return [tables[path] for path in paths if path in tables]
 
 
-def short_names(tables: Sequence[Table]) -> list[str]:
+def _short_names(tables: Sequence[Table]) -> list[str]:
     """Name each file by its stem, or by its path where stems are equal."""
     stems = Counter(table.path.stem for table in tables)
     return [table.path.stem if stems[table.path.stem] == 1 else table.path.as_posix() for table in tables]
@@ -100,28 +135,8 @@ def _with_systems(tables: Sequence[Table]) -> list[Table]:
         )
     return [
         table if table.has(SYSTEM) else replace(table, cells=table.cells.assign(**{SYSTEM: name}))
-        for table, name in zip(tables, short_names(tables), strict=True)
+        for table, name in zip(tables, _short_names(tables), strict=True)
     ]
-
-
-def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_label_range: bool) -> tuple[float, float]:
-    """Return the usual scale on which the scores lie.
-
-    A decision takes the scale's ends as the worst and the best that a label can be. So the scores' own span serves only
-    where the labels have a range of their own.
-    """
-    scores = np.concatenate([ReplyReader(pattern=pattern).column(table.answers(score)) for table in tables])
-    if np.isnan(scores).all():
-        raise InputError(f"The column {score!r} has no number. Give its --scale, or its words with --choices.")
-    low, high = math.floor(np.nanmin(scores)), math.ceil(np.nanmax(scores))
-    if SHARES[0] <= low and high <= SHARES[1]:
-        return SHARES
-    if STARS[0] <= low and high <= STARS[1]:
-        low, high = STARS
-    elif low == high or not has_label_range:
-        raise InputError(f"The scores lie from {low} to {high}; give their --scale, and --label-range if that differs.")
-    warn(f"No scale was given, so it is {low} to {high}, from the scores. Set --scale to be sure.")
-    return low, high
 
 
 def _read_sheet(path: Path, needed: Sequence[str], encoding: str) -> tuple[Table | None, str]:
@@ -154,40 +169,6 @@ def _as_table(logs: Sequence[Log], metric: str | None, system_from: Sequence[str
     """Return the rows of logs as `ddbias import` writes them."""
     rows = sheet_of(logs, metric, system_from).rows
     return TypedTable(Path(" and ".join(str(log.path) for log in logs)), rows.set_axis(rows.index + 1))
-
-
-# Several files' rows as one table, in which a group is one question and a name is one system.
-
-
-def stack(tables: Sequence[Table], columns: SheetColumns, compared: Collection[str]) -> tuple[Table, list[Finding]]:
-    """Put the tables below each other, whatever their order. `compared` names the baseline and the candidate.
-
-    An answer that one system gives in several files is one row. It has its scores from the file that has most of the
-    compared systems, since those must have had the same judge.
-    """
-    if len(tables) == 1:
-        return tables[0], []
-    tables = sorted(
-        tables, key=lambda table: (_count_compared(table, columns, compared), str(table.path)), reverse=True
-    )
-    path = Path(" and ".join(sorted(str(table.path) for table in tables)))
-    cells = pd.concat([_cells(table, columns) for table in tables])
-    cells.index = pd.Index([f"{number} of {table.path}" for table in tables for number in table.cells.index])
-    files = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
-    stacked = TypedTable(path, cells)
-    if columns.group and columns.context:
-        groups = _lined_up(files, as_keys(stacked, columns.group), as_keys(stacked, columns.context))
-        cells[header_key(columns.group)] = groups
-
-    originals = _first_copies(stacked, columns, files)
-    notes = _take_scores(cells, columns, originals, [str(tables[file].path) for file in files])
-    if len(columns.systems) == 1:
-        names = _told_apart(stacked, columns, files, originals, short_names(tables), compared)
-        cells[header_key(columns.systems[0])] = names
-        originals = np.where(names == names[originals], originals, np.arange(len(cells)))
-    kept, positions = np.unique(originals, return_inverse=True)
-    parts = [(table, positions[files == file]) for file, table in enumerate(tables)]
-    return StackedTable(path, cells.iloc[kept], parts=parts), notes
 
 
 def _count_compared(table: Table, columns: SheetColumns, compared: Collection[str]) -> int:

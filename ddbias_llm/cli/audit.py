@@ -1,7 +1,6 @@
-"""`ddbias audit`"""
+"""`ddbias audit`, and `ddbias import`, which makes a sheet for it."""
 
 import json
-import shlex
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -12,6 +11,7 @@ from typer import Argument, Option
 
 from ddbias_llm.cli.options import (
     AsJson,
+    Criteria,
     EncodingOptions,
     IntervalOptions,
     ModelOptions,
@@ -19,6 +19,7 @@ from ddbias_llm.cli.options import (
     Output,
     PromptOptions,
     SheetOptions,
+    SystemFrom,
     with_groups,
 )
 from ddbias_llm.errors import InputError
@@ -29,9 +30,7 @@ def audit(
     *,
     sheet: Annotated[Path, Argument(help="The judged rows, a few of them labelled.")],
     named: SheetOptions,
-    criterion: Annotated[
-        Names, Option(metavar="NAME=SCORE:LABEL", help="One of several criteria, with its two columns. Repeatable.")
-    ] = None,
+    criterion: Criteria = None,
     covariate: Annotated[Names, Option(help="A column by which the judge may be biased. Repeatable.")] = None,
     by: Annotated[str | None, Option(help="A column of slices, within each of which to rank too.")] = None,
     new: Annotated[Path | None, Option(help="A later sheet, to check for drift.")] = None,
@@ -68,7 +67,7 @@ def audit(
     new_judge = partial(
         Judge, **loading.arguments(), **prompt.arguments(), seed=settings.seed, score_pattern=named.score_pattern
     )
-    shared = {**named.columns(), "covariates": covariate, "by": by}
+    shared = {**named.shared_columns(), "covariates": covariate, "by": by}
 
     result: Audit | CriteriaAudit
     if criteria:
@@ -100,29 +99,9 @@ def audit(
     if as_json:
         print(json.dumps(result.to_dict() | ({"drift": asdict(drift)} if drift else {}), indent=2), file=stream)
     else:
-        print(result, *[drift] * bool(drift), sep="\n\n", file=stream)
-
-
-def _check_with_criteria(score_column: Names, label_column: Names, new: Path | None, save: Path | None) -> None:
-    """Refuse the flags that are about one criterion alone."""
-    if score_column or label_column:
-        raise InputError(
-            "--criterion names its own columns, so leave out --score-column and --label-column. "
-            "For a further judge or rater, repeat --criterion with the same name."
-        )
-    if new or save:
-        raise InputError(
-            f"{'--new' if new else '--save'} takes one fit, and --criterion makes one for each criterion. "
-            "Audit that criterion alone, with --score-column and --label-column."
-        )
-
-
-# `ddbias import`
-
-SystemFrom = Annotated[
-    list[str] | None,
-    Option(metavar="FIELD", help="The field of the logs that names the systems, such as metadata.prompt. Repeatable."),
-]
+        print(result, file=stream)
+        if drift:
+            print(f"\n{drift}", file=stream)
 
 
 def import_results(
@@ -137,6 +116,7 @@ def import_results(
     from ddbias_llm.data.files import check_output
     from ddbias_llm.data.tables import write_table
     from ddbias_llm.importers import check_unlabelled, import_logs
+    from ddbias_llm.report.commands import FIRST_TODO, SHEET, Command
 
     check_output(output, logs)
     sheet = import_logs(logs, metric, system_from or [])
@@ -144,15 +124,29 @@ def import_results(
     check_unlabelled(output, list(rows.columns))
     write_table(rows, output)
 
-    name = shlex.quote(str(output)) if output and str(output) != "-" else "SHEET"
-    scale = "0 1" if rows["judge"].dropna().between(0, 1).all() else "LOW HIGH"
-    flags = f"--system-column system --context-column context --scale {scale}"
+    name = output if output and str(output) != "-" else SHEET
+    scale = (0, 1) if rows["judge"].dropna().between(0, 1).all() else ("LOW", "HIGH")
+    flags = {"--system-column": "system", "--context-column": "context", "--scale": scale}
     others = f" --metric chooses another: {', '.join(map(repr, sheet.others))}." if sheet.others else ""
     slices = f"An audit's --by can take {', '.join(map(repr, sheet.carried))}.\n" if sheet.carried else ""
     print(
         f"Rows: {len(rows):,}. Systems: {rows['system'].nunique():,}. The column judge is {sheet.metric!r}.{others}\n"
         f"{slices}Next, draw rows to label, fill them in, and audit:\n"
-        f"  ddbias label {name} --output todo.xlsx {flags}\n"
-        f"  ddbias audit {name} --labels todo.xlsx {flags} --group group",
+        f"  {Command.of('label', [name], {'--output': FIRST_TODO} | flags)}\n"
+        f"  {Command.of('audit', [name], {'--labels': FIRST_TODO} | flags | {'--group': 'group'})}",
         file=sys.stderr,
     )
+
+
+def _check_with_criteria(score_column: Names, label_column: Names, new: Path | None, save: Path | None) -> None:
+    """Refuse the flags that are about one criterion alone."""
+    if score_column or label_column:
+        raise InputError(
+            "--criterion names its own columns, so leave out --score-column and --label-column. "
+            "For a further judge or rater, repeat --criterion with the same name."
+        )
+    if new or save:
+        raise InputError(
+            f"{'--new' if new else '--save'} takes one fit, and --criterion makes one for each criterion. "
+            "Audit that criterion alone, with --score-column and --label-column."
+        )

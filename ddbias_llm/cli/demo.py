@@ -5,8 +5,16 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option
 
-from ddbias_llm.cli.label import MAX_PORT, LabelRequest, PageOptions, label_on_a_page
-from ddbias_llm.cli.options import EncodingOptions
+from ddbias_llm.cli.compare import ReadingOptions
+from ddbias_llm.cli.label import LabelRequest, PageOptions, label_on_a_page
+from ddbias_llm.cli.options import (
+    MAX_PORT,
+    DecisionOptions,
+    EncodingOptions,
+    IntervalOptions,
+    ScaleOptions,
+    SheetOptions,
+)
 from ddbias_llm.errors import require
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,12 +53,11 @@ def demo(
 
 
 def _label(port: int) -> None:
-    from ddbias_llm.labels.draw import DrawColumns
-
     print("The questions and answers are model-written, so this shows the workflow and is no benchmark.")
-    columns = DrawColumns(texts=["text"], context="question", systems=["system"], chosen_raters=[])
-    request = LabelRequest(JUDGED, LABELS, [], columns, (1, 5), None, None, 0, EncodingOptions())
-    label_on_a_page(request, PageOptions(page=True, rubric=RUBRIC, port=port), ROWS_TO_LABEL)
+    sheet, scale = SheetOptions(context_column="question"), ScaleOptions(scale=(1, 5))
+    reading = ReadingOptions(sheet, scale, IntervalOptions(), EncodingOptions())
+    request = LabelRequest(judged=JUDGED, k=ROWS_TO_LABEL, output=LABELS, reading=reading)
+    label_on_a_page(request, PageOptions(page=True, rubric=RUBRIC, port=port), DecisionOptions())
 
 
 def _judge(report: Path) -> None:

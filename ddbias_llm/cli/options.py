@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from ddbias_llm.data.tables import Table
+    from ddbias_llm.labels.columns import SheetColumns
+
+MAX_PORT = 65_535
+MAX_SEED = 2**32 - 1
+FLAG_NAMES = {"as_json": "--json", "k": "-k"}  # of the options whose flag is not their name
 
 Ends = tuple[float, float] | None
 Output = Annotated[
@@ -30,6 +35,16 @@ RawCsv = Annotated[
         help="For a CSV that only programs read: put no apostrophe before a text that a spreadsheet would run.",
     ),
 ]
+
+Names = list[str] | None
+Criteria = Annotated[
+    Names, Option(metavar="NAME=SCORE:LABEL", help="One of several criteria, with its two columns. Repeatable.")
+]
+SystemFrom = Annotated[
+    Names,
+    Option(metavar="FIELD", help="The field of the logs that names the systems, such as metadata.prompt. Repeatable."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -55,9 +70,19 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flattened
 
 
+def flags_of(*groups: Any) -> dict[str, Any]:
+    """Return the flags that set these groups of options, apart from those that have their defaults."""
+    return {
+        FLAG_NAMES.get(field.name, f"--{field.name.replace('_', '-')}"): value
+        for group in groups
+        for field in dataclasses.fields(group)
+        if (value := getattr(group, field.name)) != field.default
+    }
+
+
 @dataclass
 class ScaleOptions:
-    scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers that the model may write.")] = None
+    scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers that the model or judge may give.")] = None
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None
     label_range: Annotated[Ends, Option(metavar="LOW HIGH", help="The labels' range, if it is not the scale.")] = None
     choices: Annotated[
@@ -71,6 +96,12 @@ class ScaleOptions:
             "step": self.step,
             "label_range": self.label_range,
         }
+
+    def of_labels(self) -> tuple[Ends, float | None, Any]:
+        """Return the scale, step and choices that raters get. Labels with a range of their own are numbers."""
+        if self.label_range:
+            return self.label_range, None, None
+        return self.scale, self.step, self.arguments()["choices"]
 
 
 @dataclass
@@ -134,7 +165,7 @@ class TextOptions:
     def read(
         self, path: Path, fields: tuple[str, ...], others: list[str], encoding: str
     ) -> tuple["Table", "pd.DataFrame"]:
-        """A table with the `others` columns, and its rows under the names of the prompt's fields."""
+        """Read a table with the `others` columns. Also return its rows under the names of the prompt's fields."""
         from ddbias_llm.data.tables import read_table
 
         columns = self.columns(fields)
@@ -142,7 +173,7 @@ class TextOptions:
         return table, table.texts(columns)
 
     def columns(self, fields: tuple[str, ...]) -> dict[str, str]:
-        """The column that fills each field."""
+        """Return the column that fills each field."""
         if self.text_column != "text" and "text" not in fields:
             raise InputError(f"--text-column fills {{text}}, but the prompt's fields are {list(fields)}.")
         return {field: self.text_column if field == "text" else field for field in fields}
@@ -170,44 +201,6 @@ class CleanOptions:
         return self.proxy_reference or None
 
 
-def column_names(given: list[str] | None) -> list[str]:
-    """From an option that is repeated, or that lists them with commas."""
-    return [name.strip() for value in given or [] for name in value.split(",")]
-
-
-def parse_choices(given: str) -> list[str] | dict[str, float]:
-    """
-    >>> parse_choices("no, yes"), parse_choices("A=0,A=B=0.5")
-    (['no', 'yes'], {'A': 0.0, 'A=B': 0.5})
-    """
-    words = column_names([given])
-    pairs = [word.rpartition("=") for word in words]
-    if not any(sign and re.fullmatch(r"[-+\d. ]+", value) for _, sign, value in pairs):
-        return words
-    with suppress(ValueError):
-        if len(values := {word.strip(): float(value) for word, _, value in pairs}) == len(words):
-            return values
-    raise InputError(f"--choices {given} must give each word one value, as in poor=1,fair=2, or give none any.")
-
-
-def _is_group(annotation: Any) -> bool:
-    return isinstance(annotation, type) and dataclasses.is_dataclass(annotation)
-
-
-def _text(name: str, inline: str | None, file: Path | None) -> str | None:
-    if file is None:
-        return inline and inline.replace("\\n", "\n")
-    if inline is not None:
-        raise InputError(f"Give either --{name} or --{name}-file, not both.")
-    try:
-        return file.read_text(encoding="utf-8-sig").removesuffix("\n")  # editors add it unasked
-    except UnicodeError as error:
-        raise InputError(f"{file} is not UTF-8 text; save it as that.") from error
-
-
-# Flags that say which model to use, and where it runs.
-
-
 @dataclass
 class ServerOptions:
     server: Annotated[str | None, Option(help="URL of a server that runs the model; --model is its name there.")] = None
@@ -220,7 +213,7 @@ class ServerOptions:
     retries: Annotated[int | None, Option(help="How often it is tried again. By default 10.")] = None
 
     def sources(self, model: str | None, embedder: str | None) -> dict[str, Any]:
-        """The pipeline's `model` and `embedder`."""
+        """Return the pipeline's `model` and `embedder`."""
         from ddbias_llm.scorers.served.model import ServedModel
 
         own = _given(api=self.server_api, window=self.server_window, api_key_env=self.api_key_env)
@@ -255,16 +248,6 @@ class ModelOptions:
         return own | self.serving.sources(self.model, self.embedder)
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-# The flags with which `audit` and `compare` read judged rows and their labels.
-
-Names = list[str] | None
-AsJson = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
-
-
 @dataclass
 class SheetOptions:
     score_column: Annotated[Names, Option(help="The judge's scores, by default judge. Repeat for further judges.")] = (
@@ -280,7 +263,7 @@ class SheetOptions:
     context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None
     group: Annotated[str | None, Option(help="Column whose equal values mark related rows.")] = None
 
-    def columns(self) -> dict[str, Any]:
+    def shared_columns(self) -> dict[str, Any]:
         """Return the arguments of `Judge.columns` that are the same for every criterion."""
         if self.no_text and self.text_column:
             raise InputError("Give --text-column or --no-text, not both.")
@@ -292,6 +275,25 @@ class SheetOptions:
             "rater": self.rater_column,
         }
 
+    def columns(self, **others: Any) -> "SheetColumns":
+        """Describe the sheet as far as the flags do, for a command that needs no judge to read it."""
+        from ddbias_llm.labels.columns import SheetColumns
+
+        named = self.shared_columns()
+        texts, systems = named.pop("text") or [], named.pop("system") or []
+        return SheetColumns.of(texts, systems, chosen_raters=self.label_column or [], **named, **others)
+
+
+@dataclass
+class DecisionOptions:
+    baseline: Annotated[str | None, Option(help="The system that is in use.")] = None
+    candidate: Annotated[str | None, Option(help="The system that may replace it.")] = None
+    margin: Annotated[
+        float | None, Option(help="How much worse it may be, in the labels' units. By default 5% of their range.")
+    ] = None
+    metric: Annotated[str | None, Option(help="A log's metric. By default one that a model graded.")] = None
+    system_from: SystemFrom = None
+
 
 @dataclass
 class IntervalOptions:
@@ -299,4 +301,44 @@ class IntervalOptions:
         str, Option(help="questions: intervals allow for other questions like these. sheet: for these rows only.")
     ] = "questions"
     level: Annotated[float, Option(help="Of every interval.")] = 0.9
-    seed: Annotated[int, Option(help="Of the draws behind the intervals.")] = 0
+    seed: Annotated[int, Option(min=0, max=MAX_SEED, help="Of every random draw.")] = 0
+
+
+def column_names(given: list[str] | None) -> list[str]:
+    """Return the names in an option that is repeated, or that lists them with commas."""
+    return [name.strip() for value in given or [] for name in value.split(",")]
+
+
+def parse_choices(given: str) -> list[str] | dict[str, float]:
+    """Read the value of `--choices`.
+
+    >>> parse_choices("no, yes"), parse_choices("A=0,A=B=0.5")
+    (['no', 'yes'], {'A': 0.0, 'A=B': 0.5})
+    """
+    words = column_names([given])
+    pairs = [word.rpartition("=") for word in words]
+    if not any(sign and re.fullmatch(r"[-+\d. ]+", value) for _, sign, value in pairs):
+        return words
+    with suppress(ValueError):
+        if len(values := {word.strip(): float(value) for word, _, value in pairs}) == len(words):
+            return values
+    raise InputError(f"--choices {given} must give each word one value, as in poor=1,fair=2, or give none any.")
+
+
+def _is_group(annotation: Any) -> bool:
+    return isinstance(annotation, type) and dataclasses.is_dataclass(annotation)
+
+
+def _text(name: str, inline: str | None, file: Path | None) -> str | None:
+    if file is None:
+        return inline and inline.replace("\\n", "\n")
+    if inline is not None:
+        raise InputError(f"Give either --{name} or --{name}-file, not both.")
+    try:
+        return file.read_text(encoding="utf-8-sig").removesuffix("\n")  # editors add it unasked
+    except UnicodeError as error:
+        raise InputError(f"{file} is not UTF-8 text; save it as that.") from error
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

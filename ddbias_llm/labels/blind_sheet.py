@@ -1,4 +1,4 @@
-"""The sheet that people fill in. It shows them the texts, and nothing that could sway a label."""
+"""The sheet that people fill in, and the labels that it offers. It shows nothing that could sway a label."""
 
 import math
 import re
@@ -33,10 +33,30 @@ _FILTER_BUTTON_WIDTH = 4
 _WIDTH_OF_ALL_TEXTS = 130
 _MAX_TEXT_WIDTH = 90
 
+USUAL_SCALE = (1, 5)
+MAX_WORDS = 21  # that are taken from existing labels
+
+Options = list[str | float]
+
 
 def shown_header(name: str) -> str:
     """Return the header under which a column is shown, which must not be one of the blind sheet's own."""
     return f"{name} (text)" if header_key(name) in OWN_HEADERS else name
+
+
+def write_blind_sheet(
+    frame: pd.DataFrame, output: Path | None, options: Sequence[str | float], asked: Sequence[str] = (LABEL,)
+) -> None:
+    """Write the sheet. A workbook's `asked` columns offer the `options` in a drop-down, and take other labels too."""
+    if output is None or output.suffix.lower() != ".xlsx":
+        write_table(frame, output)
+        return
+    fitted = frame.map(lambda cell: workbook.cut_to_fit(as_text(cell), _CUT))
+    check_writable(fitted, output)
+    if cut := (fitted != frame.map(as_text)).to_numpy().sum():
+        warn(f"{cut:,} texts are too long for a workbook's cell, and are shown cut; a .csv would hold them whole.")
+    with replacing(output) as draft, draft.open("wb") as file, workbook.new_workbook(file) as book:
+        _fill(book, fitted, options, asked)
 
 
 def check_unfilled(output: Path | None) -> None:
@@ -54,6 +74,41 @@ def check_unfilled(output: Path | None) -> None:
         )
 
 
+def label_reader(
+    scale: tuple[float, float] | None, step: float | None, choices: Sequence[str] | Mapping[str, float] | None
+) -> ReplyReader:
+    """Return the reader of the labels that are asked for, which takes any number if nothing was said."""
+    if (scale and choices is not None) or (step is not None and not scale):
+        raise InputError("Give either --scale, with --step if you like, or --choices.")
+    if choices is not None:
+        return Choices.of(choices).reader()
+    space = Scale.of(scale, step) if scale else None
+    return ReplyReader(space.low, space.high) if space else ReplyReader()
+
+
+def asked_options(
+    scale: tuple[float, float] | None, step: float | None, choices: Sequence[str] | Mapping[str, float] | None
+) -> Options:
+    """Return the numbers of a scale or the words of some choices, or none if neither was given."""
+    reader = label_reader(scale, step, choices)
+    return [word for word, _ in reader.words] or (list(Scale.of(scale, step).numbers) if scale else [])
+
+
+def used_options(known_labels: pd.Series) -> Options:
+    """Return the words among existing labels, or the whole numbers that they span, which by default are 1 to 5."""
+    texts = (as_text(label).strip() for label in known_labels.dropna())
+    spellings = {text.casefold(): text for text in texts}
+    numbers = pd.to_numeric(pd.Series([text.replace(",", ".") for text in spellings]), errors="coerce")
+    numbers = numbers[numbers.abs() < math.inf]
+    if len(numbers) < len(spellings) / 2:
+        return [spellings[word] for word in sorted(spellings)[:MAX_WORDS]]
+    if numbers.between(*USUAL_SCALE).all():
+        return list(Scale.of(USUAL_SCALE, 1).numbers)
+    low = min(math.floor(numbers.min()), 1)
+    high = max(math.ceil(numbers.max()), 1)
+    return list(Scale.of((low, high), 1).numbers)
+
+
 def _is_as_drawn(file: Table) -> bool:
     """Say whether the id and the shown texts are followed only by empty columns: `label` or criteria, then `notes`."""
     text_counts = {len(row_id.names) if row_id else 0 for row_id in map(RowId.parse, file.column(ID))}
@@ -66,21 +121,6 @@ def _is_as_drawn(file: Table) -> bool:
     ]
     asked = [LABEL] if file.has(LABEL) else to_fill[:-1]
     return bool(asked) and to_fill == [*asked, NOTES] and not any(file.filled(header).any() for header in to_fill)
-
-
-def write_blind_sheet(
-    frame: pd.DataFrame, output: Path | None, options: Sequence[str | float], asked: Sequence[str] = (LABEL,)
-) -> None:
-    """Write the sheet. A workbook's `asked` columns offer the `options` in a drop-down, and take other labels too."""
-    if output is None or output.suffix.lower() != ".xlsx":
-        write_table(frame, output)
-        return
-    fitted = frame.map(lambda cell: workbook.cut_to_fit(as_text(cell), _CUT))
-    check_writable(fitted, output)
-    if cut := (fitted != frame.map(as_text)).to_numpy().sum():
-        warn(f"{cut:,} texts are too long for a workbook's cell, and are shown cut; a .csv would hold them whole.")
-    with replacing(output) as draft, draft.open("wb") as file, workbook.new_workbook(file) as book:
-        _fill(book, fitted, options, asked)
 
 
 def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float], asked: Sequence[str]) -> None:
@@ -117,46 +157,3 @@ def _listed(book: Any, options: Sequence[str | float]) -> str:
     for option in options:
         sheet.append([workbook.as_cell(sheet, option)])
     return f"options!$A$1:$A${len(options)}"
-
-
-# The labels that a blind sheet's drop-down offers.
-
-USUAL_SCALE = (1, 5)
-MAX_WORDS = 21  # that are taken from existing labels
-
-Options = list[str | float]
-
-
-def asked_options(
-    scale: tuple[float, float] | None, step: float | None, choices: Sequence[str] | Mapping[str, float] | None
-) -> Options:
-    """Return the numbers of a scale or the words of some choices, or none if neither was given."""
-    reader = label_reader(scale, step, choices)
-    return [word for word, _ in reader.words] or (list(Scale.of(scale, step).numbers) if scale else [])
-
-
-def label_reader(
-    scale: tuple[float, float] | None, step: float | None, choices: Sequence[str] | Mapping[str, float] | None
-) -> ReplyReader:
-    """Return the reader of the labels that are asked for, which takes any number if nothing was said."""
-    if (scale and choices is not None) or (step is not None and not scale):
-        raise InputError("Give either --scale, with --step if you like, or --choices.")
-    if choices is not None:
-        return Choices.of(choices).reader()
-    space = Scale.of(scale, step) if scale else None
-    return ReplyReader(space.low, space.high) if space else ReplyReader()
-
-
-def used_options(known_labels: pd.Series) -> Options:
-    """Return the words among existing labels, or the whole numbers that they span, which by default are 1 to 5."""
-    texts = (as_text(label).strip() for label in known_labels.dropna())
-    spellings = {text.casefold(): text for text in texts}
-    numbers = pd.to_numeric(pd.Series([text.replace(",", ".") for text in spellings]), errors="coerce")
-    numbers = numbers[numbers.abs() < math.inf]
-    if len(numbers) < len(spellings) / 2:
-        return [spellings[word] for word in sorted(spellings)[:MAX_WORDS]]
-    if numbers.between(*USUAL_SCALE).all():
-        return list(Scale.of(USUAL_SCALE, 1).numbers)
-    low = min(math.floor(numbers.min()), 1)
-    high = max(math.ceil(numbers.max()), 1)
-    return list(Scale.of((low, high), 1).numbers)

@@ -1,10 +1,9 @@
-"""Which column of a sheet holds what."""
+"""What the columns of a judged sheet hold, what one of its rows is, and to which systems and slice a row belongs."""
 
 import re
 import unicodedata
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -20,7 +19,15 @@ from ddbias_llm.labels.blind_sheet import LABEL
 from ddbias_llm.labels.criteria import Criterion
 from ddbias_llm.learner import Array, Indices
 
-# What a row of a sheet is: one system's answer, or a pair of answers. That is decided once, by `choose_layout`.
+SYSTEM, CONTEXT, GROUP = "system", "context", "group"  # the columns that are used without being named
+
+ALL = "all"  # the one system of a sheet that names none
+UNNAMED_SYSTEM = "(no system)"
+MAX_NAMED_LOOKALIKES = 3  # sets of names in one warning
+
+MAX_SLICES = 200
+MAX_CELLS = 2000  # slices times systems
+UNNAMED_SLICE = "(no slice)"
 
 
 class Answers:
@@ -68,135 +75,108 @@ Layout = Answers
 
 
 def choose_layout(has_two_texts: bool, system_columns: int) -> Layout:
+    """Decide once what a row is, so that nothing later needs to ask."""
     if not has_two_texts:
         return Answers()
     return Matches() if system_columns == 2 else Pairs()
 
 
-# The columns that are used without being named. A name of "" says that there is none.
-USUAL_COLUMNS = {"systems": "system", "context": "context", "group": "group"}
+@dataclass(frozen=True, kw_only=True)
+class SheetColumns(InputColumns):
+    """The columns of a judged sheet: those from which a score is corrected, and those that describe its row.
 
+    A sheet of scores or votes alone has no `texts`.
+    """
 
-class NamedColumns(ABC):
-    """The columns that a user has named, for an audit or for a draw."""
-
-    systems: Sequence[str]
-    chosen_raters: Sequence[str]
-    rater: str | None
-
-    @property
-    @abstractmethod
-    def unlabelled(self) -> list[str]:
-        """The columns that any sheet must have, also one without labels."""
-
-    @property
-    @abstractmethod
-    def shown(self) -> list[str]:
-        """The columns that raters see."""
-
-    @property
-    @abstractmethod
-    def sides(self) -> int:
-        """How many answers a row has: 1, or 2 for pairs."""
-
-    def usual_columns(self, tables: Sequence[Table], roles: Collection[str] = USUAL_COLUMNS) -> dict[str, Any]:
-        """Give each open role its usual column, if all tables have that and it serves nothing else."""
-        taken = set(map(header_key, [*self.unlabelled, *self.chosen_raters, self.rater]))
-        usual = {
-            role: name
-            for role, name in USUAL_COLUMNS.items()
-            if name not in taken and all(table.has(name) for table in tables)
-        }
-        named = {role: getattr(self, role) for role in roles if role != "systems"}
-        columns = {role: (usual.get(role) if name is None else name) or None for role, name in named.items()}
-        systems = self.systems or ([usual.get("systems", "")] if self.sides == 1 else [])
-        return columns | {"systems": list(filter(None, systems))}
-
-    def needed(self, has_filled_sheets: bool) -> list[str]:
-        """Return the columns that the judged sheet must have. Those about labels may be in filled sheets."""
-        if not isinstance(self.rater, str | None):
-            raise InputError("rater takes the name of one column, which says who gave each label.")
-        about_labels = [*self.chosen_raters, *filter(None, [self.rater])]
-        return self.unlabelled if has_filled_sheets else [*self.unlabelled, *about_labels]
-
-
-@dataclass(frozen=True)
-class SheetColumns(NamedColumns):
     layout: Layout
-    texts: Mapping[str, str]  # the column that fills each field of the prompt; empty for a sheet without texts
-    scores: Sequence[str]
-    systems: Sequence[str]  # none, or one for each side of a row
-    context: str | None
-    group: str | None
-    covariates: Sequence[str]
-    chosen_raters: Sequence[str]  # the columns of labels, if the user named any
+    systems: Sequence[str] = ()  # none, or one for each side of a row
+    group: str | None = None
+    chosen_raters: Sequence[str] = ()  # the columns of labels, if the user named any
     rater: str | None = None  # the column that says who gave each label
     by: str | None = None  # the column of slices
-    criteria: Sequence[Criterion] = ()  # all that are audited together, if these columns are those of one
+    criteria: Sequence[Criterion] = ()  # all that are asked for together
 
     def __post_init__(self) -> None:
+        if not isinstance(self.rater, str | None):
+            raise InputError("rater takes the name of one column, which says who gave each label.")
         if not isinstance(self.by, str | None) or self.by in self.systems:
             raise InputError("by takes the name of one column of slices, such as a customer; not that of the systems.")
         if shared := set(self.raters) & set(self.unlabelled):
             raise InputError(f"The column {shared.pop()!r} cannot be the label and something else too.")
 
+    @classmethod
+    def of(cls, texts: Sequence[str], systems: Sequence[str], **others: Any) -> Self:
+        """Describe a sheet whose texts fill no prompt. It has one of them in a row, or two for pairs."""
+        if len(texts) > 2 or len(systems) > (len(texts) or 2):
+            raise InputError("Give text (--text-column) once, or twice for pairs, and system no more often.")
+        fields = dict(zip(["a", "b"] if len(texts) == 2 else ["text"], texts, strict=False))
+        layout = choose_layout((len(texts) or len(systems)) == 2, len(systems))
+        return cls(texts=fields, layout=layout, systems=systems, **others)
+
     @property
     def raters(self) -> Sequence[str]:
+        """The columns in which the sheet may have labels."""
         return self.chosen_raters or [LABEL]
 
     @property
-    def inputs(self) -> InputColumns:
-        """The columns from which a score is corrected, apart from the system."""
-        return InputColumns(self.texts, self.scores, self.context, self.covariates)
+    def asked(self) -> dict[str, Sequence[str]]:
+        """For each column that people are to fill in, the columns that the user named for its labels so far."""
+        return {criterion.name: criterion.labels for criterion in self.criteria} or {LABEL: self.chosen_raters}
 
     @property
     def unlabelled(self) -> list[str]:
-        return list(filter(None, [*self.inputs.names, *self.systems, self.group, self.by]))
+        """The columns that any sheet must have, also one without labels."""
+        return list(filter(None, [*self.names, *self.systems, self.group, self.by]))
 
     @property
     def shown(self) -> list[str]:
+        """The columns that raters see."""
         return [*filter(None, [self.context]), *self.texts.values()]
 
     @property
     def sides(self) -> int:
+        """How many answers a row has: 1, or 2 for pairs."""
         return 2 if self.layout.has_position else 1
-
-    def with_usual_columns(self, tables: Sequence[Table]) -> Self:
-        return replace(self, **self.usual_columns(tables))
 
     @property
     def system_covariate(self) -> str | None:
         """The column of the system, if the correction may depend on it."""
         return self.systems[0] if self.systems and self.layout.system_is_covariate else None
 
+    def needed(self, has_filled_sheets: bool) -> list[str]:
+        """Return the columns that the judged sheet must have. Those about labels may be in filled sheets."""
+        about_labels = [*self.chosen_raters, *filter(None, [self.rater])]
+        return self.unlabelled if has_filled_sheets else [*self.unlabelled, *about_labels]
 
-# Which system wrote each row of a table, and the strata within which rows are drawn for labelling.
+    def with_usual_columns(self, tables: Sequence[Table]) -> Self:
+        """Give the system, the context and the group their usual columns, where the user named none.
 
-ALL = "all"  # the one system of a sheet that names none
-UNNAMED_SYSTEM = "(no system)"
-MAX_NAMED_LOOKALIKES = 3  # sets of names in one warning
+        All tables must have such a column, and it must serve nothing else. A name of "" says that there is none.
+        """
+        taken = set(map(header_key, [*self.unlabelled, *self.chosen_raters, self.rater]))
+
+        def column(named: str | None, usual: str) -> str | None:
+            is_usual = named is None and usual not in taken and all(table.has(usual) for table in tables)
+            return usual if is_usual else named or None
+
+        systems = self.systems if self.systems or self.sides == 2 else [column(None, SYSTEM) or ""]
+        context, group = column(self.context, CONTEXT), column(self.group, GROUP)
+        return replace(self, systems=list(filter(None, systems)), context=context, group=group)
 
 
 def read_systems(table: Table, columns: Sequence[str]) -> tuple[Indices, list[Any]]:
     """Return each row's systems as codes from 0, in an array [rows, sides], and the name for each code."""
     if not columns:
         return np.zeros((len(table.cells), 1), int), [ALL]
-    codes, texts = pd.factorize(np.concatenate([as_keys(table, name) for name in columns]))
-    cells = np.concatenate([table.cells_of(name).to_numpy(object) for name in columns])
-    first_cells = cells[np.unique(codes, return_index=True)[1]]
-    names = [_name(text, cell) for text, cell in zip(texts, first_cells, strict=True)]
+    codes, names = _codes_and_names(table, columns, UNNAMED_SYSTEM)
     warn_of_lookalikes(names)
     return codes.reshape(len(columns), -1).T, names
 
 
-def as_keys(table: Table, column: str) -> np.ndarray:
-    """Return a column's texts without outer spaces and in one Unicode form, so that what looks equal is equal."""
-    codes, texts = pd.factorize(table.column(column).to_numpy(object))
-    return np.array([as_key(text) for text in texts], object)[codes]
-
-
-def as_key(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip())
+def strata_of(systems: Indices) -> Indices:
+    """Give each row a code for its system, or for its pair of systems in either order."""
+    count = systems.max(initial=0) + 1
+    return pd.factorize(systems.min(1) * count + systems.max(1))[0]
 
 
 def warn_of_lookalikes(*name_lists: Iterable[Any]) -> None:
@@ -213,36 +193,14 @@ def warn_of_lookalikes(*name_lists: Iterable[Any]) -> None:
         )
 
 
-def strata_of(systems: Indices) -> Indices:
-    """Give each row a code for its system, or for its pair of systems in either order."""
-    count = systems.max(initial=0) + 1
-    return pd.factorize(systems.min(1) * count + systems.max(1))[0]
-
-
-def _name(text: str, cell: Any) -> Any:
-    """A system that is a number stays one, so that the caller finds it under that."""
-    if not text:
-        return UNNAMED_SYSTEM
-    return cell if isinstance(cell, int | float) else text
-
-
-# To which slice each row of a table belongs.
-
-MAX_SLICES = 200
-MAX_CELLS = 2000  # slices times systems
-UNNAMED_SLICE = "(no slice)"
-
-
 def read_slices(table: Table, column: str) -> pd.Categorical:
     """Return each row's slice, with the categories in the order in which they first appear. A number stays one."""
-    texts = table.column(column).str.strip().replace("", UNNAMED_SLICE)
-    is_first = ~texts.duplicated().to_numpy()
-    firsts = zip(texts[is_first], table.cells_of(column).to_numpy(object)[is_first], strict=True)
-    names = [cell if isinstance(cell, int | float) and text != UNNAMED_SLICE else text for text, cell in firsts]
-    return pd.Categorical.from_codes(pd.factorize(texts)[0], pd.Index(names, dtype=object))
+    codes, names = _codes_and_names(table, [column], UNNAMED_SLICE)
+    return pd.Categorical.from_codes(codes, pd.Index(names, dtype=object))
 
 
 def check_slices(table: Table, column: str | None, system_count: int) -> None:
+    """Refuse more slices than the grid of slices and systems can take."""
     if column is None:
         return
     count = table.column(column).str.strip().nunique()
@@ -251,3 +209,25 @@ def check_slices(table: Table, column: str | None, system_count: int) -> None:
             f"{column!r} names {count:,} slices; the limits are {MAX_SLICES} slices, and {MAX_CELLS:,} for slices "
             "times systems. Merge the small ones."
         )
+
+
+def as_keys(table: Table, column: str) -> np.ndarray:
+    """Return a column's texts without outer spaces and in one Unicode form, so that what looks equal is equal."""
+    codes, texts = pd.factorize(table.column(column).to_numpy(object))
+    return np.array([as_key(text) for text in texts], object)[codes]
+
+
+def as_key(text: str) -> str:
+    """Do the same for one text."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _codes_and_names(table: Table, columns: Sequence[str], unnamed: str) -> tuple[Indices, list[Any]]:
+    """Number the names in some columns in the order in which they first appear, one column after the other.
+
+    A name that is a number stays one, so that the caller finds it under that.
+    """
+    codes, texts = pd.factorize(np.concatenate([as_keys(table, name) for name in columns]))
+    cells = np.concatenate([table.cells_of(name).to_numpy(object) for name in columns])
+    firsts = zip(texts, cells[np.unique(codes, return_index=True)[1]], strict=True)
+    return codes, [cell if text and isinstance(cell, int | float) else text or unnamed for text, cell in firsts]

@@ -21,6 +21,19 @@ _SIGN = re.compile(r"[=:]")
 _ESCAPED_SIGN = re.compile(r"\\([=:])")
 _FLAG_VALUE = re.compile(r"((?:\\=|[^=])+?)(?<!\\)=((?:\\:|[^:])+?)(?<!\\):((?:\\:|[^:])+)")
 
+USUAL_CRITERION = re.compile(
+    r"accura(cy|te)|adequacy|clarity|coheren(ce|cy|t)|complete(ness)?|complexity|concise(ness)?|consisten(cy|t)"
+    r"|correct(ness)?|coverage|creativity|empathy|engag(ement|ing(ness)?)|factual(ity)?|faithful(ness)?|fluen(cy|t)"
+    r"|grammar|grounded(ness)?|hallucination|harm(ful|less)(ness)?|helpful(ness)?|honesty|informative(ness)?"
+    r"|naturalness|originality|polite(ness)?|readability|relevan(ce|cy|t)|safety|style|surprise|tone|toxicity"
+    r"|truthful(ness)?|useful(ness)?|verbosity"
+)
+# Words that say what kind of column it is, and nothing about its criterion.
+LABEL_WORDS = frozenset({"label", "labels", "human", "gold", "rating", "score", "true"})
+JUDGE_WORDS = frozenset({"judge", "llm", "gpt", "auto", "score"})
+
+Words = frozenset[str]
+
 
 @dataclass(frozen=True)
 class Criterion:
@@ -110,6 +123,27 @@ def sheets_about(labels: Sequence[str], criteria: Sequence[Criterion], filled_sh
     return [_part(filled, criterion, other_keys) for filled in filled_sheets if _filled_headers(criterion, filled)]
 
 
+def warn_of_mixed_criteria(label_headers: Sequence[str], sheet_headers: Iterable[str]) -> None:
+    """Warn if the columns of labels look like several criteria. `sheet_headers` are those of the judged sheet.
+
+    The values cannot tell, since real raters may agree less than two criteria do. So the headers decide.
+    """
+    label_headers = list(dict.fromkeys(label_headers))
+    other_headers = [_words(header) for header in sheet_headers if header not in label_headers]
+    judged = {words - JUDGE_WORDS for words in other_headers if words & JUDGE_WORDS}
+    topics = {header: topic for header in label_headers if (topic := _topic(header, judged))}
+
+    # Beside a column with no topic, "fluency" is another question, whereas "ann_fluency" may be another rater.
+    is_bare = any(_words(header) - LABEL_WORDS == topic for header, topic in topics.items())
+    is_beside_others = is_bare and len(topics) < len(label_headers)
+    if len(set(topics.values())) > 1 or is_beside_others:
+        looks = "looks like a criterion" if len(topics) == 1 else "look like criteria"
+        warn(
+            f"Among the columns of labels, {list(topics)} {looks} and not like raters. Raters' labels are averaged "
+            f"into one. To audit each criterion, give {FLAG} NAME=SCORE:LABEL for each, or call audit_criteria."
+        )
+
+
 def _part(filled: Table, criterion: Criterion, other_keys: set[str]) -> Table:
     """Drop the other criteria's columns, and give this one's the header under which its labels are looked for."""
     label_keys = set(map(header_key, criterion.labels))
@@ -141,42 +175,6 @@ def _is_given(names: Any) -> bool:
 
 def _escaped(name: str) -> str:
     return _SIGN.sub(r"\\\g<0>", name)
-
-
-# Columns of labels that answer different questions, which an audit would average as if they were raters.
-#
-# The values cannot tell: real raters may agree less than two criteria do. So the headers decide.
-
-USUAL_CRITERION = re.compile(
-    r"accura(cy|te)|adequacy|clarity|coheren(ce|cy|t)|complete(ness)?|complexity|concise(ness)?|consisten(cy|t)"
-    r"|correct(ness)?|coverage|creativity|empathy|engag(ement|ing(ness)?)|factual(ity)?|faithful(ness)?|fluen(cy|t)"
-    r"|grammar|grounded(ness)?|hallucination|harm(ful|less)(ness)?|helpful(ness)?|honesty|informative(ness)?"
-    r"|naturalness|originality|polite(ness)?|readability|relevan(ce|cy|t)|safety|style|surprise|tone|toxicity"
-    r"|truthful(ness)?|useful(ness)?|verbosity"
-)
-# Words that say what kind of column it is, and nothing about its criterion.
-LABEL_WORDS = frozenset({"label", "labels", "human", "gold", "rating", "score", "true"})
-JUDGE_WORDS = frozenset({"judge", "llm", "gpt", "auto", "score"})
-
-Words = frozenset[str]
-
-
-def warn_of_mixed_criteria(label_headers: Sequence[str], sheet_headers: Iterable[str]) -> None:
-    """Warn if the columns of labels look like several criteria. `sheet_headers` are those of the judged sheet."""
-    label_headers = list(dict.fromkeys(label_headers))
-    other_headers = [_words(header) for header in sheet_headers if header not in label_headers]
-    judged = {words - JUDGE_WORDS for words in other_headers if words & JUDGE_WORDS}
-    topics = {header: topic for header in label_headers if (topic := _topic(header, judged))}
-
-    # Beside a column with no topic, "fluency" is another question, whereas "ann_fluency" may be another rater.
-    is_bare = any(_words(header) - LABEL_WORDS == topic for header, topic in topics.items())
-    is_beside_others = is_bare and len(topics) < len(label_headers)
-    if len(set(topics.values())) > 1 or is_beside_others:
-        looks = "looks like a criterion" if len(topics) == 1 else "look like criteria"
-        warn(
-            f"Among the columns of labels, {list(topics)} {looks} and not like raters. Raters' labels are averaged "
-            f"into one. To audit each criterion, give {FLAG} NAME=SCORE:LABEL for each, or call audit_criteria."
-        )
 
 
 def _topic(header: str, judged: set[Words]) -> Words:

@@ -1,7 +1,7 @@
-"""Drawing rows for people to label. Every draw, be it for an audit, a decision or the page, is a `Draw`."""
+"""Drawing rows for people to label. Every draw, for an audit, a decision or the page, is a `Draw` from a `Queue`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -14,61 +14,14 @@ from ddbias_llm.data.tables.table import header_key
 from ddbias_llm.errors import InputError, check_count, warn
 from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_names, as_table, chosen_raters
 from ddbias_llm.labels.blind_sheet import DRAW, ID, LABEL, NOTES, label_reader, shown_header
-from ddbias_llm.labels.columns import NamedColumns, read_systems, strata_of
-from ddbias_llm.labels.criteria import CriteriaArgument, Criterion, as_criteria, check_filled, sheets_about
+from ddbias_llm.labels.columns import SheetColumns, read_systems, strata_of
+from ddbias_llm.labels.criteria import CriteriaArgument, as_criteria, check_filled, sheets_about
 from ddbias_llm.labels.ids import make_ids
 from ddbias_llm.labels.join import Request, join_labels, no_such_column
 from ddbias_llm.labels.record import MAX_POOLS, Mark, Record, ShownRows, Task, record_pools, with_copies
 from ddbias_llm.learner import Array, Flags, Indices
 
-# Which rows people should label next.
-#
-# The draw is random within each stratum, as an audit's intervals assume. What callers choose is only how the labels are
-# shared among the strata, by saying how much a stratum needs one more.
-
 Need = Callable[[Indices, Indices], Array]  # It takes some strata, and how many further labels each has by then.
-
-
-@dataclass(frozen=True)
-class Queue:
-    """Rows in the order in which to label them."""
-
-    rows: Indices
-    needs: Array  # that each row meets when its turn comes, which fall along the queue
-    seed: int
-
-    def draw(self, k: int) -> Indices:
-        """Return the first `k` rows, shuffled so that their order says nothing of their systems."""
-        check_count("k", k)
-        if len(self.rows) < k:
-            warn(f"Only {len(self.rows):,} rows are left to label, of the {k:,} asked for.")
-        return np.random.default_rng([self.seed, k]).permutation(self.rows[:k])
-
-    def count_above(self, need: float) -> int:
-        """Count the rows that must be labelled before no stratum has a greater need than this."""
-        return int((self.needs > need).sum())
-
-
-def make_queue(strata: Indices, is_candidate: Flags, need: Need, seed: int) -> Queue:
-    """Queue the candidate rows. `strata` [rows, sides] has each row's strata, of which the neediest counts."""
-    rng = np.random.default_rng(seed)
-    rows = rng.permutation(np.flatnonzero(is_candidate))
-    memberships = strata[rows].ravel()
-    earlier_in_stratum = pd.Series(memberships).groupby(memberships).cumcount().to_numpy()
-    needs = need(memberships, earlier_in_stratum).reshape(len(rows), strata.shape[1]).max(1)
-    tie_breaks = rng.random(len(rows))
-    order = np.lexsort((tie_breaks, -needs))
-    return Queue(rows[order], needs[order], seed)
-
-
-def queue_evenly(strata: Indices, is_labelled: Flags, seed: int, is_eligible: Flags | bool = True) -> Queue:
-    """Queue the unlabelled rows so that each is of the stratum that then has the fewest labels."""
-    labels_so_far = np.bincount(strata, weights=is_labelled).astype(float)
-
-    def need(stratum: Indices, further_labels: Indices) -> Array:
-        return -(labels_so_far[stratum] + further_labels)
-
-    return make_queue(strata[:, None], is_eligible & ~is_labelled, need, seed)
 
 
 def draw_labels(
@@ -120,43 +73,57 @@ def draw_labels(
         raise InputError(f"seed={seed!r} must be a whole number of at least 0.")
     texts, systems = as_names(text, "text"), as_names(system, "system")
     all_criteria = [] if criteria is None else as_criteria(criteria)
-    columns = DrawColumns(texts, context, systems, chosen_raters(label), rater, all_criteria)
+    about_labels = {"chosen_raters": chosen_raters(label), "rater": rater, "criteria": all_criteria}
+    columns = SheetColumns.of(texts, systems, context=context, **about_labels)
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
     return draw_evenly(table, columns, filled_sheets, label_reader(scale, None, choices), k, seed).draw.blind_sheet()
 
 
 @dataclass(frozen=True)
-class DrawColumns(NamedColumns):
-    texts: Sequence[str]
-    context: str | None
-    systems: Sequence[str]
-    chosen_raters: Sequence[str]  # the columns of labels, if the user named any
-    rater: str | None = None  # the column that says who gave each label
-    criteria: Sequence[Criterion] = ()
+class Queue:
+    """Rows in the order in which to label them."""
 
-    def __post_init__(self) -> None:
-        if self.criteria and self.chosen_raters:
-            raise InputError("Each criterion names its own labels, so leave out label (--label-column).")
-        if len(self.texts) not in (1, 2) or len(self.systems) > len(self.texts):
-            raise InputError("Give text (--text-column) once, or twice for pairs, and system no more often.")
+    rows: Indices
+    needs: Array  # that each row meets when its turn comes, which fall along the queue
+    seed: int
 
-    @property
-    def unlabelled(self) -> list[str]:
-        return list(filter(None, [self.context, *self.texts, *self.systems]))
+    def draw(self, k: int) -> Indices:
+        """Return the first `k` rows, shuffled so that their order says nothing of their systems."""
+        check_count("k", k)
+        if len(self.rows) < k:
+            warn(f"Only {len(self.rows):,} rows are left to label, of the {k:,} asked for.")
+        return np.random.default_rng([self.seed, k]).permutation(self.rows[:k])
 
-    @property
-    def shown(self) -> list[str]:
-        return [*filter(None, [self.context]), *self.texts]
+    def count_above(self, need: float) -> int:
+        """Count the rows that must be labelled before no stratum has a greater need than this."""
+        return int((self.needs > need).sum())
 
-    @property
-    def sides(self) -> int:
-        return len(self.texts)
 
-    @property
-    def asked(self) -> dict[str, Sequence[str]]:
-        """For each column that people are to fill in, the columns that the user named for its labels so far."""
-        return {criterion.name: criterion.labels for criterion in self.criteria} or {LABEL: self.chosen_raters}
+def make_queue(strata: Indices, is_candidate: Flags, need: Need, seed: int) -> Queue:
+    """Queue the candidate rows. `strata` [rows, sides] has each row's strata, of which the neediest counts.
+
+    This is the one sampler. Its draw is random within each stratum. What callers choose is only how the labels are
+    shared among the strata, by saying how much a stratum needs one more.
+    """
+    rng = np.random.default_rng(seed)
+    rows = rng.permutation(np.flatnonzero(is_candidate))
+    memberships = strata[rows].ravel()
+    earlier_in_stratum = pd.Series(memberships).groupby(memberships).cumcount().to_numpy()
+    needs = need(memberships, earlier_in_stratum).reshape(len(rows), strata.shape[1]).max(1)
+    tie_breaks = rng.random(len(rows))
+    order = np.lexsort((tie_breaks, -needs))
+    return Queue(rows[order], needs[order], seed)
+
+
+def queue_evenly(strata: Indices, is_labelled: Flags, seed: int, is_eligible: Flags | bool = True) -> Queue:
+    """Queue the unlabelled rows so that each is of the stratum that then has the fewest labels."""
+    labels_so_far = np.bincount(strata, weights=is_labelled).astype(float)
+
+    def need(stratum: Indices, further_labels: Indices) -> Array:
+        return -(labels_so_far[stratum] + further_labels)
+
+    return make_queue(strata[:, None], is_eligible & ~is_labelled, need, seed)
 
 
 @dataclass(frozen=True)
@@ -173,7 +140,7 @@ class Draw:
     def of(
         cls,
         table: Table,
-        columns: NamedColumns,
+        columns: SheetColumns,
         rows: Indices,
         pools: Sequence[Indices],
         chances: Sequence[float | None],
@@ -206,19 +173,23 @@ class Draw:
 
 class EvenDraw(NamedTuple):
     draw: Draw
-    columns: DrawColumns  # with those that were used without being named
+    columns: SheetColumns  # with those that were used without being named
     known_labels: pd.Series  # as they were typed
 
 
 def draw_evenly(
-    table: Table, columns: DrawColumns, filled_sheets: Sequence[Table], reader: ReplyReader, k: int, seed: int
+    table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], reader: ReplyReader, k: int, seed: int
 ) -> EvenDraw:
     """Draw `k` of the rows that still lack a label, from the systems that have the fewest labels first."""
+    if not columns.texts:
+        raise InputError("Raters need texts to read; name their column with text (--text-column).")
+    if columns.criteria and columns.chosen_raters:
+        raise InputError("Each criterion names its own labels, so leave out label (--label-column).")
     raters = [name for chosen in columns.asked.values() for name in chosen or [LABEL] if table.has(name)]
-    named = [table.position(name) for name in (*columns.unlabelled, *raters)]
+    named = [table.position(name) for name in (*columns.shown, *filter(None, columns.systems), *raters)]
     if len(set(named)) < len(named):
         raise InputError("The text, context, system and label columns must all be different ones.")
-    columns = replace(columns, **columns.usual_columns([table], roles=("systems", "context")))
+    columns = columns.with_usual_columns([table])
     for name in columns.chosen_raters:
         if not any(file.has(name) for file in (table, *filled_sheets)):
             raise no_such_column([table, *filled_sheets], name)

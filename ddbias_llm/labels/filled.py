@@ -1,4 +1,8 @@
-"""The labelling page's file as a filled blind sheet, which is how the rest of the audit knows it."""
+"""Labels from a labelling tool: the page's own file, and Label Studio's exports. Both become a `LabelTable`.
+
+The page appends each answer to its file as a line of JSON, whose format docs/files.md has. Each line stands alone and
+carries its time, so the lines may come in any order, as they do after a merge.
+"""
 
 import json
 import math
@@ -17,15 +21,12 @@ from typing import Any
 
 import pandas as pd
 
+from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.tables import Table
 from ddbias_llm.data.tables.table import header_key
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.labels.blind_sheet import DRAW, ID, LABEL, NOTES
-from ddbias_llm.labels.record import completed
-
-# The file to which the labelling page appends each answer, as a line of JSON. docs/files.md has the format.
-#
-# Each line stands alone and carries its time, so the lines may come in any order, as they do after a merge.
+from ddbias_llm.labels.record import completed, read_records
 
 FORMAT = 1
 SUFFIXES = (".jsonl", ".ndjson")
@@ -38,6 +39,19 @@ _CONFLICT_MARKER = re.compile(rb"([<=>|])\1{6}")
 _PADDING = b" \t\r\n\0"  # A power cut can leave zeros at the end of a file.
 _LINES_TO_RECOGNISE = 20
 _BYTES_TO_RECOGNISE = 1_000_000  # of each of those
+
+RATER, TIME, SKIP = "rater", "(time)", "(skip)"
+REASONS_NAMED = 4
+
+ABOUT_AN_ANNOTATION = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time")
+OTHER_BOOKKEEPING = ("agreement", "history")
+RENAMED_DATA = "_data_"  # opens the header of one of our columns that has a control's name
+SKIP_REASON = "skipped in Label Studio"
+LABEL_VALUES = ("rating", "number", "choices")  # the fields in which the controls keep a label
+
+
+class LabelTable(Table):
+    """A filled sheet with a row for each rater's answer, which also says who gave it, when, and why it was skipped."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +124,49 @@ def read_entries(path: Path) -> list[Entry]:
     return _latest(replace(entry, draw=draw) for entry, draw in zip(entries, draws, strict=True))
 
 
+def read_earlier_entries(path: Path, criteria: Sequence[str], reader: ReplyReader) -> list[Entry]:
+    """Read the file to which the page is to add lines, which must be the page's own and for the same task."""
+    if RATER in map(header_key, criteria):
+        raise InputError(f"On the page, a criterion cannot be called {RATER!r}.")
+    if not (path.exists() and path.stat().st_size):
+        return []
+    if not is_label_file(path):
+        raise InputError(f"{path} exists and is not a file of the labelling page; choose another --output.")
+    entries = read_entries(path)
+    for entry in entries:
+        if entry.labels and set(entry.labels) != set(criteria):
+            raise InputError(
+                f"{path} has labels for {list(entry.labels)}, and this command asks for {list(criteria)}. "
+                "Name the same criteria, or choose another --output."
+            )
+    for record in read_records(entry.draw for entry in entries).values():
+        record.task.check(reader, path)
+    return entries
+
+
+def label_table(path: Path, entries: Sequence[Entry]) -> LabelTable:
+    """Make a table of the page's entries. Its rows have their lines' numbers, and new entries the next ones."""
+    new_numbers = count(max((entry.line for entry in entries), default=0) + 1)
+    numbers = [entry.line or next(new_numbers) for entry in entries]
+    about = [(entry.id, entry.rater, entry.note, entry.draw, entry.time.timestamp(), entry.skip) for entry in entries]
+    cells = pd.DataFrame(about, numbers, [ID, RATER, NOTES, DRAW, TIME, SKIP], dtype=object)
+    cells = cells.join(pd.DataFrame([entry.labels for entry in entries], numbers, dtype=object))
+    return LabelTable(path, cells.where(cells.notna(), None))
+
+
+def describe_skips(skips: Sequence[str]) -> str:
+    """Count the skips and their commonest reasons in a sentence, which is empty if there are none.
+
+    `skips` has each answer's reason, or else an empty text.
+    """
+    reasons = Counter(filter(None, skips))
+    if not reasons:
+        return ""
+    named = [f"{times:,} {reason[:60]!r}" for reason, times in reasons.most_common(REASONS_NAMED)]
+    others = ", and others" if len(reasons) > REASONS_NAMED else ""
+    return f"Raters skipped {reasons.total():,} of the {len(skips):,} rows shown ({', '.join(named)}{others})."
+
+
 def _latest(entries: Iterable[Entry]) -> list[Entry]:
     """Entries of the same moment are ordered by their content, so that their order in the file never matters."""
     in_order = sorted(entries, key=lambda entry: (entry.time, entry.as_json()))
@@ -179,50 +236,11 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-RATER, TIME, SKIP = "rater", "(time)", "(skip)"
-REASONS_NAMED = 4
-
-
-class LabelTable(Table):
-    """A filled sheet with a row for each rater's answer, which also says who gave it, when, and why it was skipped."""
-
-
-def label_table(path: Path, entries: Sequence[Entry]) -> LabelTable:
-    """Make a table of the page's entries. Its rows have their lines' numbers, and new entries the next ones."""
-    new_numbers = count(max((entry.line for entry in entries), default=0) + 1)
-    numbers = [entry.line or next(new_numbers) for entry in entries]
-    about = [(entry.id, entry.rater, entry.note, entry.draw, entry.time.timestamp(), entry.skip) for entry in entries]
-    cells = pd.DataFrame(about, numbers, [ID, RATER, NOTES, DRAW, TIME, SKIP], dtype=object)
-    cells = cells.join(pd.DataFrame([entry.labels for entry in entries], numbers, dtype=object))
-    return LabelTable(path, cells.where(cells.notna(), None))
-
-
-def describe_skips(skips: Sequence[str]) -> str:
-    """Count the skips and their commonest reasons in a sentence, which is empty if there are none.
-
-    `skips` has each answer's reason, or else an empty text.
-    """
-    reasons = Counter(filter(None, skips))
-    if not reasons:
-        return ""
-    named = [f"{times:,} {reason[:60]!r}" for reason, times in reasons.most_common(REASONS_NAMED)]
-    others = ", and others" if len(reasons) > REASONS_NAMED else ""
-    return f"Raters skipped {reasons.total():,} of the {len(skips):,} rows shown ({', '.join(named)}{others})."
-
-
-# Label Studio's exports of a blind sheet, as a filled sheet with a row for each annotation.
-#
-# Its JSON has a task for each row, with our columns under `data`. Its CSV has those columns, and one for each control.
-
-ABOUT_AN_ANNOTATION = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time")
-OTHER_BOOKKEEPING = ("agreement", "history")
-RENAMED_DATA = "_data_"  # opens the header of one of our columns that has a control's name
-SKIP_REASON = "skipped in Label Studio"
-LABEL_VALUES = ("rating", "number", "choices")  # the fields in which the controls keep a label
-
-
 def from_label_studio(table: Table) -> Table:
-    """Return an export as a filled sheet, and any other table as it is."""
+    """Return an export of Label Studio's with a row for each annotation, and any other table as it is.
+
+    Its JSON has a task for each row, with our columns under `data`. Its CSV has those, and one for each control.
+    """
     if table.has("annotations") and table.has("data"):
         return _as_label_table(table, list(_annotations(table)))
     if all(map(table.has, ABOUT_AN_ANNOTATION)):

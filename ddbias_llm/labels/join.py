@@ -107,15 +107,6 @@ def no_such_column(tables: Sequence[Table], name: str) -> InputError:
     return InputError(f"There is no column {name!r}: {'; '.join(columns_by_file)}.")
 
 
-def check_task(path: Path, record: Record, reader: ReplyReader) -> None:
-    """Refuse labels that were given on another scale, or among other choices, than they would be read on."""
-    if not record.task.fits(reader):
-        raise InputError(
-            f"The raters of {path} were asked for {record.task}, and this command takes {reader}. Give the --scale, "
-            "--label-range or --choices that they had, or leave that file out."
-        )
-
-
 def _labels(labels: pd.Series, column: str, **known: object) -> pd.DataFrame:
     """Describe a column's labels, which are indexed by their rows' numbers."""
     typed = {"row": labels.index.to_numpy(object), "column": column, "label": labels.to_numpy(object)}
@@ -146,7 +137,7 @@ def _read_rows(filled: Table, records: Mapping[str, Record], request: Request) -
             raise _sorted_apart(filled, number, f"its cell {DRAW!r}")
     table = pd.DataFrame(rows, filled.cells.index, ["id", "draw", "pool"], dtype=object)
     for name in filter(None, table["draw"].unique()):
-        check_task(filled.path, records[name], request.reader)
+        records[name].task.check(request.reader, filled.path)
     return table
 
 

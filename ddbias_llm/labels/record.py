@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -53,7 +54,15 @@ class Task(NamedTuple):
         is_bounded = math.isfinite(reader.low) and math.isfinite(reader.high)
         return cls(criteria, (float(reader.low), float(reader.high)) if is_bounded else None)
 
-    def fits(self, reader: ReplyReader) -> bool:
+    def check(self, reader: ReplyReader, path: Path) -> None:
+        """Refuse a file's labels if they were given on another scale, or among other choices, than the reader's."""
+        if not self._fits(reader):
+            raise InputError(
+                f"The raters of {path} were asked for {self}, and this command takes {reader}. Give the --scale, "
+                "--label-range or --choices that they had, or leave that file out."
+            )
+
+    def _fits(self, reader: ReplyReader) -> bool:
         """Say whether the labels still mean what they meant. Choices may have been added, or have new values."""
         if self.scale and math.isfinite(reader.high - reader.low):
             return self.scale == (reader.low, reader.high)

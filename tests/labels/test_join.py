@@ -10,7 +10,8 @@ from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.tables import read_table, write_table
 from ddbias_llm.errors import InputError
 from ddbias_llm.labels.arguments import as_filled_sheets
-from ddbias_llm.labels.draw import Draw, DrawColumns
+from ddbias_llm.labels.columns import SheetColumns
+from ddbias_llm.labels.draw import Draw
 from ddbias_llm.labels.join import LOST, Request, join_labels
 from ddbias_llm.labels.record import Task
 
@@ -40,7 +41,7 @@ def saved(frame, name, **options):
 def filled(sheet=SHEET, drawn=DRAWN, systems=("system",), context="question"):
     """Each label is its row's position."""
     table = read_table(saved(sheet, "drawn.csv"), ["text"])
-    columns = DrawColumns(["text"], context, systems, [])
+    columns = SheetColumns.of(["text"], systems, context=context)
     draw = Draw.of(table, columns, drawn, [np.arange(len(sheet))], [0.5], Task(["label"]), 0, 1)
     return draw.blind_sheet().assign(label=drawn)
 

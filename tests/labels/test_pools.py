@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from ddbias_llm import InputError, draw_labels
-from ddbias_llm.auditing.comparison import ComparedFiles
+from ddbias_llm.auditing.comparison import Contest
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
@@ -132,7 +132,7 @@ class History:
 
     def compare(self, files):
         question = Settings(0.9, 0), "old", "new", 0.2
-        return ComparedFiles.of(JUDGE, [as_table(self.table, [])], COLUMNS, files, *question)
+        return Contest(JUDGE, [as_table(self.table, [])], COLUMNS, files, *question).compare()
 
     def push(self):
         is_changed = self.rng.random(QUESTIONS) < 0.4

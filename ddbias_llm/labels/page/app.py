@@ -1,4 +1,4 @@
-"""The page's files, and the requests that its script makes.
+"""What the page shows and offers, and the requests that its script makes.
 
 The handlers are coroutines that never wait, so they run one at a time, as the desk needs.
 """
@@ -21,17 +21,30 @@ from ddbias_llm.labels.filled import Label
 from ddbias_llm.labels.page.desk import Desk
 from ddbias_llm.web import guard
 
-# The answers that a rater can give: their buttons and keys, and how a swapped pair's answer is turned back.
-
 KEYS = "1234567890acdefghijklm"  # The page itself uses b, n, r and s.
 MAX_BUTTONS = 21  # of a scale; on a finer one the number is only typed
 TIE = 0.5
 # How a pair's buttons grade the lead, by how many of them favour one side.
 DEGREES = {1: ["better"], 2: ["better", "much better"], 3: ["slightly better", "better", "much better"]}
 
+STATIC = Path(__file__).with_name("static")
+ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "view.js": "text/javascript"}
+MAX_REQUEST_BYTES = 100_000
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
 
 @dataclass(frozen=True)
-class Answers:
+class Buttons:
+    """The labels that a rater can give, their buttons and keys, and how a swapped pair's label is turned back."""
+
     space: Scale | Choices
     is_pair: bool  # Then a high value favours the second text.
 
@@ -98,38 +111,6 @@ class Answers:
         ]
 
 
-def _pair_captions(count: int) -> list[str]:
-    """Name the sides as they are shown. The user's own words would point at the wrong text in a swapped pair.
-
-    >>> _pair_captions(3)
-    ['A is better', 'Tie', 'B is better']
-    """
-    per_side, ties = divmod(count, 2)
-    degrees = DEGREES.get(per_side) or [f"better by {steps}" for steps in range(1, per_side + 1)]
-    for_first = [f"A is {degree}" for degree in reversed(degrees)]
-    for_second = [f"B is {degree}" for degree in degrees]
-    return [*for_first, *["Tie"] * ties, *for_second]
-
-
-def _plain(label: Label) -> Label:
-    """Write a whole number without a decimal point."""
-    return int(label) if isinstance(label, float) and label.is_integer() else label
-
-
-STATIC = Path(__file__).with_name("static")
-ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "view.js": "text/javascript"}
-MAX_REQUEST_BYTES = 100_000
-HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; base-uri 'none'; "
-        "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",
-}
-
-
 class Visit(BaseModel):
     rater: Annotated[str, StringConstraints(strip_whitespace=True, max_length=80, pattern=r"\w")]
     id: str | None = None  # of the row that the request is about
@@ -142,16 +123,16 @@ class Answer(Visit):
 
 
 @dataclass(frozen=True)
-class Task:
+class Labelling:
     """What the raters are asked, and the desk that hands them the rows."""
 
     desk: Desk
-    answers: Answers
+    buttons: Buttons
     criteria: Sequence[str]
     rubric: str
 
     def describe(self) -> dict[str, Any]:
-        return {"rubric": self.rubric, "criteria": self.criteria, **self.answers.for_page()}
+        return {"rubric": self.rubric, "criteria": self.criteria, **self.buttons.for_page()}
 
     def next_row(self, rater: str, on_screen: str | None) -> dict[str, Any]:
         return self._screen(rater, self.desk.next_row(rater, self.desk.rows.position_of.get(on_screen or "")))
@@ -165,11 +146,11 @@ class Task:
     def save(self, answer: Answer) -> None:
         position = self._position(answer.id)
         asked = [] if answer.skip else self.criteria
-        if set(answer.labels) != set(asked) or not all(map(self.answers.allows, answer.labels.values())):
+        if set(answer.labels) != set(asked) or not all(map(self.buttons.allows, answer.labels.values())):
             problem = "The labels are not among those that are asked for. Reload the page."
             raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, problem)
         is_swapped = self.desk.rows.is_swapped(answer.id or "", answer.rater)
-        labels = self.answers.turned({name: answer.labels[name] for name in asked}, is_swapped)
+        labels = self.buttons.turned({name: answer.labels[name] for name in asked}, is_swapped)
         try:
             self.desk.save(answer.rater, position, labels, answer.skip, answer.note, is_swapped)
         except OSError as error:
@@ -199,13 +180,13 @@ class Task:
         is_swapped = rows.is_swapped(row_id, rater)
         given = None
         if entry := self.desk.entry(rater, position):
-            offered = {name: label for name, label in entry.labels.items() if self.answers.allows(label)}
-            given = {"labels": self.answers.turned(offered, is_swapped), "skip": entry.skip, "note": entry.note}
+            offered = {name: label for name, label in entry.labels.items() if self.buttons.allows(label)}
+            given = {"labels": self.buttons.turned(offered, is_swapped), "skip": entry.skip, "note": entry.note}
         texts = rows.texts(position, is_swapped)
         return {"id": row_id, "context": rows.context(position), "texts": texts, "given": given}
 
 
-def make_app(task: Task, host_names: Sequence[str], token: str | None) -> ASGIApp:
+def make_app(labelling: Labelling, host_names: Sequence[str], token: str | None) -> ASGIApp:
     app = FastAPI(openapi_url=None)
 
     @app.get("/")
@@ -220,24 +201,24 @@ def make_app(task: Task, host_names: Sequence[str], token: str | None) -> ASGIAp
 
     @app.get("/api/task")
     async def describe() -> Response:
-        return _json(task.describe())
+        return _json(labelling.describe())
 
     @app.post("/api/next")
     async def next_row(visit: Visit) -> Response:
-        return _json(task.next_row(visit.rater, visit.id))
+        return _json(labelling.next_row(visit.rater, visit.id))
 
     @app.post("/api/earlier")
     async def earlier_row(visit: Visit) -> Response:
-        return _json(task.earlier_row(visit.rater, visit.id))
+        return _json(labelling.earlier_row(visit.rater, visit.id))
 
     @app.post("/api/answer")
     async def save(answer: Answer) -> Response:
-        task.save(answer)
-        return _json(task.next_row(answer.rater, None))
+        labelling.save(answer)
+        return _json(labelling.next_row(answer.rater, None))
 
     @app.post("/api/leave")
     async def leave(visit: Visit) -> Response:
-        task.desk.release(visit.rater)
+        labelling.desk.release(visit.rater)
         return _json({})
 
     @app.exception_handler(RequestValidationError)
@@ -247,6 +228,24 @@ def make_app(task: Task, host_names: Sequence[str], token: str | None) -> ASGIAp
 
     assets = [f"/static/{name}" for name in ASSETS]
     return guard(app, host_names, token, max_bytes=MAX_REQUEST_BYTES, open_paths=assets, linked_paths=["/"])
+
+
+def _pair_captions(count: int) -> list[str]:
+    """Name the sides as they are shown. The user's own words would point at the wrong text in a swapped pair.
+
+    >>> _pair_captions(3)
+    ['A is better', 'Tie', 'B is better']
+    """
+    per_side, ties = divmod(count, 2)
+    degrees = DEGREES.get(per_side) or [f"better by {steps}" for steps in range(1, per_side + 1)]
+    for_first = [f"A is {degree}" for degree in reversed(degrees)]
+    for_second = [f"B is {degree}" for degree in degrees]
+    return [*for_first, *["Tie"] * ties, *for_second]
+
+
+def _plain(label: Label) -> Label:
+    """Write a whole number without a decimal point."""
+    return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
 def _file(name: str, media_type: str) -> Response:

@@ -1,4 +1,4 @@
-"""Handing rows to several raters, and taking their answers."""
+"""Handing the rows of a draw to several raters, taking their answers, and knowing when the work is done."""
 
 import multiprocessing
 import signal
@@ -15,9 +15,8 @@ from hashlib import blake2b
 from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from ddbias_llm.auditing.comparison import Comparison
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import first_line, warn
 from ddbias_llm.labels.draw import Draw
@@ -26,11 +25,22 @@ from ddbias_llm.labels.ids import RowId, find_rows
 from ddbias_llm.labels.record import Mark, without_record
 from ddbias_llm.stats.decision import LOOK_EVERY
 
-# What a rater may see of a sheet: its rows' ids and texts. Nothing else is kept here, so nothing else can be sent.
+Result = TypeVar("Result")
+
+HOLD_SECONDS = 180  # after a page was last heard from; a browser may let a hidden tab report only once a minute
+RETURN_SECONDS = 10  # after a restart, within which the open pages say which rows they show
+COPIES_OF_A_RECORD = 3  # lines carry it after each start, and the others only its name
+MAX_ROWS_IN_A_THREAD = 5000  # On a larger sheet, a comparison beside the server would make the raters wait.
+MOMENT = timedelta(microseconds=1)
+
+Stage = Literal["open", "settled", "done"]
 
 
 class BlindRows:
-    """The rows of a draw, and those that `earlier` entries are about. Such a row keeps its earlier id."""
+    """The rows of a draw, and those that `earlier` entries are about. Such a row keeps its earlier id.
+
+    Only their ids and texts are kept here, so nothing else can be sent to a rater.
+    """
 
     def __init__(self, draw: Draw, sides: int, earlier: Sequence[Entry]) -> None:
         positions = draw.rows.tolist()
@@ -62,59 +72,6 @@ class BlindRows:
         return len(self._texts) == 2 and bool(coin)
 
 
-def _find(table: Table, entries: Sequence[Entry], sides: int) -> list[tuple[Entry, int]]:
-    ids = []
-    for entry in entries:
-        if row_id := RowId.parse(entry.id):
-            mark = Mark.parse(entry.draw, row_id)
-            ids.append((entry, row_id._replace(exact=mark.exact) if mark else row_id))
-    found = find_rows(table, (row_id for _, row_id in ids), sides)
-    return [(entry, found[row_id].position) for entry, row_id in ids if row_id in found]
-
-
-# Calling a function in another process, where it cannot keep requests waiting for the interpreter's lock.
-
-Result = TypeVar("Result")
-
-
-class InOwnProcess(Generic[Result]):
-    """The function is pickled once. Unlike a pool's worker, its process ends by itself when this one is killed."""
-
-    def __init__(self, function: Callable[[Any], Result]) -> None:
-        context = multiprocessing.get_context("spawn")  # A forked process would keep the server's port.
-        self._connection, other_end = context.Pipe()
-        with other_end:
-            context.Process(target=_answer_calls, args=(other_end,), daemon=True).start()
-        self._connection.send(function)
-
-    def __call__(self, argument: Any) -> Result:
-        self._connection.send(argument)
-        result, problem = self._connection.recv()
-        if problem:
-            raise RuntimeError(problem)
-        return result
-
-
-def _answer_calls(connection: Connection) -> None:
-    """Ctrl+C and the function's warnings are left to the caller, who has called it once already."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    warnings.simplefilter("ignore")
-    with suppress(EOFError, OSError):
-        function = connection.recv()
-        while True:
-            argument = connection.recv()
-            try:
-                reply = function(argument), ""
-            except Exception as error:
-                reply = None, first_line(error)
-            connection.send(reply)
-
-
-# Which rows the page hands out, and when the work is done. A new way to choose them is a subclass of `Plan`.
-
-Compare = Callable[[Sequence[Entry]], Comparison]
-
-
 @dataclass(frozen=True)
 class Outlook:
     """What is to be done, as last seen. It holds nothing of who leads."""
@@ -125,10 +82,10 @@ class Outlook:
 
 
 class Plan:
-    """The rows of one draw, which the labels do not change."""
+    """The rows of one draw, which the labels do not change. A new way to end the work is a subclass."""
 
-    def __init__(self, rows: Sequence[int]) -> None:
-        self.outlook = Outlook(rows)
+    def __init__(self, draw: Draw) -> None:
+        self.outlook = Outlook(draw.rows.tolist())
         self.asked_again: set[int] = set()  # rows that a further rater is to label, should they have a label already
 
     def start(self, entries: Sequence[Entry]) -> None:
@@ -141,17 +98,30 @@ class Plan:
         """Wait for any work in the background."""
 
 
+class Standing(Protocol):
+    """What the page needs to know of a comparison."""
+
+    @property
+    def decision(self) -> str: ...
+
+    @property
+    def labels_needed(self) -> int: ...
+
+
+Compare = Callable[[Sequence[Entry]], Standing]
+
+
 class UntilSettled(Plan):
     """The rows that bear on a comparison, until that is decided.
 
     Its error rates allow for a look after every `LOOK_EVERY` labelled rows, so only such a look can end the work.
     """
 
-    def __init__(self, rows: Sequence[int], compare: Compare, needs_own_process: bool) -> None:
-        super().__init__(rows)
-        self.asked_again = set(rows)
+    def __init__(self, draw: Draw, compare: Compare) -> None:
+        super().__init__(draw)
+        self.asked_again = set(self.outlook.rows)
         self._look: Callable[[Sequence[Entry]], tuple[int, bool]] = partial(look, compare)
-        self._needs_own_process = needs_own_process
+        self._needs_own_process = len(draw.table.cells) > MAX_ROWS_IN_A_THREAD
         self._worker = ThreadPoolExecutor(1)
         self._latest: Sequence[Entry] = []
         self._seen: Sequence[Entry] = []
@@ -181,35 +151,6 @@ class UntilSettled(Plan):
             self.outlook = Outlook(self.outlook.rows, *self._look(entries))
         except Exception as error:
             warn(f"The comparison failed, so the page goes on with the rows that it has: {first_line(error)}")
-
-
-def look(compare: Compare, entries: Sequence[Entry]) -> tuple[int, bool]:
-    """Compare by the labels of whole batches. Returns about how many rows a decision takes, and whether it is there."""
-    count = _rows_in_whole_batches(entries)
-    uncounted = set(_labelled_rows(entries)[count:])
-    comparison = compare([entry for entry in entries if (entry.id, entry.draw) not in uncounted])
-    is_settled = comparison.decision != "undecided"
-    if is_settled and uncounted:
-        # `ddbias compare` will also read the labels that have come since, and those can undo a close decision.
-        is_settled = compare(entries).decision == comparison.decision
-    return count + comparison.labels_needed, is_settled
-
-
-def _labelled_rows(entries: Sequence[Entry]) -> list[tuple[str, str]]:
-    """List the labelled rows. One that a later draw asked for again counts again."""
-    return list(dict.fromkeys((entry.id, entry.draw) for entry in entries if entry.labels))
-
-
-def _rows_in_whole_batches(entries: Sequence[Entry]) -> int:
-    return len(_labelled_rows(entries)) // LOOK_EVERY * LOOK_EVERY
-
-
-HOLD_SECONDS = 180  # after a page was last heard from; a browser may let a hidden tab report only once a minute
-RETURN_SECONDS = 10  # after a restart, within which the open pages say which rows they show
-COPIES_OF_A_RECORD = 3  # lines carry it after each start, and the others only its name
-MOMENT = timedelta(microseconds=1)
-
-Stage = Literal["open", "settled", "done"]
 
 
 class Hold(NamedTuple):
@@ -338,3 +279,70 @@ class Desk:
     def _count_labelled_twice(self) -> int:
         counts = Counter(position for (position, _), entry in self._entries.items() if entry.labels)
         return sum(count > 1 for count in counts.values())
+
+
+def look(compare: Compare, entries: Sequence[Entry]) -> tuple[int, bool]:
+    """Compare by the labels of whole batches. Returns about how many rows a decision takes, and whether it is there."""
+    count = _rows_in_whole_batches(entries)
+    uncounted = set(_labelled_rows(entries)[count:])
+    comparison = compare([entry for entry in entries if (entry.id, entry.draw) not in uncounted])
+    is_settled = comparison.decision != "undecided"
+    if is_settled and uncounted:
+        # `ddbias compare` will also read the labels that have come since, and those can undo a close decision.
+        is_settled = compare(entries).decision == comparison.decision
+    return count + comparison.labels_needed, is_settled
+
+
+def _find(table: Table, entries: Sequence[Entry], sides: int) -> list[tuple[Entry, int]]:
+    ids = []
+    for entry in entries:
+        if row_id := RowId.parse(entry.id):
+            mark = Mark.parse(entry.draw, row_id)
+            ids.append((entry, row_id._replace(exact=mark.exact) if mark else row_id))
+    found = find_rows(table, (row_id for _, row_id in ids), sides)
+    return [(entry, found[row_id].position) for entry, row_id in ids if row_id in found]
+
+
+class InOwnProcess(Generic[Result]):
+    """Calls a function in another process, where it cannot keep requests waiting for the interpreter's lock.
+
+    The function is pickled once. Unlike a pool's worker, its process ends by itself when this one is killed.
+    """
+
+    def __init__(self, function: Callable[[Any], Result]) -> None:
+        context = multiprocessing.get_context("spawn")  # A forked process would keep the server's port.
+        self._connection, other_end = context.Pipe()
+        with other_end:
+            context.Process(target=_answer_calls, args=(other_end,), daemon=True).start()
+        self._connection.send(function)
+
+    def __call__(self, argument: Any) -> Result:
+        self._connection.send(argument)
+        result, problem = self._connection.recv()
+        if problem:
+            raise RuntimeError(problem)
+        return result
+
+
+def _answer_calls(connection: Connection) -> None:
+    """Ctrl+C and the function's warnings are left to the caller, who has called it once already."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    warnings.simplefilter("ignore")
+    with suppress(EOFError, OSError):
+        function = connection.recv()
+        while True:
+            argument = connection.recv()
+            try:
+                reply = function(argument), ""
+            except Exception as error:
+                reply = None, first_line(error)
+            connection.send(reply)
+
+
+def _labelled_rows(entries: Sequence[Entry]) -> list[tuple[str, str]]:
+    """List the labelled rows. One that a later draw asked for again counts again."""
+    return list(dict.fromkeys((entry.id, entry.draw) for entry in entries if entry.labels))
+
+
+def _rows_in_whole_batches(entries: Sequence[Entry]) -> int:
+    return len(_labelled_rows(entries)) // LOOK_EVERY * LOOK_EVERY

@@ -11,10 +11,9 @@ import pytest
 from starlette.testclient import TestClient
 
 from ddbias_llm import audit, audit_criteria
-from ddbias_llm.auditing.comparison import ComparedFiles
+from ddbias_llm.auditing.comparison import Contest
 from ddbias_llm.labels.filled import Entry, read_entries
-from ddbias_llm.labels.page import desk, opening
-from ddbias_llm.labels.page import desk as plans
+from ddbias_llm.labels.page import desk
 from ddbias_llm.web import TOKEN_VARIABLE, Listener
 
 SCALE = ["--scale", 1, 5]
@@ -178,27 +177,27 @@ def test_each_criterion_gets_its_own_labels(serve, ddbias):
 @pytest.fixture
 def prompt_looks(monkeypatch):
     """Have each look end before the next row is handed out."""
-    update = plans.UntilSettled.update
-    monkeypatch.setattr(plans.UntilSettled, "update", lambda plan, labelled: (update(plan, labelled), plan.finish()))
+    update = desk.UntilSettled.update
+    monkeypatch.setattr(desk.UntilSettled, "update", lambda plan, labelled: (update(plan, labelled), plan.finish()))
 
 
 def test_a_large_sheet_is_compared_in_a_process_of_its_own(serve, monkeypatch, prompt_looks):
-    monkeypatch.setattr(opening, "MAX_ROWS_IN_A_THREAD", 10)
+    monkeypatch.setattr(desk, "MAX_ROWS_IN_A_THREAD", 10)
     rater = Rater(serve(*DECISION))
-    monkeypatch.delattr(ComparedFiles, "of")
+    monkeypatch.delattr(Contest, "compare")
     while rater.row:
         rater.label()
     assert rater.screen["progress"]["stage"] == "settled"
 
 
 def test_a_decision_looks_after_every_ten_labels_and_compare_agrees(serve, ddbias, monkeypatch, tmp_path, prompt_looks):
-    looks, compare = [], ComparedFiles.of
+    looks, compare = [], Contest.compare
 
-    def look(judge, tables, columns, filled_sheets, *others):
+    def look(contest, *filled_sheets):
         looks.append(sum(filled.filled("label").sum() for filled in filled_sheets if filled.has("label")))
-        return compare(judge, tables, columns, filled_sheets, *others)
+        return compare(contest, *filled_sheets)
 
-    monkeypatch.setattr(ComparedFiles, "of", look)
+    monkeypatch.setattr(Contest, "compare", look)
     client = serve(*DECISION)
     rater = Rater(client)
     rater.label(labels={}, skip="Text is broken")
@@ -223,7 +222,7 @@ def test_labels_between_looks_can_undo_a_decision_and_cannot_make_one(decided_at
         return SimpleNamespace(decision=decision, labels_needed=0)
 
     labelled = [Entry(str(number), "rater 1", datetime.now(UTC), {"label": 3}) for number in range(count)]
-    assert plans.look(compare, labelled)[1] == is_settled
+    assert desk.look(compare, labelled)[1] == is_settled
 
 
 @pytest.mark.parametrize(
