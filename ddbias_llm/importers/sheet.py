@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from io import StringIO
+from io import BytesIO, StringIO
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import pandas as pd
 from ddbias_llm.data.files import is_stream
 from ddbias_llm.data.tables import read_table
 from ddbias_llm.data.tables.table import MAX_WHOLE_BYTES, header_key
+from ddbias_llm.data.tables.text import decode
 from ddbias_llm.errors import InputError, first_line, warn
 from ddbias_llm.importers import deepeval, inspect_ai, promptfoo
 from ddbias_llm.importers.answer import Answer, Grade, Log, LogReader, group_of
@@ -40,7 +41,9 @@ def read_log(path: Path, hidden: Collection[str] = ()) -> Log:
     except InputError as error:
         raise InputError(f"Cannot read {path}: {error}.") from error
     except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text, or is cut short. It must be {_KINDS}.") from error
+        raise InputError(
+            f"{path} is cut short, or is not UTF-8 text. Save it as UTF-8; it must be {_KINDS}."
+        ) from error
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is cut short, or is not JSON ({first_line(error)}). It must be {_KINDS}.") from error
     reader = next((reader for reader in READERS if isinstance(log, dict) and reader.recognises(log)), None)
@@ -59,14 +62,14 @@ def read_log(path: Path, hidden: Collection[str] = ()) -> Log:
 def _parse(data: bytes, suffix: str) -> Any:
     if data.startswith(b"PK\3\4"):
         return inspect_ai.unpack(data)
-    if suffix == ".jsonl":
-        return {"results": list(_records(data))}
-    return json.loads(data)
+    text = "".join(decode(BytesIO(data)))
+    if "\0" in text[:4]:
+        raise UnicodeError("UTF-16 without a byte order mark, or UTF-32")
+    return {"results": list(_json_lines(text))} if suffix == ".jsonl" else json.loads(text)
 
 
-def _records(data: bytes) -> Iterator[Any]:
-    lines = StringIO(data.decode(json.detect_encoding(data)), newline=None)
-    for number, line in enumerate(lines, start=1):
+def _json_lines(text: str) -> Iterator[Any]:
+    for number, line in enumerate(StringIO(text, newline=None), start=1):
         try:
             if line.strip():
                 yield json.loads(line)

@@ -34,6 +34,8 @@ def read(tmp_path):
         "text\tlabel\nCafé, good\t4.5\nNA\t2\n",
         'My reviews,\n\nText, label \n"Café, good", 4.5\n,\n\nNA,2,\n,\n',
         'text,label\r"Café, good","4,5"\rNA,2\r',
+        "\ufefftext\tlabel\r\nCafé, good\t4.5\r\nNA\t2\r\n".encode("utf-16-le"),  # Excel's "Unicode Text"
+        "\ufefftext\tlabel\r\nCafé, good\t4.5\r\nNA\t2\r\n".encode("utf-16-be"),
     ],
 )
 def test_files_as_people_save_them(read, content):
@@ -47,6 +49,8 @@ def test_files_as_people_save_them(read, content):
     [
         ("text,label\nCafé,4\n".encode("cp1252"), "--encoding"),
         ("text,label\nok,4\n".encode("utf-16-le"), "--encoding"),
+        ("text,label\nok,4\n".encode("utf-32"), "UTF-32, save it as UTF-8"),
+        ("text,label\nok,é".encode()[:-1], "not utf-8 text"),
         ("", "empty"),
         ("review,label\nok,4\n", "no column 'text'.*'review'"),
         ("text,label\nok,4\ngood, cheap,5\n", "row 3: 3 cells"),
@@ -64,6 +68,17 @@ def test_faults_are_named(read, content, cause):
 
 def test_a_named_encoding(read):
     assert list(read("text,label\nCafé,4\n".encode("cp1252"), encoding="cp1252").column("text")) == ["Café"]
+    assert list(read("text,label\nCafé,4\n", encoding="cp1252").column("text")) == ["CafÃ©"]
+    with pytest.raises(InputError, match="base64 is not a known text encoding"):
+        read("text,label\nok,4\n", encoding="base64")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_a_chunk_may_end_inside_a_character_or_a_line_ending(read, monkeypatch, encoding, size):
+    monkeypatch.setattr("ddbias_llm.data.tables.text.CHUNK_BYTES", size)
+    table = read('text,label\r\n"é\r\n👩\u2028",4\r\n\r\nb,2\rc,3'.encode(encoding))
+    assert table.column("text").to_dict() == {2: "é\r\n👩\u2028", 4: "b", 5: "c"}
 
 
 TEXTS = st.text(

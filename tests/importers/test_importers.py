@@ -85,11 +85,13 @@ def test_a_log_that_windows_saved_again(tmp_path, name, encoding):
         ("a.eval", (LOGS / "inspect-wordy.eval").read_bytes()[:900], "cut short or damaged"),
         ("a.jsonl", b"{}\n\n{", "not JSON .*: line 3"),
         ("a.json", b"[1]", "no known kind"),
+        ("a.json", '["é"]'.encode("cp1252"), "Save it as UTF-8"),
+        ("a.jsonl", "{}".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.json", json.dumps({"testCases": [{"name": "x"}]}).encode(), "DeepEval, but lacks the field 'input'"),
         ("a.json", json.dumps({"testCases": []}).encode(), "holds no results"),
         ("a.json", json.dumps({"testCases": [{"input": "x"}]}).encode(), "None of the 1 results has a score"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_log_is_named_with_its_fault(tmp_path, name, content, said):
     (tmp_path / name).write_bytes(content)

@@ -1,4 +1,4 @@
-"""From a name to a table's rows."""
+"""Reading and writing a table in the format that its name implies."""
 
 import re
 import shutil
@@ -15,7 +15,6 @@ import pandas as pd
 from ddbias_llm.data.files import replacing
 from ddbias_llm.data.rows import name_rows
 from ddbias_llm.data.tables import arrow, delimited, jsonl, workbook
-from ddbias_llm.data.tables import text as names
 from ddbias_llm.data.tables.table import (
     MAX_WHOLE_BYTES,
     Originals,
@@ -27,21 +26,44 @@ from ddbias_llm.data.tables.table import (
     summary_rows,
     too_large,
 )
-from ddbias_llm.data.tables.text import TextFile
+from ddbias_llm.data.tables.text import (
+    BINARY,
+    DATASET,
+    JSON,
+    PARQUET,
+    UNSUPPORTED,
+    WORKBOOKS,
+    TextFile,
+    check_encoding,
+    compression_of,
+    format_of,
+    with_compression,
+)
 from ddbias_llm.errors import InputError, warn
 
 _JSON_OPENING = re.compile(r'\{\s*["}]|\[\s*[{\]]')
 
+_TYPED_OUTPUTS = (".xlsx", *PARQUET, *JSON, DATASET)
+_DELIMITED_OUTPUTS = ("", ".csv", ".tsv", ".txt")
+# CSV under such a name would mislead whoever opens it.
+_REFUSED_OUTPUTS = (
+    *UNSUPPORTED,
+    *(".xlsm", ".html", ".htm", ".xml", ".pdf", ".docx", ".yaml", ".feather", ".arrow", ".orc", ".avro"),
+    *(".h5", ".pkl", ".pickle", ".npy", ".db", ".sqlite", ".dta", ".sav"),
+)
+_TYPO_LIKENESS = 0.8  # A suffix that is so like a known one, as .xslx is, counts as a typing error.
+
 
 def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> Table:
-    """The whole of `open_table`, less a total or an average under it."""
+    """Read a whole table into memory, and leave out a total or an average under its rows."""
     if path.is_file() and path.stat().st_size > MAX_WHOLE_BYTES:
         raise too_large(path)
     with open_table(path, columns, encoding) as file:
         records, size = [], 0
         for record in file.records():
             records.append(record)
-            if (size := size + size_of(record)) > MAX_WHOLE_BYTES:  # a packed file's own size does not tell
+            size += size_of(record)
+            if size > MAX_WHOLE_BYTES:  # A compressed file's own size does not show this.
                 raise too_large(path)
         table = file.table(records)
     if summaries := summary_rows(table.cells):
@@ -52,40 +74,17 @@ def read_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> T
 
 @contextmanager
 def open_table(path: Path, columns: Sequence[str], encoding: str = "utf-8") -> Iterator[TableFile]:
-    """A table that has all of `columns`. The path "-" is standard input, and "hf:NAME:SPLIT" a Hub dataset."""
+    """Open a table that must have all of `columns`. "-" is standard input, and "hf:NAME:SPLIT" a Hub dataset."""
     is_dataset = str(path).startswith(arrow.HUB_PREFIX) or path.is_dir()
     with nullcontext(path) if is_dataset else _on_disk(path) as stored:
-        file = arrow.open_dataset(path) if is_dataset else _open_file(TextFile(path, stored, encoding), columns)
+        file = arrow.open_dataset(path) if is_dataset else _open_file(path, stored, columns, encoding)
         file.check_has(columns)
         yield file
 
 
-def _open_file(text: TextFile, columns: Sequence[str]) -> TableFile:
-    path, kind = text.path, names.format_of(text.path)
-    if kind in names.UNREAD or (kind in names.BINARY and names.packing_of(path)):
-        whole = kind + names.packing_of(path)
-        raise InputError(f"{path} is a {whole} file, which is not read; unpack it, or save it as .xlsx or .csv.")
-    if kind in names.WORKBOOKS:
-        return workbook.open_workbook(path, text.stored, columns)
-    if kind in names.PARQUET:
-        return arrow.open_parquet(path, [text.stored])
-    try:
-        b"a".decode(text.encoding, "ignore")
-    except (LookupError, ValueError) as error:
-        raise InputError(f"--encoding {text.encoding} is not a known text encoding.") from error
-    text = text.preferring_utf8()
-    try:
-        is_json = kind in names.JSON or (kind != ".csv" and _JSON_OPENING.match(text.opening()))
-        return (jsonl.open_json if is_json else delimited.open_delimited)(text, columns)
-    except InputError as error:
-        if real := text.real_format():
-            raise InputError(f"{path} is {real}.") from error
-        raise
-
-
 @contextmanager
 def _on_disk(path: Path) -> Iterator[Path]:
-    """A table is read more than once, so what comes through a pipe is kept in a temporary file."""
+    """Yield a file that can be read more than once. What comes through a pipe is copied to a temporary one."""
     if str(path) != "-" and path.is_file():
         yield path
         return
@@ -96,42 +95,36 @@ def _on_disk(path: Path) -> Iterator[Path]:
         yield copy
 
 
-# From rows to a file, or to standard output.
+def _open_file(path: Path, stored: Path, columns: Sequence[str], encoding: str) -> TableFile:
+    suffix = format_of(path)
+    if suffix in UNSUPPORTED or _is_compressed_binary(path):
+        suffixes = suffix + compression_of(path)
+        raise InputError(f"{path} is a {suffixes} file, which is not read; unpack it, or save it as .xlsx or .csv.")
+    if suffix in WORKBOOKS:
+        return workbook.open_workbook(path, stored, columns)
+    if suffix in PARQUET:
+        return arrow.open_parquet(path, [stored])
 
-_TYPED = (".xlsx", *names.PARQUET, *names.JSON, names.DATASET)
-_DELIMITED = ("", ".csv", ".tsv", ".txt")
-_OTHERS = (
-    ".xlsm .html .htm .xml .pdf .docx .yaml .feather .arrow .orc .avro .h5 .pkl .pickle .npy .db .sqlite .dta .sav"
-)
+    check_encoding(encoding)
+    text = TextFile(path, stored, encoding)
+    try:
+        if suffix in JSON or (suffix != ".csv" and _JSON_OPENING.match(text.opening())):
+            return jsonl.open_json(text, columns)
+        return delimited.open_delimited(text, columns)
+    except InputError as error:
+        if description := text.other_format():
+            raise InputError(f"{path} is {description}.") from error
+        raise
 
 
-def check_format(output: Path | None) -> None:
-    """Refuse a name that promises another format than it would get."""
-    if output is None:
-        return
-    kind = names.format_of(output)
-    unknown = kind not in (*_TYPED, *_DELIMITED)
-    other = kind in (*names.UNREAD, *_OTHERS.split()) or (unknown and get_close_matches(kind, _TYPED, cutoff=0.8))
-    if other or (kind in names.BINARY and names.packing_of(output)) or str(output).startswith(arrow.HUB_PREFIX):
-        raise InputError(f"Cannot write {output}; name a .csv, .tsv, .jsonl, .parquet, .xlsx or .dataset instead.")
-    if unknown:
-        warn(f"{kind} names no known format, so {output} is written as CSV.")
-
-
-def check_writable(frame: pd.DataFrame, output: Path | None, rows_before: int = 0) -> None:
-    """Refuse, before any long work, input columns that the output's format cannot hold."""
-    if not rows_before:
-        check_format(output)
-    kind = names.format_of(output) if output else ""
-    if kind == ".xlsx":
-        workbook.check_fits(frame, rows_before)
-    elif kind in _TYPED and not frame.columns.is_unique:
-        raise InputError(f"{output} cannot hold two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
+def _is_compressed_binary(path: Path) -> bool:
+    return format_of(path) in BINARY and bool(compression_of(path))
 
 
 def write_table(
     frame: pd.DataFrame, output: Path | None, escape_formulas: bool = True, originals: Originals | None = None
 ) -> None:
+    """Check and write a table that is held in memory. `write_parts` explains the arguments."""
     check_writable(frame, output)
     write_parts(lambda: [frame], output, escape_formulas, originals)
 
@@ -139,35 +132,59 @@ def write_table(
 def write_parts(
     parts: Parts, output: Path | None, escape_formulas: bool = True, originals: Originals | None = None
 ) -> None:
-    """Without a path, or with "-", CSV goes to standard output as it comes. Other outputs may call `parts` again.
+    """Write a table part by part.
 
-    `escape_formulas` is for delimited text; the other formats keep a text apart from a formula anyway. Columns that
-    the `originals` have are copied from there into a format that has their types.
+    Without a path, or with "-", CSV goes to standard output as it comes. Other outputs may call `parts` more than once.
+    `escape_formulas` is for delimited text, since the other formats keep a text apart from a formula anyway. Columns
+    that the `originals` have are copied from there into a format that has their types.
     """
     if output is None or str(output) == "-":
         sys.stdout.flush()
         delimited.write_delimited(parts(), sys.stdout.buffer, ",", escape_formulas)
         return
-    kind = names.format_of(output)
+    suffix = format_of(output)
     with replacing(output) as draft:
-        if kind == names.DATASET:
+        if suffix == DATASET:
             arrow.write_dataset(parts, originals, draft)
             return
-        with draft.open("wb") as plain, names.packed(plain, output, "wb") as file:
-            if kind == ".xlsx":
+        with draft.open("wb") as plain, with_compression(plain, output, "wb") as file:
+            if suffix == ".xlsx":
                 workbook.write_workbook(parts(), file)
-            elif kind in names.PARQUET:
+            elif suffix in PARQUET:
                 arrow.write_parquet(parts, originals, file)
-            elif kind in names.JSON:
+            elif suffix in JSON:
                 jsonl.write_lines(parts(), file)
             else:
-                delimited.write_delimited(parts(), file, "\t" if kind == ".tsv" else ",", escape_formulas)
+                delimited.write_delimited(parts(), file, "\t" if suffix == ".tsv" else ",", escape_formulas)
 
 
-# A table of results, to print or to paste into a page.
+def check_writable(frame: pd.DataFrame, output: Path | None, rows_before: int = 0) -> None:
+    """Refuse, before any long work, an output whose format is not written or cannot hold these rows."""
+    if output is None:
+        return
+    if not rows_before:
+        _check_output_name(output)
+    suffix = format_of(output)
+    if suffix == ".xlsx":
+        workbook.check_fits(frame, rows_before)
+    elif suffix in _TYPED_OUTPUTS and not frame.columns.is_unique:
+        raise InputError(f"{output} cannot hold two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
+
+
+def _check_output_name(output: Path) -> None:
+    """Refuse a name that promises another format than the file would get."""
+    suffix = format_of(output)
+    is_known = suffix in (*_TYPED_OUTPUTS, *_DELIMITED_OUTPUTS)
+    is_typo = not is_known and get_close_matches(suffix, _TYPED_OUTPUTS, cutoff=_TYPO_LIKENESS)
+    is_on_hub = str(output).startswith(arrow.HUB_PREFIX)
+    if suffix in _REFUSED_OUTPUTS or is_typo or is_on_hub or _is_compressed_binary(output):
+        raise InputError(f"Cannot write {output}; name a .csv, .tsv, .jsonl, .parquet, .xlsx or .dataset instead.")
+    if not is_known:
+        warn(f"{suffix} names no known format, so {output} is written as CSV.")
 
 
 def as_markdown(table: pd.DataFrame) -> str:
+    """Return a table of results in Markdown, with its index as the first columns."""
     flat = table.reset_index().fillna("")
     lines = [list(flat.columns), ["---"] * flat.shape[1], *flat.to_numpy()]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)

@@ -1,64 +1,52 @@
-"""From a file's bytes to its lines. It is UTF-8, or in the encoding that was named."""
+"""What a file's name says of its format, and how its bytes become text.
+
+Tables and the importers' logs all go through `decode`. Nothing is guessed from a file's contents.
+"""
 
 import bz2
+import codecs
 import gzip
 import lzma
 import sys
 import zlib
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from io import TextIOWrapper
+from dataclasses import dataclass
+from io import IncrementalNewlineDecoder, StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+import webencodings
 
 from ddbias_llm.data.tables.table import MAX_WHOLE_BYTES, too_large
 from ddbias_llm.errors import InputError, first_line
-
-# What a file's name says of its format.
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-WORKBOOKS, PARQUET, JSON, DATASET = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".jsonl", ".ndjson", ".json"), ".dataset"
+WORKBOOKS = (".xlsx", ".xlsm")
+PARQUET = (".parquet", ".pq")
+JSON = (".jsonl", ".ndjson", ".json")
+DATASET = ".dataset"
 BINARY = (*WORKBOOKS, *PARQUET, DATASET)
-UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".7z", ".rar", ".tar", ".tgz", ".lz4")
+UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".7z", ".rar", ".tar", ".tgz", ".lz4")
+
+MAX_LINE_CHARACTERS = 100_000_000
+BYTE_ORDER_MARK = "\N{BYTE ORDER MARK}"
+CHUNK_BYTES = 1 << 16
+
 # Each wraps a binary file, to read or to write it. A gzip file gets no time or name, so that runs give equal bytes.
-PACKINGS: dict[str, Callable[..., Any]] = {
+_COMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": lambda file, mode: gzip.GzipFile("", mode, compresslevel=6, fileobj=file, mtime=0),
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": zstd.open,
 }
-UNPACKING_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_READ_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_PADDING = "\0\x1a"  # Old programs, and copies of whole blocks, leave these at a file's end.
 
-
-def packing_of(path: Path) -> str:
-    return path.suffix.lower() if path.suffix.lower() in PACKINGS else ""
-
-
-def format_of(path: Path) -> str:
-    """
-    >>> format_of(Path("a.CSV.gz")), format_of(Path("a.gz"))
-    ('.csv', '')
-    """
-    return (Path(path.stem) if packing_of(path) else path).suffix.lower()
-
-
-def packed(file: Any, path: Path, mode: str) -> Any:
-    """The binary `file`, behind the packing that `path` names."""
-    return PACKINGS[packing](file, mode) if (packing := packing_of(path)) else file
-
-
-MAX_LINE_CHARACTERS = 100_000_000
-BYTE_ORDER_MARK = "\N{BYTE ORDER MARK}"
-
-_PADDING = "\0\x1a"  # what old programs, and copies of whole blocks, leave at a file's end
-# Only to explain why a file could not be read.
+# The first bytes of other formats. They serve only to explain why a file could not be read.
 _SIGNATURES = {
     b"PAR1": "a Parquet file; give it as a file whose name ends in .parquet",
     b"PK\3\4": "a workbook or a zip archive; unpack it, or give it as a file whose name ends in .xlsx",
@@ -72,78 +60,111 @@ _SIGNATURES = {
 }
 
 
+def format_of(path: Path) -> str:
+    """Return the suffix that names a file's format, in lower case.
+
+    >>> format_of(Path("a.CSV.gz")), format_of(Path("a.gz"))
+    ('.csv', '')
+    """
+    return (Path(path.stem) if compression_of(path) else path).suffix.lower()
+
+
+def compression_of(path: Path) -> str:
+    """Return the suffix that names a file's compression, or "" if it has none."""
+    suffix = path.suffix.lower()
+    return suffix if suffix in _COMPRESSORS else ""
+
+
+def with_compression(file: BinaryIO, path: Path, mode: str) -> BinaryIO:
+    """Wrap a binary file in the compression that `path` names."""
+    compression = compression_of(path)
+    return _COMPRESSORS[compression](file, mode) if compression else file
+
+
+def decode(file: BinaryIO, encoding: str = "utf-8") -> Iterator[str]:
+    """Yield a file's text in chunks, none of which ends between a carriage return and its line feed.
+
+    The decoder is that of the WHATWG Encoding Standard, as in browsers. A byte order mark of UTF-8 or UTF-16 states
+    the file's encoding, and any other file is in `encoding`. Bytes that are invalid there raise a `UnicodeError`.
+    """
+    named = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    decoder = IncrementalNewlineDecoder(webencodings.IncrementalDecoder(named, errors="strict"), translate=False)
+    while chunk := file.read(CHUNK_BYTES):
+        yield decoder.decode(chunk)
+    yield decoder.decode(b"", final=True)
+
+
+def check_encoding(encoding: str) -> None:
+    """Refuse a name that is unknown, or that of a codec which gives no text, such as base64."""
+    try:
+        b"a".decode(encoding, "ignore")
+    except (LookupError, ValueError) as error:
+        raise InputError(f"--encoding {encoding} is not a known text encoding.") from error
+
+
 @dataclass(frozen=True)
 class TextFile:
-    path: Path  # what messages call it
-    stored: Path
+    """A text file, perhaps compressed. Each method reads it again from its start."""
+
+    path: Path  # Messages call it by this name.
+    stored: Path  # Its bytes are here, which is a temporary copy if they came through a pipe.
     encoding: str = "utf-8"
 
-    def preferring_utf8(self) -> "TextFile":
-        """Return the file as UTF-8 if all of it is that. One encoding may be named for files that differ.
-
-        Other encodings read UTF-8 without an error, as other letters, while their own text is not valid UTF-8.
-        """
-        if self.encoding == "utf-8":
-            return self
-        as_utf8, is_ascii = replace(self, encoding="utf-8"), True
-        try:
-            for line in as_utf8.lines():
-                if "\0" in line:  # as in UTF-16
-                    return self
-                is_ascii &= line.isascii()
-        except InputError:
-            return self
-        # An encoding such as ISO-2022-JP spells all its letters in ASCII.
-        spells_in_ascii = is_ascii and b"ab".decode(self.encoding, "ignore") == "ab"
-        return self if spells_in_ascii and not self._has_utf8_mark() else as_utf8
-
     def lines(self) -> Iterator[str]:
-        with self._opened() as file:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
+        """Yield the lines, each with its own line ending."""
+        line, number = "", 1
+        for chunk in self._chunks():
+            for piece in StringIO(chunk, newline=""):
+                line += piece
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(f"{self.path}, line {number}: the limit is {MAX_LINE_CHARACTERS:,} characters.")
-                yield line.rstrip(_PADDING) if number > 1 else self._start(line)
+                if piece[-1] in "\r\n":
+                    yield line
+                    line = ""
+                    number += 1
+        if line:
+            yield line.rstrip(_PADDING)
 
     def opening(self) -> str:
-        with self._opened() as file:
-            return self._start(file.read(4096)).lstrip()
+        """Return the start of the text, without its leading white space."""
+        return next(self._chunks()).lstrip()
 
     def whole(self) -> str:
-        if self.stored.stat().st_size <= MAX_WHOLE_BYTES:
-            with self._opened() as file:
-                if len(text := file.read(MAX_WHOLE_BYTES + 1)) <= MAX_WHOLE_BYTES:
-                    return self._start(text)
-        raise too_large(self.path)
+        """Return all of the text, unless it is too large to be held in memory."""
+        if self.stored.stat().st_size > MAX_WHOLE_BYTES:
+            raise too_large(self.path)
+        chunks, size = [], 0
+        for chunk in self._chunks():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > MAX_WHOLE_BYTES:  # A compressed file's own size does not show this.
+                raise too_large(self.path)
+        return "".join(chunks).rstrip(_PADDING)
 
-    def real_format(self) -> str | None:
-        """If its first bytes show it to be something else than text in this encoding."""
+    def other_format(self) -> str | None:
+        """Describe what the file is, if its first bytes show another format than its name does."""
         with self.stored.open("rb") as file:
-            start = file.read(16)
-        kinds = (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature))
-        return next((kind for kind in kinds if not kind.endswith(f" {self.path.suffix.lower()}")), None)
+            start = file.read(max(map(len, _SIGNATURES)))
+        for signature, description in _SIGNATURES.items():
+            if start.startswith(signature) and not description.endswith(f" {self.path.suffix.lower()}"):
+                return description
+        return None
 
-    def _has_utf8_mark(self) -> bool:
-        with self.stored.open("rb") as stored:
-            return packed(stored, self.path, "rb").read(len(BOM_UTF8)) == BOM_UTF8
-
-    def _start(self, text: str) -> str:
-        if "\0" in text[:4]:
-            raise InputError(
-                f"{self.path} is not {self.encoding} text. If it is UTF-16, pass --encoding utf-16-le or utf-16-be."
-            )
-        return text.removeprefix(BYTE_ORDER_MARK).rstrip(_PADDING)
-
-    @contextmanager
-    def _opened(self) -> Iterator[TextIOWrapper]:
+    def _chunks(self) -> Iterator[str]:
         with self.stored.open("rb") as stored:
             try:
-                with TextIOWrapper(packed(stored, self.path, "rb"), self.encoding, newline="") as file:
-                    yield file
+                for index, chunk in enumerate(decode(with_compression(stored, self.path, "rb"), self.encoding)):
+                    if index == 0 and "\0" in chunk[:4]:  # No table starts so, and a missing column would mislead.
+                        raise InputError(
+                            f"{self.path} is not {self.encoding} text. If it is UTF-16, pass --encoding utf-16-le or "
+                            "utf-16-be; if it is UTF-32, save it as UTF-8."
+                        )
+                    yield chunk
             except UnicodeError as error:
                 raise InputError(
                     f"{self.path} is not {self.encoding} text. Save it as UTF-8, or name its encoding, such as "
-                    "--encoding cp1252 or --encoding utf-16."
+                    "--encoding cp1252. Where files differ, --input-encoding and --clean-encoding name each one's own."
                 ) from error
-            except UNPACKING_ERRORS as error:
-                fault = "is cut short or damaged" if packing_of(self.path) else "cannot be read"
+            except _READ_ERRORS as error:
+                fault = "is cut short or damaged" if compression_of(self.path) else "cannot be read"
                 raise InputError(f"{self.path} {fault}: {first_line(error)}") from error
