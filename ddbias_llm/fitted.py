@@ -15,13 +15,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ddbias_llm.correction import legacy as format_1
-from ddbias_llm.correction.blend import Blend, Screened
 from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.legacy import KernelSolver, LatentSolver
 from ddbias_llm.correction.priors import BESIDE_STATES, PRIORS, Tuning
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.solver import Solver
-from ddbias_llm.correction.two_passes import EVEN_NOISE, Corrector, Fit, State
+from ddbias_llm.correction.two_passes import EVEN_NOISE, Blend, Corrector, Fit, Screened, State
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows, numbers_in

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.no_harm.shapes import SHAPES
 from ddbias_llm.correction.clean_set import CleanSet
-from ddbias_llm.correction.links import Censored
+from ddbias_llm.correction.model import Censored
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.fitted import default_tuning

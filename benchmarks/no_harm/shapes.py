@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
-from ddbias_llm.correction.links import Censored
+from ddbias_llm.correction.model import Censored
 from ddbias_llm.learner import Array
 
 Draw = Callable[[Generator, int], tuple[Array, Array]]

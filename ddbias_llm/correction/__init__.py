@@ -1,1 +1,1 @@
-"""The method, on arrays. Nothing here knows of text, files or torch."""
+"""The method: second passes that learn a first pass's residuals, their intervals, and the choice of clean rows."""

@@ -1,4 +1,8 @@
-"""What a second pass learns from."""
+"""The clean examples as a second pass sees them: their first pass, features, labels and groups.
+
+This also says how much they cover: whether their labels span only a part of the range, and which queries lie far from
+all of them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,60 +12,6 @@ import numpy as np
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output, group_codes
-
-# Labels that cover only a part of their range: when that is harmless, and when they look picked.
-
-# Honest samples often miss the last sixth of a range at either end. Labels that cover less than this much of the rest
-# are narrow. That is no fault in itself, since the rows to predict may be just as narrow.
-MIN_LABEL_SPAN = 0.7
-
-# The signs of labels that were picked because they passed a threshold.
-EDGE_WIDTH = 0.25  # of the labels' span
-MIN_SHARE_AT_EDGE = 0.15
-MIN_SHARE_PAST_EDGE = 0.03
-MIN_STANDARD_ERRORS = 1.5
-
-# Queries reach beyond the examples if more than this share of them lie outside those, by this share of the range.
-MANY_BEYOND = 0.2
-MARGIN = 0.05
-
-
-def is_narrow(labels: Array, low: float, high: float) -> Flags:
-    """Say for each problem whether its labels [batch, n] span little of the range."""
-    if not np.isfinite(high - low):
-        return np.zeros(len(labels), dtype=bool)
-    low, high = low + (high - low) / 6, high - (high - low) / 6
-    return np.ptp(np.clip(labels, low, high), axis=1) < MIN_LABEL_SPAN * (high - low)
-
-
-def look_picked(labels: Array, first_pass: Array, low: float, high: float) -> Flags:
-    """Say for each problem whether its labels look picked from the top of the range, or from the bottom."""
-    middle = (low + high) / 2
-    return _picked_from_top(labels, first_pass, middle) | _picked_from_top(-labels, -first_pass, -middle)
-
-
-def reach_beyond(queries: Array, examples: Array, low: float, high: float) -> Flags:
-    """Say for each problem whether many queries have a first pass that lies well outside all the examples'."""
-    margin = MARGIN * (high - low)
-    below = queries < examples.min(1, keepdims=True) - margin
-    above = queries > examples.max(1, keepdims=True) + margin
-    return np.mean(below | above, axis=1) > MANY_BEYOND
-
-
-def _picked_from_top(labels: Array, first_pass: Array, middle: float) -> Flags:
-    """Picked labels stop at a sharp edge, where a natural tail thins out, and the first pass goes on past that edge.
-
-    They also lie above the first pass on average, since noise that raised a label helped it to be picked.
-    """
-    edge = labels.min(1, keepdims=True)
-    in_upper_half = edge[:, 0] > middle
-    at_edge = labels <= edge + EDGE_WIDTH * np.ptp(labels, axis=1, keepdims=True)
-    sharp_edge = at_edge.mean(1) > MIN_SHARE_AT_EDGE
-    first_pass_goes_on = np.mean(first_pass < edge, axis=1) > MIN_SHARE_PAST_EDGE
-    residuals = labels - first_pass
-    standard_error = residuals.std(1) / np.sqrt(labels.shape[1])
-    above_first_pass = residuals.mean(1) > MIN_STANDARD_ERRORS * standard_error
-    return in_upper_half & sharp_edge & first_pass_goes_on & above_first_pass
 
 
 @dataclass(frozen=True)
@@ -90,9 +40,10 @@ class CleanSet:
         proxy: Array | None = None,
         copies: Indices | None = None,
     ) -> "CleanSet":
+        """Make a clean set. Without `groups` or `copies`, each row stands alone."""
         labels = np.asarray(labels, dtype=float)
         groups, copies = group_codes(groups, labels.shape[1]), group_codes(copies, labels.shape[1])
-        return cls(inputs, first, labels, groups, copies, label_range, is_narrow(labels, *label_range), proxy)
+        return cls(inputs, first, labels, groups, copies, label_range, _is_narrow(labels, *label_range), proxy)
 
     @property
     def residuals(self) -> Array:
@@ -100,7 +51,7 @@ class CleanSet:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """What no label can lie beyond."""
+        """The ends that no label can lie beyond, which are infinite for a range that was guessed."""
         return (-np.inf, np.inf) if self.open_ended else self.label_range
 
     @property
@@ -111,15 +62,71 @@ class CleanSet:
     @cached_property
     def one_sided(self) -> Flags:
         """Say for each problem whether its labels are narrow, and look picked from one end of the range."""
-        return self.narrow & look_picked(self.labels, self.first.values, *self.label_range)
+        return self.narrow & _look_picked(self.labels, self.first.values, *self.label_range)
 
     def too_narrow_for(self, first_pass: Array) -> Flags:
         """Say for each problem whether its labels are narrow and queries with this first pass reach beyond its rows."""
-        return self.narrow & reach_beyond(first_pass, self.first.values, *self.label_range)
+        return self.narrow & _reach_beyond(first_pass, self.first.values, *self.label_range)
 
     @property
     def group_count(self) -> int:
         return int(self.groups.max()) + 1
+
+
+# Labels that cover only a part of their range: when that is harmless, and when they look picked.
+
+# Honest samples often miss the last sixth of a range at either end. Labels that cover less than this much of the rest
+# are narrow. That is no fault in itself, since the rows to predict may be just as narrow.
+MIN_LABEL_SPAN = 0.7
+
+# The signs of labels that were picked because they passed a threshold.
+EDGE_WIDTH = 0.25  # of the labels' span
+MIN_SHARE_AT_EDGE = 0.15
+MIN_SHARE_PAST_EDGE = 0.03
+MIN_STANDARD_ERRORS = 1.5
+
+# Queries reach beyond the examples if more than this share of them lie outside those, by this share of the range.
+MANY_BEYOND = 0.2
+MARGIN = 0.05
+
+
+def _is_narrow(labels: Array, low: float, high: float) -> Flags:
+    """Say for each problem whether its labels [batch, n] span little of the range."""
+    if not np.isfinite(high - low):
+        return np.zeros(len(labels), dtype=bool)
+    low, high = low + (high - low) / 6, high - (high - low) / 6
+    return np.ptp(np.clip(labels, low, high), axis=1) < MIN_LABEL_SPAN * (high - low)
+
+
+def _look_picked(labels: Array, first_pass: Array, low: float, high: float) -> Flags:
+    """Say for each problem whether its labels look picked from the top of the range, or from the bottom."""
+    middle = (low + high) / 2
+    return _picked_from_top(labels, first_pass, middle) | _picked_from_top(-labels, -first_pass, -middle)
+
+
+def _reach_beyond(queries: Array, examples: Array, low: float, high: float) -> Flags:
+    """Say for each problem whether many queries have a first pass that lies well outside all the examples'."""
+    margin = MARGIN * (high - low)
+    below = queries < examples.min(1, keepdims=True) - margin
+    above = queries > examples.max(1, keepdims=True) + margin
+    return np.mean(below | above, axis=1) > MANY_BEYOND
+
+
+def _picked_from_top(labels: Array, first_pass: Array, middle: float) -> Flags:
+    """Say for each problem whether its labels look picked because they were high.
+
+    Such labels stop at a sharp edge, where a natural tail thins out, and the first pass goes on past that edge. They
+    also lie above the first pass on average, since noise that raised a label helped it to be picked.
+    """
+    edge = labels.min(1, keepdims=True)
+    in_upper_half = edge[:, 0] > middle
+    at_edge = labels <= edge + EDGE_WIDTH * np.ptp(labels, axis=1, keepdims=True)
+    sharp_edge = at_edge.mean(1) > MIN_SHARE_AT_EDGE
+    first_pass_goes_on = np.mean(first_pass < edge, axis=1) > MIN_SHARE_PAST_EDGE
+    residuals = labels - first_pass
+    standard_error = residuals.std(1) / np.sqrt(labels.shape[1])
+    above_first_pass = residuals.mean(1) > MIN_STANDARD_ERRORS * standard_error
+    return in_upper_half & sharp_edge & first_pass_goes_on & above_first_pass
 
 
 # Distances to the clean examples, on a learner's features.
@@ -195,6 +202,7 @@ def _last_view(output: Output) -> Output:
 
 
 def views_of(output: Output) -> list[Array]:
+    """Return the blocks of features by which rows are near or far."""
     if not output.views:
         raise InputError("This learner gives no features; use second_pass='prompt' with neighbours='all'.")
     return [np.asarray(view, dtype=float) for view in output.views.values()]

@@ -8,12 +8,11 @@ import numpy as np
 from scipy.special import softmax
 from scipy.stats import median_abs_deviation
 
-from ddbias_llm.correction.blend import Blend
 from ddbias_llm.correction.clean_set import CleanSet, Geometry
 from ddbias_llm.correction.model import AdditiveModel, free_slope, kept_slope
 from ddbias_llm.correction.priors import NUISANCES, Draws, draw_priors
 from ddbias_llm.correction.solver import Design, Diagnosis, Solver
-from ddbias_llm.correction.two_passes import Corrector, Explanation, State
+from ddbias_llm.correction.two_passes import Blend, Corrector, Explanation, State
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output, members_by_size
 
 # The labels' median in place of the first pass, for a model that knows nothing of the task.

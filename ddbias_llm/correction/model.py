@@ -1,9 +1,12 @@
-"""The model behind `solve`: the residual is a sum of named terms, each a linear function of some features.
+"""The model behind `solve`: a label comes from the first pass plus a sum of named terms.
 
-`terms` gives each block of features a basis, `priors` says how large a term may be, and `links` relates the sum to a
-label. A `design` lays them out, and is fitted by `averaged` for few examples and by `point` for many, with weights from
-`outliers` and `noise`. `fitting` weighs that fit against `no_bias`, and makes a `model` of it.
-Arrays here are of one problem, without the batch. A latent number is on the link's scale, before it becomes a label.
+    latent label = first pass + sum of the terms + normal noise
+
+Each term is linear in the columns that a basis makes of one block of features. A link says how the latent number
+becomes a label, which may be cut off at the ends of its scale or have only two values. `priors.py` says how large a
+term may be, and `solver.py` fits them all. Arrays here belong to one problem, and have no batch.
+
+Saved fits use the names of the bases, of the links and of their fields, so those must not change.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -11,15 +14,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
+from scipy.special import log_ndtr, ndtr, ndtri
 
-from ddbias_llm.correction.links import Link
 from ddbias_llm.correction.priors import Tuning
-from ddbias_llm.learner import VIEW_KINDS, Array, kind_of
+from ddbias_llm.learner import VIEW_KINDS, Array, Flags, kind_of
 
-# From a block of features [rows, width] to the columns in which a term is linear.
-#
-# Each basis is fixed by the clean examples, on which its columns have a total variance of about one. Its fields are all
-# that it depends on, and are saved with a fit.
+# Bases turn a block of features [rows, width] into the columns in which a term is linear. Each is fixed by the clean
+# examples, on which its columns have a total variance of about one.
 
 MAX_ANCHORS = 400
 ROWS_AT_ONCE = 128  # whose differences stay in the processor's cache
@@ -103,7 +104,7 @@ class Smooth:
         values, vectors = np.linalg.eigh(width * centred)
         kept = values > LEAST_COMPONENT * len(values)
         projection = width * vectors[:, kept] / np.sqrt(values[kept])
-        return cls(centre, anchors, reach, mean, np.ascontiguousarray(projection))  # as when it is loaded
+        return cls(centre, anchors, reach, mean, np.ascontiguousarray(projection))  # A loaded one is so too.
 
     def __call__(self, block: Array) -> Array:
         return (_rbf(block, self.centre, self.anchors, self.reach) - self.mean) @ self.projection
@@ -133,6 +134,147 @@ def _rbf(block: Array, centre: Array, anchors: Array, reach: float) -> Array:
     return np.concatenate(parts)
 
 
+# Links say how a label comes from a latent number.
+
+# Censoring hides a part of the noise. So its deviation is tried at these multiples of the one that the residuals show.
+NOISE_MULTIPLES = (1.0, 1.5)
+MOST_BEYOND_AN_END = 2.5  # in deviations of the noise, for a first pass that lies right at that end
+BISECTION_STEPS = 20
+LEAST_CURVATURE = 1e-6
+FURTHEST_INSIDE = 40  # in deviations, past which an end has no effect that floating point can show
+LEAST_UNBIASED_PROBABILITY = 0.002  # that a first pass without bias is taken to give either label
+
+
+class Parabolas(NamedTuple):
+    """Each label's log-likelihood as a function of its error: height - curvature * (error - peak)² / 2."""
+
+    height: Array
+    curvature: Array
+    peak: Array
+
+
+class Observations(NamedTuple):
+    """What each label says of its latent residual. Errors, the `target` less the terms, are in units of the noise."""
+
+    target: Array
+    censoring: Array  # 0 where the residual equals the target, 1 where it is at least that, and -1 at most
+    weight: Array
+    has_free_noise: bool  # whether the noise's deviation is to be found, or is 1
+
+    @property
+    def is_exact(self) -> Flags:
+        return self.censoring == 0
+
+    def approximate(self, errors: Array) -> Parabolas:
+        """Approximate the log-likelihood near these errors. For an exact label the parabola is exact too."""
+        margin = -self.censoring * errors  # by which the terms lie on the side that the label allows
+        log_chance = log_ndtr(margin)
+        slope = np.exp(-(margin**2) / 2 - log_chance) / np.sqrt(2 * np.pi)  # of that: the inverse Mills ratio
+        to_peak = 1 / (slope + margin).clip(min=1e-9)
+        return Parabolas(
+            height=np.where(self.is_exact, 0, self.weight * (log_chance + slope * to_peak / 2)),
+            curvature=self.weight * np.where(self.is_exact, 1, (slope / to_peak).clip(LEAST_CURVATURE, 1)),
+            peak=np.where(self.is_exact, 0, errors - self.censoring * to_peak),
+        )
+
+    def likeliest_precision(self, products: Array, exact_rows: Array | int) -> Array:
+        """Return one over the likeliest deviation of the noise.
+
+        `products` [..., 2, 2] has the inner products of the targets and the peaks under a fit. The precision h is the
+        one at which exact_rows * log h + h * products[0, 1] - h² * products[0, 0] / 2 is greatest.
+        """
+        of_targets, with_peaks = products[..., 0, 0], products[..., 0, 1]
+        if not self.has_free_noise:
+            return np.ones_like(of_targets)
+        # A perfect fit would otherwise have no noise at all.
+        of_targets = of_targets.clip(min=0) + 1e-24 + 1e-12 * (self.target**2).sum()
+        return (with_peaks + np.sqrt(with_peaks**2 + 4 * of_targets * np.maximum(exact_rows, 1))) / (2 * of_targets)
+
+
+@dataclass(frozen=True)
+class Censored:
+    """The label is the latent number, but one at an end of the scale says only that it is there or beyond.
+
+    This is the model of Tobin (1958). It keeps the many fives of a five-point scale from flattening what the other
+    labels teach. An end that no clean label reaches is infinite here.
+    """
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, labels: Array, low: float, high: float) -> Self:
+        return cls(low if labels.min() <= low else -np.inf, high if labels.max() >= high else np.inf)
+
+    @property
+    def ends(self) -> dict[str, float]:
+        """The latent numbers past which a label cannot follow."""
+        return {"floor": self.low, "ceiling": self.high}
+
+    def latent(self, first_pass: Array) -> Array:
+        return first_pass
+
+    def observe(self, labels: Array, first_pass: Array) -> Observations:
+        censoring = 1.0 * (labels >= self.high) - (labels <= self.low)
+        return Observations(labels - first_pass, censoring, np.ones(len(labels)), has_free_noise=True)
+
+    def expected(self, latent: Array, deviation: float) -> Array:
+        """Return the expected label, where the noise around these latent numbers has this deviation."""
+
+        def beyond(distance: Array) -> Array:
+            """Return the expected excess over an end, for latent numbers that lie this far past it."""
+            z = np.clip(distance / deviation, -FURTHEST_INSIDE, None)
+            return deviation * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
+
+        return latent + beyond(self.low - latent) - beyond(latent - self.high)
+
+    def unbiased_latents(self, first_pass: Array, seen: Observations) -> Array:
+        """Return the latent numbers whose expected label is the first pass, as an array [sizes of the noise, rows]."""
+        residual_deviation = max(np.sqrt(np.mean(seen.target**2)), 1e-12)
+        return np.stack([self._inverse(first_pass, multiple * residual_deviation) for multiple in NOISE_MULTIPLES])
+
+    def _inverse(self, means: Array, deviation: float) -> Array:
+        """Invert `expected` by bisection."""
+        latent, step = means, MOST_BEYOND_AN_END * deviation
+        for _ in range(BISECTION_STEPS):
+            step /= 2
+            latent = latent + step * np.sign(means - self.expected(latent, deviation))
+        return latent
+
+
+@dataclass(frozen=True)
+class Probit:
+    """A two-valued label is `high` if the latent number is positive (Bliss 1934).
+
+    The first pass counts as a probability.
+    """
+
+    low: float
+    high: float
+    doubt: float  # the least probability that a first pass is taken to give either label
+
+    @property
+    def ends(self) -> dict[str, float]:
+        return {}
+
+    def latent(self, first_pass: Array) -> Array:
+        return ndtri(np.clip((first_pass - self.low) / (self.high - self.low), self.doubt, 1 - self.doubt))
+
+    def observe(self, labels: Array, first_pass: Array) -> Observations:
+        censoring = np.where(labels >= self.high, 1.0, -1.0)
+        return Observations(-self.latent(first_pass), censoring, np.ones(len(labels)), has_free_noise=False)
+
+    def expected(self, latent: Array, deviation: float) -> Array:
+        return self.low + (self.high - self.low) * ndtr(latent / deviation)
+
+    def unbiased_latents(self, first_pass: Array, seen: Observations) -> Array:
+        """Return the latent numbers whose expected label is the first pass, as an array [1, rows]."""
+        return replace(self, doubt=LEAST_UNBIASED_PROBABILITY).latent(first_pass)[None]
+
+
+Link = Censored | Probit
+
+
 # Which terms a fit has: one or two for each block of features, by the block's kind.
 
 FIRST_PASS = "first pass"  # the name of its block
@@ -141,6 +283,8 @@ MAX_LEVELS_IN_ALL = 1000  # of all covariates together
 
 
 class Term(NamedTuple):
+    """One part of the sum: a basis on a named block of features."""
+
     name: str  # in an explanation; several terms may share one
     block: str
     basis: Basis
@@ -193,11 +337,11 @@ def make_terms(
             yield kind, Term(_covariate(name, tuning), name, levels)
         elif kind == "number":
             yield kind, Term(_covariate(name, tuning), name, Line.of(block, tuning.line_limit))
-        elif kind in ("shift", "repeats"):  # the shift is a category with one level
+        elif kind in ("shift", "repeats"):  # The shift is a category with one level.
             yield kind, Term(kind, name, Levels.of(block, MAX_LEVELS))
         elif kind in ("group", "context"):
             yield kind, Term(kind, name, Levels.of(block, MAX_LEVELS, least_rows=2))
-        elif kind == "proxy":  # it comes scaled, and a query's is zero
+        elif kind == "proxy":  # It comes scaled, and a query's is zero.
             width = block.shape[1]
             yield kind, Term(kind, name, Line(block.mean(0), np.ones(width), np.inf, np.eye(width)))
         else:
@@ -211,13 +355,13 @@ def _covariate(block: str, tuning: Tuning) -> str:
     return f"covariate {name}" if name in built_in else name
 
 
-# A fitted sum of terms. It predicts from its own fields alone, so that no later tuning changes a saved fit.
-
-_PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link))}  # saved fits use these names
+_PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link))}
 
 
 @dataclass(frozen=True)
 class AdditiveModel:
+    """A fitted sum of terms. It predicts from its own fields alone, so that no later tuning changes a saved fit."""
+
     terms: list[Term]
     coefficients: list[Array]
     link: Link
@@ -227,6 +371,7 @@ class AdditiveModel:
 
     @property
     def names(self) -> list[str]:
+        """The names of the parts that `explain` gives."""
         return list(dict.fromkeys([*(term.name for term in self.terms), "curve"]))
 
     def explain(self, first_pass: Array, features: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,4 +1,11 @@
-"""What a fit of the terms gives, by either method."""
+"""The posterior of a linear model's coefficients, with each observation's prediction from the other groups.
+
+With the noise's deviation as the unit, the model is
+
+    latent residual = columns @ coefficients + Normal(0, 1 / weight),   coefficients ~ Normal(means, variances).
+
+`fit_averaged` suits few examples, and `fit_point` many. `fit_robustly` repeats either with wrong labels weighed down.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +17,7 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import norm, rankdata
 from sklearn.model_selection import GroupKFold
 
-from ddbias_llm.correction.links import Observations, Parabolas
+from ddbias_llm.correction.model import Observations, Parabolas
 from ddbias_llm.correction.priors import Draws
 from ddbias_llm.learner import Array, Indices, members_by_size
 
@@ -23,6 +30,8 @@ class Evidence(NamedTuple):
 
 
 class Posterior(NamedTuple):
+    """What a fit gives, by either method."""
+
     seen: Observations  # to which it was fitted
     coefficients: Array  # [columns]
     held_out: Array  # [n], each latent residual as predicted without its group
@@ -32,16 +41,7 @@ class Posterior(NamedTuple):
     evidence: Evidence | None  # where there are such weights
 
 
-# Few examples: a Gaussian process for each draw of the prior, averaged by marginal likelihood.
-#
-# With the noise's deviation as the unit, the model for one draw is
-#
-#     latent residual = columns @ coefficients + Normal(0, 1 / weight),   coefficients ~ Normal(means, variances).
-#
-# A censored label's likelihood gets Laplace's approximation, and the noise's deviation is set to its likeliest value.
-# Removing a group changes the predictions and each draw's evidence in closed form, so the held-out predictions are
-# nested: not even the draws' weights have seen the rows that they predict. See Rasmussen and Williams (2006), "Gaussian
-# Processes for Machine Learning", sections 3.4 and 5.4.
+# Few examples.
 
 NEWTON_STEPS = 6
 CLOSE_ENOUGH = 0.03  # in deviations of the noise
@@ -64,7 +64,13 @@ class _Process(NamedTuple):
 
 
 def fit_averaged(columns: Array, seen: Observations, draws: Draws, groups: Indices) -> Posterior:
-    """Fit the coefficients of `columns` [n, width]. The rows of one of the `groups` are held out together."""
+    """Fit `columns` [n, width] by a Gaussian process for each draw of the prior, averaged by marginal likelihood.
+
+    A censored label's likelihood gets Laplace's approximation, and the noise's deviation is set to its likeliest value.
+    The rows of one of the `groups` are held out together. Removing a group changes the predictions and each draw's
+    evidence in closed form, so the held-out predictions are nested: not even the draws' weights have seen the rows that
+    they predict. See Rasmussen and Williams (2006), "Gaussian Processes for Machine Learning", sections 3.4 and 5.4.
+    """
     process = _fit_process(columns, seen, draws)
     # The part of each draw's log prior and log likelihood that does not depend on the noise's deviation.
     by_row = process.parabolas.height - np.log(process.parabolas.curvature) / 2
@@ -132,21 +138,19 @@ def _hold_out_of_process(
     return predictions, deviations, evidence
 
 
-# Many examples: they settle each term's variance, so one estimate does, and the cost grows linearly with them.
-#
-# With the noise's deviation as the unit, the model is
-#
-#     latent residual = columns @ coefficients + Normal(0, 1 / weight),   coefficients ~ Normal(0, the term's variance).
-#
-# Each step is one of Newton's on the coefficients, and one of MacKay's (1992, "Bayesian interpolation") on the
-# variances.
+# Many examples.
 
 STEPS = 6
 FOLDS = 10
 
 
 def fit_point(columns: Array, seen: Observations, draws: Draws, groups: Indices) -> Posterior:
-    """Fit the coefficients of `columns` [n, width]. Of the `draws`, only the median variances are used."""
+    """Fit `columns` [n, width] with one estimate of each term's variance, at a cost that grows linearly with n.
+
+    Many examples settle those variances, so only the medians of the `draws` are used, and the prior means are zero.
+    Each step is one of Newton's on the coefficients, and one of MacKay's (1992, "Bayesian interpolation") on the
+    variances.
+    """
     exact = seen.is_exact
     gram_of_exact = _gram(columns[exact], seen.weight[exact])  # No step changes these rows' part.
     errors = np.zeros(len(columns))
@@ -201,10 +205,6 @@ def _gram(columns: Array, weights: Array) -> Array:
 
 
 # Telling a wrong label from a rare true one.
-#
-# This is iteratively reweighted least squares, as for Huber's (1964) M-estimators, but on held-out errors. A label
-# keeps its whole weight up to a limit, in deviations of its error. Past that its weight falls faster than its error
-# grows, so that its pull on the fit is bounded. The limit is wider wherever a large error is to be expected.
 
 # Gross errors hide one another. So the first round sets aside more than it can prove, and the later ones decide.
 ROUNDS = (0.75, 1, 1, 1)  # as shares of the limit
@@ -232,7 +232,12 @@ MOST_EXCESS = 1e4
 def fit_robustly(
     fit: Callable[[Observations], Posterior], seen: Observations, first_pass: Array, limit: float
 ) -> tuple[Posterior, Array]:
-    """Return the fit with wrong labels weighed down, and the trust in each label. `first_pass` is in latent units."""
+    """Return the fit with wrong labels weighed down, and the trust in each label. `first_pass` is in latent units.
+
+    This is iteratively reweighted least squares, as for Huber's (1964) M-estimators, but on held-out errors. A label
+    keeps its whole weight up to the `limit`, in deviations of its error. Past that its weight falls faster than its
+    error grows, so that its pull on the fit is bounded. The limit is wider wherever a large error is to be expected.
+    """
     posterior = fit(seen)
     trust: Array = np.ones(len(first_pass))
     for share in ROUNDS:

@@ -1,4 +1,15 @@
-"""`solve`, the limit of the residual prompt: a penalised fit of the residuals, as a sum of named terms."""
+"""`solve`, the limit of the residual prompt: a penalised fit of the residuals, as a sum of named terms.
+
+The fitted model of the bias is applied as far as the labels speak against there being none:
+
+    prediction = first pass + P(bias | labels) * (the biased model's expected label - first pass)
+
+This is Bayesian model averaging (Hoeting et al. 1999) over two hypotheses. It is done in the labels' units, outside
+the link, so that "no bias" leaves the first pass exactly as it is.
+
+`Solver` is the second pass, and `fit_additive` fits one problem. That lays the problem out as a `Design`, fits it with
+`posterior.py`, allows for uneven noise with `noise_weights`, and weighs the result with `chance_of_bias`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,10 +21,13 @@ import pandas as pd
 from scipy.special import expit, logit
 
 from ddbias_llm.correction.clean_set import CleanSet
-from ddbias_llm.correction.links import Censored, Link, Observations, Probit
 from ddbias_llm.correction.model import (
     AdditiveModel,
+    Censored,
     FirstPassTerms,
+    Link,
+    Observations,
+    Probit,
     Term,
     first_pass_blocks,
     free_slope,
@@ -26,11 +40,7 @@ from ddbias_llm.correction.priors import NUISANCES, Draws, Tuning, draw_priors, 
 from ddbias_llm.correction.two_passes import Corrector, Explanation, State
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output
 
-# One problem laid out for the solver: its observations, its terms, and their columns on the clean examples.
-
-MANY_EXAMPLES = 200
-CENSORINGS = 3  # A label may be exact, or at either end.
-MIN_EXAMPLES_FOR_OUTLIERS = 8
+SUSPECT_TRUST = 0.75  # A label that keeps less of its weight than this is named as suspect.
 
 
 class Diagnosis(NamedTuple):
@@ -41,9 +51,108 @@ class Diagnosis(NamedTuple):
     proxy_effect: Array
 
 
+class Solver(Corrector):
+    """Fits an `AdditiveModel` to each problem of a batch."""
+
+    name = "solve"
+
+    def __init__(self, tuning: Tuning | None = None) -> None:
+        self.tuning = tuning or Tuning()
+
+    def fit(self, clean: CleanSet) -> Self:
+        fits = [self.fit_problem(clean, problem) for problem in range(len(clean.labels))]
+        self.clean = clean
+        self._models = [model for model, _ in fits]
+        self._diagnosis = Diagnosis(*np.stack([diagnosis for _, diagnosis in fits], axis=1))
+        self._suspect = self._diagnosis.trust < SUSPECT_TRUST
+        return self
+
+    def fit_problem(self, clean: CleanSet, problem: int) -> tuple[AdditiveModel, Diagnosis]:
+        return fit_additive(clean, problem, self.tuning)
+
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        by_problem = [model.explain(*first.of_problem(number)) for number, model in enumerate(self._models)]
+        nothing = np.zeros(first.values.shape[1])
+        return Explanation({name: np.stack([terms.get(name, nothing) for terms in by_problem]) for name in self.terms})
+
+    @property
+    def terms(self) -> list[str]:
+        return list(dict.fromkeys(name for model in self._models for name in model.names))
+
+    def state(self) -> State:
+        """Return the model and its diagnosis. Only a batch of one problem can be saved."""
+        (model,) = self._models
+        diagnosis = {f"diagnosis.{name}": part for name, part in self._diagnosis._asdict().items()}
+        return {**model.state(), **diagnosis, "suspect": self._suspect}
+
+    def restore(self, clean: CleanSet, state: State) -> Self:
+        self.clean, self._models = clean, [AdditiveModel.restored(state)]
+        self._diagnosis = Diagnosis(*(state[f"diagnosis.{name}"] for name in Diagnosis._fields))
+        self._suspect = state["suspect"]
+        return self
+
+    @property
+    def held_out(self) -> Array:
+        return self._diagnosis.held_out
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        none = np.array([model.no_bias for model in self._models])
+        return {"none": none, self.name: 1 - none}
+
+    @property
+    def suspect(self) -> Flags:
+        return self._suspect
+
+    @property
+    def proxy_effect(self) -> Array:
+        return self._diagnosis.proxy_effect
+
+    @property
+    def screened(self) -> CleanSet:
+        clean = replace(self.clean, labels=self.clean.labels - self.proxy_effect)
+        return replace(clean, bounded=self.held_out + self._diagnosis.trust * (clean.residuals - self.held_out))
+
+
+def fit_additive(clean: CleanSet, problem: int, tuning: Tuning) -> tuple[AdditiveModel, Diagnosis]:
+    """Return the model of one problem of the clean set's batch, and what it says of each example."""
+    design = Design.of(clean, problem, tuning, _first_pass_terms(clean, problem))
+    belief = tuning.belief(design.kinds, design.columns)
+    draws = draw_priors(design.kinds, design.columns, tuning, design.spread)
+    draws = with_recalibration(draws, design.kinds, tuning, design.spread, belief.recalibration)
+
+    posterior, trust = design.fit_robustly(draws)
+    levels = design.first_pass[design.rows] - clean.label_range[0]
+    weights = noise_weights(posterior.seen, posterior.held_out, levels)
+    if (weights != 1).any():
+        posterior = design.fit(draws, posterior.seen._replace(weight=posterior.seen.weight * weights))
+
+    model, diagnosis = design.conclude(posterior, trust)
+    chance, held_out_chance = chance_of_bias(design, draws, posterior, diagnosis, belief.no_bias)
+    held_out = held_out_chance * diagnosis.held_out
+    return replace(model, no_bias=1 - chance, applied=chance), diagnosis._replace(held_out=held_out)
+
+
+def _first_pass_terms(clean: CleanSet, problem: int) -> FirstPassTerms:
+    """Choose how far the labels may stretch or flatten the first pass."""
+    if clean.one_sided[problem]:
+        return kept_slope
+    return slope_within_examples if clean.narrow[problem] else free_slope
+
+
+# The layout of one problem.
+
+MANY_EXAMPLES = 200  # Past this, one estimate of the variances takes the place of an average over draws.
+CENSORINGS = 3  # A label may be exact, or at either end.
+MIN_EXAMPLES_FOR_OUTLIERS = 8
+
+
 @dataclass(frozen=True)
 class Design:
-    """Copies of an example are one observation, so there may be fewer observations than examples."""
+    """One problem's observations, its terms, and their columns on the clean examples.
+
+    Copies of an example are one observation, so there may be fewer observations than examples.
+    """
 
     tuning: Tuning
     link: Link
@@ -156,10 +265,7 @@ def _merge_copies(seen: Observations, copies: Indices) -> tuple[Observations, In
     return Observations(target, seen.censoring[rows], counts / counts.min(), seen.has_free_noise), rows, observation_of
 
 
-# The hypothesis that the first pass is already each label's expected value, and how it fares against a biased model.
-#
-# Both hypotheses have the same link, the same weights on the labels and the same nuisance terms. So what decides
-# between them is where they put the labels' mean, and not how well they describe the noise.
+# Whether there is a bias at all.
 
 NUISANCE_DRAWS = 8
 TINY = 1e-300
@@ -169,6 +275,10 @@ def chance_of_bias(
     design: Design, draws: Draws, biased: Posterior, diagnosis: Diagnosis, no_bias: float
 ) -> tuple[float, Array]:
     """Return the posterior probability of a bias, and for each example the same without the labels of its group.
+
+    The rival hypothesis is that the first pass is already each label's expected value. Both have the same link, the
+    same weights on the labels and the same nuisance terms. So what decides between them is where they put the labels'
+    mean, and not how well they describe the noise.
 
     `biased` is the fit under the `draws`, `diagnosis` what it says of the examples, and `no_bias` the prior probability
     that there is no bias.
@@ -236,9 +346,6 @@ def _evidence_for_no_bias(design: Design, draws: Draws, seen: Observations) -> E
 
 
 # Noise that grows with the first pass, as that of prices and demand does.
-#
-# The model is deviation ∝ level ** power, the power-of-the-mean variance function of Carroll and Ruppert (1988). Left
-# out, the few large and noisy rows would pass for a slope.
 
 POWERS = np.array([0, 0.5, 1])  # for even noise, counts and amounts
 LOG_PRIORS = np.array([0, -2, -2])
@@ -248,6 +355,9 @@ MAX_CENSORED_SHARE = 0.1  # Where more labels lie at an end, the link already le
 
 def noise_weights(seen: Observations, held_out: Array, levels: Array) -> Array:
     """Return one over each observation's variance under the likeliest power, with a geometric mean of 1.
+
+    The model is deviation ∝ level ** power, the power-of-the-mean variance function of Carroll and Ruppert (1988).
+    Without it, the few large and noisy rows would pass for a slope.
 
     `held_out` has the latent residuals as predicted without their groups, and `levels` the first pass's height above
     the bottom of the range.
@@ -262,102 +372,3 @@ def noise_weights(seen: Observations, held_out: Array, levels: Array) -> Array:
     variances = (weights * squared_errors)[:, exact].mean(1)
     log_likelihoods = -exact.sum() / 2 * np.log(variances.clip(min=np.finfo(float).tiny))
     return weights[np.argmax(LOG_PRIORS + log_likelihoods)]
-
-
-# The solver's fit: a model of the bias, which is applied as far as the labels speak against there being none.
-#
-#     prediction = first pass + P(bias | labels) * (the biased model's expected label - first pass)
-#
-# This is Bayesian model averaging (Hoeting et al. 1999) over two hypotheses. It is done in the labels' units, outside
-# the link, so that "no bias" leaves the first pass exactly as it is.
-
-
-def fit_additive(clean: CleanSet, problem: int, tuning: Tuning) -> tuple[AdditiveModel, Diagnosis]:
-    """Fit one problem of the clean set's batch."""
-    design = Design.of(clean, problem, tuning, _first_pass_terms(clean, problem))
-    belief = tuning.belief(design.kinds, design.columns)
-    draws = draw_priors(design.kinds, design.columns, tuning, design.spread)
-    draws = with_recalibration(draws, design.kinds, tuning, design.spread, belief.recalibration)
-
-    posterior, trust = design.fit_robustly(draws)
-    levels = design.first_pass[design.rows] - clean.label_range[0]
-    weights = noise_weights(posterior.seen, posterior.held_out, levels)
-    if (weights != 1).any():
-        posterior = design.fit(draws, posterior.seen._replace(weight=posterior.seen.weight * weights))
-
-    model, diagnosis = design.conclude(posterior, trust)
-    chance, held_out_chance = chance_of_bias(design, draws, posterior, diagnosis, belief.no_bias)
-    held_out = held_out_chance * diagnosis.held_out
-    return replace(model, no_bias=1 - chance, applied=chance), diagnosis._replace(held_out=held_out)
-
-
-def _first_pass_terms(clean: CleanSet, problem: int) -> FirstPassTerms:
-    """Choose how far the labels may stretch or flatten the first pass."""
-    if clean.one_sided[problem]:
-        return kept_slope
-    return slope_within_examples if clean.narrow[problem] else free_slope
-
-
-SUSPECT_TRUST = 0.75  # A label that keeps less of its weight than this is named as suspect.
-
-
-class Solver(Corrector):
-    name = "solve"
-
-    def __init__(self, tuning: Tuning | None = None) -> None:
-        self.tuning = tuning or Tuning()
-
-    def fit(self, clean: CleanSet) -> Self:
-        fits = [self.fit_problem(clean, problem) for problem in range(len(clean.labels))]
-        self.clean = clean
-        self._models = [model for model, _ in fits]
-        self._diagnosis = Diagnosis(*np.stack([diagnosis for _, diagnosis in fits], axis=1))
-        self._suspect = self._diagnosis.trust < SUSPECT_TRUST
-        return self
-
-    def fit_problem(self, clean: CleanSet, problem: int) -> tuple[AdditiveModel, Diagnosis]:
-        return fit_additive(clean, problem, self.tuning)
-
-    def explain(self, queries: Inputs, first: Output) -> Explanation:
-        by_problem = [model.explain(*first.of_problem(number)) for number, model in enumerate(self._models)]
-        nothing = np.zeros(first.values.shape[1])
-        return Explanation({name: np.stack([terms.get(name, nothing) for terms in by_problem]) for name in self.terms})
-
-    @property
-    def terms(self) -> list[str]:
-        return list(dict.fromkeys(name for model in self._models for name in model.names))
-
-    def state(self) -> State:
-        """Only a batch of one problem can be saved."""
-        (model,) = self._models
-        diagnosis = {f"diagnosis.{name}": part for name, part in self._diagnosis._asdict().items()}
-        return {**model.state(), **diagnosis, "suspect": self._suspect}
-
-    def restore(self, clean: CleanSet, state: State) -> Self:
-        self.clean, self._models = clean, [AdditiveModel.restored(state)]
-        self._diagnosis = Diagnosis(*(state[f"diagnosis.{name}"] for name in Diagnosis._fields))
-        self._suspect = state["suspect"]
-        self.explain(clean.inputs, clean.first.take(np.arange(1)))  # terms that do not suit the features fail here
-        return self
-
-    @property
-    def held_out(self) -> Array:
-        return self._diagnosis.held_out
-
-    @property
-    def weights(self) -> Mapping[str, Array]:
-        none = np.array([model.no_bias for model in self._models])
-        return {"none": none, self.name: 1 - none}
-
-    @property
-    def suspect(self) -> Flags:
-        return self._suspect
-
-    @property
-    def proxy_effect(self) -> Array:
-        return self._diagnosis.proxy_effect
-
-    @property
-    def screened(self) -> CleanSet:
-        clean = replace(self.clean, labels=self.clean.labels - self.proxy_effect)
-        return replace(clean, bounded=self.held_out + self._diagnosis.trust * (clean.residuals - self.held_out))

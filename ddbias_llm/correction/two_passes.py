@@ -1,18 +1,24 @@
-"""DDbias: predict, learn the residuals of the clean examples, and add the two."""
+"""DDbias: predict, learn the residuals of the clean examples, and add the two.
+
+A `Corrector` is a second pass, which learns residuals. `Fit` turns a fitted one into predictions and intervals for
+labels. `Blend` weighs several second passes: the solver of `solver.py` and the residual prompt of `prompt.py`.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from scipy.special import softmax
 
 from ddbias_llm.correction.clean_set import CleanSet, Reach
 from ddbias_llm.correction.intervals import Intervals, MeanEstimate, powered_mean, unseen_error
-from ddbias_llm.learner import Array, Flags, Inputs, Output
+from ddbias_llm.findings import Diagnostic
+from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output
 
-# What every second pass can do.
+EVEN_NOISE = 0.5  # the prior probability that one width of interval suits all rows
 
 State = Mapping[str, Any]  # named arrays, and what JSON can hold
 
@@ -22,6 +28,7 @@ class Explanation(NamedTuple):
 
     terms: Mapping[str, Array]
     shortened: frozenset[Any] = frozenset()  # the inputs that were cut to fit a prompt
+    diagnostics: Sequence[Diagnostic] = ()  # what a learner had to say of its answers
 
 
 class Corrector(ABC):
@@ -31,7 +38,8 @@ class Corrector(ABC):
     clean: CleanSet
 
     @abstractmethod
-    def fit(self, clean: CleanSet) -> Self: ...
+    def fit(self, clean: CleanSet) -> Self:
+        """Learn from a clean set, and keep it as `clean`."""
 
     @abstractmethod
     def explain(self, queries: Inputs, first: Output) -> Explanation:
@@ -75,6 +83,11 @@ class Corrector(ABC):
         return frozenset()
 
     @property
+    def diagnostics(self) -> Sequence[Diagnostic]:
+        """What a learner had to say of its answers about the clean examples."""
+        return ()
+
+    @property
     def proxy_effect(self) -> Array:
         """How far the proxy for a confounder has moved each clean label."""
         return np.zeros(self.clean.labels.shape)
@@ -83,9 +96,6 @@ class Corrector(ABC):
     def screened(self) -> CleanSet:
         """The clean set without the proxy's effect, and with bounds on its outliers."""
         return self.clean
-
-
-EVEN_NOISE = 0.5  # the prior probability that one width of interval suits all rows
 
 
 def two_passes(
@@ -104,7 +114,7 @@ def two_passes(
 
 @dataclass(frozen=True)
 class Fit:
-    """A fitted corrector, in terms of labels where that speaks of residuals."""
+    """Predictions and intervals for labels, from a fitted corrector of their residuals."""
 
     corrector: Corrector
     even_noise: float = EVEN_NOISE
@@ -114,6 +124,7 @@ class Fit:
         return self.corrector.clean
 
     def predict(self, queries: Inputs, first: Output) -> Array:
+        """Return the corrected predictions [batch, m] for queries that have this first pass."""
         return self.corrected(first, self.corrector.explain(queries, first).terms)
 
     def corrected(self, first: Output, terms: Mapping[str, Array]) -> Array:
@@ -156,6 +167,7 @@ class Fit:
 
     @cached_property
     def reach(self) -> Reach:
+        """How far from the clean examples a query may lie before it counts as far."""
         return Reach(self.clean.first, self.clean.groups)
 
     @cached_property
@@ -164,3 +176,133 @@ class Fit:
         axes = np.stack([self.clean.first.values, self.clean.labels - self.errors], axis=1)
         problems = zip(self.errors, axes, strict=True)
         return [Intervals(errors, problem_axes, self.even_noise) for errors, problem_axes in problems]
+
+
+# Several second passes together.
+
+MIN_WEIGHT = 0.15  # A candidate with less weight than this is not run.
+
+
+class Blend(Corrector):
+    """The `auto` second pass: a solver and other correctors, weighed by their held-out errors.
+
+    A weight is proportional to a prior times the likelihood of those errors under normal noise. This is pseudo-Bayesian
+    model averaging (Geisser and Eddy 1979). The `others` learn from labels that the solver has screened for outliers
+    and for a proxy's effect.
+    """
+
+    _weights: Mapping[str, Array]
+
+    def __init__(self, solver: Corrector, *others: Corrector, power: int = 2) -> None:
+        self._solver, self._others, self._power = solver, {other.name: other for other in others}, power
+
+    def fit(self, clean: CleanSet) -> Self:
+        self.clean = clean
+        solved = self._solver.fit(clean).held_out
+        screened = self._solver.screened
+        candidates: dict[str, tuple[Array, Array]] = {self._solver.name: (solved, np.ones(len(solved)))}
+        for name, other in self._others.items():
+            if (prior := other.prior(screened, solved)).any():
+                candidates[name] = other.fit(screened).held_out, prior
+        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups, self._power)
+        return self
+
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        terms: dict[str, Array] = {}
+        shortened: frozenset[Any] = frozenset()
+        diagnostics: list[Diagnostic] = []
+        for candidate in [self._solver, *self._used_others()]:
+            explanation = candidate.explain(queries, first)
+            weight = self._weights.get(candidate.name, np.zeros(1))[:, None]
+            terms |= {name: weight * part for name, part in explanation.terms.items()}
+            shortened |= explanation.shortened
+            diagnostics += explanation.diagnostics
+        return Explanation(terms, shortened, diagnostics)
+
+    @property
+    def terms(self) -> list[str]:
+        """The solver's terms are there also where it has no weight."""
+        return [term for candidate in [self._solver, *self._used_others()] for term in candidate.terms]
+
+    def state(self) -> State:
+        weights = {f"weights.{name}": weight for name, weight in self._weights.items()}
+        return {**self._solver.state(), **weights, "held_out": self._held_out}
+
+    def restore(self, clean: CleanSet, state: State) -> Self:
+        self.clean, self._held_out = clean, state["held_out"]
+        self._weights = {name.removeprefix("weights."): state[name] for name in state if name.startswith("weights.")}
+        self._solver.restore(clean, state)
+        for other in self._used_others():
+            other.restore(self._solver.screened, state)
+        return self
+
+    @property
+    def held_out(self) -> Array:
+        return self._held_out
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        within = {name: self._weights.get(self._solver.name, 0) * part for name, part in self._solver.weights.items()}
+        return {**self._weights, **within}
+
+    @property
+    def suspect(self) -> Flags:
+        return self._solver.suspect
+
+    @property
+    def shortened(self) -> frozenset[Any]:
+        return frozenset[Any]().union(*(other.shortened for other in self._others.values()))
+
+    @property
+    def diagnostics(self) -> Sequence[Diagnostic]:
+        return [one for other in self._others.values() for one in other.diagnostics]
+
+    @property
+    def proxy_effect(self) -> Array:
+        return self._solver.proxy_effect
+
+    def _used_others(self) -> list[Corrector]:
+        return [other for name, other in self._others.items() if np.any(self._weights.get(name, 0))]
+
+
+class Screened(Blend):
+    """The `prompt` second pass: one other corrector has all the weight, and the solver only screens its labels."""
+
+    def fit(self, clean: CleanSet) -> Self:
+        (self._only,) = self._others.values()
+        self.clean = clean
+        screened = self._solver.fit(clean).screened
+        self._weights = self._only.fit(screened).weights
+        return self
+
+    @cached_property
+    def _held_out(self) -> Array:  # type: ignore[override]
+        """This is put off until it is needed, since a residual prompt has to run the model for it."""
+        return self._only.held_out
+
+
+def _blend(
+    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices, power: int
+) -> tuple[dict[str, Array], Array]:
+    """Return each candidate's weight [batch], and the blend's held-out predictions [batch, n].
+
+    `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used. Weights
+    are the held-out errors' likelihood: under Laplace noise at the `power` of 1, and under normal noise at 2.
+    """
+    predictions, prior = (np.stack(part) for part in zip(*candidates.values(), strict=True))
+    errors = np.abs(residuals - predictions) ** power  # [candidates, batch, n]
+    total = errors.sum(-1, keepdims=True)
+    weights = dict(zip(candidates, _weigh(total, len(groups) / power, prior)[..., 0], strict=True))
+    # Choosing weights is part of the fit, so each example is scored under weights chosen without its group.
+    by_group = np.apply_along_axis(lambda row_errors: np.bincount(groups, row_errors), -1, errors)
+    other_rows = len(groups) - np.bincount(groups)
+    nested = _weigh(total - by_group, other_rows / power, prior)[..., groups]
+    return weights, (nested * predictions).sum(0)
+
+
+def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
+    """Weigh the candidates by prior * total_error ** -count, which is their likelihood at the likeliest noise."""
+    with np.errstate(divide="ignore"):
+        weights = softmax(np.log(prior)[..., None] - count * np.log(total_error.clip(min=1e-300)), axis=0)
+    weights[weights < MIN_WEIGHT] = 0
+    return weights / weights.sum(0)

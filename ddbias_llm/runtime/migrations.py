@@ -14,8 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from ddbias_llm.correction.links import Censored
-from ddbias_llm.correction.model import FIRST_PASS, AdditiveModel, Levels, Line, Smooth, Term
+from ddbias_llm.correction.model import FIRST_PASS, AdditiveModel, Censored, Levels, Line, Smooth, Term
 from ddbias_llm.data.rows import Rows, as_inputs
 from ddbias_llm.learner import Array, Output, kind_of
 from ddbias_llm.pairs import Sides

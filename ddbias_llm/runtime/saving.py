@@ -336,7 +336,8 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
         precision=manifest.precision,
         probe=Probe(probed_rows, probed["vectors"], probed.get("values")) if probed else None,
     )
-    fitted.restore(Solver()).predict(rows.inputs, fitted.first)  # Terms that do not suit the features fail here.
+    # Terms that do not suit the features fail here, and not in the middle of a long run.
+    fitted.restore(Solver()).predict(rows.inputs[:, :1], fitted.first.take(np.arange(1)))
     return fitted
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 
-from ddbias_llm.correction.links import Censored, Probit
+from ddbias_llm.correction.model import Censored, Probit
 from ddbias_llm.correction.posterior import fit_averaged, fit_point
 from ddbias_llm.correction.priors import Draws, draw_priors
 from ddbias_llm.fitted import Method

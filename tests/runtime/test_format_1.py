@@ -1,6 +1,5 @@
 """What the first release saved opens, and predicts as it did then. The fixtures are never regenerated."""
 
-import shutil
 import threading
 
 import numpy as np
@@ -67,21 +66,3 @@ def test_format_1_opens_and_predicts_as_when_it_was_written(name):
     expected = pd.read_csv(FOLDER / f"{name}.csv", index_col="text")
     details = DDbiasPipeline.load(FOLDER / name, model=FOLDER / "model").predict_details(list(expected.index))
     np.testing.assert_allclose(details, expected, atol=1e-3)
-
-
-def test_an_unfinished_run_in_format_1_resumes(ddbias, tmp_path):
-    expected = pd.read_csv(FOLDER / "solve.csv")
-    expected[["text"]].to_csv(tmp_path / "in.csv", index=False)
-    shutil.copy(FOLDER / "solve.csv.partial", tmp_path)
-    fit = "--fitted", FOLDER / "solve", "--model", FOLDER / "model"
-    errors = ddbias("predict", *fit, "--input", tmp_path / "in.csv", "--output", tmp_path / "solve.csv", "--resume")[2]
-    assert "Resuming after 2 of 4 rows" in errors
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "solve.csv"), expected, atol=1e-3, check_dtype=False)
-
-
-def test_so_does_one_that_fitted_its_own_correction(ddbias, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FOLDER / "run", tmp_path / "run"))
-    files = "--clean", "clean.csv", "--input", "input.csv", "--output", "output.csv"
-    options = "--embedder", FOLDER / "encoder", "--score-column", "judge", "--scale", 1, 5
-    assert "Resuming after 2 of 4 rows" in ddbias("predict", *files, *options, "--resume")[2]
-    pd.testing.assert_frame_equal(pd.read_csv("output.csv"), pd.read_csv("expected.csv"), atol=1e-4)

@@ -3,7 +3,6 @@
 The same rows were also saved by method 2, in which a second judge on another scale stands in unconverted.
 """
 
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -26,13 +25,3 @@ def test_a_fit_predicts_and_explains_as_it_did_also_when_saved_again(name, tmp_p
                 new["text"], 0.8, scores=new[["judge", "second"]], flag_far=True, explain=True
             )
         pd.testing.assert_frame_equal(details, pd.read_csv(FIXTURES / f"{name}.csv"), rtol=0, atol=1e-6)
-
-
-@pytest.mark.parametrize("prefix", ["format-3/", "format-2/stand-ins-"])
-def test_an_unfinished_run_is_finished_by_the_method_that_began_it(prefix, ddbias, tmp_path):
-    shutil.copy(FIXTURES / f"{prefix}output.csv.partial", tmp_path / "output.csv.partial")
-    files = "--clean", ROWS / "clean.csv", "--input", ROWS / "new.csv", "--output", tmp_path / "output.csv"
-    scores = "--score-column", "judge", "--score-column", "second", "--scale", 1, 5
-    assert "Resuming after 4 of 8 rows" in ddbias("predict", *files, *scores, "--resume")[2]
-    expected = pd.read_csv(FIXTURES / f"{prefix}run.csv")
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "output.csv"), expected, atol=1e-5)

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.correction.blend import Blend, Screened
 from ddbias_llm.correction.solver import Solver
+from ddbias_llm.correction.two_passes import Blend, Screened
 from ddbias_llm.errors import InputError
 from tests import judged, tiny
 from tests.allowed_warnings import allowing
