@@ -34,6 +34,10 @@ from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPr
 from ddbias_llm.scorers.served.model import ServedModel
 
 
+class AnotherModel(InputError):
+    """The model in hand is not the one with which a fit was made."""
+
+
 @dataclass(frozen=True)
 class Fitted:
     """The record of one fit."""
@@ -103,7 +107,7 @@ class Fitted:
         span = float(np.ptp(self.prompt.label_range))
         distance = probe.distance(now, span) / max(self.rounding, rounding)
         if distance > ANOTHER_MODEL:
-            raise InputError(
+            raise AnotherModel(
                 f"{name} was fitted with another model, tokenizer or embedder than this one (it names "
                 f"{self._source}). If that has moved, or was changed in memory, as by merging an adapter, supply it as "
                 "model= or embedder=. Otherwise fit again."

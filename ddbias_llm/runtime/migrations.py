@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 
 from ddbias_llm.correction.model import FIRST_PASS, AdditiveModel, Censored, Levels, Line, Smooth, Term
 from ddbias_llm.data.rows import Rows, as_inputs
-from ddbias_llm.learner import Array, Output, kind_of
+from ddbias_llm.learner import Array, Flags, Output, kind_of
 from ddbias_llm.pairs import Sides
 from ddbias_llm.scorers.prompts import PromptSettings
 
@@ -32,6 +32,21 @@ class _Method(BaseModel):
     even_noise: float = 1.0
 
 
+class _Parameters(BaseModel, extra="allow"):
+    """The arguments that the migration reads. The others pass through it."""
+
+    embedder: Any
+    template: str | None
+    instruction: str | None
+    swap: tuple[str, str] | None = None
+
+
+class _Corrector(BaseModel, extra="allow"):
+    """What methods 2 and 3 stored besides arrays. Each term's basis is named in a further field, such as `basis.0`."""
+
+    terms: list[tuple[str, str]] = []
+
+
 class _Examples(BaseModel):
     given: int
     names: list[Any]
@@ -42,7 +57,7 @@ class _Earlier(BaseModel):
     """A manifest in format 1, 2 or 3. Format 1 has `scored`, and none of the fields after it."""
 
     format: Literal[1, 2, 3]
-    parameters: dict[str, Any]
+    parameters: _Parameters
     unnamed: list[str]
     rounding: float
     arrays: str
@@ -51,7 +66,7 @@ class _Earlier(BaseModel):
     method: _Method = _Method(number=1)
     columns: dict[str, Any] = Field({}, alias="schema")
     features: list[str] = []
-    corrector: dict[str, Any] = {}
+    corrector: _Corrector = _Corrector()
 
 
 def migrate(manifest: Mapping[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
@@ -60,9 +75,8 @@ def migrate(manifest: Mapping[str, Any], arrays: Arrays) -> tuple[dict[str, Any]
     if earlier.format == 1:
         arrays = _with_named_features(earlier, arrays)
     state = _from_kernels(earlier, arrays) if earlier.method.number == 1 else _from_terms(earlier, arrays)
-    is_pair = bool(earlier.parameters.get("swap"))
-    if is_pair:
-        state["backward"] = _backward_pairs(earlier)
+    if swap := earlier.parameters.swap:
+        state["backward"] = _backward_pairs(earlier, swap)
 
     plain = {name: part for name, part in state.items() if not isinstance(part, np.ndarray)}
     migrated_arrays = {
@@ -72,7 +86,7 @@ def migrate(manifest: Mapping[str, Any], arrays: Arrays) -> tuple[dict[str, Any]
     }
     migrated = {
         "format": 4,
-        "parameters": earlier.parameters,
+        "parameters": earlier.parameters.model_dump(),
         "unnamed": earlier.unnamed,
         "relative_paths": {},
         "guessed_scale": None,  # A guess was stored as if it had been stated, and bounds the results.
@@ -80,7 +94,7 @@ def migrate(manifest: Mapping[str, Any], arrays: Arrays) -> tuple[dict[str, Any]
         "schema": earlier.columns,
         "rounding": earlier.rounding,
         "precision": None,
-        "even_noise": 1.0 if is_pair else earlier.method.even_noise,
+        "even_noise": 1.0 if swap else earlier.method.even_noise,  # All pairs had one width of interval.
         "features": earlier.features,
         "correction": plain,
         "examples": earlier.examples.model_dump(),
@@ -110,7 +124,7 @@ def _with_named_features(earlier: _Earlier, arrays: Arrays) -> Arrays:
     if len(widths):
         blocks = {"hidden: answer": features[..., : widths[0]], "hidden: text": features[..., widths[0] :]}
     else:
-        is_embedded = earlier.parameters["embedder"] or "embedder" in earlier.unnamed
+        is_embedded = earlier.parameters.embedder or "embedder" in earlier.unnamed
         blocks = {"embedding" if is_embedded else "hidden": features}
     added: Arrays = {"digests": Rows.of_texts(earlier.examples.rows).text_digests}
     if "guide" in arrays:
@@ -121,16 +135,18 @@ def _with_named_features(earlier: _Earlier, arrays: Arrays) -> Arrays:
     return arrays | added | {f"features.{name}": block for name, block in blocks.items()}
 
 
-def _backward_pairs(earlier: _Earlier) -> Any:
+def _backward_pairs(earlier: _Earlier, swap: tuple[str, str]) -> Flags:
     """Find which clean pairs the fit saw turned round. That follows from their texts, which it holds."""
-    fields = PromptSettings(earlier.parameters["template"], earlier.parameters["instruction"]).fields
-    first, second = map(fields.index, earlier.parameters["swap"])
+    fields = PromptSettings(earlier.parameters.template, earlier.parameters.instruction).fields
+    first, second = map(fields.index, swap)
+    if any(len(row) != len(fields) for row in earlier.examples.rows):
+        raise ValueError("the examples do not match the prompt")
     return Sides(first, second, scale=(0, 1)).are_backward(as_inputs(earlier.examples.rows))
 
 
 def _from_terms(earlier: _Earlier, arrays: Arrays) -> dict[str, Any]:
     """Return the state of a fit by method 2 or 3, which is already a sum of terms."""
-    plain = earlier.corrector
+    plain = earlier.corrector.model_dump()
     prefixes = ("basis.", "coefficients.", "link.", "diagnosis.", "weights.", "held_out")
     return {name: array for name, array in arrays.items() if name.startswith(prefixes)} | {
         "terms": [(*term, plain[f"basis.{number}"]) for number, term in enumerate(plain["terms"])],
