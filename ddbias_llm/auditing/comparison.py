@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ddbias_llm.auditing.analyses.decision import Evidence, compare
+from ddbias_llm.auditing.analyses.decision import ComparisonFigures, Evidence, compare
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
@@ -24,12 +24,11 @@ from ddbias_llm.learner import Indices
 from ddbias_llm.report.sentences import say
 from ddbias_llm.report.text import comparison_as_markdown
 from ddbias_llm.report.wording import wording_for
-from ddbias_llm.stats.decision import Decision
 
 CHANCE_DECIMALS = 6
 
 
-class Comparison:
+class Comparison(ComparisonFigures):
     """What `Audit.compare` found. Figures are in the labels' units, or win rates for pairs.
 
     Attributes
@@ -47,18 +46,8 @@ class Comparison:
         About how many more labels bring a decision. If even all that are left may not, it is their number.
     """
 
-    decision: Decision
-    baseline: Any
-    candidate: Any
-    margin: float
-    difference: float
-    lower: float
-    upper: float
-    judge_difference: float
-    differing: int
-    labelled: int
-    labels_needed: int
-    can_be_settled: bool
+    sentence: str
+    notes: list[str]
 
     def __init__(
         self,
@@ -70,8 +59,7 @@ class Comparison:
         notes: Sequence[Finding] = (),
     ) -> None:
         self._result, self._settings = compare(evidence, settings, baseline, candidate, margin), settings
-        assert self._result.headline
-        vars(self).update(self._result.attributes)
+        super().__init__(**vars(self._result.figures))
         self._wording = wording_for(evidence.layout, evidence.label_range)
         self.sentence = say(self._result.headline, self._wording)
         self.notes = [say(note, self._wording) for note in (*self._result.notes, *notes)]
@@ -93,7 +81,7 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes in JSON's types."""
         about = {"sentence": self.sentence, "notes": self.notes, "level": self._settings.level}
-        return {**self._result.attributes, **about}
+        return {**vars(self._result.figures), **about}
 
     def to_markdown(self) -> str:
         """Return a summary for a pull request."""
