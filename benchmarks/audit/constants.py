@@ -9,7 +9,7 @@ import pandas as pd
 
 from benchmarks.audit.boards import Board
 from benchmarks.audit.means import draw_boards, our_means, scored
-from ddbias_llm.stats import leaderboard as terms
+from ddbias_llm.stats import leaderboard
 
 LABELS = 10
 CHOICES = {"SHIFT": (0.25, 0.5, 1.0), "SHIFT_POWER": (0.75, 1.5), "APART": (0.35, 0.7)}
@@ -19,7 +19,7 @@ def leave_sources_out(boards: Sequence[Board], draws: int) -> pd.DataFrame:
     """Choose the constants that matter most on all sources but one, and give the ranking's error on that one."""
     settings = list(product(*CHOICES.values()))
     errors = pd.DataFrame({board.name: [_error(board, setting, draws) for setting in settings] for board in boards})
-    shipped = settings.index(tuple(getattr(terms, name) for name in CHOICES))
+    shipped = settings.index(tuple(getattr(leaderboard, name) for name in CHOICES))
     sources = errors.columns.str.partition("-").get_level_values(0)
     results = {}
     for name, source in zip(errors, sources, strict=True):
@@ -33,6 +33,6 @@ def leave_sources_out(boards: Sequence[Board], draws: int) -> pd.DataFrame:
 
 
 def _error(board: Board, setting: Sequence[float], draws: int) -> float:
-    with mock.patch.multiple(terms, **dict(zip(CHOICES, setting, strict=True))):  # type: ignore[call-overload]
+    with mock.patch.multiple(leaderboard, **dict(zip(CHOICES, setting, strict=True))):  # type: ignore[call-overload]
         means = [our_means(one, "sheet") for one in draw_boards(board, LABELS, draws, "sheet")]
     return scored(means, board.truth)["ranking's error"]

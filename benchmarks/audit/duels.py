@@ -20,9 +20,8 @@ from ddbias_llm.learner import Array, Flags, Indices
 from ddbias_llm.stats.answers import JudgedRows
 from ddbias_llm.stats.contrast import Contrast
 from ddbias_llm.stats.decision import LOOK_EVERY, SPARE, Trial
-from ddbias_llm.stats.leaderboard import unseen_square
 from ddbias_llm.stats.raters import assess_raters
-from ddbias_llm.stats.sampling import Pool
+from ddbias_llm.stats.sampling import Pool, unseen_square
 
 MARGIN = 0.05  # of the range
 ERROR_RATE = 0.05

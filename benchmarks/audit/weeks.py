@@ -12,8 +12,7 @@ from benchmarks.audit.duels import MARGIN, Duel, LabelFile, Outcome, pocock, set
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.answers import JudgedRows
 from ddbias_llm.stats.decision import LOOK_EVERY
-from ddbias_llm.stats.leaderboard import unseen_square
-from ddbias_llm.stats.sampling import Pool
+from ddbias_llm.stats.sampling import Pool, unseen_square
 
 EARLIER_LABELS = 20  # of each system that was labelled before
 EARLIER_SHARE = 0.3  # of the questions, from which an earlier draw was made

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ddbias_llm.auditing.result import Audit
+from ddbias_llm.auditing.result import Audit, with_details
 from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
@@ -22,7 +22,6 @@ from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_table
 from ddbias_llm.labels.columns import SheetColumns
 from ddbias_llm.labels.criteria import CriteriaArgument, Criterion, as_criteria, check_filled
 from ddbias_llm.report import audit as page
-from ddbias_llm.report import text as grid
 from ddbias_llm.report import text as plain
 
 # The arguments of `audit` for which each criterion has its own.
@@ -83,17 +82,7 @@ def audit_criteria(
 
 
 class CriteriaAudit(Mapping[str, Audit]):
-    """What `audit_criteria` found: each criterion's `Audit`, under its name. Print it for a grid and a summary.
-
-    Attributes
-    ----------
-    means
-        Every audit's `means`, indexed by criterion and system.
-    notes
-        What to bear in mind. A note that does not hold for all criteria names those for which it does.
-    rows
-        The table with each criterion's labels and corrected scores, such as `coherence_prediction`.
-    """
+    """What `audit_criteria` found: each criterion's `Audit`, under its name. Print it for a grid and a summary."""
 
     def __init__(self, audits: Mapping[str, Audit], settings: Settings) -> None:
         self._audits, self._settings = dict(audits), settings
@@ -109,22 +98,26 @@ class CriteriaAudit(Mapping[str, Audit]):
 
     @property
     def means(self) -> pd.DataFrame:
+        """Every audit's `means`, indexed by criterion and system."""
         return pd.concat({name: audit.means for name, audit in self.items()}, names=["criterion", "system"])
 
     @property
     def notes(self) -> list[str]:
+        """What to bear in mind. A note that does not hold for all criteria names those for which it does."""
         return _each_once({name: audit.notes for name, audit in self.items()})
 
     @property
     def rows(self) -> pd.DataFrame:
-        """Labels from other files are filled in. A column that has one of the new names gets `_before` added."""
+        """The table with each criterion's labels and corrected scores, such as `coherence_prediction`.
+
+        Labels from other files are filled in. A column that has one of the new names gets `_before` added.
+        """
         cells = self._first._sheet.table.cells
         for sheet in (audit._sheet for audit in self.values()):
             if sheet.has_joined_labels and len(sheet.columns.raters) == 1:
                 cells = cells.assign(**{sheet.columns.raters[0]: sheet.labels})
         details = pd.concat([audit._details.add_prefix(f"{name}_") for name, audit in self.items()], axis=1)
-        cells = cells.rename(columns={name: f"{name}_before" for name in details})
-        return pd.concat([cells, details], axis=1)
+        return with_details(cells, details)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the `level`, `notes` and `means` in JSON's types, and under `criteria` each audit's `to_dict()`."""
@@ -137,40 +130,41 @@ class CriteriaAudit(Mapping[str, Audit]):
 
     def __str__(self) -> str:
         summaries = {name: audit.summary for name, audit in self.items()}
-        return grid.grid_as_text(self.means, summaries, self.notes, self._settings.level, self._first._wording)
+        return plain.grid_as_text(self.means, summaries, self.notes, self._settings.level, self._first._wording)
 
     __repr__ = __str__
 
     @property
     def _first(self) -> Audit:
-        """Any of the audits has what they share: the table and the wording."""
+        """One of the audits, for the table and the wording that all of them share."""
         return next(iter(self.values()))
 
 
-class Plan(NamedTuple):
-    """One criterion's audit before the sheet is read."""
+class CriterionSetup(NamedTuple):
+    """A criterion with its judge and its columns, before the sheet is read."""
 
     criterion: Criterion
     judge: Judge
     columns: SheetColumns
 
 
-def plan_audits(criteria: Sequence[Criterion], new_judge: Callable[[], Judge], **shared: Any) -> list[Plan]:
+def plan_audits(criteria: Sequence[Criterion], new_judge: Callable[[], Judge], **shared: Any) -> list[CriterionSetup]:
     """Give each criterion a judge of its own. The `shared` arguments are those of `Judge.columns`."""
     plans = []
     for criterion in criteria:
         judge = new_judge()
         columns = judge.columns(score=criterion.scores, chosen_raters=criterion.labels, **shared)
-        plans.append(Plan(criterion, judge, replace(columns, criteria=criteria)))
+        plans.append(CriterionSetup(criterion, judge, replace(columns, criteria=criteria)))
     return plans
 
 
-def needed_columns(plans: Sequence[Plan], has_filled_sheets: bool) -> list[str]:
+def needed_columns(plans: Sequence[CriterionSetup], has_filled_sheets: bool) -> list[str]:
+    """Return the columns that any of the criteria reads."""
     return list(dict.fromkeys(name for plan in plans for name in plan.columns.needed(has_filled_sheets)))
 
 
 def audit_plans(
-    plans: Sequence[Plan], table: Table, filled_sheets: Sequence[Table], settings: Settings
+    plans: Sequence[CriterionSetup], table: Table, filled_sheets: Sequence[Table], settings: Settings
 ) -> CriteriaAudit:
     """Audit a table on every criterion, and give each warning once."""
     check_filled([plan.criterion for plan in plans], filled_sheets)

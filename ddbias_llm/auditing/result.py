@@ -296,8 +296,7 @@ class Audit:
         cells = self._sheet.table.cells
         if self._sheet.has_joined_labels:
             cells = cells.assign(**{self._sheet.columns.raters[0]: self._sheet.labels})
-        cells = cells.rename(columns={name: f"{name}_before" for name in self._details})
-        return pd.concat([cells, self._details], axis=1)
+        return with_details(cells, self._details)
 
     # Further questions
 
@@ -387,3 +386,9 @@ class Audit:
     @property
     def _queue(self) -> Queue:
         return self._results.of(rank_systems).standings.queue
+
+
+def with_details(cells: pd.DataFrame, details: pd.DataFrame) -> pd.DataFrame:
+    """Add the columns of `details` to a sheet's. A column that has one of the new names gets `_before` added."""
+    renamed = cells.rename(columns={name: f"{name}_before" for name in details})
+    return pd.concat([renamed, details], axis=1)

@@ -1,4 +1,4 @@
-"""The rows of a sheet that have a score, with all that an analysis may need of them."""
+"""What every analysis takes and gives: the `ScoredRows` of a sheet and the `Settings`, and a `Result`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ from ddbias_llm.evaluation import Evaluation
 from ddbias_llm.findings import Finding
 from ddbias_llm.labels.columns import Layout, strata_of
 from ddbias_llm.learner import Array, Flags, Indices
-from ddbias_llm.stats.leaderboard import unseen_square
-from ddbias_llm.stats.sampling import Pool, Sampling
+from ddbias_llm.stats.sampling import Pool, Sampling, unseen_square
 
 # Rows outside every pool do not bear on the measures of the judge while they are no more than so many labels stand
 # for, since the intervals allow for as many unseen errors; and no more than this share of the rows.
 UNSEEN_LABELS, NEGLIGIBLE_SHARE = 2, 0.05
 MUCH = 0.25  # of the rows or the labels, from which on they decide a figure
 MOST = 0.5
+POPULATIONS = ("questions", "sheet")  # for which intervals may hold
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,10 @@ class SheetRows:
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """Arrays have an entry for each scored row, and numbers are in the labels' units.
+    """The rows of a sheet that have a score, with all that an analysis may need of them.
 
-    A labelled row's corrected scores come from a fit that has not seen its label.
+    Arrays have an entry for each scored row, and numbers are in the labels' units. A labelled row's corrected scores
+    come from a fit that has not seen its label.
     """
 
     layout: Layout
@@ -168,7 +169,7 @@ class ScoredRows:
 
     @cached_property
     def unknown(self) -> Indices:
-        """Those of the scored rows, as far as they bear on the measures of the judge."""
+        """The scored rows for which no label counts, as far as they bear on the measures of the judge."""
         is_unknown = self.is_unknown[self.positions]
         negligible = len(self) * min(UNSEEN_LABELS / max(len(self.labelled), 1), NEGLIGIBLE_SHARE)
         if is_unknown.sum() <= negligible:
@@ -177,6 +178,7 @@ class ScoredRows:
 
     @property
     def is_much_unknown(self) -> bool:
+        """Whether so many rows are `unknown` that they decide a figure."""
         return len(self.unknown) > MUCH * len(self)
 
     @property
@@ -194,12 +196,19 @@ class ScoredRows:
         is_passed_over = self.sampling.is_covered & ~np.isin(sheet.drawn_within, sheet.drawn_within[sheet.labelled])
         return is_of_new_system | is_passed_over
 
+    @property
+    def unseen_error(self) -> float:
+        """The size of an error that an interval allows for although no label has shown one, in the labels' units."""
+        shares = self.as_shares(self.labels[self.labelled])
+        return float(np.ptp(self.label_range) * np.sqrt(unseen_square(shares))) if len(shares) else 0.0
+
     def as_shares(self, values: Array) -> Array:
         """Turn values in the labels' units into shares of their range."""
         low, high = self.label_range
         return (values - low) / (high - low)
 
     def from_shares(self, shares: Array) -> Array:
+        """Turn shares of the labels' range into the labels' units."""
         low, high = self.label_range
         return low + (high - low) * shares
 
@@ -211,6 +220,7 @@ class ScoredRows:
         return self.from_shares((scores - low) / (high - low))
 
     def to_scale(self, values: Array) -> Array:
+        """Turn values in the labels' units into scores on the judge's scale."""
         if self.scale is None or self.scale == self.label_range:
             return values
         low, high = self.scale
@@ -227,13 +237,10 @@ class ScoredRows:
         return np.bincount(self.systems[rows].ravel(), minlength=len(self.system_names))
 
 
-# What every analysis takes besides the scored rows, and what it gives.
-
-POPULATIONS = ("questions", "sheet")
-
-
 @dataclass(frozen=True)
 class Settings:
+    """How an audit's intervals are made."""
+
     level: float  # the probability with which each interval holds
     seed: int
     over: str = "questions"  # Intervals allow for other questions like the sheet's, or hold for the "sheet" alone.
@@ -268,9 +275,3 @@ class Result:
     def attributes(self) -> Mapping[str, Any]:
         own = vars(self)
         return vars(own["figures"]) if "figures" in own else own | dict.fromkeys(("biases", "scorecard"), own["table"])
-
-
-def unseen_error(rows: ScoredRows) -> float:
-    """Return the size of an error that an interval allows for although no label has shown one, in the labels' units."""
-    shares = rows.as_shares(rows.labels[rows.labelled])
-    return float(np.ptp(rows.label_range) * np.sqrt(unseen_square(shares))) if len(shares) else 0.0

@@ -1,10 +1,4 @@
-"""Prediction intervals from out-of-sample errors: the jackknife, with the conformal rank.
-
-A half-width is the ⌈(n + 1) * level⌉-th smallest of the held-out errors, each divided by the noise at its place, times
-the noise at the query. This is the locally weighted form in Lei et al. (2018), "Distribution-free predictive inference
-for regression". The noise is Laplace's, and is either even or different within one band of values. Its scale has a
-conjugate prior, so each of those cases can be weighed by its evidence.
-"""
+"""Intervals from held-out errors: `Intervals` for single predictions, and `powered_mean` for a population's mean."""
 
 import math
 from numbers import Real
@@ -16,15 +10,15 @@ from scipy.special import gammaln, softmax
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Indices
+from ddbias_llm.variance import ROUNDING, standard_error
 
 # Saved fits depend on these two.
 QUANTILES = 24  # into which an axis is cut
 PRIOR_ROWS = 2  # A band's noise starts as the common one, as if so many errors had shown it.
 
-SLACK = 1e-9  # 0.9 * 10 is a hair over 9 in floating point.
-
 
 def check_level(level: float) -> None:
+    """Refuse a level of confidence that is no number between 0 and 1."""
     if not (isinstance(level, Real) and 0 < level < 1):
         raise InputError(f"level={level!r} must lie between 0 and 1, such as 0.9.")
 
@@ -36,11 +30,11 @@ def examples_needed(level: float) -> int:
     (9, 99)
     """
     check_level(level)
-    return max(1, math.ceil(level / (1 - level) - SLACK))
+    return max(1, math.ceil(level / (1 - level) - ROUNDING))  # The quotient may be a hair over a whole number.
 
 
 class _Noise(NamedTuple):
-    """Each part is an array [bands, cases]. The logs are of the noise over the common one."""
+    """The posterior of the noise. Each part is an array [bands, cases], and logs are of a ratio to the common noise."""
 
     weights: Array  # What they lack of 1 is the weight of even noise.
     log_inside: Array
@@ -48,7 +42,12 @@ class _Noise(NamedTuple):
 
 
 class Intervals:
-    """Half-widths that follow the noise, where the errors show it to be different in some band.
+    """Prediction intervals from out-of-sample errors: the jackknife, with the conformal rank.
+
+    A half-width is the ⌈(n + 1) * level⌉-th smallest of the held-out errors, each divided by the noise at its place,
+    times the noise at the query. This is the locally weighted form in Lei et al. (2018), "Distribution-free predictive
+    inference for regression". The noise is Laplace's, and is either even or different within one band of values. Its
+    scale has a conjugate prior, so each of those cases can be weighed by its evidence.
 
     A band is a range of one of the `axes` [axes, n], such as the first pass. `even_noise` is the prior probability that
     no band differs.
@@ -84,7 +83,7 @@ class Intervals:
             return np.full(axes.shape[1], np.inf)
         weights, log_inside, log_outside = self._noise
         log_noise = (weights * (log_inside - log_outside)).T @ self._inside(axes) + (weights * log_outside).sum()
-        rank = min(math.ceil((count + 1) * level - SLACK), count)
+        rank = min(math.ceil((count + 1) * level - ROUNDING), count)
         return np.exp(log_noise[0]) * self._scores[rank - 1]
 
     def _inside(self, axes: Array) -> Array:
@@ -116,31 +115,20 @@ def _laplace_fit(count: Array | int, total: Array) -> tuple[Array, Array]:
     return prior_constant + gammaln(count) - count * np.log(total), np.log(total / count)
 
 
-# A population's mean label, from predictions for all of it and clean labels for a few.
-#
-#     mean = share * mean(predictions) + mean(labels - share * held-out predictions)
-#
-# This is prediction-powered inference with power tuning: Angelopoulos, Duchi and Zrnic (2023), "PPI++".
+# A population's mean
 
 TAIL_FACTOR = 3  # A small sample shows only a part of a long tail's skew.
-ROUNDING = 1e-6  # Errors that vary by less than this share of their size have no skew.
+LEAST_VARIATION = 1e-6  # Errors that vary by less than this share of their size have no skew.
 CROWDED_TOP = 0.5  # Where more than this share of the labels are full marks, the rest may lie far below.
 FALL_FROM_TOP = 0.5  # How far is allowed for, as a share of the range.
 
 
 class MeanEstimate(NamedTuple):
+    """A mean with the ends of its interval."""
+
     mean: float
     lower: float
     upper: float
-
-
-def standard_error(values: Array, groups: Indices) -> tuple[float, int]:
-    """Return the standard error of a mean where rows of a group may be correlated, and its degrees of freedom."""
-    totals = np.bincount(groups, values - values.mean())[np.unique(groups)]
-    freedom = len(totals) - 1
-    if not freedom:
-        return np.inf, 1
-    return float(np.sqrt((totals**2).sum() * len(totals) / freedom)) / len(values), freedom
 
 
 def unseen_error(labels: Array, label_range: tuple[float, float], two_valued: bool) -> float:
@@ -161,11 +149,15 @@ def unseen_error(labels: Array, label_range: tuple[float, float], two_valued: bo
 def powered_mean(
     predictions: Array, held_out: Array, labels: Array, groups: Indices, level: float, step: float = 0
 ) -> MeanEstimate:
-    """Estimate the mean from the population's `predictions`, and the labelled rows' `held_out` ones.
+    """Estimate a population's mean label from its `predictions`, and from the labelled rows' `held_out` ones.
 
-    The share is the one that makes it most precise, and the interval is Student's. Few labels miss rare errors, and it
-    allows for that twice. It leans to the side of the errors' long tail. And it is wide enough for errors of one `step`
-    of the labels, in as many rows as could go unseen.
+        mean = share * mean(predictions) + mean(labels - share * held-out predictions)
+
+    This is prediction-powered inference with power tuning: Angelopoulos, Duchi and Zrnic (2023), "PPI++".
+
+    The share is the one that makes the mean most precise, and the interval is Student's. Few labels miss rare errors,
+    and the interval allows for that in two ways. It leans to the side of the errors' long tail, and it is wide enough
+    for errors of one `step` of the labels in as many rows as could go unseen.
     """
     variance_of_predictions = held_out.var() + predictions.var() * len(labels) / len(predictions)
     covariance = np.cov(held_out, labels, ddof=0)[0, 1]
@@ -186,7 +178,7 @@ def _leaning_quantiles(errors: Array, quantile: float, count: int) -> Array:
 
     Only the skew that chance does not explain counts.
     """
-    skew = stats.skew(errors) if errors.std() > ROUNDING * np.abs(errors).max() else 0.0
+    skew = stats.skew(errors) if errors.std() > LEAST_VARIATION * np.abs(errors).max() else 0.0
     skew_to_each_side = (np.array([-skew, skew]) - np.sqrt(6 / count)).clip(min=0)
     shifts = skew_to_each_side * (2 * quantile**2 + 1) / (6 * np.sqrt(count))
     return np.maximum(quantile + TAIL_FACTOR * shifts - shifts[::-1], quantile / 2)

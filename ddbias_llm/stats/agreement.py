@@ -1,16 +1,7 @@
-"""How well scores agree with labels, with intervals. Both are given as shares of the labels' range.
+"""How well a judge's scores agree with the labels, which are shares of their range.
 
-Every measure is a function of a few weighted totals, which `LabelledSample` draws. A bootstrap knows only the errors
-that it has seen, and few labels miss rare ones. So a prior adds rows that were not seen:
-
-- For two-valued labels, half a row in each cell of the confusion table. A rate's interval is then that of Jeffreys
-  (Brown, Cai and DasGupta 2001, "Interval estimation for a binomial proportion").
-- For other labels, one row in half of the draws, as in a mid-p interval (Lancaster 1961). Its score is one of the
-  judge's and its label one of those seen, but the two are unrelated. Where they happen to be equal, the label is
-  drawn from the whole range instead, since the row stands for an error.
-
-Rows for which no label counts may hold anything. The draws take turns at four extremes for them: all labels are the
-lowest, the highest, as the judge says, or as far from that as can be. A measure that these move far has no figure.
+`measure_agreement` gives a scorecard's measures, `choose_cutoff` the score from which rows should pass, and
+`recalibrate` compares several judges.
 """
 
 from dataclasses import dataclass
@@ -21,6 +12,10 @@ from scipy.special import ndtri, stdtrit
 
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.sampling import DRAWS, LabelledSample
+from ddbias_llm.variance import ROUNDING, centred, standardised
+
+# Measures of agreement
+
 
 MEASURES = ("offset", "error", "correlation")
 TWO_VALUED_MEASURES = ("tpr", "tnr", "accuracy", "kappa")
@@ -28,7 +23,7 @@ MIDDLE = 0.5  # A score above it stands for the higher label.
 JEFFREYS_ROWS = 0.5
 UNSEEN_CHANCE = 0.5
 PRIOR_STREAM = 2  # keeps the prior's random numbers apart from the bootstrap's
-ROUNDING = 1e-10
+LEAST_DIVISOR = 1e-10  # A measure that would be divided by less has no figure.
 MIN_CORRELATED_ROWS = 3
 MOST_LEEWAY = 0.25  # of the range of a measure that still gets a figure
 FROM_MINUS_ONE = ("correlation", "kappa")
@@ -36,6 +31,8 @@ NO_ROWS = np.zeros(0)
 
 
 class Estimate(NamedTuple):
+    """A figure with the ends of its interval. What is not known is NaN."""
+
     value: float = np.nan
     lower: float = np.nan
     upper: float = np.nan
@@ -66,8 +63,9 @@ def measure_agreement(
 ) -> dict[str, Estimate]:
     """Estimate each measure over the rows that have a score. What the labels cannot show is NaN.
 
-    With `two_valued`, a label between 0 and 1 is the share of a row's raters who passed it, and counts so.
-    `unknown` has the scores of the rows for which no label counts.
+    With `two_valued`, a label between 0 and 1 is the share of a row's raters who passed it, and counts so. `unknown`
+    has the scores of the rows for which no label counts. A measure that those rows could move far has no figure.
+    `draw_measures` has the model behind the intervals.
     """
     names = MEASURES + TWO_VALUED_MEASURES if two_valued else MEASURES
     scored_count = np.isfinite(scores).sum()
@@ -87,7 +85,20 @@ def measure_agreement(
 def draw_measures(
     scores: Array, labels: Array, sample: LabelledSample, two_valued: bool, seed: int, unknown: Array = NO_ROWS
 ) -> dict[str, Array]:
-    """Draw what each measure may be in the population. Each entry is an array [draws]."""
+    """Draw what each measure may be in the population. Each entry is an array [draws].
+
+    Every measure is a function of a few weighted totals, which `LabelledSample` draws. A bootstrap knows only the
+    errors that it has seen, and few labels miss rare ones. So a prior adds rows that were not seen:
+
+    - For two-valued labels, half a row in each cell of the confusion table. A rate's interval is then that of Jeffreys
+      (Brown, Cai and DasGupta 2001, "Interval estimation for a binomial proportion").
+    - For other labels, one row in half of the draws, as in a mid-p interval (Lancaster 1961). Its score is one of the
+      judge's and its label one of those seen, but the two are unrelated. Where they happen to be equal, the label is
+      drawn from the whole range instead, since the row stands for an error.
+
+    Rows for which no label counts may hold anything. The draws take turns at four extremes for them: all labels are the
+    lowest, the highest, as the judge says, or as far from that as can be.
+    """
     rng = np.random.default_rng([seed, PRIOR_STREAM])
     totals = sample.draw_totals(_moments(scores, labels), seed)
     totals += np.resize(_extreme_totals(unknown, two_valued), totals.shape)
@@ -117,15 +128,14 @@ def label_multiplier(scores: Array, labels: Array, systems: Indices, labelled_sh
     correlation r is the one within systems, and its square is adjusted for the number of labels.
     """
     codes = np.unique(systems, return_inverse=True)[1]
-    sizes = np.bincount(codes)
-    freedom = len(labels) - len(sizes)
+    freedom = len(labels) - len(np.unique(codes))
     if freedom < MIN_CORRELATED_ROWS:
         return np.nan
-    score_parts, label_parts = (values - (np.bincount(codes, values) / sizes)[codes] for values in (scores, labels))
+    score_parts, label_parts = centred(scores, codes), centred(labels, codes)
     score_variation, label_variation = score_parts @ score_parts, label_parts @ label_parts
-    if label_variation < ROUNDING:
+    if label_variation < LEAST_DIVISOR:
         return np.nan
-    explained = (score_parts @ label_parts) ** 2 / score_variation if score_variation > ROUNDING else 0
+    explained = (score_parts @ label_parts) ** 2 / score_variation if score_variation > LEAST_DIVISOR else 0
     # So few labels cannot show that a judge is perfect, so as much is left unexplained as one row in them would.
     unexplained = np.clip((1 - explained / label_variation) * freedom / (freedom - 1), 1 / freedom, 1)
     return float(1 / (1 - (1 - unexplained) * (1 - labelled_share)))
@@ -166,7 +176,7 @@ def _measures(totals: Array) -> dict[str, Array]:
     mean = _Moments(*_ratio(totals.T, totals.T[0]))
     score_variance = mean.score_squared - mean.score**2
     label_variance = mean.label_squared - mean.label**2
-    varies = np.minimum(score_variance, label_variance) > ROUNDING
+    varies = np.minimum(score_variance, label_variance) > LEAST_DIVISOR
     deviations = np.sqrt(np.where(varies, score_variance * label_variance, 0))
     rightly_failed = 1 - mean.label - mean.passed + mean.rightly_passed
     accuracy = mean.rightly_passed + rightly_failed
@@ -183,25 +193,23 @@ def _measures(totals: Array) -> dict[str, Array]:
 
 
 def _ratio(part: Array, whole: Array) -> Array:
-    return part / np.where(whole > ROUNDING, whole, np.nan)
+    return part / np.where(whole > LEAST_DIVISOR, whole, np.nan)
 
 
-# The score from which rows should pass, so that the passed rows have a wanted precision or recall.
-#
-# The cutoff that only just reaches an aim on some labels misses it on other rows about half of the time. So the aim
-# must be reached by the lower end of a score interval (Wilson 1927), at the effective number of labels (Kish 1965).
+# A cutoff for passing rows
 
 Aim = Literal["precision", "recall"]
 # Whether the aim is reached by the interval's lower end, only by the labels' own figure, or by no cutoff.
-Reach = Literal["shown", "seen", "missed"]
-CUTOFF_ROUNDING = 1e-9
+Attainment = Literal["shown", "seen", "missed"]
 
 
 class Cutoff(NamedTuple):
+    """A score from which rows pass, and how well it does on the labels."""
+
     value: float  # Rows with this score or more pass.
     precision: Estimate
     recall: Estimate
-    reach: Reach
+    reach: Attainment
 
 
 def choose_cutoff(
@@ -213,11 +221,15 @@ def choose_cutoff(
     level: float,
     unknown: Array = NO_ROWS,
 ) -> Cutoff:
-    """Choose among the labelled rows' scores. The `labels` are from 0 to 1, and some are above 0.
+    """Choose the score from which rows should pass, so that they have the `wanted` precision or recall.
 
-    Of the cutoffs that are shown to reach the aim, that with the best other measure is taken. Failing those, it is the
-    one that comes nearest to showing it, or to reaching it at all. `unknown` has the scores of the rows for which
-    no label counts, and the intervals allow for any labels there.
+    The cutoff that only just reaches an aim on some labels misses it on other rows about half of the time. So the aim
+    must be reached by the lower end of a score interval (Wilson 1927), at the effective number of labels (Kish 1965).
+
+    The candidates are the labelled rows' scores, and some of the `labels` must be above 0. Of the cutoffs that are
+    shown to reach the aim, that with the best other measure is taken. Failing those, it is the one that comes nearest
+    to showing it, or to reaching it at all. `unknown` has the scores of the rows for which no label counts, and the
+    intervals allow for any labels there.
     """
     candidates, places = np.unique(scores, return_inverse=True)
 
@@ -239,8 +251,8 @@ def choose_cutoff(
     recall[2] += (1 - recall[2]) * unknown_passed / (good + unknown_passed)
 
     (seen, lower, _), (other, _, _) = (precision, recall) if aim == "precision" else (recall, precision)
-    is_shown, is_seen = lower >= wanted - CUTOFF_ROUNDING, seen >= wanted - CUTOFF_ROUNDING
-    reach: Reach = "shown" if is_shown.any() else "seen" if is_seen.any() else "missed"
+    is_shown, is_seen = lower >= wanted - ROUNDING, seen >= wanted - ROUNDING
+    reach: Attainment = "shown" if is_shown.any() else "seen" if is_seen.any() else "missed"
     # The last key decides first.
     keys = {"shown": (lower, other, is_shown), "seen": (other, lower, is_seen), "missed": (other, seen)}
     best = np.lexsort(keys[reach])[-1]
@@ -253,7 +265,7 @@ def _group_factor(labels: Array, sample: LabelledSample) -> float:
     """Return by how much the labels' likeness within groups widens an interval."""
     shares = sample.weights / sample.weights.sum()
     if_unrelated = np.linalg.norm(shares * (labels - shares @ labels))
-    return max(float(sample.standard_error(labels) / if_unrelated), 1) if if_unrelated > CUTOFF_ROUNDING else 1
+    return max(float(sample.standard_error(labels) / if_unrelated), 1) if if_unrelated > ROUNDING else 1
 
 
 def _with_interval(rates: Array, counts: Array | float, quantile: float) -> Array:
@@ -265,12 +277,7 @@ def _with_interval(rates: Array, counts: Array | float, quantile: float) -> Arra
     return np.array([rates, centres - margins, centres + margins]).clip(0, 1)
 
 
-# Which of several judges predicts the labels best once each is recalibrated, and whether all together do better.
-#
-# A judge is recalibrated by a least-squares line from its scores to the labels. The combination is a ridge regression
-# (Hoerl and Kennard 1970) on all judges' standardised scores. Each labelled row is predicted by a fit without its
-# group, and two judges are compared on the same rows, by Student's interval for the difference of their absolute
-# errors.
+# Several judges
 
 MAX_FOLDS = 20
 MIN_GROUPS = 8  # for a comparison
@@ -279,7 +286,6 @@ RIDGE_PENALTY = 2.0  # in rows, for each judge, times the share of the labels' v
 # Held-out errors share their fits, so their spread understates the doubt (Bates, Hastie and Tibshirani 2023).
 OVERLAP_FACTOR = 1.15
 FALSE_WINS = 0.6  # One of several equal judges is called best with at most this share of 1 - level.
-RECALIBRATION_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -314,29 +320,28 @@ class Recalibrated:
         chance_of_each = FALSE_WINS * (1 - level) / judges
         _, lower, _ = self.differences(1 - 2 * chance_of_each)
         rivals = np.delete(lower[:-1], self.leader)
-        return self.leader if (rivals > RECALIBRATION_ROUNDING).all() else None
+        return self.leader if (rivals > ROUNDING).all() else None
 
 
 def recalibrate(scores: Array, labels: Array, sample: LabelledSample) -> Recalibrated:
-    """Compare judges by their `scores` [rows, judges], each on any scale. The `labels` are shares of their range.
+    """Find how well each judge predicts the labels once it is recalibrated, and how well all do together.
 
-    A missing score says nothing about its row, and counts as that judge's mean. It takes two groups or more.
+    A judge is recalibrated by a least-squares line from its scores to the labels. The combination is a ridge regression
+    (Hoerl and Kennard 1970) on all judges' standardised scores. Each labelled row is predicted by a fit without its
+    group, and two judges are compared on the same rows, by Student's interval for the difference of their absolute
+    errors.
+
+    The `scores` [rows, judges] may each be on any scale. A missing score says nothing about its row, and counts as that
+    judge's mean. It takes two groups or more.
     """
-    standard = np.column_stack([_standardised(column) for column in scores.T])
+    standard = standardised(scores)
     singles = [_held_out(column[:, None], labels, sample, LINE_PENALTY) for column in standard.T]
     least_squared_error = min(np.mean((single - labels) ** 2) for single in singles)
-    unexplained = min(least_squared_error / max(labels.var(), RECALIBRATION_ROUNDING), 1)
+    unexplained = min(least_squared_error / max(labels.var(), ROUNDING), 1)
     penalty = max(RIDGE_PENALTY * len(singles) * unexplained, LINE_PENALTY)
     combined = _held_out(standard, labels, sample, penalty)
     predictions = np.column_stack([*singles, combined]).clip(0, 1)
     return Recalibrated(np.abs(predictions - labels[:, None]), sample)
-
-
-def _standardised(scores: Array) -> Array:
-    known = scores[np.isfinite(scores)]
-    if not len(known) or np.ptp(known) == 0:
-        return np.zeros(len(scores))
-    return np.where(np.isfinite(scores), (scores - known.mean()) / known.std(), 0)
 
 
 def _held_out(features: Array, labels: Array, sample: LabelledSample, penalty: float) -> Array:

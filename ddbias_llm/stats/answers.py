@@ -1,4 +1,4 @@
-"""A leaderboard's rows, and the distinct answers among them."""
+"""A sheet's rows as arrays, the distinct answers among them, and weights that compare systems fairly."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -10,11 +10,15 @@ from scipy.sparse.csgraph import connected_components
 
 from ddbias_llm.learner import Array, Flags, Indices
 from ddbias_llm.stats.sampling import Sampling
+from ddbias_llm.variance import TINY, averaging, indicators, scaled_rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class JudgedRows:
-    """Each array has an entry for each row, with NaN for what is not known. Codes count from 0."""
+    """The rows of a sheet, as the models of systems' means and differences take them.
+
+    Each array has an entry for each row, with NaN for what is not known. Codes count from 0.
+    """
 
     labels: Array  # as shares of their range
     scores: Array  # the judge's, as shares of that range
@@ -28,8 +32,8 @@ class JudgedRows:
     nesting: Indices | None = None  # [rows, 2], the slice and the true system, where the `systems` are their cells
 
 
-class Reach(NamedTuple):
-    """What the labels stand for. Each array has an entry for each row."""
+class LabelReach(NamedTuple):
+    """Which rows the labels stand for. Each array has an entry for each row."""
 
     is_drawn: Flags  # whether a row's label says anything about other answers
     is_unknown: Flags  # whether no label counts for a row
@@ -49,7 +53,7 @@ class Reach(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answers:
+class DistinctAnswers:
     """The distinct answers. One that several systems gave has one label, and belongs in part to each of them."""
 
     rows: JudgedRows
@@ -69,7 +73,7 @@ class Answers:
 
     @property
     def counts(self) -> Array:
-        """In how many rows each answer is given."""
+        """The number of rows that give each answer."""
         return self.copies.sum(0)
 
     @property
@@ -93,27 +97,7 @@ class Answers:
         return totals / np.where(counts > 0, counts, np.nan)
 
 
-def indicators(codes: Indices, count: int = 0) -> sparse.csr_array:
-    """Return a matrix [rows, codes] that has a 1 at each row's code, and at least `count` columns."""
-    shape = len(codes), max(count, codes.max(initial=-1) + 1)
-    return sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)), shape=shape)
-
-
-def averaging(codes: Indices, count: int | None = None) -> sparse.csr_array:
-    """Return a matrix [codes, rows] that averages the rows of each of `count` codes."""
-    sizes = np.bincount(codes, minlength=count or 0)
-    return sparse.csr_array((1 / sizes[codes], (codes, np.arange(len(codes)))), shape=(len(sizes), len(codes)))
-
-
-def scaled_rows(matrix: sparse.csr_array, factors: Array) -> sparse.csr_array:
-    return sparse.csr_array(sparse.diags_array(factors) @ matrix)
-
-
-# Means of systems that did not all answer the same questions.
-#
-# A system that skipped the hard questions has a flattering mean. So a value is taken to be its system's effect plus its
-# question's, fitted by least squares, and the system's mean is that over all questions. These are least-squares means
-# (Searle, Speed and Milliken 1980). They are linear in the values, so they are given as weights.
+# Systems that did not all answer the same questions
 
 LEAST_SHARED = 0.5  # of a system's questions that others must have answered, for those to show how hard they are
 MANY_SKIPPED = 0.15  # A system that lacks a greater share of the questions is always adjusted.
@@ -122,6 +106,8 @@ MAX_WEIGHTS = 20_000_000  # systems times rows; beyond that the means are not ad
 
 
 class Weighting(NamedTuple):
+    """The weights that make each system's mean of the rows."""
+
     weights: sparse.csr_array  # [systems, rows]
     answered: Array  # the share of the questions, for each system
     is_unlike: Flags  # whether a system's own rows would be unfair to it or to the others
@@ -129,7 +115,13 @@ class Weighting(NamedTuple):
 
 
 def like_with_like(systems: Indices, questions: Indices, values: Array) -> Weighting:
-    """Weight the rows for each system's mean. The `values` only decide whether a few missing questions matter."""
+    """Weight the rows for each system's mean, allowing for the questions that it did not answer.
+
+    A system that skipped the hard questions has a flattering mean. So a value is taken to be its system's effect plus
+    its question's, fitted by least squares, and the system's mean is that over all questions. These are least-squares
+    means (Searle, Speed and Milliken 1980). They are linear in the values, so they are given as weights. The `values`
+    only decide whether a few missing questions matter.
+    """
     own_rows = averaging(systems)
     counts = sparse.csr_array(indicators(questions).T @ indicators(systems))  # [questions, systems]
     has_answered = (counts > 0).astype(float)
@@ -162,6 +154,7 @@ def like_with_like_in_slices(cells: Indices, questions: Indices, values: Array, 
 
 
 def _least_squares_weights(systems: Indices, questions: Indices, counts: sparse.csr_array) -> Array:
+    """Return the weights [systems, rows] of the least-squares means. `counts` [questions, systems] counts rows."""
     sizes = counts.sum(1)
     shares = scaled_rows(counts, 1 / sizes)  # of each question's rows that each system has
     # The systems' effects are fitted to the values less their questions' means.
@@ -170,4 +163,4 @@ def _least_squares_weights(systems: Indices, questions: Indices, counts: sparse.
     effects = np.linalg.pinv(information, rcond=1e-10, hermitian=True) @ centred_systems
     mean_of_questions = 1 / (len(sizes) * sizes[questions])
     weights = effects - shares.mean(0) @ effects + mean_of_questions
-    return np.where(np.abs(weights) < 1e-12, 0, weights)
+    return np.where(np.abs(weights) < TINY, 0, weights)

@@ -1,9 +1,4 @@
-"""The posterior of a linear model whose prior is a mixture, worked out without sampling.
-
-The coefficients are normal around zero, with variances from a grid. The first coefficients are the systems' shifts, and
-a few of those may be outliers, which have a further, wide term: a spike-and-slab prior (George and McCulloch 1993).
-Each point of the grid with each set of outliers is one normal component, which is weighed by its evidence.
-"""
+"""The prior and the posterior of the coefficients by which an arena's labels differ from its judge's votes."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +12,9 @@ from scipy.special import gammaln, softmax
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.bradley_terry import Arena, JudgeFit
 
+# The posterior
+
+
 MAX_OUTLIERS = 3  # More than these call for a wider point of the grid.
 SUSPECTS = 8  # Any system may be the only outlier, but sets of several are tried among the likeliest so many.
 
@@ -28,7 +26,9 @@ class Beliefs(NamedTuple):
     outlier_odds: Array  # [systems]. A judge that favours one may favour its kin, so the nth has n times its own.
 
 
-class Prior(NamedTuple):
+class MixturePrior(NamedTuple):
+    """The normal prior at each point of the grid, and that of an outlier's further term."""
+
     variances: Array  # [grid, coefficients]
     outlier_means: Array  # [systems], of an outlier's further term
     outlier_variances: Array  # [systems], of that term
@@ -45,7 +45,14 @@ class Outliers(NamedTuple):
 
 @dataclass(frozen=True)
 class Posterior:
-    prior: Prior
+    """The posterior of a linear model whose prior is a mixture, worked out without sampling.
+
+    The coefficients are normal around zero, with variances from a grid. The first coefficients are the systems' shifts,
+    and a few of those may be outliers, which have a further, wide term: a spike-and-slab prior (George and McCulloch
+    1993). Each point of the grid with each set of outliers is one normal component, which is weighed by its evidence.
+    """
+
+    prior: MixturePrior
     beliefs: Beliefs
     # These three hold if no system is an outlier.
     means: Array  # [grid, coefficients]
@@ -55,7 +62,7 @@ class Posterior:
     outliers: Outliers
 
     @classmethod
-    def of(cls, information: Array, score: Array, prior: Prior, beliefs: Beliefs) -> Self:
+    def of(cls, information: Array, score: Array, prior: MixturePrior, beliefs: Beliefs) -> Self:
         """Combine a prior with the log-likelihood `score @ x - x @ information @ x / 2`."""
         means, covariances, log_evidences = _normal_posteriors(information, score, prior.variances)
 
@@ -144,7 +151,7 @@ def _sets(count: int, suspects: list[int]) -> Indices:
     return np.array([members + (count,) * (MAX_OUTLIERS - len(members)) for members in sets])
 
 
-def _outliers(sets: Indices, information: Array, scores: Array, prior: Prior) -> Outliers:
+def _outliers(sets: Indices, information: Array, scores: Array, prior: MixturePrior) -> Outliers:
     """Fit each set's further terms. The labels say nothing of a place that is not taken, so it changes no evidence."""
     information = np.pad(information, ((0, 0), (0, 1), (0, 1)))[:, sets[:, :, None], sets[:, None]]
     prior_means, variances = np.r_[prior.outlier_means, 0][sets], np.r_[prior.outlier_variances, 1][sets]
@@ -156,19 +163,7 @@ def _outliers(sets: Indices, information: Array, scores: Array, prior: Prior) ->
     return Outliers(sets, means, covariances, (gains + np.linalg.slogdet(covariances)[1]) / 2)
 
 
-# How far the labels may differ from the judge, before they are seen. `label_model.py` has the coefficients.
-#
-# Every prior is the wider, the more the judge disagrees with the labels. A judge can go wrong in three ways:
-#
-# - An ordinary judge misjudges every system a little. The shifts are normal, with a log-normal deviation.
-# - A poor judge misjudges every system by much. Its shifts and its stretch have greater deviations.
-# - Either may be far off for a few systems, such as those of its own family. The judge's rating of such an outlier
-#   says nothing, so its true rating may be like that of any other system.
-#
-# One normal prior cannot serve all three: it is too narrow for an outlier, and too wide for the systems beside it.
-#
-# The intervals come from the open beliefs. Allowing for what is rare adds noise to an estimate whenever the judge is
-# ordinary, so the estimates come from sceptical beliefs, which ask more of the labels before they move a rating far.
+# The prior
 
 # The priors' deviations, for a judge that disagrees with the labels as much as those vary. Shifts are in logits.
 TRAIT = 0.1  # of position and length, besides a share of the effect that they have on the judge
@@ -204,7 +199,10 @@ COIN_VARIANCE = 0.25
 
 
 def open_beliefs(judge: JudgeFit) -> Beliefs:
-    """A system that the judge sets far from all others is the likelier to be an outlier, by Bayes' rule."""
+    """Return the beliefs from which the intervals come.
+
+    A system that the judge sets far from all others is the likelier to be an outlier, by Bayes' rule.
+    """
     gaps, variances = _beside_the_others(judge.ratings)
     if_outlier = stats.norm.pdf(gaps, scale=np.sqrt(variances + OUTLIER_BIAS**2))
     if_not = stats.t.pdf(gaps, RATINGS_FREEDOM, scale=np.sqrt(variances))
@@ -212,7 +210,12 @@ def open_beliefs(judge: JudgeFit) -> Beliefs:
 
 
 def sceptical_beliefs(judge: JudgeFit) -> Beliefs:
-    """Only labels count against a system, so one that is truly far ahead keeps its lead."""
+    """Return the beliefs from which the estimates come.
+
+    Allowing for what is rare adds noise to an estimate whenever the judge is ordinary, so these beliefs ask more of the
+    labels before they move a rating far. Only labels count against a system, so one that is truly far ahead keeps its
+    lead.
+    """
     grid_chances = _grid_chances(SCEPTICAL_SHIFT, SCEPTICAL_POOR_JUDGE_CHANCE)
     return Beliefs(grid_chances, np.full(len(judge.ratings), SCEPTICAL_OUTLIER_ODDS))
 
@@ -236,7 +239,18 @@ def _beside_the_others(ratings: Array) -> tuple[Array, Array]:
     return gaps, (squares_of_others + PRIOR_SYSTEMS * USUAL_SPREAD**2) / (count - 2 + PRIOR_SYSTEMS)
 
 
-def prior_of(arena: Arena, judge: JudgeFit) -> Prior:
+def prior_of(arena: Arena, judge: JudgeFit) -> MixturePrior:
+    """Say how far the labels may differ from the judge. `arena.MatchModel` has the coefficients.
+
+    Every prior is the wider, the more the judge disagrees with the labels. A judge can go wrong in three ways:
+
+    - An ordinary judge misjudges every system a little. The shifts are normal, with a log-normal deviation.
+    - A poor judge misjudges every system by much. Its shifts and its stretch have greater deviations.
+    - Either may be far off for a few systems, such as those of its own family. The judge's rating of such an outlier
+      says nothing, so its true rating may be like that of any other system.
+
+    One normal prior cannot serve all three: it is too narrow for an outlier, and too wide for the systems beside it.
+    """
     compared = arena.is_labelled & arena.has_vote
     labels, votes = arena.labels[compared], arena.votes[compared, 0]
     squared_error = tempered_mean((labels - votes) ** 2, COIN_VARIANCE)
@@ -258,8 +272,9 @@ def prior_of(arena: Arena, judge: JudgeFit) -> Prior:
         for shift, stretch in product(SHIFT_GRID, STRETCH_GRID)
     ]
     gaps, variances_of_others = _beside_the_others(judge.ratings)
-    return Prior(np.array(variances), -gaps, variances_of_others + OUTLIER_MARGIN**2)
+    return MixturePrior(np.array(variances), -gaps, variances_of_others + OUTLIER_MARGIN**2)
 
 
 def tempered_mean(values: Array, prior_value: float) -> float:
+    """Return the mean of some values and of `PRIOR_LABELS` imagined ones."""
     return float((values.sum() + PRIOR_LABELS * prior_value) / (len(values) + PRIOR_LABELS))

@@ -17,12 +17,10 @@ from scipy.special import expit
 
 from ddbias_llm.learner import Array, Flags, Indices
 
-# The matches of an arena, as arrays.
-
 
 @dataclass(frozen=True)
 class Arena:
-    """Each row is a match between two different systems.
+    """The matches of an arena as arrays. Each row is a match between two different systems.
 
     A vote or a label is 0 if the first system wins, 1 if the second does, and in between for a tie or a share.
     """
@@ -61,10 +59,10 @@ class Arena:
     @cached_property
     def leagues(self) -> Indices:
         """A code for each system, which it shares with those that a chain of matches leads to."""
-        return connected_components(meetings(self.systems, self.system_count), directed=False)[1]
+        return connected_components(_meetings(self.systems, self.system_count), directed=False)[1]
 
 
-def meetings(systems: Indices, system_count: int) -> Array:
+def _meetings(systems: Indices, system_count: int) -> Array:
     """Count the matches between each two systems, in either order. Returns an array [systems, systems]."""
     ordered = np.bincount(systems[:, 0] * system_count + systems[:, 1], minlength=system_count**2)
     counts = ordered.reshape(system_count, system_count).astype(float)
@@ -74,6 +72,9 @@ def meetings(systems: Indices, system_count: int) -> Array:
 def weighted_products(left: sparse.csr_array, weights: Array, right: sparse.csr_array) -> Array:
     """Return the sum over rows of each row's weight times the outer product of its two vectors."""
     return (left.T @ (sparse.diags_array(weights) @ right)).toarray()
+
+
+# Ratings
 
 
 PRIOR_DEVIATION = 3.0  # of a rating, in logits, which are about 520 Elo points
@@ -86,6 +87,8 @@ ELO_PER_LOGIT = 400 / np.log(10)
 
 
 class Ratings(NamedTuple):
+    """Each system's rating in logits, and how it follows the wins."""
+
     values: Array
     response: Array  # [systems, systems]: how far each rating moves when a system has one more win
 
@@ -94,7 +97,7 @@ def fit_ratings(systems: Indices, outcomes: Array, leagues: Indices) -> Ratings:
     """Rate the systems by Newton's method. An outcome is the second system's share of the win, or NaN if unknown."""
     count, known = len(leagues), ~np.isnan(outcomes)
     systems, outcomes = systems[known], outcomes[known]
-    games = meetings(systems, count)
+    games = _meetings(systems, count)
     wins = np.bincount(systems[:, 0], 1 - outcomes, count) + np.bincount(systems[:, 1], outcomes, count)
     wins = wins.clip(0, games.sum(1))  # Estimated outcomes may lie a little beyond a win or a loss.
 
@@ -122,7 +125,7 @@ def damped(step: Array) -> Array:
 def win_rates(ratings: Array, leagues: Indices) -> Array:
     """Turn ratings [..., systems] into the chance to beat a random other system of the league, or NaN without one."""
     rates = np.full(ratings.shape, np.nan)
-    for system, is_opponent in enumerate(opponents(leagues)):
+    for system, is_opponent in enumerate(_opponents(leagues)):
         if is_opponent.any():
             rates[..., system] = expit(ratings[..., [system]] - ratings[..., is_opponent]).mean(-1)
     return rates
@@ -130,13 +133,13 @@ def win_rates(ratings: Array, leagues: Indices) -> Array:
 
 def win_rate_slopes(ratings: Array, leagues: Indices) -> Array:
     """Return the derivative of each win rate by each rating, as an array [win rates, ratings]."""
-    is_opponent = opponents(leagues)
+    is_opponent = _opponents(leagues)
     chances = expit(ratings[:, None] - ratings)
     slopes = is_opponent * chances * (1 - chances) / is_opponent.sum(1, keepdims=True).clip(min=1)
     return np.diag(slopes.sum(1)) - slopes
 
 
-def opponents(leagues: Indices) -> Array:
+def _opponents(leagues: Indices) -> Array:
     """Say for each two systems whether they are different ones of one league."""
     return (leagues[:, None] == leagues) & ~np.eye(len(leagues), dtype=bool)
 
@@ -150,11 +153,7 @@ def as_elo(ratings: Array) -> Array:
     return ELO_MEAN + ELO_PER_LOGIT * ratings
 
 
-# What the judges' votes say without any label.
-#
-#     P(the judge prefers the second answer) = logistic(rating gap + position + slope * difference in length)
-#
-# The ratings have a normal prior as wide as their own spread, so a system with few votes stays near the middle.
+# The judges' votes
 
 TRAIT_DEVIATION = 1.0  # of the prior on the effects of position and length, in logits
 LEAST_SPREAD = 0.3  # of the ratings' prior, in logits
@@ -164,6 +163,8 @@ JUDGE_TOLERANCE = 1e-5
 
 @dataclass(frozen=True)
 class JudgeFit:
+    """What the judges' votes say without any label."""
+
     ratings: Array  # [systems], with position and length held fixed
     rating_variances: Array  # [systems], for want of more votes
     traits: Array  # [rows, 2]: ones for the position, and the standardised difference in length
@@ -175,8 +176,14 @@ class JudgeFit:
 
 
 def fit_judge(arena: Arena) -> JudgeFit:
+    """Fit a logistic regression to the judge's votes, without any label.
+
+        P(the judge prefers the second answer) = logistic(rating gap + position + slope * difference in length)
+
+    The ratings have a normal prior as wide as their own spread, so a system with few votes stays near the middle.
+    """
     count, votes = arena.system_count, arena.votes[:, 0]
-    traits = np.column_stack([np.ones(len(arena)), _standardised(arena.lengths)])
+    traits = np.column_stack([np.ones(len(arena)), _scaled_lengths(arena.lengths)])
     design = sparse.hstack([arena.sides, sparse.csr_array(traits)], format="csr")
 
     plain = [fit_ratings(arena.systems, column, arena.leagues).values for column in arena.votes.T]
@@ -201,7 +208,7 @@ def fit_judge(arena: Arena) -> JudgeFit:
     )
 
 
-def _standardised(lengths: Array) -> Array:
+def _scaled_lengths(lengths: Array) -> Array:
     """Scale the differences in length. They are not centred, since zero means that neither answer is longer."""
     root_mean_square = np.sqrt(np.mean(lengths**2))
     return (lengths / (root_mean_square or 1)).clip(-LENGTH_LIMIT, LENGTH_LIMIT)

@@ -3,6 +3,8 @@
 An answer that both systems gave has no weight, so only the answers in which they differ need labels.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,19 +13,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from ddbias_llm.learner import Array, Flags, Indices
-from ddbias_llm.stats.answers import Answers, JudgedRows, indicators
+from ddbias_llm.stats.answers import DistinctAnswers, JudgedRows
 from ddbias_llm.stats.sampling import Pool, Sampling
 
-# On which rows two systems are compared, and what is missing for a fair comparison.
-#
-# A run that crashes or times out loses rows, and those are seldom a random part. So an answer that one system gave and
-# the other did not is unknown, and may be anything in the labels' range (Manski 1989).
+# The contrast
 
-LEAST_SHARED = 0.5  # Where less of the smaller system's questions are shared, all questions are used, unpaired.
-ODD_QUESTIONS = 0.1  # Up to this share of the questions may have equal repeats by accident, where the others do not.
+
+CANDIDATE, BASELINE = 0, 1  # the sides of the answers that only one of them gave
+FIRST_OTHER = 2  # The sides from here on hold the answers that have no weight, by their authors.
+LEAST_LABELS = 3  # that were drawn in a stratum, before they stand for its other answers
+# The chance that random labels in a sheet's own column are taken to be picked by the score. It is high, since that
+# mistake only costs labels, while the opposite one can pass a worse candidate.
+FALSE_BANDING = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,78 +41,12 @@ class Missing:
     deviation: float = 0.0  # of their share, had other questions been asked
 
 
-@dataclass(frozen=True)
-class Pairing:
-    of_candidate: Array  # [rows], the weights of its mean over what both answered
-    of_baseline: Array
-    is_paired: bool  # whether both are compared on the same questions
-    missing: Missing
-
-    @classmethod
-    def of(cls, rows: JudgedRows, labels: Array, baseline: int, candidate: int, has_questions: bool) -> Self:
-        """`labels` has the label of each row's answer, and `has_questions` says whether the sheet names questions."""
-        is_candidate, is_baseline = rows.systems == candidate, rows.systems == baseline
-        counts = np.array([np.bincount(rows.questions, is_own) for is_own in (is_candidate, is_baseline)], float)
-        is_shared = counts.all(0)
-        if is_shared.sum() < LEAST_SHARED * np.count_nonzero(counts, axis=1).min():
-            # Systems may have been asked different questions. But where none are named, fewer rows may be lost ones.
-            missing = Missing() if has_questions else _shortfall(is_candidate, is_baseline)
-            return cls(is_candidate / is_candidate.sum(), is_baseline / is_baseline.sum(), False, missing)
-
-        lacking = _full_repeats(counts) - counts
-        lost = (lacking / (lacking + counts).clip(min=1)).max(0)
-        kept = is_shared * (1 - lost)
-        of_candidate, of_baseline = (
-            is_own * (kept / kept.sum() / count.clip(min=1))[rows.questions]
-            for is_own, count in zip((is_candidate, is_baseline), counts, strict=True)
-        )
-
-        # A lost answer is set against the other system's answers to its question, whose labels may be known.
-        shares = lost / counts.any(0).sum()
-        against = (shares * (lacking[::-1] > 0) / counts.clip(min=1))[:, rows.questions]
-        weights = is_candidate * against[0] - is_baseline * against[1]
-        middle = weights @ np.nan_to_num(labels - 0.5)
-        reach = (shares.sum() + np.abs(weights[np.isnan(labels)]).sum()) / 2
-        answers = np.ceil(lacking.sum(1)).astype(int).tolist()
-        ends = float(middle - reach), float(middle + reach)
-        missing = Missing(answers[0], answers[1], float(shares.sum()), *ends, float(np.linalg.norm(shares)))
-        return cls(of_candidate, of_baseline, True, missing)
-
-
-def _full_repeats(counts: Array) -> Array:
-    """Return how many answers each system would have given to each question [systems, questions] without a loss.
-
-    One system may have been run more often than the other, which shows in nearly all of their questions alike.
-    """
-    candidate, baseline = counts
-    is_shared = counts.all(0)
-    usual = np.quantile(
-        candidate[is_shared] / baseline[is_shared], [ODD_QUESTIONS, 1 - ODD_QUESTIONS], method="nearest"
-    )
-    ratio = np.clip(1, *usual)
-    by_the_other = np.round([baseline * ratio, candidate / ratio]).clip(min=counts.any(0))
-    return np.maximum(counts, by_the_other)
-
-
-def _shortfall(is_candidate: Flags, is_baseline: Flags) -> Missing:
-    """Take the rows by which one system falls short of the other as lost."""
-    sizes = int(is_candidate.sum()), int(is_baseline.sum())
-    full = max(sizes)
-    share = 1 - min(sizes) / full
-    return Missing(full - sizes[0], full - sizes[1], share, -share, share, float(np.sqrt(share / full)))
-
-
-CANDIDATE, BASELINE = 0, 1  # the sides of the answers that only one of them gave
-FIRST_OTHER = 2  # The sides from here on hold the answers that have no weight, by their authors.
-LEAST_LABELS = 3  # that were drawn in a stratum, before they stand for its other answers
-# The chance that random labels in a sheet's own column are taken to be picked by the score. It is high, since that
-# mistake only costs labels, while the opposite one can pass a worse candidate.
-FALSE_BANDING = 0.1
-
-
 @dataclass(frozen=True, kw_only=True)
 class Contrast:
-    """Arrays have an entry for each answer that has a weight or a label, and labels are shares of their range."""
+    """The candidate's mean less the baseline's, as `weights @ labels + constant`.
+
+    Arrays have an entry for each answer that has a weight or a label, and labels are shares of their range.
+    """
 
     weights: Array
     constant: float  # that is added to the weighted sum
@@ -130,7 +67,7 @@ class Contrast:
         cls, rows: JudgedRows, pools: Sequence[Pool], baseline: int, candidate: int, has_questions: bool = True
     ) -> Self:
         """Make the candidate's mean label less the baseline's. `has_questions` says whether the sheet names those."""
-        answers = Answers.of(rows)
+        answers = DistinctAnswers.of(rows)
         pairing = Pairing.of(rows, answers.labels[rows.answers], baseline, candidate, has_questions)
         weights = answers.copies.T @ (pairing.of_candidate - pairing.of_baseline)
         weights[np.isclose(weights, 0, atol=1e-14)] = 0
@@ -169,12 +106,12 @@ class Contrast:
         shares = is_match / is_match.sum()
         sides = np.where(is_match, CANDIDATE, FIRST_OTHER)
         question_weights = np.bincount(rows.questions, shares).astype(float)
-        return cls._of(Answers.of(oriented), pools, 2 * shares, -1.0, sides, oriented.answers, question_weights)
+        return cls._of(DistinctAnswers.of(oriented), pools, 2 * shares, -1.0, sides, oriented.answers, question_weights)
 
     @classmethod
     def _of(
         cls,
-        answers: Answers,
+        answers: DistinctAnswers,
         pools: Sequence[Pool],
         weights: Array,
         constant: float,
@@ -182,6 +119,7 @@ class Contrast:
         positions: Indices,
         question_weights: Array,
     ) -> Self:
+        """Keep the answers that have a weight or a label, and find which labels stand for which of them."""
         rows, labels = answers.rows, answers.labels
         kept = (weights != 0) | ~np.isnan(labels)
         scores = answers.mean_of(np.column_stack([rows.scores, rows.other_scores]))[kept]
@@ -218,11 +156,6 @@ class Contrast:
     @property
     def is_labelled(self) -> Flags:
         return ~np.isnan(self.labels)
-
-    @property
-    def in_question(self) -> sparse.csr_array:
-        """A matrix [answers, questions] with a 1 at each answer's question."""
-        return indicators(self.questions, len(self.question_weights))
 
     @property
     def judged(self) -> Array:
@@ -287,19 +220,97 @@ def _of_answers(pools: Sequence[Pool], places: Indices, is_labelled: Flags) -> I
             yield Pool(members, drawn, origin, skipped)
 
 
-# The judge's record on earlier systems, which says how far to trust it on a new one before that has labels.
+# The rows on which the two are compared
+
+LEAST_SHARED = 0.5  # Where less of the smaller system's questions are shared, all questions are used, unpaired.
+ODD_QUESTIONS = 0.1  # Up to this share of the questions may have equal repeats by accident, where the others do not.
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """On which rows two systems are compared, and what is missing for a fair comparison.
+
+    A run that crashes or times out loses rows, and those are seldom a random part. So an answer that one system gave
+    and the other did not is unknown, and may be anything in the labels' range (Manski 1989).
+    """
+
+    of_candidate: Array  # [rows], the weights of its mean over what both answered
+    of_baseline: Array
+    is_paired: bool  # whether both are compared on the same questions
+    missing: Missing
+
+    @classmethod
+    def of(cls, rows: JudgedRows, labels: Array, baseline: int, candidate: int, has_questions: bool) -> Self:
+        """Pair two systems by their questions.
+
+        `labels` has the label of each row's answer, and `has_questions` says whether the sheet names questions.
+        """
+        is_candidate, is_baseline = rows.systems == candidate, rows.systems == baseline
+        counts = np.array([np.bincount(rows.questions, is_own) for is_own in (is_candidate, is_baseline)], float)
+        is_shared = counts.all(0)
+        if is_shared.sum() < LEAST_SHARED * np.count_nonzero(counts, axis=1).min():
+            # Systems may have been asked different questions. But where none are named, fewer rows may be lost ones.
+            missing = Missing() if has_questions else _shortfall(is_candidate, is_baseline)
+            return cls(is_candidate / is_candidate.sum(), is_baseline / is_baseline.sum(), False, missing)
+
+        lacking = _full_repeats(counts) - counts
+        lost = (lacking / (lacking + counts).clip(min=1)).max(0)
+        kept = is_shared * (1 - lost)
+        of_candidate, of_baseline = (
+            is_own * (kept / kept.sum() / count.clip(min=1))[rows.questions]
+            for is_own, count in zip((is_candidate, is_baseline), counts, strict=True)
+        )
+
+        # A lost answer is set against the other system's answers to its question, whose labels may be known.
+        shares = lost / counts.any(0).sum()
+        against = (shares * (lacking[::-1] > 0) / counts.clip(min=1))[:, rows.questions]
+        weights = is_candidate * against[0] - is_baseline * against[1]
+        middle = weights @ np.nan_to_num(labels - 0.5)
+        reach = (shares.sum() + np.abs(weights[np.isnan(labels)]).sum()) / 2
+        answers = np.ceil(lacking.sum(1)).astype(int).tolist()
+        ends = float(middle - reach), float(middle + reach)
+        missing = Missing(answers[0], answers[1], float(shares.sum()), *ends, float(np.linalg.norm(shares)))
+        return cls(of_candidate, of_baseline, True, missing)
+
+
+def _full_repeats(counts: Array) -> Array:
+    """Return how many answers each system would have given to each question [systems, questions] without a loss.
+
+    One system may have been run more often than the other, which shows in nearly all of their questions alike.
+    """
+    candidate, baseline = counts
+    is_shared = counts.all(0)
+    usual = np.quantile(
+        candidate[is_shared] / baseline[is_shared], [ODD_QUESTIONS, 1 - ODD_QUESTIONS], method="nearest"
+    )
+    ratio = np.clip(1, *usual)
+    by_the_other = np.round([baseline * ratio, candidate / ratio]).clip(min=counts.any(0))
+    return np.maximum(counts, by_the_other)
+
+
+def _shortfall(is_candidate: Flags, is_baseline: Flags) -> Missing:
+    """Take the rows by which one system falls short of the other as lost."""
+    sizes = int(is_candidate.sum()), int(is_baseline.sum())
+    full = max(sizes)
+    share = 1 - min(sizes) / full
+    return Missing(full - sizes[0], full - sizes[1], share, -share, share, float(np.sqrt(share / full)))
+
+
+# The judge's record
 
 LEAST_RECORD_LABELS = 5  # of a system that counts
 LEAST_SYSTEMS = 3
 
 
 class Record(NamedTuple):
+    """The judge's record on earlier systems, which says how far to trust it on a new one before that has labels."""
+
     systems: int
     miss: float  # the root mean square of the judge's errors in their differences, with the labels' noise left in
 
 
 def judges_record(rows: JudgedRows, candidate: int) -> Record | None:
-    """Return None if too few other systems have labels."""
+    """Measure the judge's record on the systems other than the candidate. Return None if too few have labels."""
     errors = pd.Series(rows.scores - rows.labels).groupby(rows.systems).agg(["mean", "count"]).drop(candidate)
     means = errors.loc[errors["count"] >= LEAST_RECORD_LABELS, "mean"]
     return Record(len(means), float(np.sqrt(2) * means.std())) if len(means) >= LEAST_SYSTEMS else None

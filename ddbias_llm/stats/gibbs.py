@@ -36,7 +36,9 @@ SPREAD_NORMAL_SCORES = np.linspace(-4, 6, 201)
 QUESTION_RATIOS = np.array([0.0, 0.1, 0.3, 1.0, 3.0])  # of the questions' variance to the noise's; equally likely
 
 
-class Prior(NamedTuple):
+class StudentPrior(NamedTuple):
+    """The centres and scales of the coefficients' priors, for the terms and then for the systems' shifts."""
+
     means: Array  # of the terms; the shifts' are 0
     deviations: Array
     shift_deviations: Array  # at the median spread
@@ -63,7 +65,7 @@ class Likelihood:
 
     @classmethod
     def of(cls, rows: sparse.csr_array, responses: Array, in_question: sparse.csr_array) -> Self:
-        """`in_question` [rows, questions] has a 1 at each row's question."""
+        """Sum up the labelled rows. `in_question` [rows, questions] has a 1 at each row's question."""
         joined = sparse.hstack([rows, responses[:, None]], format="csr")
         totals = sparse.csr_array(in_question.T @ joined)
         spreads = QUESTION_RATIOS[:, None] * in_question.sum(0)
@@ -74,13 +76,15 @@ class Likelihood:
 
 
 class Draws(NamedTuple):
+    """The posterior's mean, and the draws from which intervals are made."""
+
     mean: Array  # of the coefficients, less their prior means
     coefficients: Array  # [draws, coefficients], the same under the cautious prior
     variances: Array  # of the noise
     ratios: Indices  # as positions among the `QUESTION_RATIOS`
 
 
-def sample(likelihood: Likelihood, prior: Prior, unseen_square: float, rng: np.random.Generator) -> Draws:
+def sample(likelihood: Likelihood, prior: StudentPrior, unseen_square: float, rng: np.random.Generator) -> Draws:
     """Draw from the posterior, for responses from which the prior's centre was taken.
 
     The noise's prior is one error whose square is `unseen_square`.
@@ -133,7 +137,8 @@ def sample(likelihood: Likelihood, prior: Prior, unseen_square: float, rng: np.r
     return Draws(np.mean(means, 0), np.vstack(draws), *for_each_draw)
 
 
-def _cautious_scales(scales: Array, prior: Prior, step: int) -> Array:
+def _cautious_scales(scales: Array, prior: StudentPrior, step: int) -> Array:
+    """Return the coefficients' scales with those of the shifts widened, for the draws that are kept."""
     of_terms, of_shifts = np.split(scales, [len(prior.means)])
     least = prior.sceptical_deviations if step % SCEPTICAL_EVERY == 0 else 0
     return np.concatenate([of_terms, np.maximum(CAUTION * of_shifts, least)])

@@ -11,8 +11,9 @@ import numpy as np
 from scipy import stats
 
 from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.variance import clustered_variance, group_totals, undo_leverage
 
-TINY = 1e-10
+SINGULAR = 1e-10  # The labelled rows say nothing of a direction in which they have less of the squared length.
 LEAST_FREEDOM = 0.5  # With less, an interval is infinite.
 
 
@@ -44,22 +45,23 @@ def powered_regression(
     of_labels, of_labelled_predictions = outcomes.T @ influence
     of_all_predictions = predictions @ influence_of_all
 
-    # Each group's part in the error of the labels' coefficients, and in that of the predictions' difference.
+    # Each row's part in the error of the labels' coefficients, and in that of the predictions' difference.
     groups = np.unique(groups, return_inverse=True)[1]
     residuals = outcomes - labelled_basis @ (labelled_basis.T @ outcomes)
-    enlarged = _undo_leverage(influence, labelled_basis, groups)
-    label_parts = _group_totals(enlarged * residuals[:, :1], groups)
-    prediction_parts = _group_totals(enlarged * residuals[:, 1:] * (1 - 1 / root_weights**2), groups)
+    enlarged = undo_leverage(influence, labelled_basis, groups)
+    label_parts = enlarged * residuals[:, :1]
+    prediction_parts = enlarged * residuals[:, 1:] * (1 - 1 / root_weights**2)
     prediction_residuals = predictions - basis @ (basis.T @ predictions)
     unlabelled_parts = np.delete(influence_of_all * prediction_residuals[:, None], labelled, axis=0)
     unlabelled_variance = (unlabelled_parts**2).sum(0)
 
-    covariance = (label_parts * prediction_parts).sum(0)
-    variance = (prediction_parts**2).sum(0) + unlabelled_variance
+    covariance = (group_totals(label_parts, groups) * group_totals(prediction_parts, groups)).sum(0)
+    variance = clustered_variance(prediction_parts, groups) + unlabelled_variance
     share = np.divide(covariance, variance, out=np.zeros_like(variance), where=variance > 0).clip(0, 1)
     share[~is_determined] = 1
     coefficients = of_labels + share * (of_all_predictions - of_labelled_predictions)
-    standard_errors = np.sqrt(((label_parts - share * prediction_parts) ** 2).sum(0) + share**2 * unlabelled_variance)
+    labelled_variance = clustered_variance(label_parts - share * prediction_parts, groups)
+    standard_errors = np.sqrt(labelled_variance + share**2 * unlabelled_variance)
     standard_errors = standard_errors.clip(min=unseen_error * np.abs(root_weights * influence).max(0))
 
     freedom = np.zeros(len(coefficients))
@@ -74,31 +76,14 @@ def powered_regression(
 def _labelled_fit(weighted_basis: Array, to_coefficients: Array) -> tuple[Array, Array, Flags]:
     """Return an orthonormal basis of the labelled rows, their influence, and which coefficients they determine."""
     left, singular_values, right = np.linalg.svd(weighted_basis, full_matrices=False)
-    kept = singular_values**2 > TINY
+    kept = singular_values**2 > SINGULAR
     directions = to_coefficients @ right[kept].T  # in which those rows can move the coefficients
-    is_determined = (directions**2).sum(1) > (1 - TINY) * (to_coefficients**2).sum(1)
+    is_determined = (directions**2).sum(1) > (1 - SINGULAR) * (to_coefficients**2).sum(1)
     return left[:, kept], left[:, kept] / singular_values[kept] @ directions.T, is_determined
-
-
-def _undo_leverage(influence: Array, basis: Array, groups: Indices) -> Array:
-    """Enlarge each group's influence by as much as the fit shrinks its residuals, which is known as CR2."""
-    enlarged = influence.copy()
-    for rows in np.split(np.argsort(groups), np.bincount(groups).cumsum()[:-1]):
-        axes, singular_values, _ = np.linalg.svd(basis[rows], full_matrices=False)
-        growth = (1 - singular_values**2).clip(TINY) ** -0.5 - 1
-        enlarged[rows] += axes * growth @ (axes.T @ influence[rows])
-    return enlarged
 
 
 def _freedom(influence: Array, enlarged: Array, groups: Indices) -> Array:
     """Return the effective number of groups behind each coefficient, less the part that the fit has used up."""
-    by_group = _group_totals(influence**2, groups)
+    by_group = group_totals(influence**2, groups)
     effective_groups = by_group.sum(0) ** 2 / (by_group**2).sum(0)
     return effective_groups * by_group.sum(0) / (enlarged**2).sum(0)
-
-
-def _group_totals(values: Array, groups: Indices) -> Array:
-    """Sum an array [rows, columns] within each group."""
-    totals = np.zeros((groups.max() + 1, values.shape[1]))
-    np.add.at(totals, groups, values)
-    return totals

@@ -1,13 +1,11 @@
-"""What each label stands for. A label always counts for its own row, and for others only within its pool.
+"""What a few labels say about the rows that have none.
 
-A pool is a set of rows from which some were drawn for labelling, each with the same chance. Pools of different draws
-overlap, and a sheet may have gained rows that are in none. So each system's rows are divided into strata, within each
-of which the labels that count are a simple random sample. That is post-stratification (Holt and Smith 1979).
-
-Labels without a record of their draw are assumed to be random, unless the judge's scores show that they were picked.
-Then their stratum is divided into bands of the score, within each of which they are assumed to be random. `picking.py`
-has the test and the bands. No label stands for the rows of a stratum in which none was drawn.
+`Sampling` finds the rows that each label stands for, and `LabelledSample` says how totals over the labels could have
+come out. `leeway` bounds the rows that no label stands for, and `unseen_square` allows for errors that no label has
+shown.
 """
+
+from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -19,123 +17,9 @@ import pandas as pd
 from scipy.special import chdtri, ndtr, stdtrit, xlogy
 
 from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.variance import clustered_variance
 
-# Whether labelled rows were picked by the judge's score, and the bands of the score within which they look random.
-#
-# The test sets a random draw against one in which a row's chance grows exponentially with a sign: the rank of its
-# score, that rank's distance from the middle, or the lack of a score. It is a likelihood ratio test (Wilks 1938), made
-# for each stratum alone and for all together, with Bonferroni's allowance. The bands come from binary segmentation
-# (Scott and Knott 1974) of the share of rows that have a label.
-#
-# A draw may also lean too little for bands. Its labels are then weighted by the inverse of their fitted chances.
-
-STEEPNESSES = np.geomspace(0.25, 128, 14)  # of the logarithm of a row's chance, over a sign that runs from 0 to 1
-TILTS = np.r_[-STEEPNESSES, STEEPNESSES]
-MILD_TILTS = np.linspace(-3, 3, 31)
-LEANING = 0.025  # the p-value, for each of two signs, below which weights make up for a mild tilt
-TESTS = 6  # three signs, each in single strata and in all together
-CLEAR_CUT = 4.0  # the log likelihood ratio from which two bands have clearly different shares of labels
-
-
-def find_picked(
-    scores: Array, is_drawn: Flags, strata: Indices, clusters: Indices, chance: float
-) -> tuple[Flags, Flags]:
-    """Say for each stratum whether its rows were picked by their scores, and whether by having or lacking one.
-
-    Every stratum has rows that were drawn and rows that were not. Those of one cluster may have been drawn together.
-    """
-    by_rank, by_distance, by_lack = (
-        _follows(sign, is_drawn, strata, clusters, chance / TESTS)
-        for sign in (*_signs(scores, strata), np.isnan(scores).astype(float))
-    )
-    return by_rank | by_distance, by_lack
-
-
-def bands_of(scores: Array, is_drawn: Flags) -> Indices:
-    """Give each row of a picked stratum a code for its band. The rows without a score are band 0."""
-    has_score = ~np.isnan(scores)
-    values, places = np.unique(scores[has_score], return_inverse=True)
-    drawn = np.bincount(places, is_drawn[has_score]).astype(float)
-    cuts = _clear_cuts(drawn, np.bincount(places)) or _middle_cut(drawn)
-    return np.where(has_score, 1 + np.digitize(scores, values[cuts]), 0)
-
-
-def inverse_chances(scores: Array, is_drawn: Flags, strata: Indices) -> Array:
-    """Return a factor for each row's weight that undoes a mild tilt of all strata. It is 1 where none shows."""
-    signs = _signs(scores, strata)
-    ratios = np.array(
-        [_log_likelihood_ratios(sign, is_drawn, strata, strata.max() + 1, MILD_TILTS).sum(1) for sign in signs]
-    )
-    if 2 * ratios.max() <= chdtri(1, LEANING):
-        return np.ones(len(scores))
-    sign, tilt = np.unravel_index(ratios.argmax(), ratios.shape)
-    return np.exp(-MILD_TILTS[tilt] * (signs[sign] - signs[sign].mean()))
-
-
-def _signs(scores: Array, strata: Indices) -> tuple[Array, Array]:
-    """Return each score's rank within its stratum and that rank's distance from the middle, both from 0 to 1."""
-    by_stratum = pd.Series(scores).groupby(strata)
-    ranks = ((by_stratum.rank() - 0.5) / by_stratum.transform("count")).to_numpy()
-    return ranks, 2 * np.abs(ranks - 0.5)
-
-
-def _follows(sign: Array, is_drawn: Flags, strata: Indices, clusters: Indices, chance: float) -> Flags:
-    """Say for each stratum whether the draw followed a sign. Rows in which that is NaN are left out."""
-    count, has_sign = strata.max() + 1, ~np.isnan(sign)
-    sign, is_drawn, strata, clusters = sign[has_sign], is_drawn[has_sign], strata[has_sign], clusters[has_sign]
-    if not is_drawn.any() or np.ptp(sign) == 0:
-        return np.zeros(count, bool)
-    ratios = _log_likelihood_ratios(sign, is_drawn, strata, count, TILTS)
-
-    # At worst the rows of a cluster have equal signs, and then they count as one.
-    drawn = pd.DataFrame({"stratum": strata, "cluster": clusters})[is_drawn]
-    repeats = drawn.groupby(["stratum", "cluster"]).transform("size").groupby(drawn["stratum"]).mean()
-    alone = ratios.max(0) / repeats.reindex(range(count), fill_value=1).to_numpy()
-    is_picked = 2 * alone > chdtri(1, chance / count)
-
-    # The others are tested together. Where any were picked, so was each that their tilt explains better than chance.
-    together = ratios[:, ~is_picked].sum(1) / drawn.groupby("cluster").transform("size").mean()
-    if 2 * together.max() > chdtri(1, chance):
-        return is_picked | (ratios[together.argmax()] > 0)
-    return is_picked | (is_picked.any() & (ratios[ratios[:, is_picked].sum(1).argmax()] > 0))
-
-
-def _log_likelihood_ratios(sign: Array, is_drawn: Flags, strata: Indices, count: int, tilts: Array) -> Array:
-    """Return those of each of the `tilts` against a random draw, as an array [tilts, strata]."""
-    sizes = np.bincount(strata, minlength=count).clip(min=1)
-    drawn, totals = np.bincount(strata, is_drawn, count), np.bincount(strata, sign * is_drawn, count)
-    mean_chances = np.array([np.bincount(strata, np.exp(tilt * sign), count) for tilt in tilts]) / sizes
-    ratios = tilts[:, None] * totals - xlogy(drawn, mean_chances)
-    undrawn_shares = (sizes - drawn).clip(min=1) / sizes  # the finite population correction
-    return np.round(ratios / undrawn_shares, 9)
-
-
-def _clear_cuts(drawn: Array, sizes: Indices) -> list[int]:
-    """Return the places at which new bands start, given the counts of rows at each score in rising order."""
-    if len(sizes) < 2:
-        return []
-    drawn_below, sizes_below = drawn.cumsum()[:-1], sizes.cumsum()[:-1]
-    apart = _log_likelihood(drawn_below, sizes_below)
-    apart += _log_likelihood(drawn.sum() - drawn_below, sizes.sum() - sizes_below)
-    if apart.max() - _log_likelihood(drawn.sum(), sizes.sum()) < CLEAR_CUT:
-        return []
-    cut = int(apart.argmax()) + 1
-    above = _clear_cuts(drawn[cut:], sizes[cut:])
-    return [*_clear_cuts(drawn[:cut], sizes[:cut]), cut, *(cut + place for place in above)]
-
-
-def _middle_cut(drawn: Array) -> list[int]:
-    """Return the place that divides the labels most evenly, unless one side would have none."""
-    below = drawn.cumsum()[:-1]
-    evenness = np.minimum(below, drawn.sum() - below)
-    if not evenness.any():
-        return []
-    best = np.flatnonzero(evenness == evenness.max())
-    return [int(best[len(best) // 2]) + 1]
-
-
-def _log_likelihood(drawn: Array, sizes: Indices) -> Array:
-    return xlogy(drawn, drawn / sizes) + xlogy(sizes - drawn, 1 - drawn / sizes)
+# Pools and strata
 
 
 # How a pool is known: from a draw's record; or by assumption, for a sheet's own column and for a file without a record.
@@ -149,7 +33,10 @@ FALSE_BANDING = 0.003  # the chance that labels which were drawn at random are t
 
 @dataclass(frozen=True)
 class Pool:
-    """Positions among a sheet's rows. Those that were `drawn` have a label, and those that were `skipped` got none."""
+    """A set of rows from which some were drawn for labelling, each with the same chance.
+
+    The arrays are positions in the sheet. Rows that were `drawn` have a label, and those that were `skipped` got none.
+    """
 
     members: Indices
     drawn: Indices
@@ -164,7 +51,19 @@ class Pool:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Each array has an entry for each row."""
+    """What each label stands for. A label always counts for its own row, and for others only within its pool.
+
+    Pools of different draws overlap, and a sheet may have gained rows that are in none. So each system's rows are
+    divided into strata, within each of which the labels that count are a simple random sample. That is
+    post-stratification (Holt and Smith 1979).
+
+    Labels without a record of their draw are assumed to be random, unless the judge's scores show that they were
+    picked. Then their stratum is divided into bands of the score, within each of which they are assumed to be random.
+    `find_picked` has the test, and `bands_of` the bands. No label stands for the rows of a stratum in which none was
+    drawn.
+
+    Each array has an entry for each row.
+    """
 
     strata: Indices  # codes from 0, which divide the systems further
     is_drawn: Flags  # whether a row's label stands for the unlabelled rows of its stratum
@@ -220,7 +119,7 @@ class Sampling:
         return replace(self, strata=pd.factorize(self.strata * (bands.max() + 1) + bands)[0], is_banded=is_banded)
 
     def evened(self, scores: Array) -> Self:
-        """Weigh the labels of the assumed strata that are no bands so that their `scores` are like the others'."""
+        """Weight the labels of assumed strata without bands, so that their `scores` are like the unlabelled rows'."""
         rows = np.flatnonzero(self._may_be_picked & ~self.is_banded & ~np.isnan(scores))
         if not len(rows):
             return self
@@ -229,7 +128,7 @@ class Sampling:
         return replace(self, factors=factors)
 
     def merged_if_thin(self, systems: Indices) -> Self:
-        """Make one stratum of the systems that are one each, if there are too few labels to keep them apart."""
+        """Merge the systems that have a single stratum, if there are too few labels to keep them apart."""
         if self.is_drawn.sum() >= MIN_LABELS_PER_SYSTEM * len(np.unique(systems)):
             return self
         is_merged = self.is_covered & ~self.is_part_of(systems)
@@ -261,15 +160,6 @@ class Sampling:
     def _count(self, flags: Flags | Array) -> Array:
         """Count for each row the flagged rows of its stratum, or add up their values."""
         return np.bincount(self.strata, flags).astype(float)[self.strata]
-
-
-def leeway(influence: Array, least: Array, most: Array) -> Array:
-    """Return by how much some weighted sums could be lower and higher, as an array [2, sums].
-
-    `influence` [rows, sums] weighs the rows for which no label counts. Each may be off by its `least` to its `most`.
-    """
-    ends = influence * least[:, None], influence * most[:, None]
-    return np.array([np.minimum(*ends).sum(0), np.maximum(*ends).sum(0)])
 
 
 def _by_system(pools: Sequence[Pool], systems: Indices) -> Iterator[tuple[Indices, list[Pool]]]:
@@ -308,12 +198,128 @@ def _worth(stratum: Flags, has: Flags, has_drawn: Flags) -> tuple[float, int]:
     return size * (1 - DOUBT_OF_ONE_LABEL / np.sqrt(labels)) if labels else 0.0, size
 
 
-# The labelled rows as a sample of a sheet: what each stands for, and how totals over them could have come out.
-#
-# Labels are drawn at random within strata, and `sampling.py` says for how many rows each of them counts. The doubt
-# about a total is that of the Bayesian bootstrap (Rubin 1981): each group of rows gets a random mass from a gamma
-# distribution, and each stratum keeps its size. For the sheet's own rows, the draws are moved towards the observed
-# total by the finite population correction (Cochran 1977, "Sampling Techniques").
+# Labels that were picked by the score
+
+STEEPNESSES = np.geomspace(0.25, 128, 14)  # of the logarithm of a row's chance, over a sign that runs from 0 to 1
+TILTS = np.r_[-STEEPNESSES, STEEPNESSES]
+MILD_TILTS = np.linspace(-3, 3, 31)
+LEANING = 0.025  # the p-value, for each of two signs, below which weights make up for a mild tilt
+TESTS = 6  # three signs, each in single strata and in all together
+CLEAR_CUT = 4.0  # the log likelihood ratio from which two bands have clearly different shares of labels
+
+
+def find_picked(
+    scores: Array, is_drawn: Flags, strata: Indices, clusters: Indices, chance: float
+) -> tuple[Flags, Flags]:
+    """Say for each stratum whether its rows were picked by their scores, and whether by having or lacking one.
+
+    The test sets a random draw against one in which a row's chance grows exponentially with a sign: the rank of its
+    score, that rank's distance from the middle, or the lack of a score. It is a likelihood ratio test (Wilks 1938),
+    made for each stratum alone and for all together, with Bonferroni's allowance.
+
+    Every stratum has rows that were drawn and rows that were not. Those of one cluster may have been drawn together.
+    """
+    by_rank, by_distance, by_lack = (
+        _follows(sign, is_drawn, strata, clusters, chance / TESTS)
+        for sign in (*_signs(scores, strata), np.isnan(scores).astype(float))
+    )
+    return by_rank | by_distance, by_lack
+
+
+def bands_of(scores: Array, is_drawn: Flags) -> Indices:
+    """Give each row of a picked stratum a code for its band. The rows without a score are band 0.
+
+    The bands come from binary segmentation (Scott and Knott 1974) of the share of rows that have a label.
+    """
+    has_score = ~np.isnan(scores)
+    values, places = np.unique(scores[has_score], return_inverse=True)
+    drawn = np.bincount(places, is_drawn[has_score]).astype(float)
+    cuts = _clear_cuts(drawn, np.bincount(places)) or _middle_cut(drawn)
+    return np.where(has_score, 1 + np.digitize(scores, values[cuts]), 0)
+
+
+def inverse_chances(scores: Array, is_drawn: Flags, strata: Indices) -> Array:
+    """Return a factor for each row's weight that undoes a mild tilt of all strata. It is 1 where none shows.
+
+    This serves a draw that leans too little for bands. The factor is the inverse of a row's fitted chance.
+    """
+    signs = _signs(scores, strata)
+    ratios = np.array(
+        [_log_likelihood_ratios(sign, is_drawn, strata, strata.max() + 1, MILD_TILTS).sum(1) for sign in signs]
+    )
+    if 2 * ratios.max() <= chdtri(1, LEANING):
+        return np.ones(len(scores))
+    sign, tilt = np.unravel_index(ratios.argmax(), ratios.shape)
+    return np.exp(-MILD_TILTS[tilt] * (signs[sign] - signs[sign].mean()))
+
+
+def _signs(scores: Array, strata: Indices) -> tuple[Array, Array]:
+    """Return each score's rank within its stratum and that rank's distance from the middle, both from 0 to 1."""
+    by_stratum = pd.Series(scores).groupby(strata)
+    ranks = ((by_stratum.rank() - 0.5) / by_stratum.transform("count")).to_numpy()
+    return ranks, 2 * np.abs(ranks - 0.5)
+
+
+def _follows(sign: Array, is_drawn: Flags, strata: Indices, clusters: Indices, chance: float) -> Flags:
+    """Say for each stratum whether the draw followed a sign. Rows in which that is NaN are left out."""
+    count, has_sign = strata.max() + 1, ~np.isnan(sign)
+    sign, is_drawn, strata, clusters = sign[has_sign], is_drawn[has_sign], strata[has_sign], clusters[has_sign]
+    if not is_drawn.any() or np.ptp(sign) == 0:
+        return np.zeros(count, bool)
+    ratios = _log_likelihood_ratios(sign, is_drawn, strata, count, TILTS)
+
+    # At worst the rows of a cluster have equal signs, and then they count as one.
+    drawn = pd.DataFrame({"stratum": strata, "cluster": clusters})[is_drawn]
+    repeats = drawn.groupby(["stratum", "cluster"]).transform("size").groupby(drawn["stratum"]).mean()
+    alone = ratios.max(0) / repeats.reindex(range(count), fill_value=1).to_numpy()
+    is_picked = 2 * alone > chdtri(1, chance / count)
+
+    # The others are tested together. Where any were picked, so was each that their tilt explains better than chance.
+    together = ratios[:, ~is_picked].sum(1) / drawn.groupby("cluster").transform("size").mean()
+    if 2 * together.max() > chdtri(1, chance):
+        return is_picked | (ratios[together.argmax()] > 0)
+    return is_picked | (is_picked.any() & (ratios[ratios[:, is_picked].sum(1).argmax()] > 0))
+
+
+def _log_likelihood_ratios(sign: Array, is_drawn: Flags, strata: Indices, count: int, tilts: Array) -> Array:
+    """Return the log likelihood ratio of each of the `tilts` against a random draw, as an array [tilts, strata]."""
+    sizes = np.bincount(strata, minlength=count).clip(min=1)
+    drawn, totals = np.bincount(strata, is_drawn, count), np.bincount(strata, sign * is_drawn, count)
+    mean_chances = np.array([np.bincount(strata, np.exp(tilt * sign), count) for tilt in tilts]) / sizes
+    ratios = tilts[:, None] * totals - xlogy(drawn, mean_chances)
+    undrawn_shares = (sizes - drawn).clip(min=1) / sizes  # the finite population correction
+    return np.round(ratios / undrawn_shares, 9)
+
+
+def _clear_cuts(drawn: Array, sizes: Indices) -> list[int]:
+    """Return the places at which new bands start, given the counts of rows at each score in rising order."""
+    if len(sizes) < 2:
+        return []
+    drawn_below, sizes_below = drawn.cumsum()[:-1], sizes.cumsum()[:-1]
+    apart = _log_likelihood(drawn_below, sizes_below)
+    apart += _log_likelihood(drawn.sum() - drawn_below, sizes.sum() - sizes_below)
+    if apart.max() - _log_likelihood(drawn.sum(), sizes.sum()) < CLEAR_CUT:
+        return []
+    cut = int(apart.argmax()) + 1
+    above = _clear_cuts(drawn[cut:], sizes[cut:])
+    return [*_clear_cuts(drawn[:cut], sizes[:cut]), cut, *(cut + place for place in above)]
+
+
+def _middle_cut(drawn: Array) -> list[int]:
+    """Return the place that divides the labels most evenly, unless one side would have none."""
+    below = drawn.cumsum()[:-1]
+    evenness = np.minimum(below, drawn.sum() - below)
+    if not evenness.any():
+        return []
+    best = np.flatnonzero(evenness == evenness.max())
+    return [int(best[len(best) // 2]) + 1]
+
+
+def _log_likelihood(drawn: Array, sizes: Indices) -> Array:
+    return xlogy(drawn, drawn / sizes) + xlogy(sizes - drawn, 1 - drawn / sizes)
+
+
+# The labelled rows as a sample
 
 DRAWS = 1000
 MIN_GROUPS_OF_A_STRATUM = 8  # Strata with fewer labelled groups are resampled as one.
@@ -325,6 +331,14 @@ LEAST_SHAPE = 0.5
 
 @dataclass(frozen=True)
 class LabelledSample:
+    """The labelled rows as a sample of a sheet: what each stands for, and how totals over them could have come out.
+
+    Labels are drawn at random within strata, and `Sampling` says for how many rows each of them counts. The doubt about
+    a total is that of the Bayesian bootstrap (Rubin 1981): each group of rows gets a random mass from a gamma
+    distribution, and each stratum keeps its size. For the sheet's own rows, the draws are moved towards the observed
+    total by the finite population correction (Cochran 1977, "Sampling Techniques").
+    """
+
     weights: Array  # how many of the sheet's rows each labelled one stands for
     strata: Indices  # codes from 0, with the small strata merged
     groups: Indices  # codes from 0
@@ -382,10 +396,10 @@ class LabelledSample:
         return np.quantile(draws, [tail, 1 - tail], axis=0)
 
     def standard_error(self, values: Array) -> float:
-        """Return that of the weighted mean of `values` over other rows like these, allowing for the groups."""
+        """Return the cluster-robust standard error of the weighted mean of `values`, over other rows like these."""
         shares = self.weights / self.weights.sum()
-        by_group = np.bincount(self.groups, shares * (values - shares @ values))
-        return float(np.sqrt(by_group @ by_group * self.group_count / max(self.group_count - 1, 1)))
+        influences = shares * (values - shares @ values)
+        return float(np.sqrt(clustered_variance(influences, self.groups, self.group_count)))
 
     @property
     def _shape(self) -> float:
@@ -411,3 +425,41 @@ def _merged(strata: Indices, groups: Indices) -> Indices:
     largest = np.argsort(-group_counts, kind="stable")[:MAX_STRATA]
     apart = largest[group_counts[largest] >= MIN_GROUPS_OF_A_STRATUM]
     return pd.factorize(np.where(np.isin(strata, apart), strata, -1))[0]
+
+
+# What the labels do not show
+
+LARGEST_STEP = 0.2  # of the range, that labels are taken to have between their values
+PILE_POWER = 4  # of the share of labels at the ends, which says how far a rare label may lie from them
+UNSEEN_FLIPS = 1.0  # that the intervals allow for among labels of yes and no
+
+
+def leeway(influence: Array, least: Array | float, most: Array | float) -> Array:
+    """Return the least and the most that unknown values can add to a weighted sum (Manski 1989).
+
+    `influence` [rows] weighs the values, each of which lies between its `least` and its `most`. For several sums it is
+    [sums, rows], and the result is [2, sums].
+    """
+    ends = influence * least, influence * most
+    return np.array([np.minimum(*ends).sum(-1), np.maximum(*ends).sum(-1)])
+
+
+def unseen_square(labels: Array) -> float:
+    """Return the sum of the squared errors that an interval allows for, beyond those that the labels show.
+
+    The labels are shares of their range.
+    """
+    flips = UNSEEN_FLIPS * np.isin(labels, (0, 1)).mean() ** (2 * PILE_POWER)
+    return float(max(least_unseen_error(labels) ** 2, flips))
+
+
+def least_unseen_error(labels: Array) -> float:
+    """Return the size of one error that the labels may have missed, which is added to those that they show.
+
+    It is the smallest step between labels. But labels that pile up at one end of the range may hide a rare one at the
+    other end, so there it grows to the whole range.
+    """
+    within = labels.clip(0, 1)
+    smallest_step = np.diff(np.unique(np.r_[within, 0, 1])).min() if len(labels) > 1 else LARGEST_STEP
+    piled = max(np.mean(within == 0), np.mean(within == 1))
+    return float(max(min(smallest_step, LARGEST_STEP), piled**PILE_POWER, LARGEST_STEP / np.sqrt(len(labels))))

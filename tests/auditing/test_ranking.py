@@ -4,7 +4,7 @@ import pytest
 
 from ddbias_llm import audit
 from ddbias_llm.auditing.analyses.ranking import rank_systems
-from ddbias_llm.stats import gibbs as sampler
+from ddbias_llm.stats import gibbs
 from tests.allowed_warnings import allowing
 from tests.auditing.sheets import OPTIONS, SETTINGS, scored, table
 
@@ -79,7 +79,7 @@ def ranked(seed, truths=(4, 5, 6), judge_adds=(0, 0, 0)):
 
 
 def test_the_intervals_of_means_and_of_differences_cover(monkeypatch):
-    monkeypatch.setattr(sampler, "STEPS", 60)
+    monkeypatch.setattr(gibbs, "STEPS", 60)
     means_held, differences_held = [], []
     for seed in range(150):
         ranking, truth = ranked(seed, judge_adds=(0.7, 0, -0.5))

@@ -8,7 +8,7 @@ import pytest
 from ddbias_llm import InputError, audit
 from ddbias_llm.auditing.analyses.ranking import rank_slices
 from ddbias_llm.auditing.scored import Settings
-from ddbias_llm.stats import gibbs as sampler
+from ddbias_llm.stats import gibbs
 from tests.auditing.leaderboards import Board
 from tests.auditing.sheets import OPTIONS, table
 
@@ -23,7 +23,7 @@ def sliced(board, labels, over="questions"):
 
 @pytest.fixture
 def short_chains(monkeypatch):
-    monkeypatch.setattr(sampler, "STEPS", 60)
+    monkeypatch.setattr(gibbs, "STEPS", 60)
 
 
 @pytest.mark.usefixtures("short_chains")

@@ -7,7 +7,7 @@ import pytest
 from ddbias_llm import InputError, audit
 from ddbias_llm.auditing.analyses.ranking import rank_systems
 from ddbias_llm.auditing.scored import Settings
-from ddbias_llm.stats import gibbs as sampler
+from ddbias_llm.stats import gibbs
 from tests.allowed_warnings import allowing
 from tests.auditing.leaderboards import Board, covered, winner
 from tests.auditing.sheets import OPTIONS, table
@@ -17,8 +17,8 @@ pytestmark = allowing("few examples", "one group", "narrow labels", "few labels"
 
 @pytest.fixture(autouse=True)
 def _short_chains(monkeypatch):
-    monkeypatch.setattr(sampler, "STEPS", 50)
-    monkeypatch.setattr(sampler, "WARM_UP", 10)
+    monkeypatch.setattr(gibbs, "STEPS", 50)
+    monkeypatch.setattr(gibbs, "WARM_UP", 10)
 
 
 @pytest.mark.parametrize(("systems", "labels"), [(2, 25), (2, 30), (12, 30)])

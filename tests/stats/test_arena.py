@@ -10,7 +10,7 @@ from scipy.stats import multivariate_normal
 from sklearn.linear_model import LogisticRegression
 
 from ddbias_llm.stats.arena import correct_ratings
-from ddbias_llm.stats.arena_posterior import Beliefs, Posterior, Prior
+from ddbias_llm.stats.arena_posterior import Beliefs, MixturePrior, Posterior
 from ddbias_llm.stats.bradley_terry import ELO_PER_LOGIT, PRIOR_DEVIATION, Arena, fit_ratings, win_rates
 
 TRUTH = np.linspace(-0.8, 0.8, 6)
@@ -112,7 +112,9 @@ def test_the_posterior_is_that_of_a_regression_under_each_prior_and_set_of_outli
     rng = np.random.default_rng(0)
     design = rng.normal(size=(12, 5))  # The first four columns are systems.
     outcomes = design @ [1.5, -1, 0, 0, 0.3] + rng.normal(size=12)
-    prior = Prior(rng.uniform(0.02, 0.4, (2, 5)), outlier_means=rng.normal(size=4), outlier_variances=np.full(4, 1.5))
+    prior = MixturePrior(
+        rng.uniform(0.02, 0.4, (2, 5)), outlier_means=rng.normal(size=4), outlier_variances=np.full(4, 1.5)
+    )
     beliefs = Beliefs(np.array([0.7, 0.3]), outlier_odds=np.full(4, 0.1))
 
     log_weights, means, squares = [], [], []

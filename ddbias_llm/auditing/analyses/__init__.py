@@ -1,6 +1,7 @@
-"""The analyses. Each is a function from scored rows and settings to a frozen `Result`, in a file of its own.
+"""The analyses. Each is a function from scored rows and settings to a frozen `Result` with typed fields.
 
-Those in `ANALYSES` are part of every audit. `drift` and `regression` need a further argument, and run on request.
+Those in `ANALYSES` are part of every audit. `decision`, `drift` and `regression` need further arguments, and run on
+request.
 """
 
 from collections.abc import Callable, Iterator
@@ -36,6 +37,7 @@ class Results:
         return map(self.of, ANALYSES)
 
     def of(self, analysis: Callable[[ScoredRows, Settings], Found]) -> Found:
+        """Return the result of one analysis."""
         if analysis not in self._known:
             self._known[analysis] = analysis(self._rows, self.settings)
         return cast(Found, self._known[analysis])

@@ -1,19 +1,6 @@
-"""How much a judge overrates each kind of row, by least squares on its errors in the labelled rows.
+"""A judge's biases: whether it is lenient or harsh overall, and which kinds of row it overrates."""
 
-    judge's score - label = intercept + effect * trait + (effects of the traits already found) + noise
-
-Traits go together, as when one system writes all the long answers. So the plainest bias is named first, and another
-only if it still shows beside those: this is forward selection, with Bonferroni's limits on the p-values. A trait's
-reported effect remains its plain contrast over the whole sheet. A standard error is the larger of the classical one and
-one that is robust to groups, with residuals enlarged as in the HC3 estimator of MacKinnon and White (1985). Few labels
-may show no error at all, so it is also at least what one unseen error in the most influential row would do.
-
-The labels are net of the raters' offsets. What stays unknown of those is noise that the rows of one rater share, so
-with several raters the least squares are generalised ones (Aitken, 1935).
-
-Where a system's labels count for different numbers of its rows, the least squares are weighted so. An interval also
-allows for any labels in the rows for which no label counts.
-"""
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,155 +12,14 @@ import pandas as pd
 from scipy.special import stdtr, stdtrit
 
 from ddbias_llm.auditing.analyses.scorecard import Compared
-from ddbias_llm.auditing.scored import Result, ScoredRows, Settings, unseen_error
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
 from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.agreement import Estimate, draw_measures, estimate_of
 from ddbias_llm.stats.sampling import leeway
+from ddbias_llm.variance import ROUNDING, clustered_variance
 
-# The traits of a row by which a judge may be biased: its text, its position, its system and its covariates.
-
-Family = Literal["length", "style", "overall", "position", "system", "covariate"]
-
-# The traits of a text, in the order in which they are listed. All but the first belong to the family "style".
-TEXT_TRAITS = (
-    "length",
-    "copying",
-    "lists",
-    "formatting",
-    "numbers",
-    "exclamations",
-    "long words",
-    "long sentences",
-    "varied words",
-)
-OVERALL, POSITION = "overall", "position"
-EFFECT_QUANTILES = (0.1, 0.9)  # An amount's effect is given between these.
-CLIPPING_QUANTILES = (0.01, 0.99)
-MAX_LEVELS = 20  # of a covariate, that are tested
-MIN_LABELS_OF_A_LEVEL = 3
-
-
-class Trait(NamedTuple):
-    name: str  # in the table of biases
-    family: Family
-    subject: Finding  # the rows that have much of it, as in "overrates long answers"
-    values: Array  # [rows]; for a category, whole numbers that say whether a row is in it
-    span: float = 1.0  # of the values, over which an effect is given
-
-
-def traits_of(rows: ScoredRows) -> list[Trait]:
-    return [*_text_traits(rows), *_position(rows), *_system_traits(rows), *_covariate_traits(rows)]
-
-
-def overall_trait(rows: ScoredRows) -> Trait:
-    """Give the trait that every row has, by which a judge is lenient or harsh. For pairs, that is the position."""
-    return Trait(OVERALL, "overall", Finding.of("all answers"), np.ones(len(rows)))
-
-
-def _text_traits(rows: ScoredRows) -> Iterator[Trait]:
-    for name, values in rows.text_traits.filter(TEXT_TRAITS).items():
-        family: Family = "length" if name == "length" else "style"
-        signed = rows.layout.trait_sign * values.to_numpy(float)
-        yield from _amount(name, family, Finding.of("texts with a trait", trait=name), signed)
-
-
-def _position(rows: ScoredRows) -> Iterator[Trait]:
-    if rows.layout.has_position:
-        yield Trait(POSITION, "position", Finding.of("second answers"), np.ones(len(rows)))
-
-
-def _system_traits(rows: ScoredRows) -> Iterator[Trait]:
-    """A row counts 1 for the system that its score favours, and -1 for that system's opponent if it has one."""
-    if len(rows.system_names) == 1:
-        return
-    for code, name in enumerate(rows.system_names):
-        is_favoured = rows.systems[:, -1] == code
-        is_opponent = (rows.systems[:, :-1] == code).any(1)
-        values = is_favoured.astype(np.int8) - is_opponent
-        yield Trait(f"system: {name}", "system", Finding.of("a system's answers", system=name), values)
-
-
-def _covariate_traits(rows: ScoredRows) -> Iterator[Trait]:
-    for covariate, column in rows.covariates.items():
-        if column.dtype == float:
-            name = f"covariate {covariate}" if covariate in (*TEXT_TRAITS, OVERALL, POSITION) else covariate
-            subject = Finding.of("rows high in a covariate", covariate=covariate)
-            yield from _amount(name, "covariate", subject, column.to_numpy(), keep_if_rare=True)
-        else:
-            yield from _levels(covariate, column, rows)
-
-
-def _levels(covariate: str, column: pd.Series, rows: ScoredRows) -> Iterator[Trait]:
-    """Give a trait for each of a category's commonest values among the labelled rows."""
-    counts = column.iloc[rows.labelled].value_counts().drop("", errors="ignore")
-    for level in counts.index[counts >= MIN_LABELS_OF_A_LEVEL][:MAX_LEVELS]:
-        subject = Finding.of("rows of a level", covariate=covariate, level=level)
-        yield Trait(f"{covariate}: {level}", "covariate", subject, (column == level).to_numpy(np.int8))
-
-
-def _amount(name: str, family: Family, subject: Finding, values: Array, keep_if_rare: bool = False) -> Iterator[Trait]:
-    """Give a trait for a number, unless most rows have the same. With `keep_if_rare`, its whole range then counts."""
-    known = values[np.isfinite(values)]
-    if not len(known):
-        return
-    low, high = np.quantile(known, EFFECT_QUANTILES)
-    least, most = np.quantile(known, CLIPPING_QUANTILES)
-    if low == high and keep_if_rare:
-        low = least = known.min()
-        high = most = known.max()
-    if low < high:
-        filled = np.nan_to_num(values, nan=known.mean())
-        yield Trait(name, family, subject, filled.clip(least, most), high - low)
-
-
-# Whether a judge is lenient or harsh overall: the weighted mean of its errors, as `core/agreement.py` estimates it.
-#
-# The labels are net of the raters' offsets, and what stays unknown of those widens the interval. So do the rows
-# for which no label counts, whose corrected scores stand in for their labels in the figure itself.
-
-FALSE_LENIENCY = 0.15  # A fair judge is found lenient or harsh with this share of 1 - level.
-MIN_GROUPS = 4
-ROUNDING = 1e-9  # of the range
-
-
-def find_leniency(rows: ScoredRows, settings: Settings) -> Finding:
-    """Like every bias it is the judge's own, so the interval allows for other questions under either `over`."""
-    compared = Compared.of(rows, is_finite=False)
-    sample, span = compared.sample, np.ptp(rows.label_range)
-    positions = rows.positions[compared.rows]
-    scores, labels = rows.scores[compared.rows], rows.sheet.labels[positions]
-    has_score = np.isfinite(scores)
-    if len(np.unique(sample.groups[has_score])) < MIN_GROUPS:
-        return _finding("leniency unknown", Estimate(), span)
-
-    unknown = rows.unknown[np.isfinite(rows.scores[rows.unknown])]
-    total = sample.weights[has_score].sum() + len(unknown)
-    shares = sample.weights * has_score / total
-    offset = float(
-        shares[has_score] @ (scores - labels)[has_score] + (rows.scores - rows.corrected)[unknown].sum() / total
-    )
-    scores, labels, unknown_scores = map(rows.as_shares, (scores, labels, rows.scores[unknown]))
-    draws = draw_measures(scores, labels, sample, compared.two_valued, settings.seed, unknown_scores)
-    rater_deviation = np.linalg.norm(shares @ rows.sheet.rater_loadings[positions])
-    rater_noise = np.random.default_rng([settings.seed, 1]).normal(0, rater_deviation, len(draws["offset"]))
-    offsets = span * draws["offset"] + rater_noise
-
-    estimate = estimate_of(offset, offsets, sample, settings.level)
-    strict = estimate_of(offset, offsets, sample, 1 - FALSE_LENIENCY * (1 - settings.level))
-    if _excludes_zero(strict, span):
-        return _finding("leniency found", estimate, span)
-    if rows.is_much_unknown:
-        return _finding("leniency unknown", estimate._replace(value=np.nan), span)
-    return _finding("leniency possible" if _excludes_zero(estimate, span) else "leniency not seen", estimate, span)
-
-
-def _excludes_zero(estimate: Estimate, span: float) -> bool:
-    return max(estimate.lower, -estimate.upper) > ROUNDING * span
-
-
-def _finding(code: str, estimate: Estimate, span: float) -> Finding:
-    return Finding.of(code, effect=estimate.value, lower=estimate.lower, upper=estimate.upper, span=span)
+# The table of biases
 
 
 FALSE_FINDINGS = 0.5  # The chance of any false finding is this share of 1 - level.
@@ -197,7 +43,23 @@ class Biases(Result):
 
 
 def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
-    traits = traits_of(rows)
+    """Estimate how much the judge overrates each kind of row, by least squares on its errors in the labelled rows.
+
+        judge's score - label = intercept + effect * trait + (effects of the traits already found) + noise
+
+    Traits go together, as when one system writes all the long answers. So the plainest bias is named first, and another
+    only if it still shows beside those: this is forward selection, with Bonferroni's limits on the p-values. A trait's
+    reported effect remains its plain contrast over the whole sheet. A standard error is the larger of the classical one
+    and one that is robust to groups, with residuals enlarged as in the HC3 estimator of MacKinnon and White (1985). Few
+    labels may show no error at all, so it is also at least what one unseen error in the most influential row would do.
+
+    The labels are net of the raters' offsets. What stays unknown of those is noise that the rows of one rater share, so
+    with several raters the least squares are generalised ones (Aitken, 1935).
+
+    Where a system's labels count for different numbers of its rows, the least squares are weighted so. An interval also
+    allows for any labels in the rows for which no label counts.
+    """
+    traits = _traits_of(rows)
     regression = _ErrorRegression(traits, rows)
     selected = _select(traits, regression, settings.level)
     limits = _p_value_limits(traits, settings.level)
@@ -229,7 +91,7 @@ def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
         leniency = find_leniency(rows, settings)
         effect, lower, upper = (leniency.facts[name] for name in ("effect", "lower", "upper"))
         records[OVERALL] = effect, lower, upper, leniency.code == "leniency found", leniency
-        traits = [overall_trait(rows), *traits]
+        traits = [Trait(OVERALL, "overall", Finding.of("all answers"), np.ones(len(rows))), *traits]
 
     table = pd.DataFrame(records.values(), list(records), ["effect", "lower", "upper", "found", "finding"])
     table = table.astype({"found": bool}).rename_axis("term").sort_values("found", ascending=False, kind="stable")
@@ -247,14 +109,16 @@ def find_biases(rows: ScoredRows, settings: Settings) -> Biases:
     )
 
 
-class _Estimate(NamedTuple):
+class _Slope(NamedTuple):
+    """A trait's effect on the judge's error. It is NaN where the labels cannot show it."""
+
     value: float = np.nan
     standard_error: float = np.nan
     freedom: int = 1
 
     @property
     def p_value(self) -> float:
-        """The two-sided one of Student's test, or 1 where there is no estimate."""
+        """The p-value of Student's two-sided test, or 1 where there is no estimate."""
         t = abs(self.value) / self.standard_error
         return float(np.nan_to_num(2 * stdtr(self.freedom, -t), nan=1))
 
@@ -267,7 +131,7 @@ class _ErrorRegression:
         sample = np.random.default_rng(0).permutation(len(rows))[:MAX_ROWS]
         self._traits = traits
         self._errors = rows.judge_errors[compared]
-        self._unseen_error = unseen_error(rows)
+        self._unseen_error = rows.unseen_error
         self._groups = pd.factorize(rows.groups[compared])[0]
         self._labelled_design = self._design(compared)
         self._sheet_design = self._design(sample)
@@ -279,13 +143,13 @@ class _ErrorRegression:
         is_felt = deviations > ROUNDING * deviations.max(initial=0)
         self._rater_axes, self._rater_deviations = axes[:, is_felt], deviations[is_felt]
 
-    def slope_beside(self, number: int, selected: list[int]) -> _Estimate:
+    def slope_beside(self, number: int, selected: list[int]) -> _Slope:
         """Estimate a trait's slope with the `selected` traits held fixed."""
         columns = self._columns(number, selected)
         only_this = np.eye(len(columns))[len(self._columns_alone(number)) - 1]
         return self._estimate(number, columns, only_this)
 
-    def plain_contrast(self, number: int, selected: list[int]) -> _Estimate:
+    def plain_contrast(self, number: int, selected: list[int]) -> _Slope:
         """Estimate the slope that a trait has alone, over all rows of the sheet.
 
         That is its own slope plus a part of each selected trait's. The whole sheet shows how large those parts are,
@@ -304,7 +168,7 @@ class _ErrorRegression:
         coefficients = np.linalg.lstsq(*self._weighted(columns))[0]
         expected = self._sheet_design[self._is_unknown][:, columns] @ coefficients
         influence = np.linalg.pinv(self._sheet_design[:, self._columns_alone(number)])[-1, self._is_unknown]
-        return leeway(influence[:, None], *(self._possible_errors - expected))[:, 0]
+        return leeway(influence, *(self._possible_errors - expected))
 
     def _weighted(self, columns: list[int]) -> tuple[Array, Array]:
         """Return these columns of the labelled rows and their errors, ready for ordinary least squares."""
@@ -333,12 +197,12 @@ class _ErrorRegression:
         _, counts = np.unique(self._labelled_design[:, number + 1], return_counts=True)
         return counts.sum() - counts.max(initial=0) >= MIN_ROWS
 
-    def _estimate(self, number: int, columns: list[int], weights: Array) -> _Estimate:
+    def _estimate(self, number: int, columns: list[int], weights: Array) -> _Slope:
         """Estimate a weighted sum of the coefficients of these columns."""
         residual_freedom = len(self._errors) - len(columns)
         freedom = min(residual_freedom, self._groups.max(initial=0))
         if freedom < MIN_FREEDOM or not self._has_contrast(number):
-            return _Estimate()
+            return _Slope()
 
         design, errors = self._weighted(columns)
         inverse = np.linalg.pinv(design)
@@ -348,12 +212,11 @@ class _ErrorRegression:
         classical_variance = own_influence @ own_influence * (own_residuals @ own_residuals) / residual_freedom
 
         leverage = np.einsum("ij,ji->i", design, inverse).clip(max=MAX_LEVERAGE)
-        by_group = np.bincount(self._groups, influence * residuals / (1 - leverage))
-        robust_variance = by_group @ by_group
+        robust_variance = float(clustered_variance(influence * residuals / (1 - leverage), self._groups))
 
         unseen_variance = (self._unseen_error * np.abs(own_influence).max()) ** 2
         standard_error = np.sqrt(max(classical_variance, robust_variance, unseen_variance, ROUNDING**2))
-        return _Estimate(float(influence @ errors), float(standard_error), int(freedom))
+        return _Slope(float(influence @ errors), float(standard_error), int(freedom))
 
     def _without_shared_noise(self, design: Array, errors: Array) -> tuple[Array, Array]:
         """Shrink a regression along the axes on which the raters' offsets add noise, until all axes have the same."""
@@ -429,7 +292,151 @@ def _systems_passed_over(
 
 
 def _p_value_limits(traits: Sequence[Trait], level: float) -> list[float]:
+    """Share out the chance of a false finding, and return each trait's part."""
     family_sizes = Counter(trait.family for trait in traits)
     all_shares = sum(FAMILY_SHARES[family] for family in family_sizes)
     chance = FALSE_FINDINGS * (1 - level)
     return [chance * FAMILY_SHARES[trait.family] / all_shares / family_sizes[trait.family] for trait in traits]
+
+
+# The traits by which a judge may be biased
+
+Family = Literal["length", "style", "overall", "position", "system", "covariate"]
+
+# The traits of a text, in the order in which they are listed. All but the first belong to the family "style".
+TEXT_TRAITS = (
+    "length",
+    "copying",
+    "lists",
+    "formatting",
+    "numbers",
+    "exclamations",
+    "long words",
+    "long sentences",
+    "varied words",
+)
+OVERALL, POSITION = "overall", "position"
+EFFECT_QUANTILES = (0.1, 0.9)  # An amount's effect is given between these.
+CLIPPING_QUANTILES = (0.01, 0.99)
+MAX_LEVELS = 20  # of a covariate, that are tested
+MIN_LABELS_OF_A_LEVEL = 3
+
+
+class Trait(NamedTuple):
+    """Something that rows have more or less of, from their text, position, system or covariates."""
+
+    name: str  # in the table of biases
+    family: Family
+    subject: Finding  # the rows that have much of it, as in "overrates long answers"
+    values: Array  # [rows]; for a category, whole numbers that say whether a row is in it
+    span: float = 1.0  # of the values, over which an effect is given
+
+
+def _traits_of(rows: ScoredRows) -> list[Trait]:
+    return [*_text_traits(rows), *_position(rows), *_system_traits(rows), *_covariate_traits(rows)]
+
+
+def _text_traits(rows: ScoredRows) -> Iterator[Trait]:
+    for name, values in rows.text_traits.filter(TEXT_TRAITS).items():
+        family: Family = "length" if name == "length" else "style"
+        signed = rows.layout.trait_sign * values.to_numpy(float)
+        yield from _amount(name, family, Finding.of("texts with a trait", trait=name), signed)
+
+
+def _position(rows: ScoredRows) -> Iterator[Trait]:
+    if rows.layout.has_position:
+        yield Trait(POSITION, "position", Finding.of("second answers"), np.ones(len(rows)))
+
+
+def _system_traits(rows: ScoredRows) -> Iterator[Trait]:
+    """Give a trait for each system. It is 1 where a high score favours that system, and -1 for its opponent."""
+    if len(rows.system_names) == 1:
+        return
+    for code, name in enumerate(rows.system_names):
+        is_favoured = rows.systems[:, -1] == code
+        is_opponent = (rows.systems[:, :-1] == code).any(1)
+        values = is_favoured.astype(np.int8) - is_opponent
+        yield Trait(f"system: {name}", "system", Finding.of("a system's answers", system=name), values)
+
+
+def _covariate_traits(rows: ScoredRows) -> Iterator[Trait]:
+    for covariate, column in rows.covariates.items():
+        if column.dtype == float:
+            name = f"covariate {covariate}" if covariate in (*TEXT_TRAITS, OVERALL, POSITION) else covariate
+            subject = Finding.of("rows high in a covariate", covariate=covariate)
+            yield from _amount(name, "covariate", subject, column.to_numpy(), keep_if_rare=True)
+        else:
+            yield from _levels(covariate, column, rows)
+
+
+def _levels(covariate: str, column: pd.Series, rows: ScoredRows) -> Iterator[Trait]:
+    """Give a trait for each of a category's commonest values among the labelled rows."""
+    counts = column.iloc[rows.labelled].value_counts().drop("", errors="ignore")
+    for level in counts.index[counts >= MIN_LABELS_OF_A_LEVEL][:MAX_LEVELS]:
+        subject = Finding.of("rows of a level", covariate=covariate, level=level)
+        yield Trait(f"{covariate}: {level}", "covariate", subject, (column == level).to_numpy(np.int8))
+
+
+def _amount(name: str, family: Family, subject: Finding, values: Array, keep_if_rare: bool = False) -> Iterator[Trait]:
+    """Give a trait for a number, unless most rows have the same. With `keep_if_rare`, its whole range then counts."""
+    known = values[np.isfinite(values)]
+    if not len(known):
+        return
+    low, high = np.quantile(known, EFFECT_QUANTILES)
+    least, most = np.quantile(known, CLIPPING_QUANTILES)
+    if low == high and keep_if_rare:
+        low = least = known.min()
+        high = most = known.max()
+    if low < high:
+        filled = np.nan_to_num(values, nan=known.mean())
+        yield Trait(name, family, subject, filled.clip(least, most), high - low)
+
+
+# Overall leniency
+
+FALSE_LENIENCY = 0.15  # A fair judge is found lenient or harsh with this share of 1 - level.
+MIN_GROUPS = 4
+
+
+def find_leniency(rows: ScoredRows, settings: Settings) -> Finding:
+    """Estimate the judge's leniency, which is the weighted mean of its errors, as `draw_measures` models it.
+
+    The labels are net of the raters' offsets, and what stays unknown of those widens the interval. So do the rows for
+    which no label counts, whose corrected scores stand in for their labels in the figure itself. Like every bias it is
+    the judge's own, so the interval allows for other questions under either `over`.
+    """
+    compared = Compared.of(rows, is_finite=False)
+    sample, span = compared.sample, np.ptp(rows.label_range)
+    positions = rows.positions[compared.rows]
+    scores, labels = rows.scores[compared.rows], rows.sheet.labels[positions]
+    has_score = np.isfinite(scores)
+    if len(np.unique(sample.groups[has_score])) < MIN_GROUPS:
+        return _finding("leniency unknown", Estimate(), span)
+
+    unknown = rows.unknown[np.isfinite(rows.scores[rows.unknown])]
+    total = sample.weights[has_score].sum() + len(unknown)
+    shares = sample.weights * has_score / total
+    offset = float(
+        shares[has_score] @ (scores - labels)[has_score] + (rows.scores - rows.corrected)[unknown].sum() / total
+    )
+    scores, labels, unknown_scores = map(rows.as_shares, (scores, labels, rows.scores[unknown]))
+    draws = draw_measures(scores, labels, sample, compared.two_valued, settings.seed, unknown_scores)
+    rater_deviation = np.linalg.norm(shares @ rows.sheet.rater_loadings[positions])
+    rater_noise = np.random.default_rng([settings.seed, 1]).normal(0, rater_deviation, len(draws["offset"]))
+    offsets = span * draws["offset"] + rater_noise
+
+    estimate = estimate_of(offset, offsets, sample, settings.level)
+    strict = estimate_of(offset, offsets, sample, 1 - FALSE_LENIENCY * (1 - settings.level))
+    if _excludes_zero(strict, span):
+        return _finding("leniency found", estimate, span)
+    if rows.is_much_unknown:
+        return _finding("leniency unknown", estimate._replace(value=np.nan), span)
+    return _finding("leniency possible" if _excludes_zero(estimate, span) else "leniency not seen", estimate, span)
+
+
+def _excludes_zero(estimate: Estimate, span: float) -> bool:
+    return max(estimate.lower, -estimate.upper) > ROUNDING * span
+
+
+def _finding(code: str, estimate: Estimate, span: float) -> Finding:
+    return Finding.of(code, effect=estimate.value, lower=estimate.lower, upper=estimate.upper, span=span)

@@ -1,4 +1,4 @@
-"""Whether a candidate may replace a baseline. `core/comparison/` has the statistics."""
+"""Whether a candidate may replace a baseline. `stats/decision.py` has the statistics."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +38,7 @@ class Evidence:
 
     @classmethod
     def of(cls, rows: ScoredRows) -> Self:
+        """Take the evidence from the rows of an audit."""
         sheet = rows.sheet
         described = rows.system_names, rows.layout, rows.label_range
         return cls(judged_rows(rows), sheet.systems, *described, sheet.label_pools, sheet.has_questions)
@@ -130,6 +131,7 @@ def compare(
 
 
 def _contrast(evidence: Evidence, baseline: int, candidate: int) -> tuple[Contrast, Record | None]:
+    """Return the difference as a sum of labels, and the judge's record on other systems if it has one."""
     if evidence.layout.systems_have_scores:
         contrast = Contrast.of_answers(evidence.rows, evidence.pools, baseline, candidate, evidence.has_questions)
         return contrast, judges_record(evidence.rows, candidate)

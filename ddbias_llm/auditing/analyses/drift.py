@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr
 
-from ddbias_llm.auditing.scored import Result, ScoredRows, Settings, unseen_error
-from ddbias_llm.correction.intervals import standard_error
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.variance import ROUNDING, centred, standard_error
 
 FALSE_ALARMS = 0.5  # The chance of any false alarm is this share of 1 - level.
 # That chance is shared out so among the measures. All traits of style have one share together, as have all systems.
@@ -33,7 +33,6 @@ SHARES = {
     "system's score": 2,
 }
 LEAST_MOVE = 0.2  # in deviations of one row. Large sheets would prove smaller moves, which do no harm.
-ROUNDING = 1e-9
 MORE_FAR_TEXTS = 0.5  # A rise by this much in the share of far texts is drift.
 MORE_UNSCORED_ROWS = 0.2  # So is this in the share of rows without a score.
 MIN_ROWS = 5
@@ -47,6 +46,7 @@ class DriftResult(Result):
 
 
 def find_drift(audited: ScoredRows, settings: Settings, later: ScoredRows) -> DriftResult:
+    """Compare a later sheet with the audited one, and name what has moved."""
     before, after = _with_common_strata(audited, later)
     changes = list(_changes(before, after, settings.level))
     if changes:
@@ -74,12 +74,12 @@ class _Sample(NamedTuple):
     def only(self, kept: Flags) -> "_Sample":
         return _Sample(self.values[kept], self.clusters[kept], self.strata[kept], self.weights[kept])
 
-    def centred(self) -> "_Sample":
+    def about_mean(self) -> "_Sample":
         return self._replace(values=self.values - self.mean) if len(self.values) else self
 
     @property
     def variance(self) -> float:
-        return float(np.mean(self.weights * self.centred().values ** 2))
+        return float(np.mean(self.weights * self.about_mean().values ** 2))
 
 
 class _Sheet(NamedTuple):
@@ -130,11 +130,11 @@ def _changes(audited: _Sheet, later: _Sheet, level: float) -> Iterator[Finding]:
     if _rise(audited.unscored(), later.unscored()) > MORE_UNSCORED_ROWS:
         yield Finding.of("many unscored", share=later.unscored().mean)
 
-    comparisons = list(_comparisons(audited, later)) if len(later.rows) >= MIN_ROWS else []
-    all_shares = sum(comparison.share for comparison in comparisons)
-    for comparison in comparisons:
-        if comparison.shows_a_move(FALSE_ALARMS * (1 - level) * comparison.share / all_shares):
-            yield comparison.finding()
+    measures = list(_measures(audited, later)) if len(later.rows) >= MIN_ROWS else []
+    all_shares = sum(measure.share for measure in measures)
+    for measure in measures:
+        if measure.shows_a_move(FALSE_ALARMS * (1 - level) * measure.share / all_shares):
+            yield measure.finding()
 
     known_names = _names(audited.rows)
     if strangers := [name for name in later.rows.system_names if as_text(name) not in known_names]:
@@ -144,12 +144,15 @@ def _changes(audited: _Sheet, later: _Sheet, level: float) -> Iterator[Finding]:
 
 
 def _rise(before: _Sample, after: _Sample) -> float:
+    """Return by how much a measure's mean has risen, like for like."""
     before, after = _matched(before, after)
     return after.mean - before.mean if len(after.values) else 0.0
 
 
-class _Comparison(NamedTuple):
-    measure: str
+class _MeasurePair(NamedTuple):
+    """One measure of the rows, in the audited sheet and in the later one."""
+
+    name: str  # one of the `SHARES`
     before: _Sample
     after: _Sample
     subject: Any = None  # the trait or the system, for a measure that has several
@@ -159,14 +162,15 @@ class _Comparison(NamedTuple):
     @property
     def share(self) -> float:
         """Its share of the false alarms."""
-        return SHARES[self.measure] / self.among
+        return SHARES[self.name] / self.among
 
     def shows_a_move(self, p_value_limit: float) -> bool:
+        """Say whether the mean has moved by enough to matter, and by more than chance explains."""
         samples = self.before, self.after
         if min(len(sample.values) for sample in samples) < MIN_ROWS:
             return False
         move = self.after.mean - self.before.mean
-        if self.measure == "error" and move < 0:  # A smaller error needs no new labels.
+        if self.name == "error" and move < 0:  # A smaller error needs no new labels.
             return False
         row_deviation = np.sqrt((self.before.variance + self.after.variance) / 2)
         if abs(move) <= LEAST_MOVE * row_deviation + ROUNDING:
@@ -188,40 +192,41 @@ class _Comparison(NamedTuple):
         values = np.concatenate([self.before.values, self.after.values])
         strata = np.concatenate([self.before.strata, self.after.strata])
         sizes = np.bincount(strata)[strata]
-        means = np.bincount(strata, values)[strata] / sizes
-        residuals = (values - means) * np.sqrt(sizes / (sizes - 1))
+        residuals = centred(values, strata) * np.sqrt(sizes / (sizes - 1))
         return np.split(residuals, [len(self.before.values)])
 
     def finding(self) -> Finding:
         before, after = self.before.mean, self.after.mean
-        return Finding.of("move", measure=self.measure, subject=self.subject, before=before, after=after)
+        return Finding.of("move", measure=self.name, subject=self.subject, before=before, after=after)
 
 
-def _comparisons(audited: _Sheet, later: _Sheet) -> Iterator[_Comparison]:
+def _measures(audited: _Sheet, later: _Sheet) -> Iterator[_MeasurePair]:
+    """Give each measure by which the two sheets are compared."""
+
     def samples(values_of: Callable[..., Array], *subject: Any) -> tuple[_Sample, _Sample]:
         return audited.sample(values_of(audited.rows, *subject)), later.sample(values_of(later.rows, *subject))
 
     scores = _matched(*samples(lambda rows: rows.scores))
     # The lengths of the same rows, so that the two can be multiplied.
     lengths = _matched(*samples(lambda rows: np.where(np.isnan(rows.scores), np.nan, _trait(rows, "length"))))
-    yield _Comparison("mean score", *scores)
-    yield _Comparison("spread", _absolute(scores[0].centred()), _absolute(scores[1].centred()))
-    yield _Comparison("length", *_matched(*samples(_trait, "length")))
-    yield _Comparison("slope on length", _product(scores[0], lengths[0]), _product(scores[1], lengths[1]))
+    yield _MeasurePair("mean score", *scores)
+    yield _MeasurePair("spread", _absolute(scores[0].about_mean()), _absolute(scores[1].about_mean()))
+    yield _MeasurePair("length", *_matched(*samples(_trait, "length")))
+    yield _MeasurePair("slope on length", _product(scores[0], lengths[0]), _product(scores[1], lengths[1]))
     traits = audited.rows.text_traits.columns
     for trait in traits.drop("length"):
-        yield _Comparison("style", *_matched(*samples(_trait, trait)), trait, len(traits))
+        yield _MeasurePair("style", *_matched(*samples(_trait, trait)), trait, len(traits))
 
     if len(later.rows.labelled) >= MIN_ROWS:
         before, after = _matched_or_pooled(*samples(lambda rows: rows.labels - rows.corrected))
-        unseen = unseen_error(audited.rows)
-        yield _Comparison("signed error", before, after, unseen_error=unseen)
-        yield _Comparison("error", _absolute(before), _absolute(after), unseen_error=unseen)
+        unseen = audited.rows.unseen_error
+        yield _MeasurePair("signed error", before, after, unseen_error=unseen)
+        yield _MeasurePair("error", _absolute(before), _absolute(after), unseen_error=unseen)
 
     if audited.rows.layout.systems_have_scores and len(audited.rows.system_names) > 1:
         shared = [name for name in _names(audited.rows) if name in _names(later.rows)]
         for name in shared:
-            yield _Comparison("system's score", *_matched(*samples(_scores_of_system, name)), name, len(shared))
+            yield _MeasurePair("system's score", *_matched(*samples(_scores_of_system, name)), name, len(shared))
 
 
 def _matched_or_pooled(before: _Sample, after: _Sample) -> tuple[_Sample, _Sample]:
@@ -250,5 +255,5 @@ def _product(one: _Sample, other: _Sample) -> _Sample:
     if not len(one.values):
         return one
     deviations = np.sqrt(one.variance * other.variance)
-    products = one.centred().values * other.centred().values
+    products = one.about_mean().values * other.about_mean().values
     return one._replace(values=products / deviations if deviations > ROUNDING else np.zeros(len(products)))

@@ -1,7 +1,10 @@
 """The systems' means or win rates with their intervals and ranks, all summed up from draws of one posterior.
 
-`means.py` gives those draws for single answers, and `arena.py` for matches.
+`estimate_means` gives those draws for single answers, and `estimate_arena` for matches. `rank_systems` sums them up for
+the whole sheet, and `rank_slices` for each slice.
 """
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,267 +21,18 @@ from ddbias_llm.findings import Finding
 from ddbias_llm.labels.columns import Answers, Matches, Pairs
 from ddbias_llm.labels.draw import Queue, make_queue, queue_evenly
 from ddbias_llm.learner import Array, Flags, Indices
-from ddbias_llm.stats.answers import JudgedRows, Reach, Weighting, averaging, like_with_like, like_with_like_in_slices
-from ddbias_llm.stats.arena import ArenaPlanner, CorrectedRatings, allow_for_unknown, correct_ratings, head_to_head
+from ddbias_llm.stats.answers import JudgedRows, LabelReach, Weighting, like_with_like, like_with_like_in_slices
+from ddbias_llm.stats.arena import CorrectedRatings, WinRateForecast, allow_for_unknown, correct_ratings, head_to_head
 from ddbias_llm.stats.bradley_terry import Arena, as_elo, fit_ratings, win_rates
-from ddbias_llm.stats.leaderboard import LabelModel, Planner, draw_population_means, sampling_covariance
+from ddbias_llm.stats.leaderboard import AnswerModel, MeanForecast, draw_population_means, sampling_covariance
+from ddbias_llm.variance import averaging
 
-# What an estimator of the systems' figures gives the ranking. Single answers have one, and matches another.
+# Ranks and leaders
 
-
-@dataclass(frozen=True, kw_only=True)
-class Standings:
-    """Arrays have an entry for each of the sheet's systems, and figures are in the units in which they are shown."""
-
-    draws: Array  # [draws, systems], from the posterior; NaN for a system of which nothing is known
-    estimates: Array | None = None  # where they are not the means of the draws
-    judge: Array  # the figures by the judge alone
-    leagues: Indices  # Systems with different codes have never been compared, and are not ranked together.
-    # The sheet's unlabelled rows, by the width of the interval that each would narrow when its turn comes.
-    queue: Queue
-    columns: Mapping[str, Array] = field(default_factory=dict)  # further ones for the table of means
-    head_to_head: pd.DataFrame | None = None
-    notes: Sequence[Finding] = ()
-
-
-# Each system's mean label. `core/leaderboard/` has the model.
-
-MAX_LEVELS = 12  # of a covariate, that get a term each
-
-
-def estimate_means(rows: ScoredRows, settings: Settings) -> Standings:
-    judged = judged_rows(rows)
-    model = LabelModel.fit(judged, _reach(rows), settings.seed)
-    weighting = like_with_like(judged.systems, judged.questions, model.expected_labels)
-    if not settings.allows_for_other_questions:
-        weighting = weighting._replace(weights=averaging(judged.systems), is_adjusted=False)
-    standings = _standings(rows, model, weighting.weights, settings)
-    return replace(standings, notes=_unlike_questions(rows, weighting))
-
-
-def estimate_cell_means(cells: ScoredRows, settings: Settings) -> Standings:
-    """Do the same for rows whose systems are the cells of a grid of slices and systems. Each slice is a league."""
-    judged = judged_rows(cells)
-    assert judged.nesting is not None
-    model, slices = LabelModel.fit(judged, _reach(cells), settings.seed), judged.nesting[:, 0]
-    weights = averaging(judged.systems)
-    if settings.allows_for_other_questions:
-        weights = like_with_like_in_slices(judged.systems, judged.questions, model.expected_labels, slices)
-    slice_of_cell = pd.Series(slices).groupby(judged.systems).first().to_numpy()
-    return replace(_standings(cells, model, weights, settings), leagues=slice_of_cell)
-
-
-def _reach(rows: ScoredRows) -> Reach:
-    return Reach.of(rows.sampling, rows.sheet.drawn_within, rows.sheet.is_labelled, rows.is_unknown)
-
-
-def _standings(rows: ScoredRows, model: LabelModel, weights: sparse.csr_array, settings: Settings) -> Standings:
-    systems, within_reach = model.answers.rows.systems, model.within_reach(weights)
-    if settings.allows_for_other_questions:
-        draws = draw_population_means(model, within_reach, systems)
-        sampling_variances = sampling_covariance(model, weights, systems).diagonal()
-    else:
-        draws = model.draw_means(within_reach)
-        sampling_variances = np.zeros(weights.shape[0])
-    draws = (draws + model.draw_beyond_reach(weights)).clip(0, 1)
-
-    is_known = (rows.count_by_system() > 0) | rows.sheet.has_labels
-    judge = pd.Series(rows.scores).groupby(rows.systems[:, 0]).mean()
-    return Standings(
-        draws=np.where(is_known, rows.from_shares(draws), np.nan),
-        estimates=rows.from_shares(weights @ model.expected_labels),
-        judge=judge.reindex(range(len(is_known))).to_numpy(),
-        leagues=np.zeros(len(is_known), int),
-        queue=_queue_of_answers(model, Planner.of(model, sampling_variances), np.ptp(rows.label_range), settings),
-    )
-
-
-def judged_rows(rows: ScoredRows) -> JudgedRows:
-    """Return all of the sheet's rows for the model, whether they have a score or not."""
-    traits = rows.text_traits.to_numpy(float)
-    further_traits = np.column_stack([traits[:, 1:], *map(_as_columns, rows.covariates.values())])
-    other_scores = pd.concat([rows.other_scores, rows.related_scores], axis=1)
-    return JudgedRows(
-        labels=rows.as_shares(rows.sheet.labels),
-        scores=rows.on_sheet(rows.as_shares(rows.first_pass)),
-        other_scores=rows.on_sheet(other_scores.to_numpy(float)),
-        lengths=rows.on_sheet(traits[:, 0]),
-        traits=rows.on_sheet(further_traits),
-        systems=rows.sheet.systems[:, 0],
-        questions=rows.sheet.questions,
-        answers=rows.sheet.answers,
-        rater_loadings=rows.sheet.rater_loadings / np.ptp(rows.label_range),
-        nesting=rows.sheet.nesting,
-    )
-
-
-def _as_columns(covariate: pd.Series) -> Array:
-    if pd.api.types.is_numeric_dtype(covariate):
-        return covariate.to_numpy(float)
-    levels = covariate.value_counts().index[:MAX_LEVELS]
-    return covariate.to_numpy(object)[:, None] == levels.to_numpy(object)
-
-
-def _queue_of_answers(model: LabelModel, planner: Planner, span: float, settings: Settings) -> Queue:
-    """Queue one row of each answer that has no label, by the width of its system's interval when its turn comes."""
-    rows = model.answers.rows
-    deviations_in_width = np.ptp(ndtri(settings.tails))
-
-    def width(systems: Indices, further_labels: Indices) -> Array:
-        return span * deviations_in_width * planner.deviations(systems, further_labels)
-
-    queue = make_queue(rows.systems[:, None], ~model.answers.is_labelled[rows.answers], width, settings.seed)
-    is_new = ~pd.Series(rows.answers[queue.rows]).duplicated().to_numpy()
-    return Queue(queue.rows[is_new], queue.needs[is_new], queue.seed)
-
-
-def _unlike_questions(rows: ScoredRows, weighting: Weighting) -> list[Finding]:
-    if not weighting.is_unlike.any():
-        return []
-    systems = list(compress(rows.system_names, weighting.is_unlike))
-    least = weighting.answered[weighting.is_unlike].min()
-    return [Finding.of("unlike questions", systems=systems, answered=least, is_adjusted=weighting.is_adjusted)]
-
-
-# Each system's Bradley-Terry rating and win rate, corrected by the labels. `core/arena/` has the model.
-
-MAX_FURTHER_JUDGES = 8  # Any others are passed over.
-
-
-def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
-    # A system's match against itself says nothing of its rating.
-    positions = np.flatnonzero(rows.sheet.systems[:, 0] != rows.sheet.systems[:, 1])
-    if not len(positions):
-        return _only_self_matches(rows, settings)
-    arena = _arena(rows, positions)
-    ratings = correct_ratings(arena, settings.allows_for_other_questions, settings.seed)
-    is_unknown = rows.is_unknown[positions]
-    ratings = allow_for_unknown(arena, ratings, is_unknown, settings.seed)
-    draws = win_rates(ratings.draws, arena.leagues)
-
-    is_rated = ~np.isnan(draws[0])
-    lower, upper = np.quantile(ratings.draws, settings.tails, axis=0)
-    logits = {"rating": ratings.fit.values.clip(lower, upper), "rating_lower": lower, "rating_upper": upper}
-    queue = _queue_of_matches(arena, ratings, draws, is_unknown, settings)
-    return Standings(
-        draws=draws,
-        estimates=win_rates(ratings.fit.values, arena.leagues),
-        judge=_judge_alone(rows, arena.leagues),
-        leagues=arena.leagues,
-        queue=Queue(positions[queue.rows], queue.needs, queue.seed),
-        columns={name: np.where(is_rated, as_elo(values), np.nan) for name, values in logits.items()},
-        head_to_head=_head_to_head(arena, ratings, is_unknown, pd.Index(rows.system_names), settings),
-        notes=_notes(rows, arena),
-    )
-
-
-def _only_self_matches(rows: ScoredRows, settings: Settings) -> Standings:
-    """A system wins half of its matches with itself. Such a sheet can still show the judge's biases."""
-    count = len(rows.system_names)
-    return Standings(
-        draws=np.full((1, count), 0.5),
-        judge=np.full(count, 0.5),
-        leagues=np.zeros(count, int),
-        queue=queue_evenly(rows.sheet.strata, ~np.isnan(rows.sheet.labels), settings.seed),
-        notes=[Finding.of("self-matches", count=len(rows.sheet), unrated=[])],
-    )
-
-
-def _arena(rows: ScoredRows, positions: Indices) -> Arena:
-    """Return these rows of the sheet as matches, whether the judge voted on them or not."""
-    further = [_further_votes(rows, scores.to_numpy(float)) for _, scores in rows.other_scores.items()]
-    votes = np.column_stack([rows.as_shares(rows.first_pass).clip(0, 1), *further[:MAX_FURTHER_JUDGES]])
-    lengths = rows.layout.trait_sign * rows.text_traits["length"].to_numpy(float)
-    return Arena(
-        system_count=len(rows.system_names),
-        systems=rows.sheet.systems[positions],
-        votes=rows.on_sheet(votes)[positions],
-        labels=rows.as_shares(rows.sheet.labels)[positions],
-        lengths=np.nan_to_num(rows.on_sheet(lengths))[positions],
-        groups=rows.sheet.groups[positions],
-        label_loadings=rows.sheet.rater_loadings[positions] / np.ptp(rows.label_range),
-    )
-
-
-def _further_votes(rows: ScoredRows, scores: Array) -> Array:
-    """Turn a further judge's scores into shares of their own range, since it may have a scale of its own."""
-    known = scores[~np.isnan(scores)]
-    if not len(known) or known.min() == known.max():
-        return np.full(len(scores), np.nan)
-    return (scores - known.min()) / np.ptp(known)
-
-
-def _judge_alone(rows: ScoredRows, leagues: Indices) -> Array:
-    """Return the win rates by the judge's own votes, which are NaN for a system that has none."""
-    is_match = rows.systems[:, 0] != rows.systems[:, 1]
-    votes = np.where(is_match, rows.as_shares(rows.scores).clip(0, 1), np.nan)
-    rates = win_rates(fit_ratings(rows.systems, votes, leagues).values, leagues)
-    return np.where(rows.count_by_system(np.flatnonzero(~np.isnan(votes))) > 0, rates, np.nan)
-
-
-def _queue_of_matches(
-    arena: Arena, ratings: CorrectedRatings, draws: Array, is_unknown: Flags, settings: Settings
-) -> Queue:
-    """Queue the unlabelled matches, each with the width that the widest interval will have when its turn comes."""
-    planner = ArenaPlanner(arena, ratings)
-    lower, upper = np.quantile(draws, settings.tails, axis=0)
-    deviations_in_width = np.ptp(ndtri(settings.tails))
-    present = (upper - lower) / deviations_in_width
-
-    def need(systems: Indices, further_labels: Indices) -> Array:
-        return planner.rough_deviations(present, systems, further_labels)
-
-    order = make_queue(arena.systems, ~arena.is_labelled, need, settings.seed).rows
-    widths = deviations_in_width * planner.widest_along(order)
-
-    # The matches for which no label counts have only the further labels that fall among them.
-    unknown_share = pd.Series(np.repeat(is_unknown, 2)).groupby(arena.systems.ravel()).mean().max()
-    labels_of_a_system = 2 * is_unknown[order].cumsum() / arena.system_count
-    widths = np.hypot(widths, unknown_share / np.sqrt(1 + labels_of_a_system))
-    widest = np.nanmax(upper - lower)
-    widths[:1] = widest
-    return Queue(order, widths.clip(max=widest), settings.seed)
-
-
-def _head_to_head(
-    arena: Arena, ratings: CorrectedRatings, is_unknown: Flags, names: pd.Index, settings: Settings
-) -> pd.DataFrame:
-    pairs = head_to_head(arena, ratings, settings.allows_for_other_questions)
-    lower, upper = (pairs.win_rates + np.outer(ndtri(settings.tails), pairs.deviations)).clip(0, 1)
-
-    # The matches for which no label counts may all have gone either way.
-    shares = pd.Series(is_unknown).groupby([arena.systems.min(1), arena.systems.max(1)]).mean()
-    unknown = shares.loc[list(map(tuple, np.sort(pairs.systems)))].to_numpy()
-    lower, upper = lower * (1 - unknown), upper + (1 - upper) * unknown
-    return pd.DataFrame(
-        {
-            "a": names[pairs.systems[:, 0]],
-            "b": names[pairs.systems[:, 1]],
-            "votes": pairs.votes,
-            "win_rate": pairs.win_rates,
-            "lower": lower,
-            "upper": upper,
-        }
-    )
-
-
-def _notes(rows: ScoredRows, arena: Arena) -> list[Finding]:
-    leagues = [list(compress(rows.system_names, arena.leagues == code)) for code in np.unique(arena.leagues)]
-    rated = [league for league in leagues if len(league) > 1]
-    unrated = [league[0] for league in leagues if len(league) == 1]
-    notes = []
-    if len(rated) > 1:
-        notes.append(Finding.of("separate leagues", leagues=rated))
-    if self_matches := len(rows.sheet) - len(arena):
-        notes.append(Finding.of("self-matches", count=self_matches, unrated=unrated))
-    return notes
-
-
-ESTIMATORS = {Answers: estimate_means, Pairs: estimate_means, Matches: estimate_arena}
 # A system is ahead of all others if the chance that any of them is better is below this share of 1 - level. Two equal
 # systems then get a winner half as often as the level allows, which leaves room for a judge that favours one of them.
 DOUBT_SHARE = 0.25
-ROUNDING = 1e-6  # Figures that differ by less than this share are equal.
+TIE = 1e-6  # Figures that differ by less than this share are equal.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,9 +45,10 @@ class Ranking(Result):
 
 
 def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
-    standings = ESTIMATORS[type(rows.layout)](rows, settings)
+    """Give each system its figure, interval and range of ranks, and name the leader of each league."""
+    standings = _estimate(rows, settings)
     names = pd.Index(rows.system_names, name="system")
-    means = means_table(rows, standings, settings)
+    means = _means_table(rows, standings, settings)
     means.index = names[means.index]
     leagues = [league for _, league in means.groupby("league")]
     draws = pd.DataFrame(standings.draws, columns=names)
@@ -311,13 +66,19 @@ def rank_systems(rows: ScoredRows, settings: Settings) -> Ranking:
     )
 
 
-def means_table(rows: ScoredRows, standings: Standings, settings: Settings) -> pd.DataFrame:
+def _estimate(rows: ScoredRows, settings: Settings) -> Standings:
+    """Run the estimator that suits the sheet's layout."""
+    estimators = {Answers: estimate_means, Pairs: estimate_means, Matches: estimate_arena}
+    return estimators[type(rows.layout)](rows, settings)
+
+
+def _means_table(rows: ScoredRows, standings: Standings, settings: Settings) -> pd.DataFrame:
     """Return a row for each system under its code, league by league and best first. Those without a figure are last."""
     tables = []
     for number, league in enumerate(_leagues(standings), 1):
         draws = standings.draws[:, league]
-        points = draws.mean(0) if standings.estimates is None else standings.estimates[league]
-        table = pd.DataFrame({"judge": standings.judge[league], **_estimates(points, draws, settings)}, league)
+        points = standings.estimates[league]
+        table = pd.DataFrame({"judge": standings.judge[league], **_summarise(points, draws, settings)}, league)
         tables.append(table.sort_values("mean", ascending=False, kind="stable").assign(league=number))
     ranked = pd.concat(tables)
 
@@ -334,7 +95,7 @@ def _leagues(standings: Standings) -> list[Indices]:
     return sorted((known[codes == code] for code in np.unique(codes)), key=len, reverse=True)
 
 
-def _estimates(points: Array, draws: Array, settings: Settings) -> dict[str, Array | Indices]:
+def _summarise(points: Array, draws: Array, settings: Settings) -> dict[str, Array | Indices]:
     """Return each system's mean, interval and range of ranks from draws [draws, systems]. Rank 1 is the best."""
     lower, upper = np.quantile(draws, settings.tails, axis=0)
     mean = points.clip(lower, upper)
@@ -389,7 +150,7 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
         return Finding.of("league without labels", systems=means.index.tolist())
 
     place = means.index.get_loc(name)
-    favourites = means.index[np.isclose(means["judge"], means["judge"].max(), rtol=ROUNDING, atol=0)]
+    favourites = means.index[np.isclose(means["judge"], means["judge"].max(), rtol=TIE, atol=0)]
     return Finding.of(
         "leader",
         system=name,
@@ -412,19 +173,14 @@ def _leaders_table(leaders: list[Finding]) -> pd.DataFrame:
 
 def _rivals(leader: pd.Series, others: pd.DataFrame, settings: Settings) -> list[Any]:
     """Return the systems that are left when the leader is said to beat as many as it safely can, all at once."""
-    is_no_worse = others.ge(leader - ROUNDING * leader.abs(), axis=0)
+    is_no_worse = others.ge(leader - TIE * leader.abs(), axis=0)
     weakest_first = is_no_worse.iloc[:, np.argsort(is_no_worse.mean().to_numpy(), kind="stable")]
     doubts = weakest_first.cummax(axis=1).mean()
     return [name for name in others if doubts[name] > DOUBT_SHARE * (1 - settings.level)]
 
 
-# Each system in each slice, and where the order differs from the overall one.
-#
-# The ranking's own estimators run on the cells of the grid, as if each were a system, so the cells lend each other
-# their labels. A reversal is a one-sided test of a difference, with Bonferroni's allowance for all slices and pairs of
-# systems.
+# Slices
 
-CELL_ESTIMATORS = {Answers: estimate_cell_means, Pairs: estimate_cell_means, Matches: estimate_arena}
 REVERSAL_COLUMNS = ["slice", "a", "b", "difference", "lower", "upper"]
 REVERSALS_PRINTED = 10
 
@@ -438,12 +194,18 @@ class SliceRanking(Result):
 
 
 def rank_slices(rows: ScoredRows, settings: Settings) -> SliceRanking:
+    """Rank the systems in each slice, and find where the order differs from the overall one.
+
+    The ranking's own estimators run on the cells of the grid, as if each were a system, so the cells lend each other
+    their labels. A reversal is a one-sided test of a difference, with Bonferroni's allowance for all slices and pairs
+    of systems.
+    """
     slices = rows.sheet.slices
     if slices is None:
         return SliceRanking()
     cells = _as_cells(rows, slices)
-    standings = CELL_ESTIMATORS[type(rows.layout)](cells, settings)
-    table = means_table(cells, standings, settings)
+    standings = _estimate(cells, settings)
+    table = _means_table(cells, standings, settings)
     slice_codes, system_codes = np.transpose(cells.system_names)[:, table.index]
     table = table.assign(slice=slices.categories[slice_codes], system=pd.Index(rows.system_names)[system_codes])
     table = table.iloc[np.argsort(slice_codes, kind="stable")]
@@ -485,10 +247,267 @@ def _reversals(table: pd.DataFrame, draws: Array, overall: pd.Series, settings: 
         deviations = np.sqrt((covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance).clip(min=0))
         differences = means[:, None] - means
         overall_means = overall.reindex(league["system"]).to_numpy()
-        is_clear = differences > threshold * deviations + ROUNDING * np.abs(means).max()
+        is_clear = differences > threshold * deviations + TIE * np.abs(means).max()
         for a, b in np.argwhere(is_clear & (overall_means[:, None] < overall_means)):
             lower, upper = np.quantile(own_draws[:, a] - own_draws[:, b], settings.tails)
             difference = differences[a, b]
             names = league["slice"].iloc[a], *league["system"].iloc[[a, b]]
             found.append((*names, difference, min(lower, difference), max(upper, difference)))
     return pd.DataFrame(found, columns=REVERSAL_COLUMNS).sort_values("lower", ascending=False, ignore_index=True)
+
+
+# What an estimator gives
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standings:
+    """What an estimator of the systems' figures gives the ranking.
+
+    Arrays have an entry for each of the sheet's systems, and figures are in the units in which they are shown.
+    """
+
+    draws: Array  # [draws, systems], from the posterior; NaN for a system of which nothing is known
+    estimates: Array
+    judge: Array  # the figures by the judge alone
+    leagues: Indices  # Systems with different codes have never been compared, and are not ranked together.
+    # The sheet's unlabelled rows, by the width of the interval that each would narrow when its turn comes.
+    queue: Queue
+    columns: Mapping[str, Array] = field(default_factory=dict)  # further ones for the table of means
+    head_to_head: pd.DataFrame | None = None
+    notes: Sequence[Finding] = ()
+
+
+# Single answers
+
+MAX_LEVELS = 12  # of a covariate, that get a term each
+
+
+def estimate_means(rows: ScoredRows, settings: Settings) -> Standings:
+    """Estimate each system's mean label by an `AnswerModel`.
+
+    Where the systems are the cells of a grid of slices and true systems, each slice is a league.
+    """
+    judged = judged_rows(rows)
+    reach = LabelReach.of(rows.sampling, rows.sheet.drawn_within, rows.sheet.is_labelled, rows.is_unknown)
+    model = AnswerModel.fit(judged, reach, settings.seed)
+    weights = averaging(judged.systems)
+    if judged.nesting is not None:
+        slices = judged.nesting[:, 0]
+        if settings.allows_for_other_questions:
+            weights = like_with_like_in_slices(judged.systems, judged.questions, model.expected_labels, slices)
+        slice_of_cell = pd.Series(slices).groupby(judged.systems).first().to_numpy()
+        return replace(_standings(rows, model, weights, settings), leagues=slice_of_cell)
+
+    weighting = like_with_like(judged.systems, judged.questions, model.expected_labels)
+    if not settings.allows_for_other_questions:
+        weighting = weighting._replace(weights=weights, is_adjusted=False)
+    return replace(_standings(rows, model, weighting.weights, settings), notes=_unlike_questions(rows, weighting))
+
+
+def _standings(rows: ScoredRows, model: AnswerModel, weights: sparse.csr_array, settings: Settings) -> Standings:
+    """Draw the means that `weights` [systems, rows] make, and queue the rows to label next."""
+    systems, within_reach = model.answers.rows.systems, model.within_reach(weights)
+    if settings.allows_for_other_questions:
+        draws = draw_population_means(model, within_reach, systems)
+        sampling_variances = sampling_covariance(model, weights, systems).diagonal()
+    else:
+        draws = model.draw_means(within_reach)
+        sampling_variances = np.zeros(weights.shape[0])
+    draws = (draws + model.draw_beyond_reach(weights)).clip(0, 1)
+
+    is_known = (rows.count_by_system() > 0) | rows.sheet.has_labels
+    judge = pd.Series(rows.scores).groupby(rows.systems[:, 0]).mean()
+    return Standings(
+        draws=np.where(is_known, rows.from_shares(draws), np.nan),
+        estimates=rows.from_shares(weights @ model.expected_labels),
+        judge=judge.reindex(range(len(is_known))).to_numpy(),
+        leagues=np.zeros(len(is_known), int),
+        queue=_queue_of_answers(model, MeanForecast.of(model, sampling_variances), np.ptp(rows.label_range), settings),
+    )
+
+
+def judged_rows(rows: ScoredRows) -> JudgedRows:
+    """Return all of the sheet's rows for the model, whether they have a score or not."""
+    traits = rows.text_traits.to_numpy(float)
+    further_traits = np.column_stack([traits[:, 1:], *map(_as_columns, rows.covariates.values())])
+    other_scores = pd.concat([rows.other_scores, rows.related_scores], axis=1)
+    return JudgedRows(
+        labels=rows.as_shares(rows.sheet.labels),
+        scores=rows.on_sheet(rows.as_shares(rows.first_pass)),
+        other_scores=rows.on_sheet(other_scores.to_numpy(float)),
+        lengths=rows.on_sheet(traits[:, 0]),
+        traits=rows.on_sheet(further_traits),
+        systems=rows.sheet.systems[:, 0],
+        questions=rows.sheet.questions,
+        answers=rows.sheet.answers,
+        rater_loadings=rows.sheet.rater_loadings / np.ptp(rows.label_range),
+        nesting=rows.sheet.nesting,
+    )
+
+
+def _as_columns(covariate: pd.Series) -> Array:
+    if pd.api.types.is_numeric_dtype(covariate):
+        return covariate.to_numpy(float)
+    levels = covariate.value_counts().index[:MAX_LEVELS]
+    return covariate.to_numpy(object)[:, None] == levels.to_numpy(object)
+
+
+def _queue_of_answers(model: AnswerModel, forecast: MeanForecast, span: float, settings: Settings) -> Queue:
+    """Queue one row of each answer that has no label, by the width of its system's interval when its turn comes."""
+    rows = model.answers.rows
+    deviations_in_width = np.ptp(ndtri(settings.tails))
+
+    def width(systems: Indices, further_labels: Indices) -> Array:
+        return span * deviations_in_width * forecast.deviations(systems, further_labels)
+
+    queue = make_queue(rows.systems[:, None], ~model.answers.is_labelled[rows.answers], width, settings.seed)
+    is_new = ~pd.Series(rows.answers[queue.rows]).duplicated().to_numpy()
+    return Queue(queue.rows[is_new], queue.needs[is_new], queue.seed)
+
+
+def _unlike_questions(rows: ScoredRows, weighting: Weighting) -> list[Finding]:
+    if not weighting.is_unlike.any():
+        return []
+    systems = list(compress(rows.system_names, weighting.is_unlike))
+    least = weighting.answered[weighting.is_unlike].min()
+    return [Finding.of("unlike questions", systems=systems, answered=least, is_adjusted=weighting.is_adjusted)]
+
+
+# Matches
+
+MAX_FURTHER_JUDGES = 8  # Any others are passed over.
+
+
+def estimate_arena(rows: ScoredRows, settings: Settings) -> Standings:
+    """Estimate each system's Bradley-Terry rating and win rate, as `correct_ratings` corrects them by the labels."""
+    # A system's match against itself says nothing of its rating.
+    positions = np.flatnonzero(rows.sheet.systems[:, 0] != rows.sheet.systems[:, 1])
+    if not len(positions):
+        return _only_self_matches(rows, settings)
+    arena = _arena(rows, positions)
+    ratings = correct_ratings(arena, settings.allows_for_other_questions, settings.seed)
+    is_unknown = rows.is_unknown[positions]
+    ratings = allow_for_unknown(arena, ratings, is_unknown, settings.seed)
+    draws = win_rates(ratings.draws, arena.leagues)
+
+    is_rated = ~np.isnan(draws[0])
+    lower, upper = np.quantile(ratings.draws, settings.tails, axis=0)
+    logits = {"rating": ratings.fit.values.clip(lower, upper), "rating_lower": lower, "rating_upper": upper}
+    queue = _queue_of_matches(arena, ratings, draws, is_unknown, settings)
+    return Standings(
+        draws=draws,
+        estimates=win_rates(ratings.fit.values, arena.leagues),
+        judge=_judge_alone(rows, arena.leagues),
+        leagues=arena.leagues,
+        queue=Queue(positions[queue.rows], queue.needs, queue.seed),
+        columns={name: np.where(is_rated, as_elo(values), np.nan) for name, values in logits.items()},
+        head_to_head=_head_to_head(arena, ratings, is_unknown, pd.Index(rows.system_names), settings),
+        notes=_notes(rows, arena),
+    )
+
+
+def _only_self_matches(rows: ScoredRows, settings: Settings) -> Standings:
+    """Give every system a win rate of a half, for a sheet in which systems only meet themselves.
+
+    Such a sheet can still show the judge's biases.
+    """
+    count = len(rows.system_names)
+    return Standings(
+        draws=np.full((1, count), 0.5),
+        estimates=np.full(count, 0.5),
+        judge=np.full(count, 0.5),
+        leagues=np.zeros(count, int),
+        queue=queue_evenly(rows.sheet.strata, ~np.isnan(rows.sheet.labels), settings.seed),
+        notes=[Finding.of("self-matches", count=len(rows.sheet), unrated=[])],
+    )
+
+
+def _arena(rows: ScoredRows, positions: Indices) -> Arena:
+    """Return these rows of the sheet as matches, whether the judge voted on them or not."""
+    further = [_further_votes(rows, scores.to_numpy(float)) for _, scores in rows.other_scores.items()]
+    votes = np.column_stack([rows.as_shares(rows.first_pass).clip(0, 1), *further[:MAX_FURTHER_JUDGES]])
+    lengths = rows.layout.trait_sign * rows.text_traits["length"].to_numpy(float)
+    return Arena(
+        system_count=len(rows.system_names),
+        systems=rows.sheet.systems[positions],
+        votes=rows.on_sheet(votes)[positions],
+        labels=rows.as_shares(rows.sheet.labels)[positions],
+        lengths=np.nan_to_num(rows.on_sheet(lengths))[positions],
+        groups=rows.sheet.groups[positions],
+        label_loadings=rows.sheet.rater_loadings[positions] / np.ptp(rows.label_range),
+    )
+
+
+def _further_votes(rows: ScoredRows, scores: Array) -> Array:
+    """Turn a further judge's scores into shares of their own range, since it may have a scale of its own."""
+    known = scores[~np.isnan(scores)]
+    if not len(known) or known.min() == known.max():
+        return np.full(len(scores), np.nan)
+    return (scores - known.min()) / np.ptp(known)
+
+
+def _judge_alone(rows: ScoredRows, leagues: Indices) -> Array:
+    """Return the win rates by the judge's own votes, which are NaN for a system that has none."""
+    is_match = rows.systems[:, 0] != rows.systems[:, 1]
+    votes = np.where(is_match, rows.as_shares(rows.scores).clip(0, 1), np.nan)
+    rates = win_rates(fit_ratings(rows.systems, votes, leagues).values, leagues)
+    return np.where(rows.count_by_system(np.flatnonzero(~np.isnan(votes))) > 0, rates, np.nan)
+
+
+def _queue_of_matches(
+    arena: Arena, ratings: CorrectedRatings, draws: Array, is_unknown: Flags, settings: Settings
+) -> Queue:
+    """Queue the unlabelled matches, each with the width that the widest interval will have when its turn comes."""
+    forecast = WinRateForecast(arena, ratings)
+    lower, upper = np.quantile(draws, settings.tails, axis=0)
+    deviations_in_width = np.ptp(ndtri(settings.tails))
+    present = (upper - lower) / deviations_in_width
+
+    def need(systems: Indices, further_labels: Indices) -> Array:
+        return forecast.rough_deviations(present, systems, further_labels)
+
+    order = make_queue(arena.systems, ~arena.is_labelled, need, settings.seed).rows
+    widths = deviations_in_width * forecast.widest_along(order)
+
+    # The matches for which no label counts have only the further labels that fall among them.
+    unknown_share = pd.Series(np.repeat(is_unknown, 2)).groupby(arena.systems.ravel()).mean().max()
+    labels_of_a_system = 2 * is_unknown[order].cumsum() / arena.system_count
+    widths = np.hypot(widths, unknown_share / np.sqrt(1 + labels_of_a_system))
+    widest = np.nanmax(upper - lower)
+    widths[:1] = widest
+    return Queue(order, widths.clip(max=widest), settings.seed)
+
+
+def _head_to_head(
+    arena: Arena, ratings: CorrectedRatings, is_unknown: Flags, names: pd.Index, settings: Settings
+) -> pd.DataFrame:
+    """Return the table of win rates for each two systems that met."""
+    pairs = head_to_head(arena, ratings, settings.allows_for_other_questions)
+    lower, upper = (pairs.win_rates + np.outer(ndtri(settings.tails), pairs.deviations)).clip(0, 1)
+
+    # The matches for which no label counts may all have gone either way.
+    shares = pd.Series(is_unknown).groupby([arena.systems.min(1), arena.systems.max(1)]).mean()
+    unknown = shares.loc[list(map(tuple, np.sort(pairs.systems)))].to_numpy()
+    lower, upper = lower * (1 - unknown), upper + (1 - upper) * unknown
+    return pd.DataFrame(
+        {
+            "a": names[pairs.systems[:, 0]],
+            "b": names[pairs.systems[:, 1]],
+            "votes": pairs.votes,
+            "win_rate": pairs.win_rates,
+            "lower": lower,
+            "upper": upper,
+        }
+    )
+
+
+def _notes(rows: ScoredRows, arena: Arena) -> list[Finding]:
+    leagues = [list(compress(rows.system_names, arena.leagues == code)) for code in np.unique(arena.leagues)]
+    rated = [league for league in leagues if len(league) > 1]
+    unrated = [league[0] for league in leagues if len(league) == 1]
+    notes = []
+    if len(rated) > 1:
+        notes.append(Finding.of("separate leagues", leagues=rated))
+    if self_matches := len(rows.sheet) - len(arena):
+        notes.append(Finding.of("self-matches", count=self_matches, unrated=unrated))
+    return notes

@@ -1,8 +1,4 @@
-"""Each rater's offset and agreement with the others, and the floor that their noise sets to any judge's error.
-
-For the floor, each rating is the row's true label plus independent noise of one size. The difference of two ratings
-then has √2 times that noise, and the mean of k ratings has 1/√k of it.
-"""
+"""Each rater's offset and agreement with the others, and the floor that their noise sets to any judge's error."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -16,15 +12,17 @@ from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
 from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array
 from ddbias_llm.stats.raters import RaterChecks, RaterOffsets, assess_raters
+from ddbias_llm.variance import ROUNDING
 
 MIN_CORRELATED_ROWS = 3
 # Where the offsets leave a deviation of this share of the range in a system's lead, they cannot be told from it.
 CONFOUNDED = 0.08
-ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class RaterAgreement:
+    """How far two ratings of one row differ."""
+
     rows: int  # that have several ratings
     difference: float  # the mean absolute one between two ratings of a row
     floor: float  # the mean absolute error that even a perfect judge would have against the averaged labels
@@ -41,6 +39,7 @@ class RaterComparison(Result):
 
 
 def compare_raters(rows: ScoredRows, settings: Settings) -> RaterComparison:
+    """Set each rater beside the others. `stats/raters.py` has the model of their offsets."""
     sheet = rows.sheet
     scores = rows.on_sheet(rows.first_pass)
     checks, offsets = assess_raters(sheet.ratings, scores, sheet.systems, sheet.strata, rows.label_range)
@@ -68,7 +67,11 @@ def compare_raters(rows: ScoredRows, settings: Settings) -> RaterComparison:
 
 
 def rater_agreement(ratings: Array) -> RaterAgreement | None:
-    """Measure the agreement of `ratings` [rows, raters], if any row has several."""
+    """Measure the agreement of `ratings` [rows, raters]. Return None unless some row has several.
+
+    For the floor, each rating is the row's true label plus independent noise of one size. The difference of two ratings
+    then has √2 times that noise, and the mean of k ratings has 1/√k of it.
+    """
     counts = np.isfinite(ratings).sum(1)
     if not (counts > 1).any():
         return None

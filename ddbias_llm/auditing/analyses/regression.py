@@ -1,11 +1,11 @@
-"""A regression of the label on some of a sheet's columns, over all its rows. `core/regression.py` has the estimator."""
+"""A regression of the label on some of a sheet's columns, over all its rows. `stats/regression.py` has the method."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.scored import Result, ScoredRows, Settings, unseen_error
+from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
 from ddbias_llm.findings import Finding
@@ -45,10 +45,10 @@ def regress(rows: ScoredRows, settings: Settings, values: pd.DataFrame) -> Regre
         groups=rows.groups[complete][counted],
         weights=weights[counted],
         level=settings.level,
-        unseen_error=unseen_error(rows),
+        unseen_error=rows.unseen_error,
     )
     if is_unknown.any():
-        influence = np.linalg.pinv(design.to_numpy(float)).T[is_unknown]
+        influence = np.linalg.pinv(design.to_numpy(float))[:, is_unknown]
         least, most = (end - predictions[is_unknown] for end in rows.label_range)
         lower, upper = np.array([lower, upper]) + leeway(influence, least, most)
     table = pd.DataFrame({"coefficient": coefficient, "lower": lower, "upper": upper}, design.columns.rename("term"))
@@ -74,6 +74,7 @@ def _design(values: pd.DataFrame) -> pd.DataFrame:
 
 
 def _check_determined(design: pd.DataFrame, labels: int) -> None:
+    """Refuse a design with too few labels for its columns, or with a column that follows from the others."""
     if labels < design.shape[1] + MIN_SPARE_LABELS:
         raise InputError(f"There are {labels} labelled rows for {design.shape[1]} coefficients; label more rows.")
     centred = design - design.mean() * (design.columns != INTERCEPT)

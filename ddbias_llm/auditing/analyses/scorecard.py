@@ -1,4 +1,9 @@
-"""How well each judge and the corrected scores agree with the labels. `core/agreement.py` has the estimators."""
+"""How well each judge and the corrected scores agree with the labels. `stats/agreement.py` has the estimators.
+
+Besides the scorecard, this compares several judges, finds a threshold, and lists the rows where the judge is off.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,82 +24,70 @@ from ddbias_llm.labels.join import has_notes
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.agreement import Aim, Cutoff, Estimate, choose_cutoff, measure_agreement, recalibrate
 from ddbias_llm.stats.sampling import LabelledSample
+from ddbias_llm.variance import ROUNDING
 
-# The labelled rows with every judge's score, on which the scorecard and its relatives are measured.
-
-CORRECTED, COMBINED = "corrected", "combined"  # the rows that follow the judges' in their tables
-STRAYS = 0.05  # the share of a judge's scores that may lie off the scale, if it is on that scale
-MARGIN = 0.5  # of the scale, by which an estimate may overshoot it
-BOTTOM = 0.2  # of the scale. A judge that never leaves it, though the first one does, has a smaller scale.
+# The scorecard
 
 
-@dataclass(frozen=True)
-class Compared:
-    """Arrays have an entry for each labelled row that has a score, and numbers are in the labels' units."""
-
-    rows: Indices  # among the scored rows
-    ratings: Array  # [rows, raters], without those of a suspect rater
-    labels: Array  # the mean of those
-    sample: LabelledSample
-    two_valued: bool  # whether every rating is at one end of the range or the other
-
-    @classmethod
-    def of(cls, rows: ScoredRows, is_finite: bool) -> Self:
-        labelled = np.flatnonzero(~np.isnan(rows.sheet.labels[rows.positions]))
-        ratings = np.delete(rows.sheet.ratings[rows.positions[labelled]], list(rows.sheet.suspect_raters), axis=1)
-        is_rated = np.isfinite(ratings).any(1)
-        labelled, ratings = labelled[is_rated], ratings[is_rated]
-        sample = sample_of(rows, labelled, is_finite)
-        return cls(labelled, ratings, np.nanmean(ratings, axis=1), sample, _is_two_valued(ratings, rows))
+IN_LABEL_UNITS = ("offset", "error")
+ON_ANY_SCALE = ("correlation",)
 
 
-def sample_of(rows: ScoredRows, labelled: Indices, is_finite: bool) -> LabelledSample:
-    """Describe some labelled rows as a sample of the scored ones."""
-    sampling, questions = rows.sampling.among(rows.positions), rows.sheet.questions[rows.positions]
-    return LabelledSample.of(labelled, sampling, questions, is_finite)
+@dataclass(frozen=True, kw_only=True)
+class Scorecard(Result):
+    table: pd.DataFrame  # with a row for each judge, and one for the corrected scores
+    confusion: pd.DataFrame
+    compared: Compared
+    first_judge: Mapping[str, Estimate]  # by measure
 
 
-def judges_scores(rows: ScoredRows, kept: Indices | slice) -> pd.DataFrame:
-    """Return each judge's scores of some rows under its name, the first judge's first.
-
-    All are converted as the first judge's are, so a judge on another scale is not in the labels' units.
-    """
-    others = rows.from_scale(rows.other_scores.iloc[kept].to_numpy(float))
-    names = [rows.judge_name, *rows.other_scores]
-    names = [f"{name} (judge)" if name in (CORRECTED, COMBINED) else name for name in names]
-    return pd.DataFrame(np.column_stack([rows.scores[kept], others]), columns=names)
-
-
-def shares_the_scale(rows: ScoredRows) -> list[bool]:
-    """Say for each judge whether its scores are on the first one's scale, as far as their values show."""
-    return [True, *(_is_on_scale(scores.dropna().to_numpy(float), rows) for _, scores in rows.other_scores.items())]
+def score_judges(rows: ScoredRows, settings: Settings) -> Scorecard:
+    """Measure each judge and the corrected scores against the labels."""
+    compared = Compared.of(rows, is_finite=not settings.allows_for_other_questions)
+    scores = _judges_scores(rows, slice(None)).assign(**{CORRECTED: rows.corrected})
+    estimates = [
+        _measure(column.to_numpy(), is_on_scale, compared, rows, settings)
+        for (_, column), is_on_scale in zip(scores.items(), [*_shares_the_scale(rows), True], strict=True)
+    ]
+    table = pd.DataFrame(map(_as_record, estimates), pd.Index(scores.columns, name="judge"))
+    confusion = _count_confusion(rows, compared)
+    return Scorecard(table=table, confusion=confusion, compared=compared, first_judge=estimates[0])
 
 
-def _is_on_scale(scores: Array, rows: ScoredRows) -> bool:
-    if not len(scores):
-        return False
-    shares = rows.as_shares(rows.from_scale(scores))
-    beyond = np.maximum(-shares, shares - 1)
-    is_stray = (beyond > MARGIN) | ((beyond > 0) & (scores % 1 == 0))
-    stays_low = shares.max() <= BOTTOM < rows.as_shares(rows.first_pass).max() and np.ptp(scores) > 0
-    return bool(is_stray.mean() <= STRAYS and not stays_low)
+def _measure(
+    scores: Array, is_on_scale: bool, compared: Compared, rows: ScoredRows, settings: Settings
+) -> dict[str, Estimate]:
+    """Return each measure of one judge in the labels' units. A judge on another scale has only a correlation."""
+    shares, labels = rows.as_shares(scores), rows.as_shares(compared.labels)
+    estimates = measure_agreement(
+        shares[compared.rows],
+        labels,
+        compared.sample,
+        compared.two_valued,
+        settings.level,
+        settings.seed,
+        shares[rows.unknown],
+    )
+    for name in IN_LABEL_UNITS:
+        estimates[name] = Estimate(*np.multiply(estimates[name], np.ptp(rows.label_range)).tolist())
+    return {name: found if is_on_scale or name in ON_ANY_SCALE else Estimate() for name, found in estimates.items()}
 
 
-def _is_two_valued(ratings: Array, rows: ScoredRows) -> bool:
-    """Ratings that all have full marks are no sign of it, if the scale has whole steps between its ends."""
-    given = np.unique(ratings[np.isfinite(ratings)])
-    has_no_steps = np.ptp(rows.label_range) == 1
-    return bool(np.isin(given, rows.label_range).all() and (len(given) == 2 or has_no_steps))
+def _as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    record: dict[str, float] = {}
+    for name, (value, lower, upper) in estimates.items():
+        record |= {name: value, f"{name}_lower": lower, f"{name}_upper": upper}
+    return record
 
 
-# The first judge's answers by the labels, counted over the labelled rows.
+# The confusion table
 
 MAX_VALUES = 11  # that get a row or a column each, as on a scale of 0 to 10
 BINS = 5
 DECIMALS = 6  # to which two values must agree to be one
 
 
-def count_confusion(rows: ScoredRows, compared: Compared) -> pd.DataFrame:
+def _count_confusion(rows: ScoredRows, compared: Compared) -> pd.DataFrame:
     """Return a row for each of the judge's answers and a column for each label, both rising.
 
     Where either has many values, they are put in bins of equal width, which are named as in "1 to 1.8".
@@ -119,58 +112,9 @@ def _classes(values: Array, possible: Array, label_range: tuple[float, float]) -
     return pd.Categorical.from_codes(np.digitize(values.round(DECIMALS), edges[1:-1]), pd.Index(bins))
 
 
-IN_LABEL_UNITS = ("offset", "error")
-ON_ANY_SCALE = ("correlation",)
+# Several judges
 
-
-@dataclass(frozen=True, kw_only=True)
-class Scorecard(Result):
-    table: pd.DataFrame  # with a row for each judge, and one for the corrected scores
-    confusion: pd.DataFrame
-    compared: Compared
-    first_judge: Mapping[str, Estimate]  # by measure
-
-
-def score_judges(rows: ScoredRows, settings: Settings) -> Scorecard:
-    compared = Compared.of(rows, is_finite=not settings.allows_for_other_questions)
-    scores = judges_scores(rows, slice(None)).assign(**{CORRECTED: rows.corrected})
-    estimates = [
-        _measure(column.to_numpy(), is_on_scale, compared, rows, settings)
-        for (_, column), is_on_scale in zip(scores.items(), [*shares_the_scale(rows), True], strict=True)
-    ]
-    table = pd.DataFrame(map(_as_record, estimates), pd.Index(scores.columns, name="judge"))
-    confusion = count_confusion(rows, compared)
-    return Scorecard(table=table, confusion=confusion, compared=compared, first_judge=estimates[0])
-
-
-def _measure(
-    scores: Array, is_on_scale: bool, compared: Compared, rows: ScoredRows, settings: Settings
-) -> dict[str, Estimate]:
-    shares, labels = rows.as_shares(scores), rows.as_shares(compared.labels)
-    estimates = measure_agreement(
-        shares[compared.rows],
-        labels,
-        compared.sample,
-        compared.two_valued,
-        settings.level,
-        settings.seed,
-        shares[rows.unknown],
-    )
-    for name in IN_LABEL_UNITS:
-        estimates[name] = Estimate(*np.multiply(estimates[name], np.ptp(rows.label_range)).tolist())
-    return {name: found if is_on_scale or name in ON_ANY_SCALE else Estimate() for name, found in estimates.items()}
-
-
-def _as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
-    record: dict[str, float] = {}
-    for name, (value, lower, upper) in estimates.items():
-        record |= {name: value, f"{name}_lower": lower, f"{name}_upper": upper}
-    return record
-
-
-# Which of several judges is best, and whether combining them beats it. `core/recalibration.py` has the method.
-
-COLUMNS = ["error", "difference", "lower", "upper"]
+JUDGES_COLUMNS = ["error", "difference", "lower", "upper"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,16 +125,19 @@ class JudgeComparison(Result):
 
 
 def compare_judges(rows: ScoredRows, settings: Settings) -> JudgeComparison:
-    """A judge is chosen for rows yet to come, so these intervals allow for other questions under either `over`."""
+    """Find which judge is best after recalibration, and whether combining the judges beats it.
+
+    A judge is chosen for rows yet to come, so these intervals allow for other questions under either `over`.
+    """
     compared = Compared.of(rows, is_finite=False)
-    scores = judges_scores(rows, compared.rows)
+    scores = _judges_scores(rows, compared.rows)
     names = list(scores)
-    table = pd.DataFrame(np.nan, pd.Index([*names, COMBINED], name="judge"), COLUMNS)
+    table = pd.DataFrame(np.nan, pd.Index([*names, COMBINED], name="judge"), JUDGES_COLUMNS)
     best = None
     if compared.sample.group_count > 1 and not rows.is_much_unknown:
         recalibrated = recalibrate(scores.to_numpy(), rows.as_shares(compared.labels), compared.sample)
         figures = np.column_stack([recalibrated.errors, *recalibrated.differences(settings.level)])
-        table[COLUMNS] = np.ptp(rows.label_range) * figures
+        table[JUDGES_COLUMNS] = np.ptp(rows.label_range) * figures
         best = recalibrated.best(settings.level)
 
     if len(names) == 1:
@@ -209,7 +156,7 @@ def _verdict(table: pd.DataFrame, is_clear: bool, labels: int) -> Finding:
     return Finding.of("judges", leader=leader, runner_up=runner_up, is_clear=is_clear, combined=combined)
 
 
-# The first judge's score from which rows should pass, for a wanted precision or recall. See `core/cutoff.py`.
+# A threshold
 
 CUTOFF_DECIMALS = 12  # to which a score is rounded after a change of units
 
@@ -217,7 +164,10 @@ CUTOFF_DECIMALS = 12  # to which a score is rounded after a change of units
 def find_threshold(
     rows: ScoredRows, settings: Settings, precision: float | None, recall: float | None
 ) -> tuple[Cutoff, Finding]:
-    """Return the cutoff on the judge's own scale, and what there is to say about it."""
+    """Find the first judge's score from which rows should pass, for a wanted precision or recall.
+
+    Return the cutoff on the judge's own scale, and what there is to say about it.
+    """
     aim, wanted = _aim(precision, recall)
     compared = Compared.of(rows, is_finite=not settings.allows_for_other_questions)
     if not compared.two_valued:
@@ -233,7 +183,7 @@ def find_threshold(
     if not labels.any():
         raise InputError("No row with a score has the higher of the two labels yet; label more rows first.")
 
-    sample = sample_of(rows, kept, compared.sample.is_finite)
+    sample = _sample_of(rows, kept, compared.sample.is_finite)
     scores = rows.to_scale(rows.scores)
     unknown = scores[rows.unknown]
     cutoff = choose_cutoff(scores[kept], labels, sample, aim, wanted, settings.level, unknown[np.isfinite(unknown)])
@@ -252,9 +202,7 @@ def _aim(precision: float | None, recall: float | None) -> tuple[Aim, float]:
     return aim, float(wanted)
 
 
-# The labelled rows where the judge is furthest off, with all that a reader needs to see why.
-
-ROUNDING = 1e-9  # of the range
+# Disagreements
 
 
 def find_disagreements(sheet: Sheet, rows: ScoredRows, compared: Compared, limit: int | None = None) -> pd.DataFrame:
@@ -281,3 +229,77 @@ def _all_notes(own_notes: list[str], sheet: Sheet, positions: Indices) -> list[s
     joined = sheet.ratings.remarks
     by_row = ([own, *joined.get(position, ())] for own, position in zip(own_notes, positions, strict=True))
     return ["\n".join(dict.fromkeys(filter(None, map(str.strip, notes)))) for notes in by_row]
+
+
+# The labelled rows
+
+CORRECTED, COMBINED = "corrected", "combined"  # the rows that follow the judges' in their tables
+STRAYS = 0.05  # the share of a judge's scores that may lie off the scale, if it is on that scale
+MARGIN = 0.5  # of the scale, by which an estimate may overshoot it
+BOTTOM = 0.2  # of the scale. A judge that never leaves it, though the first one does, has a smaller scale.
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The labelled rows that have a score, on which the judges are measured.
+
+    Arrays have an entry for each of them, and numbers are in the labels' units.
+    """
+
+    rows: Indices  # among the scored rows
+    ratings: Array  # [rows, raters], without those of a suspect rater
+    labels: Array  # the mean of those
+    sample: LabelledSample
+    two_valued: bool  # whether every rating is at one end of the range or the other
+
+    @classmethod
+    def of(cls, rows: ScoredRows, is_finite: bool) -> Self:
+        """Find those rows. `is_finite` says that the sheet's own rows are the whole population."""
+        labelled = np.flatnonzero(~np.isnan(rows.sheet.labels[rows.positions]))
+        ratings = np.delete(rows.sheet.ratings[rows.positions[labelled]], list(rows.sheet.suspect_raters), axis=1)
+        is_rated = np.isfinite(ratings).any(1)
+        labelled, ratings = labelled[is_rated], ratings[is_rated]
+        sample = _sample_of(rows, labelled, is_finite)
+        return cls(labelled, ratings, np.nanmean(ratings, axis=1), sample, _is_two_valued(ratings, rows))
+
+
+def _sample_of(rows: ScoredRows, labelled: Indices, is_finite: bool) -> LabelledSample:
+    """Describe some labelled rows as a sample of the scored ones."""
+    sampling, questions = rows.sampling.among(rows.positions), rows.sheet.questions[rows.positions]
+    return LabelledSample.of(labelled, sampling, questions, is_finite)
+
+
+def _judges_scores(rows: ScoredRows, kept: Indices | slice) -> pd.DataFrame:
+    """Return each judge's scores of some rows under its name, the first judge's first.
+
+    All are converted as the first judge's are, so a judge on another scale is not in the labels' units.
+    """
+    others = rows.from_scale(rows.other_scores.iloc[kept].to_numpy(float))
+    names = [rows.judge_name, *rows.other_scores]
+    names = [f"{name} (judge)" if name in (CORRECTED, COMBINED) else name for name in names]
+    return pd.DataFrame(np.column_stack([rows.scores[kept], others]), columns=names)
+
+
+def _shares_the_scale(rows: ScoredRows) -> list[bool]:
+    """Say for each judge whether its scores are on the first one's scale, as far as their values show."""
+    return [True, *(_is_on_scale(scores.dropna().to_numpy(float), rows) for _, scores in rows.other_scores.items())]
+
+
+def _is_on_scale(scores: Array, rows: ScoredRows) -> bool:
+    if not len(scores):
+        return False
+    shares = rows.as_shares(rows.from_scale(scores))
+    beyond = np.maximum(-shares, shares - 1)
+    is_stray = (beyond > MARGIN) | ((beyond > 0) & (scores % 1 == 0))
+    stays_low = shares.max() <= BOTTOM < rows.as_shares(rows.first_pass).max() and np.ptp(scores) > 0
+    return bool(is_stray.mean() <= STRAYS and not stays_low)
+
+
+def _is_two_valued(ratings: Array, rows: ScoredRows) -> bool:
+    """Say whether the ratings take only the two ends of the range.
+
+    Ratings that all have full marks are no sign of that, if the scale has whole steps between its ends.
+    """
+    given = np.unique(ratings[np.isfinite(ratings)])
+    has_no_steps = np.ptp(rows.label_range) == 1
+    return bool(np.isin(given, rows.label_range).all() and (len(given) == 2 or has_no_steps))

@@ -1,4 +1,4 @@
-"""How far the first judge can be trusted, gathered from its scorecard and its biases."""
+"""How far an audit can be trusted: its judge, the labels behind its figures, and the correction of single scores."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,18 +18,22 @@ from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array, Flags, Indices
 from ddbias_llm.report.evaluation import BaselineTable
 from ddbias_llm.stats.agreement import MIDDLE, label_multiplier
+from ddbias_llm.variance import ROUNDING
+
+# The judge
+
 
 MIN_LABELS = 8  # to say anything
 MIN_SHARED_ROWS = 5  # with several ratings, to compare the judge with the raters
 NEAR = 0.125  # of the range. A score so near its label agrees with it; that is half a point from 1 to 5.
 VOTES = (0, 0.5, 1)  # for the first answer, for a tie, and for the second
-ROUNDING = 1e-9
 LEAST_USEFUL_MULTIPLIER = 1.2
 # Where more than this share of the rows are labelled, the scores' worth is given for a smaller share.
 MOST_LABELLED, SUPPOSED_SHARE = 0.5, 0.1
 
 
 def assess_trust(rows: ScoredRows, scorecard: Scorecard, biases: Biases) -> Finding:
+    """Say how far the first judge can be trusted, from its scorecard and its biases."""
     compared = scorecard.compared
     scores = rows.scores[compared.rows]
     has_score = np.isfinite(scores)
@@ -55,6 +59,7 @@ def assess_trust(rows: ScoredRows, scorecard: Scorecard, biases: Biases) -> Find
 
 
 def _agreement(rows: ScoredRows, scores: Array, scorecard: Scorecard) -> Finding:
+    """Say how often the judge agrees with the labels, in the terms that suit the sheet."""
     compared, measures = scorecard.compared, scorecard.first_judge
     if compared.two_valued:
         code = "agrees on pairs" if rows.layout.has_position else "agrees on passes"
@@ -68,6 +73,7 @@ def _agreement(rows: ScoredRows, scores: Array, scorecard: Scorecard) -> Finding
 
 
 def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices) -> Finding | None:
+    """Say how many labels the present ones are worth with the judge's scores beside them, if that can be told."""
     is_supposed = len(labels) > MOST_LABELLED * len(rows)
     count = max(round(SUPPOSED_SHARE * len(rows)), MIN_LABELS) if is_supposed else len(labels)
     if count > MOST_LABELLED * len(rows):
@@ -96,13 +102,14 @@ def _beside_raters(rows: ScoredRows, scores: Array, ratings: Array, compared: Co
     return Finding.of(code, judge=float(judge), raters=among_raters.difference)
 
 
-# What to bear in mind when reading an audit: missing scores or labels, and what the labels cannot stand for.
+# Caveats
 
 ENOUGH_LABELS = 15
 NOTED_SHARE = 0.05  # of a system's rows, from which on it is noted that no label stands for them
 
 
 def find_caveats(rows: ScoredRows, settings: Settings) -> Result:
+    """Note the missing scores and labels, and the rows that the labels cannot stand for."""
     return Result(notes=list(_caveats(rows)))
 
 
@@ -165,7 +172,7 @@ def _shares(rows: ScoredRows, is_affected: Flags) -> pd.Series:
     return pd.Series(counts / rows.sheet.count_by_system(), rows.system_names)
 
 
-# Whether correcting single scores helps, as the pipeline's own evaluation has it.
+# The correction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +183,7 @@ class Correction(Result):
 
 
 def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
+    """Say whether correcting single scores helps, by the pipeline's own evaluation."""
     evaluation = rows.evaluate_correction(level=settings.level)
     if not rows.has_typical_labels:
         unknown = Finding.of("correction unknown")
