@@ -1,12 +1,11 @@
-"""What `DDbiasPipeline.evaluate` returns."""
+"""`Evaluation`, which says whether a correction helps, and whether the first pass is biased."""
 
 import json
 import os
-import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,17 +15,16 @@ from ddbias_llm.correction.clean_set import Geometry
 from ddbias_llm.correction.intervals import standard_error
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.correction.verdict import (
-    BRIER_SCORE,
     FIRST_PASS,
     LEVEL,
-    MEAN_ERROR,
     MIN_LABELS,
     OURS,
     Cases,
-    Comparison,
-    Measure,
+    Judgement,
+    PairedComparison,
     Sensitivity,
     Verdict,
+    compare_methods,
     hsic_p_value,
 )
 from ddbias_llm.data.examples import Examples
@@ -34,14 +32,14 @@ from ddbias_llm.data.rows import as_column, as_text
 from ddbias_llm.data.scores import is_off_scale, off_scale_warning
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Indices
-from ddbias_llm.report import verdict as sentences
-from ddbias_llm.report.evaluation import BaselineTable, write_report
-from ddbias_llm.report.page import decimal_places
+from ddbias_llm.report import verdict as words
+from ddbias_llm.report.evaluation import EvaluationPage
 
 MAX_GROUPS = 100
-MAX_TESTED_ROWS = 1000  # the test of bias takes a sample of more
+MAX_TESTED_ROWS = 1000  # Of more rows, the test of bias takes a sample.
 
 
+@dataclass(frozen=True, eq=False)
 class Evaluation:
     """Whether a correction helps. Print it for a summary. Errors are mean absolute ones, and intervals are at `level`.
 
@@ -53,82 +51,69 @@ class Evaluation:
         For each method: its `error`, and DDbias's `gain` over it, between `lower` and `upper`. For two-valued
         labels also its `brier` score, by which the verdict then goes, and its `accuracy`.
     bias_p_value
-        Of the HSIC test that the first pass's errors depend on the text. None where it would mislead.
+        The p-value of the HSIC test that the first pass's errors depend on the text. None where it would mislead.
     sensitivity
         The `share` of labels, or the `strength` of an error in all of them, that could flip the verdict.
     suspects
-        Clean rows whose labels the others contradict.
+        The clean rows whose labels the others contradict.
     groups
         With `by`: each group's `rows`, and its mean signed error `before` and `after`, with their margins.
+    judgement
+        The verdict with the figures that it rests on, all in the one measure by which it goes.
     """
 
-    def __init__(
-        self, fit: Fit, cases: Cases, clean: Examples, judged: Examples, by: Any, seed: int, level: float = LEVEL
-    ) -> None:
-        self.level = level
-        self._fit, self._cases, self._clean, self._judged = fit, cases, clean.rows, judged.rows
-        labels, (low, high) = cases.labels, fit.clean.label_range
-        self._two_valued = bool(fit.clean.two_valued[0] and np.isin(labels, (low, high)).all())
-        self.errors = self._deciding = _errors(cases, 1, level)
-        if self._two_valued:
-            self._deciding = _errors(cases, 2, level) / (high - low) ** 2
-            right = [np.mean((values > (low + high) / 2) == (labels == high)) for values in cases.predictions.values()]
-            self.errors = self.errors.assign(brier=self._deciding["error"], accuracy=right)
-        self._comparison = _against(FIRST_PASS, cases, 1 + self._two_valued, level)
-
-        # Labels picked from one end of the scale differ from any model's, in a way that the correction then fits.
-        one_sided = cases.cross_fitted and bool(fit.clean.one_sided[0])
-        self.verdict: Verdict = "cannot tell" if one_sided else self._comparison.verdict(labels)
-        self._one_sided = one_sided
-        self.bias_p_value = None
-        if not one_sided and len(np.unique(cases.groups)) >= MIN_LABELS:
-            rows = np.sort(np.random.default_rng(seed).permutation(len(labels))[:MAX_TESTED_ROWS])
-            first = cases.first.take(rows)
-            distances = Geometry(first).distances(first).mean(0)[0]
-            self.bias_p_value = hsic_p_value(distances, labels[rows] - first.values[0], cases.groups[rows], seed)
-        self.suspects = [clean.rows.names[index] for index in np.flatnonzero(fit.corrector.suspect[0])]
-        self.groups = None
-        if by is not None:
-            members = _members(by, judged)
-            biases = [self._bias(rows) for rows in members.values()]
-            self.groups = pd.DataFrame(biases, pd.Index(list(members), name="group"))
+    verdict: Verdict
+    level: float
+    errors: pd.DataFrame
+    bias_p_value: float | None
+    suspects: list[Any]
+    groups: pd.DataFrame | None
+    judgement: Judgement
+    _fit: Fit
+    _cases: Cases
+    _page: EvaluationPage
 
     @classmethod
     def of(
         cls, fit: Fit, cases: Cases, clean: Examples, judged: Examples, by: Any, seed: int, level: float = LEVEL
-    ) -> "Evaluation":
+    ) -> Self:
         """Evaluate a fit on the `cases`, which are the `judged` examples with each method's predictions."""
-        return cls(fit, cases, clean, judged, by, seed, level)
+        judgement = Judgement.of(fit, cases, level)
+        errors = judgement.errors
+        if judgement.measure.is_of_probabilities:
+            errors = compare_methods(cases, 1, level).assign(brier=errors["error"], accuracy=judgement.accuracy)
+        return cls(
+            verdict=judgement.verdict,
+            level=level,
+            errors=errors,
+            bias_p_value=None if judgement.is_one_sided else _bias_p_value(cases, seed),
+            suspects=[clean.rows.names[index] for index in np.flatnonzero(fit.corrector.suspect[0])],
+            groups=None if by is None else _bias_by_group(cases, by, judged, level),
+            judgement=judgement,
+            _fit=fit,
+            _cases=cases,
+            _page=EvaluationPage(fit, cases, judgement, clean.rows, judged.rows),
+        )
 
     @property
     def sentence(self) -> str:
-        measure, labels = self._measure.name, len(self._cases.labels)
-        verdict = sentences.verdict(self.verdict, self._deciding, measure, labels, self._one_sided, self.level)
         clean = self._fit.clean
-        if self._cases.cross_fitted and clean.narrow[0] and not self._one_sided:
-            verdict += sentences.reach(clean.labels.min(), clean.labels.max())
+        sentences = [words.in_full(self.judgement)]
         if is_off_scale(self._cases.first.values[0], *clean.label_range):
-            verdict = f"{off_scale_warning(*clean.label_range)} {verdict}"
-        return verdict + sentences.fallback(self._fit.corrector.weights.get("median", [0])[0])
+            sentences.insert(0, off_scale_warning(*clean.label_range))
+        if self._cases.cross_fitted and clean.narrow[0] and not self.judgement.is_one_sided:
+            sentences.append(words.reach(clean.labels.min(), clean.labels.max()))
+        return " ".join(sentences)
 
     @cached_property
     def sensitivity(self) -> Sensitivity | None:
-        return None if self._one_sided else self._comparison.sensitivity(self._cases.labels)
-
-    def __str__(self) -> str:
-        tables = [self.errors] if self.groups is None else [self.errors, self.groups]
-        shown = [table.to_string(float_format="{:.3f}".format, na_rep="", index_names=False) for table in tables]
-        paragraphs = [textwrap.fill(text, 100) for text in (self.sentence, *self._findings(), self._next_step)]
-        source = "the clean examples, each held out in turn" if self._cases.cross_fitted else "the test set"
-        headings = [f"Mean absolute error on {source}, and DDbias's gain over each:", "Mean signed error by group:"]
-        return "\n\n".join(
-            [paragraphs[0], *(f"{a}\n{b}" for a, b in zip(headings, shown, strict=False)), *paragraphs[1:]]
-        )
-
-    __repr__ = __str__
+        if self.judgement.is_one_sided:
+            return None
+        comparison = PairedComparison.against(FIRST_PASS, self._cases, self.judgement.measure.power, self.level)
+        return comparison.sensitivity(self._cases.labels)
 
     def to_dict(self) -> dict[str, Any]:
-        """The attributes, in JSON's types."""
+        """Return the attributes in JSON's types. Each table is a dictionary of its rows."""
 
         def plain(table: pd.DataFrame | None) -> Any:
             return None if table is None else json.loads(table.to_json(orient="index"))
@@ -136,7 +121,7 @@ class Evaluation:
         return {
             "verdict": self.verdict,
             "sentence": self.sentence,
-            "labels": len(self._cases.labels),
+            "labels": self.judgement.labels,
             "level": self.level,
             "errors": plain(self.errors),
             "bias_p_value": self.bias_p_value,
@@ -147,64 +132,59 @@ class Evaluation:
 
     def save_report(self, path: str | os.PathLike[str], *, subject: str | None = None) -> None:
         """Write one self-contained HTML page, whose title names the `subject`. It quotes some of the texts."""
-        summary = self.to_dict() | {
-            "title": f"Does correcting {subject or 'the scores'} help?",
-            "findings": self._findings(),
-            "next_step": self._next_step,
-        }
-        write_report(Path(path), summary, self.baseline_table(), self._fit, self._cases, self._clean, self._judged)
+        self._page.write(Path(path), subject, self.sentence, self._findings(), self.groups, self.suspects)
 
-    @property
-    def _measure(self) -> Measure:
-        return BRIER_SCORE if self._two_valued else MEAN_ERROR
+    def baseline_table(self) -> Judgement:
+        return self.judgement
 
-    @property
-    def _next_step(self) -> str:
-        return sentences.next_step(self.verdict, self._deciding, len(self._cases.labels), self._one_sided)
+    def __str__(self) -> str:
+        from ddbias_llm.report.text import evaluation_as_text
 
-    def baseline_table(self) -> BaselineTable:
-        """Return what a report shows of the `errors`: every method by the one measure that the verdict goes by."""
-        places = decimal_places(self._fit.clean.label_range)
-        return BaselineTable.of(self._deciding, self.errors.get("accuracy"), self._measure, places, self.level)
+        remarks = [*self._findings(), words.next_step(self.judgement)]
+        return evaluation_as_text(self.sentence, self.errors, self.groups, remarks, self._cases.cross_fitted)
+
+    __repr__ = __str__
 
     def _findings(self) -> list[str]:
-        overall = self._bias(np.arange(len(self._cases.labels)))
-        findings = [
-            sentences.bias(overall["before"], overall["before_margin"], self.bias_p_value),
-            sentences.sensitivity(self.verdict, self.sensitivity),
-            sentences.suspects(self.suspects),
-        ]
-        return [finding for finding in findings if finding]
-
-    def _bias(self, rows: Indices) -> dict[str, float]:
-        result: dict[str, float] = {"rows": len(rows)}
-        for when, method in (("before", FIRST_PASS), ("after", OURS)):
-            errors = (self._cases.predictions[method] - self._cases.labels)[rows]
-            spread, freedom = standard_error(errors, self._cases.groups[rows])
-            result |= {when: errors.mean(), f"{when}_margin": stats.t.ppf((1 + self.level) / 2, freedom) * spread}
-        return result
+        """Say what was found besides the verdict."""
+        findings = []
+        if self.bias_p_value is not None:
+            overall = _bias(self._cases, np.arange(self.judgement.labels), self.level)
+            findings.append(words.bias(overall["before"], overall["before_margin"], self.bias_p_value))
+        if self.sensitivity:
+            findings.append(words.sensitivity(self.verdict, self.sensitivity))
+        if self.suspects:
+            findings.append(words.suspects(self.suspects))
+        return findings
 
 
-def _against(rival: str, cases: Cases, power: int, level: float) -> Comparison:
-    ours, theirs = cases.predictions[OURS], cases.predictions[rival]
-    return Comparison(ours, theirs, cases.groups, cases.cross_fitted, power, level)
+def _bias_p_value(cases: Cases, seed: int) -> float | None:
+    """Test whether the first pass's errors depend on the text, if there are enough groups."""
+    if len(np.unique(cases.groups)) < MIN_LABELS:
+        return None
+    rows = np.sort(np.random.default_rng(seed).permutation(len(cases.labels))[:MAX_TESTED_ROWS])
+    first = cases.first.take(rows)
+    distances = Geometry(first).distances(first).mean(0)[0]
+    return hsic_p_value(distances, cases.labels[rows] - first.values[0], cases.groups[rows], seed)
 
 
-def _errors(cases: Cases, power: int, level: float) -> pd.DataFrame:
-    table = {
-        name: [
-            np.mean(np.abs(cases.labels - values) ** power),
-            *([np.nan] * 3 if name == OURS else _against(name, cases, power, level).gain(cases.labels)),
-        ]
-        for name, values in cases.predictions.items()
-    }
-    return pd.DataFrame(table, ["error", "gain", "lower", "upper"]).T.rename_axis("method")
-
-
-def _members(by: Any, judged: Examples) -> dict[str, Indices]:
-    """The judged rows that have each value of `by`."""
+def _bias_by_group(cases: Cases, by: Any, judged: Examples, level: float) -> pd.DataFrame:
+    """Return the bias among the judged rows that have each value of `by`."""
     values = as_column(by, "values of by", judged.given).iloc[judged.positions]
     names = values.map(lambda value: as_text(value).strip() or "(empty)")
     if names.nunique() > MAX_GROUPS:
         raise InputError(f"by (--by) has {names.nunique():,} different values; the limit is {MAX_GROUPS}.")
-    return names.groupby(names.to_numpy()).indices
+    members = names.groupby(names.to_numpy()).indices
+    biases = [_bias(cases, rows, level) for rows in members.values()]
+    return pd.DataFrame(biases, pd.Index(list(members), name="group"))
+
+
+def _bias(cases: Cases, rows: Indices, level: float) -> dict[str, float]:
+    """Return some rows' number, and their mean signed error before and after the correction, each with a margin."""
+    bias: dict[str, float] = {"rows": len(rows)}
+    for when, method in (("before", FIRST_PASS), ("after", OURS)):
+        errors = (cases.predictions[method] - cases.labels)[rows]
+        spread, freedom = standard_error(errors, cases.groups[rows])
+        bias[when] = errors.mean()
+        bias[f"{when}_margin"] = stats.t.ppf((1 + level) / 2, freedom) * spread
+    return bias

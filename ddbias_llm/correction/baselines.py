@@ -1,4 +1,4 @@
-"""The simple rivals. Each maps the clean examples' first pass and labels [n] to predictions for queries [m].
+"""The simple baselines. Each maps the clean examples' first pass and labels [n] to predictions for queries [m].
 
 They give what scikit-learn's estimators give. Those are not used, because their checks take several times as long as
 such small fits, and one is made for each held-out group.
@@ -42,26 +42,32 @@ Baseline = Callable[[Seen, Array, Seen], Array]
 
 
 def median(clean: Seen, labels: Array, queries: Seen) -> Array:
+    """Give every query the median label."""
     return np.full(len(queries.values), np.median(labels))
 
 
 def mean(clean: Seen, labels: Array, queries: Seen) -> Array:
+    """Give every query the mean label."""
     return np.full(len(queries.values), labels.mean())
 
 
 def first_pass(clean: Seen, labels: Array, queries: Seen) -> Array:
+    """Leave the first pass as it is."""
     return queries.values
 
 
 def shift(clean: Seen, labels: Array, queries: Seen) -> Array:
+    """Add the mean residual."""
     return queries.values + np.mean(labels - clean.values)
 
 
 def affine(clean: Seen, labels: Array, queries: Seen) -> Array:
+    """Fit a straight line from the first pass to the labels."""
     return _least_squares(clean.values[:, None], labels, queries.values[:, None])
 
 
 def affine_with_length(clean: Seen, labels: Array, queries: Seen) -> Array:
+    """Regress the labels on the first pass and the logarithm of the text's length."""
     known, new = (np.column_stack([rows.values, np.log1p(rows.lengths)]) for rows in (clean, queries))
     return _least_squares(known, labels, new)
 

@@ -1,1 +1,1 @@
-"""An audit's results for a reader: as `sentences`, as `plain` text or JSON, and as a `page` with its `charts`."""
+"""The results of an evaluation or an audit for a reader: as `sentences`, as printed `text`, and as a `page`."""

@@ -1,21 +1,20 @@
-"""Writing a report: a template that extends templates/page.html, with every value escaped."""
+"""Writing a page: a template that extends templates/page.html, with the user's names and texts kept as text."""
 
-import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from markupsafe import Markup, escape
 
 from ddbias_llm.data.files import replacing
+from ddbias_llm.report.wording import confidence, counted, fixed, tick, upper_first
 
-# Setting users' names in a page, so that they can be told apart and leave the words around them in order.
-
+CORRECTIONS_SHOWN = 5  # of the rows that are corrected most
 MAX_LENGTH = 48  # of a name that stands by itself
 RIGHT_TO_LEFT = "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"  # Hebrew, Arabic and the scripts between them
 DIRECTION_CONTROLS = "\u200f\u202a-\u202e\u2066-\u2068"
@@ -23,8 +22,48 @@ DIRECTION_CONTROLS = "\u200f\u202a-\u202e\u2066-\u2068"
 RIGHT_TO_LEFT_RUN = rf"[{RIGHT_TO_LEFT}](?:[{RIGHT_TO_LEFT}\d]|[ _-](?=[{RIGHT_TO_LEFT}]))*"
 
 
+def write_page(path: Path, template: str, names: Iterable[Any], /, **values: Any) -> None:
+    """Fill a template and write it. The path "-" is standard output.
+
+    The filters `name` and `prose` set the user's `names`, and every value is escaped.
+    """
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    pages = Environment(loader=PackageLoader("ddbias_llm.report"), autoescape=True, undefined=StrictUndefined)
+    known = Names(names)
+    filters = [known.name, known.prose, confidence, counted, fixed, records, shortened, tick, upper_first]
+    pages.filters |= {function.__name__: function for function in filters}
+    pages.filters |= {"percent": "{:.0%}".format, "count": "{:,}".format}
+    page = pages.get_template(template).render(values).encode(errors="replace")
+    if str(path) == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(page)
+        return
+    with replacing(path.expanduser()) as draft:
+        draft.write_bytes(page)
+
+
+def records(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Return a table's rows, with its index if that has a name. None stands for a figure that is not known."""
+    cells = (table.reset_index() if any(table.index.names) else table).astype(object)
+    return cells.mask(cells.isna() | cells.isin([np.inf, -np.inf]), None).to_dict("records")
+
+
+class QuotedRow(NamedTuple):
+    """A row whose texts a page quotes."""
+
+    name: Any
+    texts: Sequence[tuple[str, str]]  # each under its caption
+    first_pass: float
+    label: float | None
+    corrected: float | None = None
+    systems: Sequence[Any] = ()
+    notes: str = ""  # of the raters
+    neighbours: Sequence["QuotedRow"] = ()  # the labelled rows that are most like it
+
+
 class Names:
-    """The names of one page: its systems, judges, raters, groups and so on."""
+    """The user's names on one page, set so that they can be told apart and leave the words around them in order."""
 
     def __init__(self, names: Iterable[Any]) -> None:
         texts = set(map(str, names))
@@ -63,91 +102,11 @@ def cut_in_the_middle(text: str, length: int = MAX_LENGTH) -> str:
     return text if len(text) <= length else f"{text[:kept]}…{text[-kept:]}"
 
 
-def decimal_places(label_range: tuple[float, float]) -> int:
-    """Return the decimal places that show a hundredth of the range.
+def shortened(value: Any, length: int) -> str:
+    """Return the opening of a long text. It ends at a space only if one is near, since not every script has them.
 
-    >>> decimal_places((1, 5)), decimal_places((0, 100))
-    (2, 0)
-    """
-    low, high = label_range
-    return max(0, 2 - math.floor(math.log10(high - low)))
-
-
-def write_page(path: Path, template: str, places: int, names: Iterable[Any], /, **values: Any) -> None:
-    """Fill a template, named by its path within the package, and write it. The path "-" is standard output.
-
-    The filter `number` shows so many decimal `places`. The filters `name` and `prose` set the user's `names`.
-    """
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
-    pages = Environment(loader=PackageLoader("ddbias_llm.report"), autoescape=True, undefined=StrictUndefined)
-    known = Names(names)
-    pages.filters |= {
-        "number": lambda value, sign="": "" if value is None else f"{value:{sign}z,.{places}f}",
-        "percent": "{:.0%}".format,
-        "count": "{:,}".format,
-        "counted": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
-        "upper_first": lambda text: text[:1].upper() + text[1:],
-        "short": _short,
-        "name": known.name,
-        "prose": known.prose,
-    }
-    page = pages.get_template(template).render(values).encode(errors="replace")
-    if str(path) == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(page)
-        return
-    with replacing(path.expanduser()) as draft:
-        draft.write_bytes(page)
-
-
-def _short(value: Any, length: int) -> str:
-    """Cut at a space if one is near, since not every script has them.
-
-    >>> _short("a long answer", 9), _short("很长的回答", 3), _short(7, 3)
+    >>> shortened("a long answer", 9), shortened("很长的回答", 3), shortened(7, 3)
     ('a long…', '很长的…', '7')
     """
     text = str(value)
     return text if len(text) <= length else re.sub(r"\s+\S{,15}$", "", text[:length]) + "…"
-
-
-# An axis of a chart in a report.
-
-MARGIN = 0.06  # of an axis, on either side
-MAX_TICK_STEPS = 4.9  # that an axis spans, so that it has at most five ticks
-ROUND_STEPS = np.array([1, 2, 5, 10])
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A range of values. Call it with a value to get its place, in percent of the axis.
-
-    >>> axis = Axis.around([1.2, None, 4.6])
-    >>> axis.ticks, float(axis(2.9))
-    ([1.0, 2.0, 3.0, 4.0], 50.0)
-    """
-
-    low: float
-    high: float
-
-    @classmethod
-    def around(cls, values: Any, least: float = 0) -> Self:
-        """Make an axis that spans the `values` with a margin, and is no shorter than `least`."""
-        values = np.asarray(values, float)
-        low, high = np.nanmin(values), np.nanmax(values)
-        margin = max(MARGIN * (high - low), (least - (high - low)) / 2)
-        if margin <= 1e-9 * max(abs(high), 1):  # The values are all equal.
-            margin = 0.5
-        return cls(float(low - margin), float(high + margin))
-
-    def __call__(self, values: Any) -> Any:
-        return np.round(100 * (values - self.low) / (self.high - self.low), 1)
-
-    @property
-    def ticks(self) -> list[float]:
-        """Two to five round values."""
-        least_step = (self.high - self.low) / MAX_TICK_STEPS
-        steps = 10 ** np.floor(np.log10(least_step)) * ROUND_STEPS
-        step = steps[steps >= least_step][0]
-        counts = np.arange(np.ceil(self.low / step), np.floor(self.high / step) + 1)
-        return [round(float(step * count), 12) for count in counts]

@@ -1,4 +1,4 @@
-"""An audit as printed text, and as JSON's types."""
+"""Results as printed text, as Markdown, and in JSON's types."""
 
 import json
 import re
@@ -11,12 +11,28 @@ import pandas as pd
 
 from ddbias_llm.auditing.analyses.raters import RaterAgreement
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.findings import Finding
 from ddbias_llm.report.sentences import say
-from ddbias_llm.report.wording import Wording
+from ddbias_llm.report.wording import Wording, confidence, with_interval
 
 LINE_WIDTH = 100
+INDENT = "  "
+UNKNOWN = "-"  # in the place of a mean
 JSON_DECIMALS = 15  # the most that pandas writes
+
+
+def evaluation_as_text(
+    sentence: str, errors: pd.DataFrame, groups: pd.DataFrame | None, remarks: Sequence[str], cross_fitted: bool
+) -> str:
+    """Print the verdict's `sentence`, the tables under their headings, and each remark as a paragraph."""
+
+    def table(figures: pd.DataFrame) -> str:
+        return figures.to_string(float_format="{:.3f}".format, na_rep="", index_names=False)
+
+    source = "the clean examples, each held out in turn" if cross_fitted else "the test set"
+    tables = [f"Mean absolute error on {source}, and DDbias's gain over each:\n{table(errors)}"]
+    if groups is not None:
+        tables.append(f"Mean signed error by group:\n{table(groups)}")
+    return _paragraphs(_wrapped([sentence]), *tables, *(_wrapped([remark]) for remark in remarks))
 
 
 def audit_as_text(
@@ -27,10 +43,9 @@ def audit_as_text(
     level: float,
     wording: Wording,
 ) -> str:
-    heading = f"{wording.quantity.capitalize()}s, with {level * 100:g}% intervals:"
-    shown = "\n\n".join(_table(table, wording) for table in tables)
-    parts = [_wrapped(summary), f"{heading}\n{shown}", _wrapped(remarks), _wrapped(notes)]
-    return "\n\n".join(filter(None, parts))
+    """Print the summary, the `tables` of means, and then the remarks and the notes."""
+    shown = _paragraphs(*(_table(table, wording) for table in tables))
+    return _paragraphs(_wrapped(summary), f"{_heading(level, wording)}\n{shown}", _wrapped(remarks), _wrapped(notes))
 
 
 def _table(means: pd.DataFrame, wording: Wording) -> str:
@@ -41,13 +56,44 @@ def _table(means: pd.DataFrame, wording: Wording) -> str:
     )
 
 
+def grid_as_text(
+    means: pd.DataFrame, summaries: Mapping[str, Sequence[str]], notes: Sequence[str], level: float, wording: Wording
+) -> str:
+    """Print `means`, which is indexed by criterion and system, with the `summaries` under their criteria's names."""
+    sections = [f"{name}\n{_wrapped(summary, INDENT)}" for name, summary in summaries.items()]
+    return _paragraphs(f"{_heading(level, wording)}\n{_grid(means, wording)}", *sections, _wrapped(notes))
+
+
+def _grid(means: pd.DataFrame, wording: Wording) -> str:
+    """Lay out the systems, best on average first. Criteria that do not fit on a line go on below."""
+
+    def cell(row: pd.Series) -> str:
+        return UNKNOWN if pd.isna(row["mean"]) else with_interval(wording.figure, *row[["mean", "lower", "upper"]])
+
+    systems = means["mean"].groupby("system", sort=False).mean().sort_values(ascending=False, kind="stable").index
+    cells = means.apply(cell, axis=1)
+    grid = pd.DataFrame({name: cells[name] for name in means.index.unique("criterion")}).loc[systems]
+    lines = grid.to_string(index_names=False, line_width=LINE_WIDTH).splitlines()
+    return "\n".join(line.removesuffix("\\").rstrip() for line in lines)
+
+
+def _heading(level: float, wording: Wording) -> str:
+    return f"{wording.quantity.capitalize()}s, with {confidence(level)} intervals:"
+
+
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _wrapped(sentences: Sequence[str], indent: str = "") -> str:
+    return "\n".join(
+        textwrap.fill(sentence, LINE_WIDTH, initial_indent=indent, subsequent_indent=indent) for sentence in sentences
+    )
+
+
 def as_json(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Make each table a list of records, with its index if that has a name, and each dataclass a dictionary."""
     return {name: _plain(value) for name, value in attributes.items()}
-
-
-def _wrapped(sentences: Sequence[str]) -> str:
-    return "\n".join(textwrap.fill(sentence, LINE_WIDTH) for sentence in sentences)
 
 
 def _plain(value: Any) -> Any:
@@ -58,43 +104,6 @@ def _plain(value: Any) -> Any:
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
 
 
-# The audits of several criteria as printed text: a grid of systems by criteria, and each criterion's summary.
-
-INDENT = "  "
-UNKNOWN = "-"
-
-
-def grid_as_text(
-    means: pd.DataFrame, summaries: Mapping[str, Sequence[str]], notes: Sequence[str], level: float, wording: Wording
-) -> str:
-    """Print `means`, which is indexed by criterion and system, with the `summaries` under their criteria's names."""
-    heading = f"{wording.quantity.capitalize()}s, with {level * 100:g}% intervals:"
-    sections = [f"{name}\n{_indented(summary, INDENT)}" for name, summary in summaries.items()]
-    return "\n\n".join(filter(None, [f"{heading}\n{_grid(means, wording)}", *sections, _indented(notes)]))
-
-
-def _grid(means: pd.DataFrame, wording: Wording) -> str:
-    """Lay out the systems, best on average first. Criteria that do not fit on a line go on below."""
-
-    def cell(row: pd.Series) -> str:
-        mean, lower, upper = map(wording.figure, row[["mean", "lower", "upper"]])
-        return UNKNOWN if pd.isna(row["mean"]) else f"{mean} ({lower} to {upper})"
-
-    systems = means["mean"].groupby("system", sort=False).mean().sort_values(ascending=False, kind="stable").index
-    cells = means.apply(cell, axis=1)
-    grid = pd.DataFrame({name: cells[name] for name in means.index.unique("criterion")}).loc[systems]
-    lines = grid.to_string(index_names=False, line_width=LINE_WIDTH).splitlines()
-    return "\n".join(line.removesuffix("\\").rstrip() for line in lines)
-
-
-def _indented(sentences: Sequence[str], indent: str = "") -> str:
-    return "\n".join(
-        textwrap.fill(sentence, LINE_WIDTH, initial_indent=indent, subsequent_indent=indent) for sentence in sentences
-    )
-
-
-# A comparison as Markdown, for a pull request.
-
 # Besides Markdown's own marks, these start HTML, mathematics and a table's cell.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&~|$!#]")
 # GitHub makes mentions, references, emoji and links of plain text too. An invisible character keeps it from that.
@@ -103,11 +112,11 @@ _WORD_JOINER = "&#8288;"
 
 
 def comparison_as_markdown(comparison: Mapping[str, Any], wording: Wording) -> str:
-    """Write the decision, a table of its figures and the notes. `comparison` has the fields of its JSON."""
+    """Write the decision, its figures and the notes for a pull request. `comparison` has the fields of its JSON."""
     baseline, candidate = (plain(as_text(comparison[role])) for role in ("baseline", "candidate"))
     lower, upper = (wording.width(comparison[end]) for end in ("lower", "upper"))
     figures = {
-        f"{100 * comparison['level']:.4g}% interval of the difference": f"{lower} to {upper}",
+        f"{confidence(comparison['level'])} interval of the difference": f"{lower} to {upper}",
         "difference by the judge alone": wording.width(comparison["judge_difference"]),
         "margin": wording.width(comparison["margin"]),
         wording.compared: f"{comparison['differing']:,}",
@@ -120,7 +129,7 @@ def comparison_as_markdown(comparison: Mapping[str, Any], wording: Wording) -> s
         "\n".join(table),
         "\n".join(f"- {plain(note)}" for note in comparison["notes"]),
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return _paragraphs(*blocks) + "\n"
 
 
 def plain(text: str) -> str:
@@ -135,7 +144,7 @@ def plain(text: str) -> str:
     return _WORD_JOINER.join(_MARKUP.sub(r"\\\g<0>", part) for part in parts)
 
 
-# What the analyses offer as an audit's attributes, in the form that callers get: with words in place of findings.
+# The results that an audit gives with their sentence.
 
 
 @dataclass(frozen=True)
@@ -165,17 +174,3 @@ class Agreement(RaterAgreement):
     def sentence(self, places: int) -> str:
         """Say it in words, with so many decimal places."""
         return say(self.finding, Wording(places))
-
-
-def worded(value: Any, wording: Wording) -> Any:
-    """Replace each finding by its sentence. In a table, the column `finding` becomes the column `sentence`."""
-    if isinstance(value, Finding):
-        return say(value, wording)
-    if isinstance(value, list):
-        return [worded(item, wording) for item in value]
-    if isinstance(value, RaterAgreement):
-        return Agreement(**asdict(value))
-    if isinstance(value, pd.DataFrame) and "finding" in value:
-        sentences = value["finding"].map(lambda finding: say(finding, wording))
-        return value.assign(sentence=sentences).drop(columns="finding")
-    return value

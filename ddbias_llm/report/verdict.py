@@ -1,12 +1,11 @@
-"""An evaluation's findings in words."""
+"""The verdict on a correction in words, for an evaluation and for an audit, and what else an evaluation found."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
-from ddbias_llm.correction.verdict import FIRST_PASS, MIN_USEFUL_GAIN, OURS, Sensitivity, Verdict
+from ddbias_llm.correction.verdict import FIRST_PASS, MIN_USEFUL_GAIN, OURS, Judgement, Sensitivity, Verdict
+from ddbias_llm.report.wording import Show, confidence, upper_first
 
 BIAS_TEST_LEVEL = 0.05
 MORE_LABELS = 2  # times the present number, that are advised where the labels cannot tell
@@ -25,81 +24,99 @@ METHODS = {
     "neighbours' mean residual": "the scores less their error on like rows",
     "ridge on the labels": "the text alone without the scores",
 }
+OPENINGS: dict[Verdict, str] = {
+    "helps": "{} helps",
+    "does not help": f"{{}} does not help, or by under {MIN_USEFUL_GAIN:.0%}",
+    "cannot tell": "the labels cannot yet tell whether {} helps",
+}
 
 
-def verdict(outcome: Verdict, errors: pd.DataFrame, measure: str, labels: int, one_sided: bool, level: float) -> str:
-    if one_sided:
+def in_full(judgement: Judgement) -> str:
+    """Give the verdict with the gain and its interval. Name any better baseline, and a much better one first."""
+    if judgement.is_one_sided:
         return (
             "The labels come from only one part of the scale, so they cannot tell whether the correction helps. "
             "Add labels from the rest of it, or set the range that labels really take."
         )
-    first, ours = errors.loc[FIRST_PASS], errors.loc[OURS, "error"]
-    # Labels that are all one group give no interval.
-    ends = f"{first['lower']:.2g} to {first['upper']:.2g}"
-    interval = f" ({100 * level:g}% interval {ends})" if math.isfinite(first["lower"]) else ""
-    figures = (
-        f"the {measure} goes from {first['error']:.3g} to {ours:.3g}, a gain of {first['gain']:.2g}{interval}, "
-        f"on {labels} labels."
+    show = "{:.3g}".format
+    first, best = judgement.errors.loc[FIRST_PASS], judgement.best_baseline
+    gain = f"a gain of {first['gain']:.2g}"
+    if math.isfinite(first["lower"]):  # Labels that are all of one group give no interval.
+        gain += f" ({confidence(judgement.level)} interval {first['lower']:.2g} to {first['upper']:.2g})"
+    verdict = (
+        f"{opening(judgement.verdict, 'the correction')}: {_change(judgement, show)}, {gain}, "
+        f"on {judgement.labels} labels."
     )
-    opening = {
-        "helps": "The correction helps",
-        "does not help": f"The correction does not help, or by under {MIN_USEFUL_GAIN:.0%}",
-        "cannot tell": "There are too few labels to tell whether the correction helps",
-    }[outcome]
-    best = _best_baseline(errors)
-    if best["error"] >= ours:
-        return f"{opening}: {figures}"
+    if best["error"] >= judgement.errors["error"][OURS]:
+        return verdict
+    if best["upper"] < 0 or _is_well_beaten(judgement):
+        return f"{_baseline(judgement, show)} {verdict}"
+    return f"{verdict} {_baseline(judgement, show)}"
+
+
+def in_brief(judgement: Judgement, show: Show) -> str:
+    """Give the verdict for an audit's summary, where it must be told from the correction of the systems' means."""
+    verdict = f"{opening(judgement.verdict)}: {_change(judgement, show)}."
+    return f"{verdict} {_baseline(judgement, show)}" if _is_well_beaten(judgement) else verdict
+
+
+def opening(verdict: Verdict, subject: str = "correcting single scores") -> str:
+    return upper_first(OPENINGS[verdict].format(subject))
+
+
+def _change(judgement: Judgement, show: Show) -> str:
+    before, after = map(show, judgement.errors["error"][[FIRST_PASS, OURS]])
+    change = f"stays at {after}" if before == after else f"goes from {before} to {after}"
+    return f"the {judgement.measure.name} {change}"
+
+
+def _baseline(judgement: Judgement, show: Show) -> str:
+    """Say how the best baseline does, given that its error is below the correction's."""
+    best = judgement.best_baseline
+    theirs, ours = show(best["error"]), show(judgement.errors["error"][OURS])
     baseline = f"A simple baseline, {METHODS[str(best.name)]}, is"
-    if f"{best['error']:.3g}" == f"{ours:.3g}":
-        return f"{opening}: {figures} {baseline} level with it."
+    if theirs == ours:
+        return f"{baseline} level with the correction."
     how = "clearly better" if best["upper"] < 0 else "better here, though within the noise"
-    if best["upper"] < 0 or best["error"] < (1 - MIN_USEFUL_GAIN) * ours:
-        contrast = f"a {measure} of {best['error']:.3g} against the correction's {ours:.3g}"
-        return f"{baseline} {how}, with {contrast}. {opening}: {figures}"
-    return f"{opening}: {figures} {baseline} {how}, at {best['error']:.3g}."
+    return f"{baseline} {how}, with a {judgement.measure.name} of {theirs} against the correction's {ours}."
 
 
-def next_step(outcome: Verdict, errors: pd.DataFrame, labels: int, one_sided: bool) -> str:
-    if one_sided:
+def _is_well_beaten(judgement: Judgement) -> bool:
+    return _is_well_below(judgement.best_baseline["error"], judgement.errors["error"][OURS])
+
+
+def _is_well_below(error: float, other: float) -> bool:
+    return error < (1 - MIN_USEFUL_GAIN) * other
+
+
+def next_step(judgement: Judgement) -> str:
+    """Advise what to do, given the verdict and the baselines."""
+    if judgement.is_one_sided:
         return "Label rows that are drawn at random, so that they cover the whole scale, and evaluate again."
-    if outcome == "cannot tell":
-        enough = max(MORE_LABELS * labels, FEWEST_ADVISED)
+    if judgement.verdict == "cannot tell":
+        enough = max(MORE_LABELS * judgement.labels, FEWEST_ADVISED)
         return (
             f"Label more rows, drawn at random from many different sources, until you have about {enough:,}, and "
             "evaluate again. It takes about four times the labels to halve the interval on the gain."
         )
-    errors_by_method = errors["error"]
-    if errors_by_method[[OURS, FIRST_PASS]].min() > (1 - MIN_USEFUL_GAIN) * errors_by_method[CONSTANTS].min():
+    errors, best = judgement.errors["error"], judgement.best_baseline
+    if errors[[OURS, FIRST_PASS]].min() > (1 - MIN_USEFUL_GAIN) * errors[CONSTANTS].min():
         return (
             "Do not rely on single scores: corrected or not, they do little better than giving every row the same "
             "one. Try another judge or a clearer prompt."
         )
-    best = _best_baseline(errors)
-    if best["upper"] < 0 and best["error"] < (1 - MIN_USEFUL_GAIN) * errors_by_method[FIRST_PASS]:
+    if best["upper"] < 0 and _is_well_below(best["error"], errors[FIRST_PASS]):
         return f"Use the simple baseline, {METHODS[str(best.name)]}, or add labels and evaluate again."
-    if outcome == "helps":
+    if judgement.verdict == "helps":
         return "Use the corrected scores for texts like these, and evaluate again when the judge or the texts change."
     return "Keep the scores as they are. If their error is too large for you, try another judge or a clearer prompt."
 
 
-def _best_baseline(errors: pd.DataFrame) -> pd.Series:
-    rivals = errors.drop([OURS, FIRST_PASS])
-    return rivals.iloc[int(rivals["error"].argmin())]
-
-
 def reach(lowest: float, highest: float) -> str:
-    return f" This holds for texts like the labelled ones, whose labels run from {lowest:g} to {highest:g}."
+    return f"This holds for texts like the labelled ones, whose labels run from {lowest:g} to {highest:g}."
 
 
-def fallback(median_weight: float) -> str:
-    if median_weight < 0.5:
-        return ""
-    return " The prediction is mostly the clean median: the model seems to know little about this task."
-
-
-def bias(shift: float, margin: float, p_value: float | None) -> str:
-    if p_value is None:
-        return ""
+def bias(shift: float, margin: float, p_value: float) -> str:
     level = f"On average the first pass is {abs(shift):.2g} too {'high' if shift > 0 else 'low'} (± {margin:.2g})."
     if p_value <= BIAS_TEST_LEVEL:
         return f"{level} It errs alike on like texts (p = {p_value:.3f}): if the labels are right, it is biased."
@@ -109,16 +126,14 @@ def bias(shift: float, margin: float, p_value: float | None) -> str:
     )
 
 
-def sensitivity(outcome: Verdict, result: Sensitivity | None) -> str:
-    if result is None:
-        return ""
+def sensitivity(verdict: Verdict, result: Sensitivity) -> str:
     if result.share is None or result.strength is None:
         return "No error in the labels could flip this verdict, but labels that share the model's bias would hide it."
     return (
-        f'At worst, the verdict "{outcome}" would flip if {result.share:.0%} of the labels were wrong, '
+        f'At worst, the verdict "{verdict}" would flip if {result.share:.0%} of the labels were wrong, '
         f"or if every label were off by {result.strength:.2g}."
     )
 
 
 def suspects(names: Sequence[Any]) -> str:
-    return f"Check these labels, which the others contradict: row {', row '.join(map(str, names))}." if names else ""
+    return f"Check these labels, which the others contradict: row {', row '.join(map(str, names))}."

@@ -1,14 +1,19 @@
-"""The words and the forms of numbers that depend on a sheet's layout and on its scale."""
+"""How numbers and lists are shown, and the words that depend on a sheet's layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from ddbias_llm.findings import Finding
-from ddbias_llm.labels.columns import Answers, Layout, Matches, Pairs
-from ddbias_llm.report.page import decimal_places
+if TYPE_CHECKING:
+    from ddbias_llm.labels.columns import Layout
+
+NAMES_LISTED = 3
+EXACT_DECIMALS = 9  # Beyond these, a number differs only by rounding.
+
+Show = Callable[[float], str]  # It turns a number into text.
 
 
 @dataclass(frozen=True)
@@ -48,32 +53,22 @@ class Wording:
 
     def number(self, value: float, sign: str = "") -> str:
         """Show a number in the labels' units."""
-        return f"{value:{sign}z.{self.places}f}"
+        return fixed(value, self.places, sign)
 
     def fine_number(self, value: float) -> str:
         """Show a number with one more place, for differences that are often small."""
-        return f"{value:z.{self.places + 1}f}"
+        return fixed(value, self.places + 1)
 
-    def figure(self, value: float, separator: str = "") -> str:
-        """Show a system's figure, with a `separator` of thousands."""
-        return f"{value:z{separator}.{self.places}f}"
-
-    def grouped_figure(self, value: float) -> str:
-        return self.figure(value, ",")
+    def figure(self, value: float) -> str:
+        """Show a system's figure."""
+        return self.number(value)
 
     def width(self, value: float) -> str:
-        """Show the width of the interval on a system's figure."""
-        return self.figure(value, ",")
-
-    def tick(self, value: float, sign: str = "") -> str:
-        """Show a round number on an axis. Zero gets no sign."""
-        return f"{value:{sign if value else ''}z,.10g}"
-
-    def signed_tick(self, value: float) -> str:
-        return self.tick(value, "+")
+        """Show a difference between systems' figures, or the width of the interval on one."""
+        return self.number(value)
 
     def figure_tick(self, value: float) -> str:
-        return self.tick(value)
+        return tick(value)
 
     def length_ends(self, log_lengths: np.ndarray) -> list[str]:
         """Name the ends of a plot's axis for the texts' length."""
@@ -117,56 +112,41 @@ class MatchWording(PairWording):
     def width_places(self) -> int:
         return 2
 
-    def figure(self, value: float, separator: str = "") -> str:
+    def figure(self, value: float) -> str:
         return f"{value:.0%}"
 
     def width(self, value: float) -> str:
         return f"{100 * value:.0f} points"
 
     def figure_tick(self, value: float) -> str:
-        return f"{self.tick(100 * value)}%"
+        return f"{tick(100 * value)}%"
 
 
-WORDINGS: dict[type[Layout], type[Wording]] = {Answers: Wording, Pairs: PairWording, Matches: MatchWording}
+def wording_for(layout: "Layout", label_range: tuple[float, float]) -> Wording:
+    """Choose the wording for single answers, for pairs, or for pairs whose systems are rated against each other."""
+    places = decimal_places(label_range)
+    if not layout.has_position:
+        return Wording(places)
+    return PairWording(places) if layout.systems_have_scores else MatchWording(places)
 
 
-def wording_for(layout: Layout, label_range: tuple[float, float]) -> Wording:
-    return WORDINGS[type(layout)](decimal_places(label_range))
+def decimal_places(label_range: tuple[float, float]) -> int:
+    """Return the decimal places that show a hundredth of the range.
 
-
-# The table of words for each finding's code, and what the topics' words share.
-
-NAMED_SYSTEMS = 3
-EXACT_DECIMALS = 9  # Beyond these, a number differs only by rounding.
-
-Estimate = tuple[float, float, float]  # a value, and the ends of its interval
-Words = str | Callable[..., str]  # a text into which the facts are filled, or a function of the wording and the facts
-
-WORDS: dict[str, Words] = {}
-
-
-def register(words: Mapping[str, Words]) -> None:
-    """Add the words for some codes."""
-    WORDS.update(words)
-
-
-def say(finding: Finding, wording: Wording) -> str:
-    """Put a finding into words."""
-    words = WORDS[finding.code]
-    return words.format(**finding.facts) if isinstance(words, str) else words(wording, **finding.facts)
-
-
-def listed(names: Sequence[Any], conjunction: str = "and") -> str:
-    """List the first few names.
-
-    >>> listed(["a"]), listed(["a", "b", "c"]), listed(list("abcde"))
-    ('a', 'a, b and c', 'a, b, c and 2 more')
+    >>> decimal_places((1, 5)), decimal_places((0, 100))
+    (2, 0)
     """
-    shown = [str(name) for name in names[:NAMED_SYSTEMS]]
-    if len(names) > NAMED_SYSTEMS:
-        shown.append(f"{len(names) - NAMED_SYSTEMS} more")
-    *earlier, last = shown
-    return f"{', '.join(earlier)} {conjunction} {last}" if earlier else last
+    low, high = label_range
+    return max(0, 2 - math.floor(math.log10(high - low)))
+
+
+def fixed(value: float, places: int, sign: str = "") -> str:
+    return f"{value:{sign}z,.{places}f}"
+
+
+def tick(value: float, sign: str = "") -> str:
+    """Show a round number on an axis. Zero gets no sign."""
+    return f"{value:{sign if value else ''}z,.10g}"
 
 
 def percent(share: float) -> str:
@@ -177,3 +157,33 @@ def percent(share: float) -> str:
     """
     is_between = 0 < round(share, EXACT_DECIMALS) < 1
     return f"{min(max(share, 0.01), 0.99) if is_between else share:z.0%}"
+
+
+def confidence(level: float) -> str:
+    """Show an interval's level, such as "90%" or "97.5%"."""
+    return f"{100 * level:.4g}%"
+
+
+def with_interval(show: Show, value: float, lower: float, upper: float) -> str:
+    return f"{show(value)} ({show(lower)} to {show(upper)})"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[Any]) -> str:
+    """List the first few names.
+
+    >>> listed(["a"]), listed(["a", "b", "c"]), listed(list("abcde"))
+    ('a', 'a, b and c', 'a, b, c and 2 more')
+    """
+    shown = [str(name) for name in names[:NAMES_LISTED]]
+    if len(names) > NAMES_LISTED:
+        shown.append(f"{len(names) - NAMES_LISTED} more")
+    *earlier, last = shown
+    return f"{', '.join(earlier)} and {last}" if earlier else last
+
+
+def upper_first(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -6,7 +6,7 @@ import pytest
 from ddbias_llm.correction.clean_set import CleanSet, Geometry
 from ddbias_llm.correction.intervals import powered_mean
 from ddbias_llm.correction.two_passes import Fit
-from ddbias_llm.correction.verdict import Comparison, hsic_p_value
+from ddbias_llm.correction.verdict import PairedComparison, hsic_p_value
 from ddbias_llm.fitted import Method
 from ddbias_llm.learner import Output
 
@@ -28,7 +28,7 @@ def simulate(*truth, fits):
     held_out = zip(fit.clean.labels - fit.errors, fit.clean.first.values, strict=True)
     values = fit.predict(x[:, N:], new)
     gains = (np.abs(new.values - y[:, N:]) - np.abs(values - y[:, N:])).mean(1)
-    return fit, [Comparison(ours, first, ROWS, cross_fitted=True) for ours, first in held_out], gains, values
+    return fit, [PairedComparison(ours, first, ROWS, cross_fitted=True) for ours, first in held_out], gains, values
 
 
 def found_biased(*truth):

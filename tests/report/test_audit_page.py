@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import audit, audit_criteria
-from ddbias_llm.report.charts import MAX_POINTS, MAX_SYSTEMS, duels
+from ddbias_llm.report.audit import MAX_POINTS
+from ddbias_llm.report.tables import MAX_SYSTEMS, duels
 from tests.allowed_warnings import allowing
 from tests.browser import HOSTILE, open_all, spilling
 from tests.judged import texts

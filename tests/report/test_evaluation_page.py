@@ -6,9 +6,10 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.correction.baselines import BASELINES
-from ddbias_llm.correction.verdict import FIRST_PASS, OURS
-from ddbias_llm.report import verdict as sentences
+from ddbias_llm.correction.verdict import BRIER_SCORE, FIRST_PASS, MEAN_ERROR, OURS, Judgement
+from ddbias_llm.report import verdict
 from ddbias_llm.report.page import Names
+from ddbias_llm.report.wording import Wording
 from tests.allowed_warnings import allowing
 from tests.browser import HOSTILE, open_all, spilling
 from tests.correction.test_evaluation import embed, fitted, judged
@@ -69,19 +70,34 @@ def test_an_open_verdict_has_a_next_step(tmp_path):
 def test_scores_that_only_gain_a_better_level_are_not_recommended():
     errors = pd.DataFrame({"error": 0.23, "upper": 0.1}, [OURS, *BASELINES])
     errors.loc[FIRST_PASS, "error"] = 0.6
-    assert sentences.next_step("helps", errors, 40, False).startswith("Do not rely on single scores")
+    assert verdict.next_step(Judgement("helps", MEAN_ERROR, errors, 40)).startswith("Do not rely on single scores")
 
 
 def test_every_baseline_has_a_plain_name():
-    assert set(sentences.METHODS) == {OURS, *BASELINES}
+    assert set(verdict.METHODS) == {OURS, *BASELINES}
 
 
-@pytest.mark.parametrize(("error", "said"), [(0.2359, "is level with it."), (0.230, "is better here")])
+@pytest.mark.parametrize(("error", "said"), [(0.2359, "is level with the correction."), (0.230, "is better here")])
 def test_a_baseline_that_looks_the_same_is_level(error, said):
     errors = pd.DataFrame({"error": [0.2361, 0.5, error]}, [OURS, FIRST_PASS, "affine"])
     errors["gain"] = errors["error"] - 0.2361
     errors = errors.assign(lower=errors["gain"] - 0.1, upper=errors["gain"] + 0.1)
-    assert f"a line through the scores, {said}" in sentences.verdict("helps", errors, "mean error", 40, False)
+    assert f"a line through the scores, {said}" in verdict.in_full(Judgement("helps", MEAN_ERROR, errors, 40))
+
+
+def test_errors_that_print_alike_are_not_called_a_change():
+    errors = pd.DataFrame({"error": [0.2358, 0.2362, 0.3]}, [OURS, FIRST_PASS, "affine"])
+    sentence = verdict.in_brief(Judgement("cannot tell", BRIER_SCORE, errors, 40), Wording(3).number)
+    assert sentence.endswith("whether correcting single scores helps: the Brier score stays at 0.236.")
+
+
+def test_an_audits_summary_names_a_much_better_baseline_as_an_evaluation_does():
+    errors = pd.DataFrame({"error": [0.412, 0.634, 0.256]}, [OURS, FIRST_PASS, "affine"])
+    errors["gain"] = errors["error"] - 0.412
+    errors = errors.assign(lower=errors["gain"] - 0.1, upper=errors["gain"] + 0.1)
+    judgement = Judgement("helps", MEAN_ERROR, errors, 40)
+    said = "a line through the scores, is clearly better, with a mean error of 0.256 against the correction's 0.412."
+    assert said in verdict.in_full(judgement) and said in verdict.in_brief(judgement, Wording(3).number)
 
 
 def test_the_commands_title_names_the_judge_and_the_file(ddbias, tmp_path):

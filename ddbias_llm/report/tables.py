@@ -1,0 +1,162 @@
+"""The tables of a page that take some laying out: baselines, the scorecard, systems by parts, and head to head."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from ddbias_llm.correction.verdict import OURS, Judgement
+from ddbias_llm.report.page import records
+from ddbias_llm.report.verdict import METHODS
+from ddbias_llm.report.wording import Show, Wording, fixed
+
+BRIER_PLACES = 3
+MAX_COLUMNS = 8  # Of more parts of a sheet, each gets a row, unless the systems are more still.
+MAX_SYSTEMS = 20  # in the head-to-head matrix, and among one system's opponents
+EVEN = 0.5  # the win rate of two systems that are equally good
+
+Record = Mapping[str, Any]  # a row of a table, as `records` gives it
+
+
+class BaselineTable(NamedTuple):
+    judgement: Judgement
+    rows: Sequence[Record]  # best first
+    show: Show
+
+
+def baseline_table(judgement: Judgement, wording: Wording) -> BaselineTable:
+    """Set the correction beside the simple baselines, by the one measure that the verdict goes by."""
+    errors = judgement.errors
+    table = errors.assign(name=errors.index.map(METHODS), is_ours=errors.index == OURS, accuracy=judgement.accuracy)
+    places = BRIER_PLACES if judgement.measure.is_of_probabilities else wording.places
+    return BaselineTable(judgement, records(table.sort_values("error", kind="stable")), partial(fixed, places=places))
+
+
+class MeasureRow(NamedTuple):
+    column: str  # of the scorecard
+    heading: str
+    meaning: str
+    show: Show
+
+
+def scorecard_measures(scorecard: pd.DataFrame, wording: Wording) -> list[MeasureRow]:
+    """Name each measure that the scorecard has in plain words."""
+    percent, coefficient = "{:.0%}".format, partial(fixed, places=2)
+    measures = [
+        MeasureRow("accuracy", "Agrees with the label", "accuracy", percent),
+        MeasureRow("tpr", wording.right_when_high, "true positive rate", percent),
+        MeasureRow("tnr", wording.right_when_low, "true negative rate", percent),
+        MeasureRow("kappa", "Agreement beyond chance", "Cohen's kappa: 0 is chance, and 1 is perfect", coefficient),
+        MeasureRow("offset", "Offset", f"above zero, it {wording.overrates}", wording.number),
+        MeasureRow("error", "Mean error", "how far a score lies from its label", wording.number),
+        MeasureRow("correlation", "Correlation", "1 if the scores rise in step with the labels", coefficient),
+    ]
+    return [measure for measure in measures if measure.column in scorecard]
+
+
+def confusion_table(confusion: pd.DataFrame) -> pd.DataFrame | None:
+    """Write each class, which is a value or the name of a bin, as text. A table without counts gives None."""
+
+    def class_name(value: Any) -> str:
+        return value if isinstance(value, str) else f"{round(value, 2):z,g}"
+
+    return confusion.rename(index=class_name, columns=class_name) if confusion.to_numpy().any() else None
+
+
+class Cell(NamedTuple):
+    mean: float | None = None
+    lower: float | None = None
+    upper: float | None = None
+    leads: bool = False
+    could_lead: bool = False
+
+
+class SystemGrid(NamedTuple):
+    has_systems_in_rows: bool
+    columns: list[Any]
+    rows: list[tuple[Any, list[Cell]]]
+
+
+def system_grid(parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any], show: Show) -> SystemGrid:
+    """Set out the means of the `systems`, in their order, in each part of a sheet, such as a slice or a criterion.
+
+    Means that `show` alike are level.
+    """
+    cells = {part: _cells(means, show) for part, means in parts.items()}
+    if len(systems) == 1:
+        return SystemGrid(False, ["All rows"], [(part, [cells[part].get(systems[0], Cell())]) for part in parts])
+    if len(parts) > max(MAX_COLUMNS, len(systems)):
+        rows = [(part, [cells[part].get(system, Cell()) for system in systems]) for part in parts]
+        return SystemGrid(False, list(systems), rows)
+    rows = [(system, [cells[part].get(system, Cell()) for part in parts]) for system in systems]
+    return SystemGrid(True, list(parts), rows)
+
+
+def _cells(means: Sequence[Record], show: Show) -> dict[Any, Cell]:
+    """Give a cell for each system that has a figure. Each league has its own leader."""
+    leagues = defaultdict(list)
+    for row in means:
+        if row["mean"] is not None:
+            leagues[row.get("league")].append(row)
+    return {system: cell for league in leagues.values() for system, cell in _cells_of_league(league, show).items()}
+
+
+def _cells_of_league(league: Sequence[Record], show: Show) -> dict[Any, Cell]:
+    is_contest = len(league) > 1
+    highest = max(row["mean"] for row in league)
+    return {
+        row["system"]: Cell(
+            row["mean"],
+            row["lower"],
+            row["upper"],
+            leads=is_contest and show(row["mean"]) == show(highest),
+            could_lead=is_contest and row["best_rank"] == 1,
+        )
+        for row in league
+    }
+
+
+class Duel(NamedTuple):
+    """How a system fares against one opponent."""
+
+    opponent: Any
+    votes: int
+    win_rate: float
+    lower: float
+    upper: float
+
+    @property
+    def outcome(self) -> str:
+        return "wins" if self.lower > EVEN else "loses" if self.upper < EVEN else "open"
+
+
+class Opponents(NamedTuple):
+    met: int
+    nearest: list[Duel]  # in rank, best first
+
+
+class Duels(NamedTuple):
+    """A matrix of the best systems, and each system's nearest opponents."""
+
+    best: Sequence[Any]
+    by_pair: dict[tuple[Any, Any], Duel]
+    opponents: dict[Any, Opponents]
+
+
+def duels(head_to_head: Sequence[Record], ranked: Sequence[Any]) -> Duels:
+    """Give each pair that met from both sides. The systems are `ranked` best first."""
+    by_pair = {}
+    for pair in head_to_head:
+        a, b, votes = pair["a"], pair["b"], pair["votes"]
+        by_pair[a, b] = Duel(b, votes, pair["win_rate"], pair["lower"], pair["upper"])
+        by_pair[b, a] = Duel(a, votes, 1 - pair["win_rate"], 1 - pair["upper"], 1 - pair["lower"])
+
+    opponents = {}
+    for place, system in enumerate(ranked):
+        met = [other_place for other_place, other in enumerate(ranked) if (system, other) in by_pair]
+        nearest = sorted(met, key=lambda other_place: abs(other_place - place))[:MAX_SYSTEMS]
+        if met:
+            opponents[system] = Opponents(len(met), [by_pair[system, ranked[other]] for other in sorted(nearest)])
+    return Duels(ranked[:MAX_SYSTEMS], by_pair, opponents)
