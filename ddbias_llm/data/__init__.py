@@ -1,1 +1,1 @@
-"""Users' objects as rows and examples, the answers that a model may give, and the table of results."""
+"""What users give: their tables, rows and examples, the answers that a model may write, and its replies."""

@@ -1,4 +1,4 @@
-"""The answers that a model may give. Each kind is an `AnswerSpace` in a file of its own."""
+"""The answers that a model may give: the numbers of a `Scale`, or the words of `Choices`."""
 
 import math
 import re
@@ -15,11 +15,21 @@ from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.statements import word_key
 from ddbias_llm.errors import InputError
 
+MAX_EXACT_NUMBERS = 201  # A scale with more numbers than this is coarse.
+MAX_ROUND_STEPS = 25  # A coarse scale is weighed at no more evenly spaced numbers than about this many.
+MAX_DIGITS = 12
+MAX_CHOICES = 100
+MAX_CHOICE_CHARACTERS = 100
+
+_NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
+_PART_OF_NUMBER = re.compile(r"-?(\d[\d,]*)?(\.\d*)?", re.ASCII)
+_LETTER_CASES = (str, str.lower, str.capitalize, capwords, str.upper)
+
 
 class AnswerSpace(ABC):
-    """Every legal answer has a value from `low` to `high`, and one or more spellings."""
+    """The legal answers to a prompt. Each has a value from `low` to `high`, and one or more spellings."""
 
-    cue: ClassVar[str]  # what an answer follows, where the user gives no template
+    cue: ClassVar[str]  # An answer follows this, where the user gives no template.
     low: float
     high: float
 
@@ -36,68 +46,40 @@ class AnswerSpace(ABC):
     @property
     @abstractmethod
     def request(self) -> str:
-        """The instruction, where the user gives none."""
+        """The instruction that a prompt has where the user gives none."""
 
     @property
     @abstractmethod
     def rule(self) -> str:
-        """What a chat model is told, so that it writes the answer alone."""
+        """The sentence that tells a chat model to write the answer alone."""
 
     @abstractmethod
     def arguments(self) -> dict[str, Any]:
-        """Those of a pipeline that give these answers, in JSON's types."""
+        """Return the arguments of a pipeline that give these answers, in JSON's types."""
 
     @abstractmethod
     def reader(self, pattern: str | None = None) -> ReplyReader:
-        """Of a model's replies."""
+        """Return a reader that finds these answers in a model's replies."""
 
     @abstractmethod
     def spellings(self, number: float) -> list[str]:
-        """Ways to write one of the `numbers`, the usual one first."""
+        """List the ways to write one of the `numbers`, the usual one first."""
 
     @abstractmethod
     def write(self, value: float) -> str:
-        """The answer nearest to `value`, as a prompt shows it."""
+        """Return the answer nearest to `value`, as a prompt shows it."""
 
     @abstractmethod
     def read(self, text: str) -> float | None:
-        """The value of a text that is an answer, and nothing more."""
+        """Return the value of a text that is an answer and nothing more, or else None."""
 
     @abstractmethod
     def unbroken(self, text: str) -> bool:
-        """Whether a text is still one number or word, be it an answer or not."""
+        """Say whether a text is still a single number or word, which further tokens might make into an answer."""
 
     @abstractmethod
     def completed(self, opening: str, written: str) -> float | None:
-        """The likeliest answer that starts with `opening`, for a model that in fact began to write `written`."""
-
-
-# The numbers that a model may write, and how they are spelled.
-
-MAX_EXACT_NUMBERS = 201
-MAX_ROUND_STEPS = 25
-MAX_DIGITS = 12
-
-_NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
-_UNBROKEN = re.compile(r"-?(\d[\d,]*)?(\.\d*)?", re.ASCII)
-
-
-def check_range(name: str, pair: Any) -> tuple[float, float]:
-    try:
-        low, high = (float(end) for end in pair)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if isinstance(pair, str) or not (math.isfinite(high - low) and low < high):
-        raise InputError(f"{name}={pair!r} must be two finite numbers with the lower one first, such as (1, 5).")
-    return low, high
-
-
-def _decimal(value: float) -> Decimal:
-    return Decimal(repr(float(value))).normalize()
-
-
-def _places(value: float) -> int:
-    return max(0, -int(_decimal(value).as_tuple().exponent))
+        """Return the likeliest answer that starts with `opening`, for a model that in fact wrote `written`."""
 
 
 @dataclass(frozen=True)
@@ -116,15 +98,18 @@ class Scale(AnswerSpace):
 
     @classmethod
     def of(cls, ends: Any, step: float | None = None) -> "Scale":
-        """Without `step`: whole numbers, or as many decimals as the ends have or as give a number between them."""
+        """Check a user's scale.
+
+        Without a `step`, it has as many decimals as its ends, or one more if no number would lie between them.
+        """
         low, high = check_range("scale", ends)
         span = _decimal(high) - _decimal(low)
         if step is None:
-            unit = Decimal(10) ** -max(_places(low), _places(high))
+            unit = Decimal(10) ** -max(_decimal_places(low), _decimal_places(high))
             step = float(unit if span >= 2 * unit else unit / 10)
         if not (isinstance(step, Real) and 0 < float(step) <= span + Decimal("1e-12")):
             raise InputError(f"step={step!r} must be above zero and no wider than scale=({low:g}, {high:g}).")
-        if len(str(int(max(abs(low), abs(high))))) + max(_places(low), _places(step)) > MAX_DIGITS:
+        if len(str(int(max(abs(low), abs(high))))) + max(_decimal_places(low), _decimal_places(step)) > MAX_DIGITS:
             raise InputError(
                 f"scale=({low}, {high}) with step={step} needs over {MAX_DIGITS} digits; round or rescale."
             )
@@ -142,17 +127,18 @@ class Scale(AnswerSpace):
 
     @cached_property
     def places(self) -> int:
-        return max(_places(self.low), _places(self.step))
+        """The number of decimals that an answer may have."""
+        return max(_decimal_places(self.low), _decimal_places(self.step))
 
     @cached_property
     def numbers(self) -> tuple[float, ...]:
-        """On a coarse scale, round ones."""
+        """Every number of the scale, or only its ends and round numbers if it is coarse."""
         if not self.coarse:
-            return tuple(self._nth(index) for index in range(self.steps + 1))
+            return tuple(self._at_step(index) for index in range(self.steps + 1))
         unit = 10.0 ** math.ceil(math.log10((self.high - self.low) / MAX_ROUND_STEPS))
-        spaced = [unit * k for k in range(math.floor(self.low / unit), math.ceil(self.high / unit) + 1)]
-        leading = [digit * 10.0**power for digit in range(-9, 10) for power in range(MAX_DIGITS)]
-        inside = {round(x, self.places) + 0.0 for x in spaced + leading if self.low < x < self.high}
+        evenly_spaced = [unit * k for k in range(math.floor(self.low / unit), math.ceil(self.high / unit) + 1)]
+        with_one_digit = [digit * 10.0**power for digit in range(-9, 10) for power in range(MAX_DIGITS)]
+        inside = {round(x, self.places) + 0.0 for x in evenly_spaced + with_one_digit if self.low < x < self.high}
         return tuple(sorted(inside | {self.low, self.high}))
 
     @property
@@ -170,52 +156,47 @@ class Scale(AnswerSpace):
         return ReplyReader(self.low, self.high, pattern=pattern)
 
     def spellings(self, number: float) -> list[str]:
-        """Ways to write `number`, the shortest first: 4 and 4.0 on a scale of halves, 12000 and 12,000."""
-        places = range(_places(number), self.places + 1)
+        """List the ways to write `number`, the shortest first: 4 and 4.0 on a scale of halves, or 12000 and 12,000."""
+        places = range(_decimal_places(number), self.places + 1)
         return list(dict.fromkeys(f"{number:{comma}.{n}f}" for n in places for comma in ("", ",")))
 
     def write(self, value: float) -> str:
         index = min(max(round((value - self.low) / self.step), 0), self.steps)
-        return self.spellings(self._nth(index))[0]
+        return self.spellings(self._at_step(index))[0]
 
     def read(self, text: str) -> float | None:
-        """Also between two steps."""
+        """Return the value of a number within the scale, even if it lies between two steps."""
         number = float(text.replace(",", "")) if _NUMBER.fullmatch(text) else math.nan
         return number if self.low <= number <= self.high else None
 
     def unbroken(self, text: str) -> bool:
-        return bool(_UNBROKEN.fullmatch(text))
+        return bool(_PART_OF_NUMBER.fullmatch(text))
 
     def completed(self, opening: str, written: str) -> float | None:
-        """It ends as the written number does, unless it comes nearer to that with another count of digits.
+        """End `opening` as the written number ends, unless another count of digits brings it nearer to that number.
 
         >>> [Scale.of((0, 100)).completed(opening, "95") for opening in "81"]
         [85.0, 100.0]
         """
         number = match[0] if (match := _NUMBER.match(written)) else ""
-        alike = opening + number[len(opening) :]
-        ends = (self.read(alike[:end]) for end in range(len(alike), len(opening) - 1, -1))
-        guesses = [next((value for value in ends if value is not None), None)]
+        same_ending = opening + number[len(opening) :]
+        shortened = (self.read(same_ending[:end]) for end in range(len(same_ending), len(opening) - 1, -1))
+        guesses = [next((value for value in shortened if value is not None), None)]
         if opening.lstrip("-").isdigit() and number:
             digits = len(number.partition(".")[0])
-            guesses += [self.read(opening.ljust(n, "0")) for n in range(len(opening), MAX_DIGITS) if n != digits]
+            other_lengths = [length for length in range(len(opening), MAX_DIGITS) if length != digits]
+            guesses += [self.read(opening.ljust(length, "0")) for length in other_lengths]
         target = float(number.replace(",", "") or 0)
-        return min((guess for guess in guesses if guess is not None), key=lambda x: abs(x - target), default=None)
+        on_scale = [guess for guess in guesses if guess is not None]
+        return min(on_scale, key=lambda guess: abs(guess - target), default=None)
 
-    def _nth(self, index: int) -> float:
-        return round(self.low + index * self.step, self.places) + 0.0  # adding zero turns -0.0 into 0.0
-
-
-# Answers that are words, such as yes and no, each with a value.
-
-MAX_CHOICES, MAX_CHOICE_CHARACTERS = 100, 100
-
-_CASES = (str, str.lower, str.capitalize, capwords, str.upper)
+    def _at_step(self, index: int) -> float:
+        return round(self.low + index * self.step, self.places) + 0.0  # Adding zero turns -0.0 into 0.0.
 
 
 @dataclass(frozen=True)
 class Choices(AnswerSpace):
-    """Several words may have one value.
+    """Answers that are words, such as yes and no, each with a value. Several words may have the same value.
 
     >>> grades = Choices.of(["poor", "fair", "very good"])
     >>> grades.write(1.8), grades.read("FAIR"), grades.spellings(0)
@@ -230,7 +211,7 @@ class Choices(AnswerSpace):
 
     @classmethod
     def of(cls, given: Any) -> "Choices":
-        """From a list, whose words count 0, 1, 2 and so on, or from a dict of their values."""
+        """Check a user's choices: a list, whose words count 0, 1, 2 and so on, or a dict of words and values."""
         if isinstance(given, str | bytes | Set | Iterator) or not isinstance(given, Iterable):
             raise InputError(f"choices={given!r} must be a list such as ['no', 'yes'], or a dict of words and values.")
         pairs = list(given.items()) if isinstance(given, Mapping) else [(word, n) for n, word in enumerate(given)]
@@ -266,12 +247,12 @@ class Choices(AnswerSpace):
         return {"choices": dict(self.values)}
 
     def reader(self, pattern: str | None = None) -> ReplyReader:
-        """It takes no numeral for a value: to a model that is asked for A or B, 1 means the first."""
+        """Return a reader that takes no numeral for a value, since to a model asked for A or B, 1 means the first."""
         return ReplyReader(self.low, self.high, self.values, pattern, numerals=False)
 
     def spellings(self, number: float) -> list[str]:
         words = [word for word, value in self.values if value == number]
-        return list(dict.fromkeys(case(word) for word in words for case in _CASES))
+        return list(dict.fromkeys(case(word) for word in words for case in _LETTER_CASES))
 
     def write(self, value: float) -> str:
         return min(self.values, key=lambda choice: abs(choice[1] - value))[0]
@@ -284,7 +265,8 @@ class Choices(AnswerSpace):
 
     def completed(self, opening: str, written: str) -> float | None:
         values = {value for word, value in self._by_word.items() if word.startswith(opening.casefold())}
-        return values.pop() if len(values) == 1 and len(opening) > 1 else None  # "I" opens much besides "impolite"
+        # A single letter shows too little: "I" begins much besides "impolite".
+        return values.pop() if len(values) == 1 and len(opening) > 1 else None
 
     @cached_property
     def _by_word(self) -> dict[str, float]:
@@ -294,3 +276,22 @@ class Choices(AnswerSpace):
     def _listed(self) -> str:
         *others, last = (word for word, _ in self.values)
         return f"{', '.join(others)} or {last}"
+
+
+def check_range(name: str, pair: Any) -> tuple[float, float]:
+    """Return a pair as two finite numbers in rising order, or refuse it as the argument `name`."""
+    try:
+        low, high = (float(end) for end in pair)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if isinstance(pair, str) or not (math.isfinite(high - low) and low < high):
+        raise InputError(f"{name}={pair!r} must be two finite numbers with the lower one first, such as (1, 5).")
+    return low, high
+
+
+def _decimal(value: float) -> Decimal:
+    return Decimal(repr(float(value))).normalize()
+
+
+def _decimal_places(value: float) -> int:
+    return max(0, -int(_decimal(value).as_tuple().exponent))

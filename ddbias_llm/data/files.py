@@ -1,4 +1,7 @@
-"""Writing files so that a failure loses nothing."""
+"""Writing files so that a failure loses nothing.
+
+An output is written to a draft, a hidden file beside it that is named after the writing thread, and then renamed.
+"""
 
 import os
 import re
@@ -11,23 +14,20 @@ from pathlib import Path
 
 from ddbias_llm.errors import InputError
 
-# What a saved fit, a model, a dataset or a folder of Parquet files is made of.
-_OF_A_FOLDER = (".json", ".safetensors", ".bin", ".arrow", ".parquet", ".pq")
+# A saved fit, a model, a dataset or a folder of Parquet files is made of such files.
+_FOLDER_PARTS = (".json", ".safetensors", ".bin", ".arrow", ".parquet", ".pq")
 _PROCESSES = Path("/proc")  # Linux lists its running threads here.
 _IDLE_SECONDS = 600  # Elsewhere, a draft that has not changed for so long is taken to be abandoned.
 
 
 def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
-    """Refuse, before any long work, a place that cannot or must not be written. Clear it of killed runs' drafts."""
+    """Refuse, before any long work, an output that cannot or must not be written. Delete killed runs' drafts of it."""
     if sum(str(path) == "-" for path in inputs) > 1:
         raise InputError("Standard input (-) can stand for only one of the files.")
     if output is None or str(output) == "-":
         return
-    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"The output {output} is also an input, and would be overwritten; choose another name.")
-    for folder in (path for path in inputs if path and path.is_dir() and path.resolve() in output.resolve().parents):
-        if output.exists() and output.suffix in _OF_A_FOLDER:
-            raise InputError(f"The output {output} is a part of the input {folder}; choose another name.")
+    if output.exists():
+        _check_is_no_input(output, [path for path in inputs if path and path.exists()])
     if output.suffix == ".dataset" and output.is_file():
         raise InputError(f"The output {output} is a file, and a dataset is a folder; choose another name.")
     if output.is_dir() and not (output.suffix == ".dataset" and (output / "state.json").exists()):
@@ -37,12 +37,20 @@ def check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
     if not is_stream(output):
         check_permitted(output)
         with suppress(OSError):  # Another user's draft, say, is no reason to stop.
-            for draft in filter(_is_abandoned, _drafts(output)):
+            for draft in filter(_is_abandoned, _drafts_of(output)):
                 _remove(draft)
 
 
+def _check_is_no_input(output: Path, inputs: Sequence[Path]) -> None:
+    if any(map(output.samefile, inputs)):
+        raise InputError(f"The output {output} is also an input, and would be overwritten; choose another name.")
+    for folder in filter(Path.is_dir, inputs):
+        if output.suffix in _FOLDER_PARTS and folder.resolve() in output.resolve().parents:
+            raise InputError(f"The output {output} is a part of the input {folder}; choose another name.")
+
+
 def check_permitted(path: Path) -> None:
-    """A draft goes beside the file, so its folder must be writable too. One that is marked read-only is left alone."""
+    """Refuse a file that is read-only, or whose folder cannot take a draft."""
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise InputError(f"{path} is not writable: nothing may be created in {folder}.")
@@ -51,27 +59,31 @@ def check_permitted(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device."""
+    """Say whether a path is a pipe or a device."""
     return path.exists() and not (path.is_file() or path.is_dir())
 
 
 @contextmanager
 def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
-    """A draft that takes the place of `path` once it is whole, with the mode of that or of the file it is `like`."""
+    """Yield a draft to write, which takes the place of `path` if the block ends without an error.
+
+    It gets the permissions of the file that it replaces, or of the file `like`. A pipe or a device is written directly.
+    """
     if is_stream(path):
         yield path
         return
     target = path.resolve()
-    draft, earlier = target.with_name(f".{threading.get_native_id()}.{target.name}"), like or target
+    draft = target.with_name(f".{threading.get_native_id()}.{target.name}")
+    earlier = like or target
     try:
         if earlier.is_file():
-            draft.touch(0o600)  # so that it is never more open than what it replaces
+            draft.touch(0o600)  # The draft must never be more open than the file that it replaces.
         yield draft
         if earlier.exists():
             shutil.copymode(earlier, draft)
         _put_in_place(draft, target)
     except OSError as error:
-        if error.errno and str(error.filename or draft).startswith(str(draft)):  # a name that the user never gave
+        if error.errno and str(error.filename or draft).startswith(str(draft)):  # The user never gave that name.
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
     finally:
@@ -80,7 +92,7 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
 
 
 def _put_in_place(draft: Path, path: Path) -> None:
-    if draft.is_dir() and path.is_dir():  # a folder cannot replace another in one step
+    if draft.is_dir() and path.is_dir():  # A folder cannot replace another in one step.
         earlier = path.rename(draft.with_suffix(".earlier"))
         draft.rename(path)
         shutil.rmtree(earlier)
@@ -89,12 +101,12 @@ def _put_in_place(draft: Path, path: Path) -> None:
 
 
 def remove_drafts(path: Path) -> None:
-    """Those that killed runs have left."""
-    for draft in _drafts(path):
+    """Delete the drafts of `path` that killed runs left behind."""
+    for draft in _drafts_of(path):
         _remove(draft)
 
 
-def _drafts(path: Path) -> list[Path]:
+def _drafts_of(path: Path) -> list[Path]:
     path = path.resolve()
     name = re.compile(rf"\.\d+\.{re.escape(path.name)}")
     return [sibling for sibling in path.parent.iterdir() if name.fullmatch(sibling.name)]
@@ -108,4 +120,7 @@ def _is_abandoned(draft: Path) -> bool:
 
 
 def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

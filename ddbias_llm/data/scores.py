@@ -1,4 +1,4 @@
-"""Numbers off the scale: those that are no scores, and scores on another scale than the one that was named."""
+"""A judge's scores against their scale: numbers that are no scores, and converting further judges to the first."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,9 +9,10 @@ import pandas as pd
 from ddbias_llm.learner import Array, Flags
 
 NEARLY_ALL = 0.9
-MIN_SCORES = 5
-MOST_BEYOND = 0.5  # of the scale's span
-ROUNDING = 1e-9  # of that span
+MIN_SCORES = 5  # Fewer scores than this show nothing about their scale.
+# These distances from the scale are shares of its span.
+FAR_OFF = 0.5
+ROUNDING = 1e-9
 
 
 def is_no_score(numbers: Array, low: float, high: float) -> Flags:
@@ -22,12 +23,13 @@ def is_no_score(numbers: Array, low: float, high: float) -> Flags:
     >>> is_no_score(np.array([0, 0.9, 1, 5.2, 6, 7.5]), 1, 5).tolist()
     [True, False, False, False, True, True]
     """
-    is_code = (_beyond(numbers, low, high) > ROUNDING) & (numbers % 1 == 0)
+    is_code = (_distance_outside(numbers, low, high) > ROUNDING) & (numbers % 1 == 0)
     return is_code | is_far_off(numbers, low, high)
 
 
 def is_far_off(numbers: Array, low: float, high: float) -> Flags:
-    return _beyond(numbers, low, high) >= MOST_BEYOND
+    """Mark the numbers that lie outside the scale by half its span or more."""
+    return _distance_outside(numbers, low, high) >= FAR_OFF
 
 
 def is_mostly_off(scores: Array, low: float, high: float) -> bool:
@@ -55,16 +57,12 @@ def off_scale_warning(low: float, high: float) -> str:
     )
 
 
-def _beyond(numbers: Array, low: float, high: float) -> Array:
+def _distance_outside(numbers: Array, low: float, high: float) -> Array:
     """Return how far each number lies outside the scale, as a share of its span."""
     return np.fmax(low - numbers, numbers - high) / (high - low)
 
 
-# Further judges' scores in place of the first judge's, in the rows where that has none.
-#
-# A judge on another scale is converted by linear equating (Kolen and Brennan 2014, "Test Equating, Scaling, and
-# Linking"): on the clean examples that both have scored, its scores get the first judge's mean and deviation. Without
-# such examples nothing shows its scale or its direction, so it does not stand in.
+# Further judges stand in for the first in the rows where it has no score.
 
 STAND_IN = "stand_in"  # The name of the note that is 1 where a first pass came from the further judges.
 MIN_SHARED_ROWS = 3
@@ -85,30 +83,36 @@ UNKNOWN = Conversion(0.0, 0.0)  # Such a judge cannot stand in.
 
 
 def find_conversions(scores: pd.DataFrame, scale: tuple[float, float]) -> list[Conversion]:
-    """Return a conversion for each column after the first, from the clean examples' scores."""
+    """Return a conversion for each column after the first, from the clean examples' scores.
+
+    A judge on another scale is converted by linear equating (Kolen and Brennan 2014, "Test Equating, Scaling, and
+    Linking"): on the clean examples that both have scored, its scores get the first judge's mean and deviation. Without
+    such examples nothing shows its scale or its direction, so it does not stand in.
+    """
     first, *others = scores.to_numpy(float).T
-    return [_conversion(other, first, *scale) for other in others]
+    return [_find_conversion(other, first, *scale) for other in others]
 
 
 def stand_in_scores(scores: pd.DataFrame, conversions: Sequence[Conversion], ends: tuple[float, float]) -> Array:
     """Return each row's mean over the further judges that can stand in, or NaN where none has a score.
 
-    Their failed calls are known by the `ends` of the first judge's scale. A fit in format 1 or 2 has no conversions.
+    Their failed calls are known by the `ends` of the first judge's scale. Without `conversions`, none is changed.
     """
     others = scores.iloc[:, 1:]
     if conversions:
         columns = zip(others.to_numpy(float).T, conversions, strict=True)
-        others = pd.DataFrame(np.transpose([_converted(own, conversion, ends) for own, conversion in columns]))
+        others = pd.DataFrame(np.transpose([_converted(one, conversion, ends) for one, conversion in columns]))
     return others.mean(axis=1).to_numpy(float)
 
 
 def _converted(scores: Array, conversion: Conversion, ends: tuple[float, float]) -> Array:
+    """Return a further judge's scores on the first judge's scale, with NaN for those that cannot stand in."""
     converted = conversion.intercept + conversion.slope * scores
     is_lost = is_no_score(converted, *ends) if conversion == UNCHANGED else is_far_off(converted, *ends)
     return np.where(is_lost | (conversion == UNKNOWN), np.nan, converted)
 
 
-def _conversion(other: Array, first: Array, low: float, high: float) -> Conversion:
+def _find_conversion(other: Array, first: Array, low: float, high: float) -> Conversion:
     could_be_on_scale = not is_far_off(other, low, high).any()
     shared = ~np.isnan(other) & ~np.isnan(first) & ~is_no_score(first, low, high)
     other, first = other[shared], first[shared]

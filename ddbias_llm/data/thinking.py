@@ -1,4 +1,4 @@
-"""The marks between which a model thinks before it answers."""
+"""The marks between which a model thinks before it answers: the known ones, and those in its chat template."""
 
 import re
 from collections.abc import Callable
@@ -37,7 +37,7 @@ _KNOWN = (
 _OPENERS = [opener for opener, _ in _KNOWN if opener]
 _CLOSERS = [closer for _, closer in _KNOWN if closer]
 _ENDS_OF_ANSWER = [r"<\|(?:END_RESPONSE|end_of_solution|return)\|>", r"\[END FINAL RESPONSE\]"]
-# What a prompt needs to end the thinking, where that is not the opening mark with a slash.
+# A prompt ends the thinking with these, where the closing mark is not the opening one with a slash.
 _CLOSER_OF = {
     "<|start_thinking|>": "<|END_THINKING|><|START_RESPONSE|>",
     "<|begin_of_thought|>": "<|end_of_thought|>\n\n",
@@ -112,7 +112,7 @@ class Thinking:
 
     @cached_property
     def _ends(self) -> re.Pattern[str]:
-        """A closer of several marks begins with the one that ends any message, and so the answer too."""
+        """The marks that end an answer. A closer of several marks begins with the one that ends any message."""
         first_marks = MARK.findall(self.closer)[:-1][:1]
         return _any_of([*_OPENERS, *_ENDS_OF_ANSWER], self.opener, *first_marks)
 
@@ -125,25 +125,29 @@ def _any_of(patterns: list[str], *texts: str) -> re.Pattern[str]:
 
 # Finding a model's marks of thinking in its chat template, by filling that in with a few short chats.
 
-# Private-use characters, which no template has.
+# These are private-use characters, which no template has.
 _QUESTION, _THOUGHT, _ANSWER = "\ue000", "\ue001", "\ue002"
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message; templates differ in the one they read
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which of these they read.
 _PIECE = re.compile(rf"{MARK.pattern}|\w+|(?s:.)")
 _SPLIT_AT = re.compile(r"""\.r?split\(\s*(['"])([^'"\\]{3,60})\1""")
-_GENERATION_TAG = re.compile(r"\{%-?\s*(?:end)?generation\s*-?%\}")  # transformers' own, which prints nothing
+_GENERATION_TAG = re.compile(r"\{%-?\s*(?:end)?generation\s*-?%\}")  # This tag of transformers prints nothing.
 
-Render = Callable[..., str]
+_Render = Callable[..., str]
 
 
 @lru_cache(maxsize=16)
 def thinking_of(template: str) -> Thinking:
     """Return the marks that a chat template shows. One that shows none, or does not run, leaves the known marks."""
     render = _renderer(template)
-    marks = _around_a_thought(render) or _when_switched_off(render) or _cut_from_earlier_turns(render, template)
-    return marks or Thinking()
+    return (
+        _marks_around_a_thought(render)
+        or _marks_when_switched_off(render)
+        or _marks_cut_from_earlier_turns(render, template)
+        or Thinking()
+    )
 
 
-def _renderer(template: str) -> Render:
+def _renderer(template: str) -> _Render:
     """Make a function that gives the template's text after a question and any further turns, or "" if that fails."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -168,32 +172,32 @@ def _renderer(template: str) -> Render:
     return render
 
 
-def _around_a_thought(render: Render) -> Thinking | None:
-    """Most templates print a turn's thinking where it is given as a field of its own."""
+def _marks_around_a_thought(render: _Render) -> Thinking | None:
+    """Find the marks that a template prints around a turn's thinking, which most take as a field of its own."""
     turn = render(_assistant(_ANSWER) | dict.fromkeys(_THOUGHT_FIELDS, _THOUGHT))
     before, _, rest = turn.partition(_THOUGHT)
     closer, has_answer, _ = rest.partition(_ANSWER)
     if not (has_answer and closer.strip()):
         return None
     prompt = render()
-    opened = "" if closer.strip() in prompt else _beyond(prompt, before)
-    return Thinking(_beyond(before, prompt) or opened or _from_last_mark(before), closer)
+    opened = "" if closer.strip() in prompt else _after_common_start(prompt, before)
+    return Thinking(_after_common_start(before, prompt) or opened or _from_last_mark(before), closer)
 
 
-def _when_switched_off(render: Render) -> Thinking | None:
-    """Some keep a model from thinking by closing the thinking at once."""
+def _marks_when_switched_off(render: _Render) -> Thinking | None:
+    """Find the marks of a template that keeps a model from thinking by closing the thinking at once."""
     on, off = render(), render(thinks=False)
-    opened, added = _beyond(on, off), _beyond(off, on)
+    opened, added = _after_common_start(on, off), _after_common_start(off, on)
     if not (on and (marks := MARK.findall(added))):
         return None
     closer = marks[-1]
     opener = opened or added.removesuffix(closer).strip() or _opened_by_prompt(render)
-    is_switch = opened and opened != closer.replace("/", "")  # as <think_on> and <think_off> would be
+    is_switch = opened and opened != closer.replace("/", "")  # <think_on> and <think_off> are a switch.
     return Thinking(opener, closer) if opener and not is_switch else None
 
 
-def _cut_from_earlier_turns(render: Render, template: str) -> Thinking | None:
-    """Others split an earlier answer at the closing mark, and print only what follows it."""
+def _marks_cut_from_earlier_turns(render: _Render, template: str) -> Thinking | None:
+    """Find the marks of a template that splits an earlier answer at the closing mark, and prints only the rest."""
     for _, closer in _SPLIT_AT.findall(template):
         chat = render(_assistant(_THOUGHT + closer + _ANSWER), {"role": "user", "content": "?"})
         if _ANSWER in chat and _THOUGHT not in chat:
@@ -203,25 +207,26 @@ def _cut_from_earlier_turns(render: Render, template: str) -> Thinking | None:
     return None
 
 
-def _opened_by_prompt(render: Render) -> str:
+def _opened_by_prompt(render: _Render) -> str:
     """Return what the template puts before a new reply and not before an earlier one."""
     header, has_answer, _ = render(_assistant(_ANSWER), {"role": "user", "content": "?"}).partition(_ANSWER)
-    return _beyond(render(), header) if has_answer else ""
+    return _after_common_start(render(), header) if has_answer else ""
 
 
 def _assistant(content: str) -> dict[str, Any]:
     return {"role": "assistant", "content": content}
 
 
-def _beyond(text: str, other: str) -> str:
+def _after_common_start(text: str, other: str) -> str:
     """Return a text from the first word or mark at which it parts from another.
 
-    >>> _beyond("<bot><think>", "<bot></think>"), _beyond("<bot>", "<bot><think>")
+    >>> _after_common_start("<bot><think>", "<bot></think>"), _after_common_start("<bot>", "<bot><think>")
     ('<think>', '')
     """
     pairs = zip_longest(_PIECE.findall(text), _PIECE.findall(other), fillvalue="")
-    return "".join(own for own, _ in dropwhile(lambda pair: pair[0] == pair[1], pairs)).strip()
+    return "".join(piece for piece, _ in dropwhile(lambda pair: pair[0] == pair[1], pairs)).strip()
 
 
 def _from_last_mark(text: str) -> str:
+    """Return a text from its last mark on, or "" if it has none."""
     return text[max((mark.start() for mark in MARK.finditer(text)), default=len(text)) :].strip()

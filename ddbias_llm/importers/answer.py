@@ -1,4 +1,4 @@
-"""What each tool's reader gives: answers with their grades."""
+"""The form into which every tool's log is read: a run, its answers and their grades."""
 
 import hashlib
 import json
@@ -12,38 +12,42 @@ from typing import Any, Protocol
 from ddbias_llm.data.rows import as_text
 
 RUN_FAILED = "the run failed"
-QUESTION_GROUP = re.compile(r"case-[0-9a-f]{10}")  # as `group_of` writes it
+QUESTION_GROUP = re.compile(r"case-[0-9a-f]{10}")  # `group_of` writes such names.
 
 
 @dataclass(frozen=True)
 class Grade:
-    score: float | None  # None where the grading failed, whatever number the tool wrote
+    """What one metric gave to one answer."""
+
+    score: float | None  # It is None where the grading failed, whatever number the tool wrote.
     reason: str = ""
     by_model: bool = False
     reads_answer: bool = True  # A metric may grade only the retrieved documents, for example.
     is_flipped: bool = False  # Lower was better in the log, and the score is 1 less the log's.
-    place: int = 0  # in the list of metrics that the user wrote, where the log keeps one
-    word: str = ""  # what the judge gave, where that was a word or a letter and no number
+    place: int = 0  # This is its position in the user's list of metrics, where the log keeps that.
+    word: str = ""  # The judge gave this word or letter in place of a number.
 
 
 @dataclass(frozen=True)
 class Answer:
+    """What one system answered to one test case, with its grades."""
+
     text: str
     context: str
-    system: str  # empty if the log does not name it
-    group: str  # the same for one test case in every log
-    grades: Mapping[str, Grade]  # by metric, as the judge gave them
-    failure: str = ""  # why it has no grades, such as RUN_FAILED
+    system: str  # It is empty if the log does not name one.
+    group: str  # One test case has the same group in every log.
+    grades: Mapping[str, Grade]  # The keys are metrics.
+    failure: str = ""  # This says why it has no grades, as RUN_FAILED does.
     model: str = ""
-    overrides: Mapping[str, float] = field(default_factory=dict)  # by metric, the grades that a person gave instead
-    fields: Mapping[str, str] = field(default_factory=dict)  # what the log says of it, such as metadata.customer
+    overrides: Mapping[str, float] = field(default_factory=dict)  # A person gave these in place of the grades.
+    fields: Mapping[str, str] = field(default_factory=dict)  # The keys are such as metadata.customer.
 
 
 @dataclass(frozen=True)
 class Run:
     """What a log says of all its answers."""
 
-    settings: Mapping[str, str] = field(default_factory=dict)  # such as task_args.subject
+    settings: Mapping[str, str] = field(default_factory=dict)  # The keys are such as task_args.subject.
     task: str = ""  # Only Inspect has tasks.
     task_id: str = ""  # A retry has the same one as the run that it repeats.
     started: str = ""
@@ -51,13 +55,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Log:
+    """One file, with its run and its answers."""
+
     path: Path
     run: Run
     answers: list[Answer]
 
 
 class LogReader(Protocol):
-    """A module for one tool. `log` is the file's parsed JSON, and `hidden` names fields that raters must not see."""
+    """The module that reads one tool's logs. `log` is the parsed JSON, and raters must not see the `hidden` fields."""
 
     TOOL: str
 

@@ -1,4 +1,4 @@
-"""DeepEval's test runs: those in a results folder, and .deepeval/.latest_test_run.json."""
+"""Reading DeepEval's test runs: those in a results folder, and .deepeval/.latest_test_run.json."""
 
 import re
 from collections import defaultdict
@@ -9,8 +9,8 @@ from ddbias_llm.importers.answer import Answer, Grade, Run, fields_of, group_of,
 
 TOOL = "DeepEval"
 
-_TURNED_ROUND = ("Toxicity", "Bias", "Hallucination", "Misuse")  # Lower is better in 3.x, and higher in 4.x.
-_DIGITS = 12  # of a flipped score, so that 1 - 0.9 is 0.1
+_REVERSED_IN_VERSION_4 = ("Toxicity", "Bias", "Hallucination", "Misuse")  # In 3.x, lower is better for these.
+_DIGITS = 12  # A flipped score is rounded, so that 1 - 0.9 is 0.1.
 _NOT_ABOUT_THE_ANSWER = re.compile(
     r"(Turn )?Contextual (Recall|Precision|Relevancy|Entities Recall)( \(ragas\))?"
     r"|(Tool|Argument) Correctness|Tool Permission"
@@ -71,7 +71,10 @@ def _says_lower_is_better(metric: dict[str, Any]) -> bool | None:
         return None
     if score != threshold:
         return bool(metric["success"]) == (score < threshold)
-    if metric["name"] in _TURNED_ROUND and threshold in (0, 1):  # Strict mode puts the threshold at the best score.
+    if metric["name"] in _REVERSED_IN_VERSION_4 and threshold in (
+        0,
+        1,
+    ):  # Strict mode puts the threshold at the best score.
         return threshold == 0
     return None
 
@@ -87,10 +90,11 @@ def _directions(cases: list[dict[str, Any]]) -> dict[str, set[bool]]:
 
 
 def _grades(case: dict[str, Any], directions: Mapping[str, set[bool]]) -> dict[str, Grade]:
+    """Return a case's grades by metric, each turned so that higher is better."""
     grades: dict[str, Grade] = {}
     for metric in case.get("metricsData") or []:
         name, copies = text_of(metric["name"]), 1
-        while name in grades:  # one metric under two judges
+        while name in grades:  # One metric may be run with two judges.
             copies += 1
             name = f"{metric['name']} {copies}"
         score, is_flipped = _upward_score(metric, directions.get(metric["name"], set()))
@@ -107,7 +111,7 @@ def _upward_score(metric: dict[str, Any], directions: set[bool]) -> tuple[float 
     if metric.get("error") or (score := score_of(metric.get("score"))) is None:
         return None, False
     is_lower_better = directions == {True}
-    if metric["name"] in _TURNED_ROUND and len(directions) != 1:
+    if metric["name"] in _REVERSED_IN_VERSION_4 and len(directions) != 1:
         own_direction = _says_lower_is_better(metric)
         # Only 4.x allows a metric without a threshold, and the middle of the scale is the same either way.
         if own_direction is None and metric.get("threshold") is not None and score != 1 - score:

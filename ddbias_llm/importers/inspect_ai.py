@@ -1,4 +1,4 @@
-"""Inspect's logs. An .eval log is a zip archive of the parts of a .json log."""
+"""Reading Inspect's logs. An .eval log is a zip archive of the parts of a .json log."""
 
 import json
 import sys
@@ -22,15 +22,16 @@ else:
 
 TOOL = "Inspect"
 
-_HEADERS = ("header.json", "_journal/start.json")  # a run that never ended has only the second
-_LETTERS = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}  # these and the words are as in Inspect's value_to_float
+_HEADERS = ("header.json", "_journal/start.json")  # A run that never ended has only the second.
+# These letters and words have the values that Inspect's `value_to_float` gives them.
+_LETTERS = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
-_NO_WORDS = (*MISSING, "NONE", "ERROR")  # values that say, in upper case, that there is no grade
+_NOT_GRADES = (*MISSING, "NONE", "ERROR")  # A value that is one of these in upper case is no grade.
 _SETTINGS = ("model", "task", "task_version", "task_args", "solver", "solver_args", "model_generate_config")
 _EDITABLE_SETTINGS = ("tags", "metadata")  # The log's own have the later edits, and those under "eval" do not.
-_USED_OF_A_SAMPLE = ("id", "epoch", "input", "choices", "output", "scores", "error", "invalidation", "metadata")
-_NO_GRADE = ("grader_failed", "scoring_failed", "excluded")  # among a score's reasons
-_UNCHANGED = "UNCHANGED"  # in an edit of a score
+_USED_KEYS = ("id", "epoch", "input", "choices", "output", "scores", "error", "invalidation", "metadata")
+_FAILURE_REASONS = ("grader_failed", "scoring_failed", "excluded")
+_UNCHANGED = "UNCHANGED"  # An edit of a score has this for what it leaves alone.
 _INVALID = "the sample was marked invalid"
 
 
@@ -51,7 +52,7 @@ def answers(log: dict[str, Any], hidden: Collection[str]) -> Iterator[Answer]:
     if samples and log.get("status") != "success":
         warn(f"The run of {model} on {task} did not finish, so its log may lack samples.")
     for sample in samples:
-        failure = RUN_FAILED if sample.get("error") else _INVALID if sample.get("invalidation") else ""
+        failure = _failure(sample)
         scores = {} if failure else sample.get("scores") or {}
         yield Answer(
             text=_conversation(sample) or _completion(sample["output"]),
@@ -70,23 +71,31 @@ def unpack(archive: bytes) -> dict[str, Any]:
     """Read an .eval log as a .json one, without the transcripts, which are most of it. Any other archive gives {}."""
     try:
         with zipfile.ZipFile(BytesIO(archive)) as file:
-            members = {member.filename: member for member in file.infolist()}  # a retried sample's last entry counts
+            members = {member.filename: member for member in file.infolist()}  # A retry's entry is the last.
             if not (header := next((name for name in _HEADERS if name in members), None)):
                 return {}
             if any(member.file_size > MAX_WHOLE_BYTES for member in members.values()):
                 raise InputError(f"a part of it unpacks to over {MAX_WHOLE_BYTES // 10**9} GB")
             names = [name for name in members if name.startswith("samples/") and name.endswith(".json")]
-            samples = map(_used_parts, map(json.loads, map(file.read, names)))
-            return json.loads(file.read(header)) | {"samples": list(samples)}
+            samples = [_used_parts(json.loads(file.read(name))) for name in names]
+            return json.loads(file.read(header)) | {"samples": samples}
     except (zipfile.BadZipFile, ZstdError, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"it is cut short or damaged ({first_line(error)})") from error
 
 
 def _used_parts(sample: dict[str, Any]) -> dict[str, Any]:
-    used = {key: sample.get(key) for key in _USED_OF_A_SAMPLE}
+    """Keep only what is read of a sample, so that a long log fits in memory."""
+    used = {key: sample.get(key) for key in _USED_KEYS}
     messages = sample.get("messages") or []
     may_be_conversation = sum(message.get("role") == "user" for message in messages) > 1
     return used | {"messages": messages if may_be_conversation else []}
+
+
+def _failure(sample: dict[str, Any]) -> str:
+    """Return the reason why a sample's scores do not count, or "" if they do."""
+    if sample.get("error"):
+        return RUN_FAILED
+    return _INVALID if sample.get("invalidation") else ""
 
 
 def _conversation(sample: dict[str, Any]) -> str:
@@ -108,6 +117,7 @@ def _conversation(sample: dict[str, Any]) -> str:
 
 
 def _question(sample: dict[str, Any]) -> str:
+    """Return a sample's input as text, with its choices if it is a multiple-choice question."""
     given = sample["input"]
     if isinstance(given, list):
         turns = [(message["role"], _content(message)) for message in given]
@@ -130,15 +140,16 @@ def _content(message: dict[str, Any]) -> str:
 
 
 def _grades(scores: dict[str, Any]) -> Iterator[tuple[str, Grade]]:
+    """Yield each metric with its grade as the scorer gave it, before any edit."""
     for scorer, edited in scores.items():
         if (score := _before_edits(edited)) is None:
             continue
         explanation, metadata = text_of(score.get("explanation")), score.get("metadata") or {}
         by_model = "model_graded" in scorer or "grading" in metadata
         # Some releases and scorers mark an answer as incorrect when its grading fails.
-        failed = score.get("reason") in _NO_GRADE or explanation.startswith("Grade not found in")
+        failed = score.get("reason") in _FAILURE_REASONS or explanation.startswith("Grade not found in")
         failed |= by_model and _number(score["value"]) == 0 and is_notice(explanation)
-        for name, value in _values(scorer, score["value"]).items():
+        for name, value in _values_by_metric(scorer, score["value"]).items():
             if failed:
                 yield name, Grade(None, explanation, by_model)
             else:
@@ -154,24 +165,25 @@ def _before_edits(score: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _overrides(scores: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    """Give the values that an edit has set."""
+    """Yield each metric whose value an edit has set, with that value."""
     for scorer, score in scores.items():
         original = _before_edits(score)
         edits = [edit for edit in score.get("history") or [] if edit is not original]
         if any(edit.get("value", _UNCHANGED) != _UNCHANGED for edit in edits):
-            numbers = {name: _number(value) for name, value in _values(scorer, score["value"]).items()}
+            numbers = {name: _number(value) for name, value in _values_by_metric(scorer, score["value"]).items()}
             yield from ((name, number) for name, number in numbers.items() if number is not None)
 
 
-def _values(scorer: str, value: Any) -> dict[str, Any]:
+def _values_by_metric(scorer: str, value: Any) -> dict[str, Any]:
+    """Name a scorer's values. One that gives a dict has a metric for each key."""
     return {f"{scorer}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {scorer: value}
 
 
 def _word(value: Any) -> str:
-    """Return a value if it is a grade in words or letters."""
+    """Return a value if it is a grade in words or letters, and otherwise ""."""
     if not isinstance(value, str) or score_of(value) is not None:
         return ""
-    return "" if value.strip().upper() in _NO_WORDS or is_notice(value) else value
+    return "" if value.strip().upper() in _NOT_GRADES or is_notice(value) else value
 
 
 def _number(value: Any) -> float | None:

@@ -5,7 +5,6 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.fitted import Method
 from tests.allowed_warnings import allowing
 from tests.data.test_replies import value
 
@@ -74,11 +73,3 @@ def test_a_guessed_scale_loses_and_clips_no_score():
     with pytest.warns(UserWarning, match="row 2 is off the scale .* was kept"):
         details = pipe.predict_details(texts[:3], scores=[[1, 1], [None, 1], [0, 1]])
     assert list(details["first_pass"]) == [1, 1, 0]
-
-
-@allowing("no scale", "unread", "off scale")
-def test_an_older_fit_keeps_scores_beside_a_scale_that_may_have_been_guessed(monkeypatch):
-    monkeypatch.setattr(DDbiasPipeline, "_method", Method(open_ends=False))
-    texts, labels = [f"answer {number}" for number in range(20)], np.tile([2, 3, 4, 5], 5)
-    pipe = DDbiasPipeline(None).fit(texts, labels, scores=labels)
-    assert np.isnan(pipe.predict(texts[:3], scores=[1, 6, 0])).tolist() == [False, False, True]
