@@ -1,4 +1,4 @@
-"""The README's examples run as they are written, from a clone."""
+"""The examples of the README give what it says, with the real models that it names."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SECTIONS = {
     section.partition("\n")[0]: section
     for section in re.split(r"^#+ ", (ROOT / "README.md").read_text(encoding="utf-8"), flags=re.MULTILINE)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [
     ROOT / "README.md",
     *(page for folder in ("docs", "data_cards", "benchmarks") for page in (ROOT / folder).rglob("*.md")),

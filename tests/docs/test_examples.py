@@ -1,0 +1,140 @@
+"""Every block of Python or shell commands in the manual runs as it is written, or is listed here with its reason."""
+
+import ast
+import builtins
+import re
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from synthetic import presets
+from synthetic.training import LinearSchedule
+from tests.docs import assumed
+from tests.docs.pages import BLOCKS
+from tests.docs.terminal import OUTPUT_FLAGS, Terminal, check_without_running, commands
+from tests.scorers.served.host import Host
+
+# Tiny models and a handful of labels draw many warnings, which other tests are about.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# The commands that are not run, by their first words. Those of this project still have their arguments parsed.
+NOT_RUN = {
+    "pip install ./lite": "It makes an environment, which .ci/run does.",
+    "pytest": "It is these tests.",
+    "llama-server": "It is another tool, which tests/scorers/served starts.",
+    "ollama serve": "It is another tool.",
+    "accelerate launch --multi_gpu": "It needs several GPUs; tests/test_processes.py runs two CPU processes.",
+    "ddbias yelp build": "It needs Yelp's dump, or a simulated one and DistilBERT; tests/paper builds a small one.",
+    "ddbias yelp run": "It needs the tables of that build; tests/paper runs it on small ones.",
+    "python recipes/simulate_yelp.py": "It needs CEBaB from the Hub.",
+    "python -m synthetic all --preset standard": "It takes an hour; tests/synthetic checks each claim in a quick form.",
+    **{
+        f"python -m benchmarks.{name}": "It needs a real data set, and takes minutes or hours."
+        for name in (
+            *("answers", "audit", "audit.rankings", "cebab", "inference", "judges", "no_harm"),
+            *("serving", "speed", "speed.defaults", "speed.fusing"),
+        )
+    },
+    **{
+        f"python -m benchmarks.{name}": "It measures time and memory on large tables."
+        for name in ("big_sheets", "many_labels", "streaming")
+    },
+}
+# The blocks of Python that are only compiled, by a module that they import.
+NOT_INSTALLED = {"inspect_ai": "It is another tool."}
+NO_PROGRAMS = ("", "json", "xml")
+OF_OTHER_TOOLS = ("js", "yaml")  # tests/cli/test_compare.py runs the steps of the job for CI.
+
+PYTHON = [block for block in BLOCKS if block.language == "python"]
+SHELL = [block for block in BLOCKS if block.language == "sh"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return assumed.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def mock():
+    with Host() as server:
+        server.pages["/v1/models"] = {"data": [{"id": "my-model"}]}
+        server.writes = lambda text: str(1 + len(text) % 5)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield server.url
+        server.shutdown()
+
+
+@pytest.fixture
+def terminal(tmp_path, monkeypatch, ddbias, model, mock):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    brief = LinearSchedule(steps=60, batch=200, pool=400)
+    monkeypatch.setitem(presets.PRESETS, "quick", replace(presets.PRESETS["quick"], linear=brief))
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    assumed.lay_out(model)
+    terminal = Terminal(ddbias, monkeypatch, mock)
+    yield terminal
+    terminal.stop_servers()
+
+
+def write_inputs(block, terminal):
+    """Write the files that a block mentions, unless its first mention of one is as an output."""
+    for name, write in assumed.files(block, terminal.ddbias).items():
+        mention = re.search(rf'(\S+) +{re.escape(name)}(?![\w.])|read_csv\("{re.escape(name)}"', block.code)
+        if mention and mention[1] not in (*OUTPUT_FLAGS, "ddbias", "#"):
+            write(Path(name))
+
+
+def listed_as(command):
+    return next((start for start in NOT_RUN if f"{command} ".startswith(f"{start} ")), None)
+
+
+@pytest.mark.parametrize("block", SHELL, ids=str)
+def test_shell(block, terminal):
+    write_inputs(block, terminal)
+    found = commands(block.code)
+    assert found or block.code.startswith("export ")
+    for command in found:
+        if listed_as(command):
+            check_without_running(command.words)
+        else:
+            terminal.run(command)
+
+
+@pytest.mark.parametrize("block", PYTHON, ids=str)
+def test_python(block, terminal, mock):
+    code = re.sub(r'(?<=")https?://[^/"]+', mock, block.code)
+    program = compile(code, str(block), "exec")
+    if any(f"from {module}" in code for module in NOT_INSTALLED):
+        return
+    if ".csv" in code:
+        write_inputs(block, terminal)
+    known = assumed.variables(block, mock)
+    if block.page == "development":
+        known |= {name: lambda name=name: assumed.inner_class(name) for name in re.findall(r"\b[A-Z]\w+", code)}
+    exec(program, {name: known[name]() for name in free_names(code) & set(known)})
+
+
+def free_names(code):
+    """Return the names that a block uses before it has defined them."""
+    defined, free = set(dir(builtins)), set()
+    for statement in ast.parse(code).body:
+        nodes = list(ast.walk(statement))
+        free |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)} - defined
+        defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        defined |= {node.name for node in nodes if isinstance(node, ast.alias | ast.FunctionDef | ast.ClassDef)}
+    return free
+
+
+def test_no_block_escapes_by_its_language():
+    for block in BLOCKS:
+        assert block.language in ("python", "sh", *NO_PROGRAMS, *OF_OTHER_TOOLS), block
+        if not block.language:
+            assert not re.search(r"^(\$ |>>> |\./run |ddbias |python |from |import )", block.code, re.MULTILINE), block
+
+
+def test_all_that_is_listed_is_in_the_manual():
+    assert {listed_as(command) for block in SHELL for command in commands(block.code)} - {None} == set(NOT_RUN)
+    assert all(any(f"from {module}" in block.code for block in PYTHON) for module in NOT_INSTALLED)
