@@ -16,10 +16,8 @@ from typer import Option
 from benchmarks.judges.sets import JudgeSet, load_sets
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
-from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.tables.formats import as_markdown
 from ddbias_llm.learner import Array, Indices
-from ddbias_llm.pipeline import steps_of
 from ddbias_llm.stats.regression import powered_regression
 
 SIZES, LEVEL = (30, 60), 0.9
@@ -54,12 +52,12 @@ def fit_draws(data: JudgeSet, size: int, seeds: range) -> Iterator[Draw]:
     for seed in seeds:
         labelled = np.sort(np.random.default_rng([size, seed]).choice(len(table), size, replace=False))
         clean, pipe = table.iloc[labelled], DDbiasPipeline(None, scale=data.scale)
-        steps = steps_of(pipe.fit(clean["text"], clean["label"], groups=clean["group"], scores=clean["judge"]))
-        fit = steps.fit
+        passes = pipe.fit(clean["text"], clean["label"], groups=clean["group"], scores=clean["judge"]).passes()
+        fit = passes.fit
         assert fit
-        if (stock := tuple(steps.schema.stock_texts)) not in firsts:
-            rows = steps.conform(Rows.of(table["text"], steps.prompt.wording.fields, scores=table["judge"]))
-            firsts[stock] = rows.inputs, steps.with_features(rows, steps.scorer.score(rows))
+        if (stock := tuple(passes.schema.stock_texts)) not in firsts:
+            rows, _ = passes.rows(table["text"], scores=table["judge"])
+            firsts[stock] = rows.inputs, passes.with_features(rows, passes.first_pass(rows))
         predictions = fit.predict(*firsts[stock])[0]
         copies = (clean.duplicated(["text", "judge"], keep=False)).to_numpy()
         estimate = fit.mean(np.delete(predictions, labelled), LEVEL, copies)

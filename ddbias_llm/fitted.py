@@ -27,7 +27,7 @@ from ddbias_llm.data.rows import Rows, numbers_in
 from ddbias_llm.data.scores import Conversion, find_conversions
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.features.base import Featurizer, LightSettings
-from ddbias_llm.features.columns import FEATURIZERS
+from ddbias_llm.features.light import FEATURIZERS
 from ddbias_llm.learner import Array, Flags, Output
 from ddbias_llm.scorers.backend import Backend
 from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
@@ -127,7 +127,7 @@ class Fitted:
 
 SOURCES = ("model", "tokenizer", "embedder")
 REVISIONS = {"model": "revision", "embedder": "embedder_revision"}
-OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size")
+OF_ONE_MACHINE = ("device", "device_map", "dtype", "batch_size", "reply_log")
 
 
 class Source(Enum):

@@ -1,4 +1,4 @@
-"""What DDbias asks of a model."""
+"""What DDbias asks of a model that learns from examples, what that returns, and how examples are held out from it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,24 +15,26 @@ Array = NDArray[np.floating]
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.integer]
 
-# Opaque to this package, which only indexes the first two axes, [batch, row], as numpy and torch do: an object array
-# of texts for a language model, a [batch, row, dimension] tensor for a synthetic transformer.
+# This package only indexes the first two axes of inputs, [batch, row], as numpy and torch do. They are an object array
+# of texts for a language model, and a [batch, row, dimension] tensor for a synthetic transformer.
 Inputs = Any
-
 
 VIEW_KINDS = ("hidden", "embedding")  # the kinds of features by which two rows are near or far
 
 
 @dataclass(frozen=True)
 class Output:
-    """A pass over some rows. A block of features is named after its kind, as in "embedding" or "hidden: answer"."""
+    """A pass over the m rows of each problem in a batch.
+
+    A block of features is named after its kind, as in "embedding" or "hidden: answer".
+    """
 
     values: Array  # [batch, m]
     features: Mapping[str, Array] = field(default_factory=dict)  # each [batch, m, width]
     confidence: Array | None = None  # [batch, m], passed on to the caller untouched
     notes: Mapping[str, Array] = field(default_factory=dict)  # further columns of that kind
     shortened: frozenset[Any] = frozenset()  # the inputs, of queries or of examples, that were cut to fit the learner
-    diagnostics: Sequence["Diagnostic"] = ()
+    diagnostics: Sequence["Diagnostic"] = ()  # A learner knows no names, so its own name rows by their inputs.
 
     @property
     def views(self) -> dict[str, Array]:
@@ -58,6 +60,7 @@ class Output:
         return cls(values, features, whole_confidence, notes, shortened, diagnostics)
 
     def take(self, rows: Indices) -> "Output":
+        """Return the output of some of its rows. The diagnostics stay whole."""
         features = {name: block[:, rows] for name, block in self.features.items()}
         notes = {name: column[:, rows] for name, column in self.notes.items()}
         confidence = None if self.confidence is None else self.confidence[:, rows]
@@ -70,10 +73,13 @@ class Output:
 
 
 def kind_of(block: str) -> str:
+    """Return the kind of a block of features, which is its name up to any colon."""
     return block.partition(":")[0]
 
 
 class Learner(Protocol):
+    """A model that learns from the examples in its context."""
+
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         """Predict `queries` [batch, m] from the context `inputs` and `labels` [batch, n], where n may be zero.
 

@@ -85,7 +85,6 @@ def retune(monkeypatch):
         for kind, values in [(Tuning, vars(tuning)), (LightSettings, vars(light))]:
             monkeypatch.setattr(kind.__init__, "__defaults__", tuple(values.values()))
         monkeypatch.setattr(Method.__init__, "__defaults__", (tuning, light, 0.01))
-        monkeypatch.setattr(DDbiasPipeline, "_method", Method())
 
     return change
 

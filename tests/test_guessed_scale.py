@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.fitted import Method, recorded_method
 from tests import tiny
 from tests.allowed_warnings import allowing
 
@@ -70,11 +69,3 @@ def test_an_interval_that_too_few_labels_cannot_bound_is_written_to_any_file(ddb
     assert [ddbias(*command, f"out.{suffix}")[0] for suffix in ("csv", "jsonl", "xlsx")] == [0, 0, 0]
     assert (pd.read_csv("out.csv")["upper"] == np.inf).all() and len(pd.read_excel("out.xlsx")) == 4
     json.loads(Path("out.jsonl").read_text().splitlines()[0], parse_constant=pytest.fail)
-
-
-def test_a_run_that_an_earlier_release_began_keeps_its_bounds():
-    record = Method().record()
-    del record["open_ends"]
-    pipe = DDbiasPipeline(None)
-    pipe._method = recorded_method(record)
-    assert pipe.fit(TEXTS, [3, 4, 5, 4] * 4, scores=[3, 4, 5, 4] * 4).predict(NEW[:1], scores=[2.5])[0] >= 3

@@ -10,6 +10,7 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_predict
 
 from ddbias_llm import DDbiasPipeline, Prompt
+from ddbias_llm.fitting import Builder
 from tests import tiny
 from tests.allowed_warnings import allowing
 
@@ -66,7 +67,7 @@ def test_a_shift_is_removed(make_pipe, second_pass):
 def test_long_inputs_go_through_in_chunks(make_pipe, monkeypatch):
     pipe = make_pipe().fit(CLEAN, LABELS)
     whole = pipe.predict(NEW)
-    monkeypatch.setattr("ddbias_llm.steps.CHUNK_ROWS", 3)
+    monkeypatch.setattr("ddbias_llm.prediction.CHUNK_ROWS", 3)
     np.testing.assert_allclose(pipe.predict(NEW), whole, atol=1e-4)
     assert pipe.predict([]).shape == (0,)
 
@@ -104,8 +105,8 @@ def test_prompts_bring_their_own_examples(make_pipe, monkeypatch):
     other = list(zip(tiny.TEXTS[15:30], [1, 5, 5] * 5, strict=True))
     expected = make_pipe().fit(*zip(*other, strict=True)).predict(NEW)
     fits = []
-    fit = DDbiasPipeline._fitted_on
-    monkeypatch.setattr(DDbiasPipeline, "_fitted_on", lambda *given: fits.append(1) or fit(*given))
+    fit = Builder.fit
+    monkeypatch.setattr(Builder, "fit", lambda *given: fits.append(1) or fit(*given))
     mixed = pipe.predict([Prompt(other, NEW[0]), NEW[1], Prompt(examples=list(other), query=NEW[2])])
     np.testing.assert_allclose(mixed, [expected[0], before[1], expected[2]], atol=1e-4)
     assert len(fits) == 1
@@ -230,13 +231,13 @@ def test_duplicates_are_held_out_together_and_counted(make_pipe):
     labels = [*LABELS, *LABELS[:5]]
     labels[0], labels[15] = 2, 4
     assert warned(lambda: twice.fit([*CLEAN, *(f" {t.upper()}" for t in CLEAN[:5])], labels), "rows 15, 16, 17, 18, 19")
-    assert twice._steps.fit.clean.groups.tolist() == [*range(15), *range(5)]
+    assert twice.passes().fit.clean.groups.tolist() == [*range(15), *range(5)]
     assert twice.evaluate().to_dict()["labels"] == 20
 
 
 def test_groups_that_share_a_text_become_one(make_pipe):
     pipe = make_pipe().fit([*CLEAN[:5], CLEAN[0]], LABELS[:6], groups=["a", "a", "b", None, None, "b"])
-    assert pipe._steps.fit.clean.groups.tolist() == [0, 0, 0, 1, 2, 0]
+    assert pipe.passes().fit.clean.groups.tolist() == [0, 0, 0, 1, 2, 0]
 
 
 def test_suspect_labels_and_one_ended_labels_are_reported(make_pipe):

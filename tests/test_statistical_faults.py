@@ -65,7 +65,7 @@ def test_one_true_low_label_among_high_ones_teaches_the_fit():
         return 3 + 0.25 * (labels - 1) + rng.normal(0, 0.08, len(texts)), labels  # a judge that uses only 3 to 4
 
     for one in trials(draw, 60, 5):
-        assert not one.pipe._steps.fit.corrector.suspect[0, 0]
+        assert not one.pipe.passes().fit.corrector.suspect[0, 0]
         assert np.abs(one.predict() - one.labels).mean() < 0.6 * np.abs(one.scores - one.labels).mean()
 
 
@@ -136,7 +136,7 @@ def test_one_text_with_other_scores_contexts_or_systems_is_other_examples(column
     given = {"scores": np.full(30, 3), column: differing[column]}
     pipe = pipeline().fit(texts, 1.5 + 3 * side + np.random.default_rng(0).normal(0, 0.1, 30), **given)
     assert not [warning for warning in recwarn if "Duplicate" in str(warning.message)]
-    assert pipe._steps.fit.clean.group_count == 30
+    assert pipe.passes().fit.clean.group_count == 30
     np.testing.assert_allclose(pipe.predict(texts, **given), 1.5 + 3 * side, atol=0.3)
 
 

@@ -22,11 +22,9 @@ from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.priors import Tuning
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import Fit
-from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.tables.formats import as_markdown
 from ddbias_llm.fitted import default_tuning
 from ddbias_llm.learner import Array
-from ddbias_llm.pipeline import steps_of
 
 # The medians from which the search starts. Each is tried alone at a third of that, and at three times.
 START = {"shift": 1, "slope": 0.4, "curve": 0.02, "length": 0.04, "style": 0.06, "content": 0.15, "fit": 0.06}
@@ -76,11 +74,10 @@ def log_ratios(data: JudgeSet, tunings: list[Tuning], draws: int) -> Array:
     """Of the RMSE to affine recalibration's, [tunings, sizes]."""
     table, labels = data.table, data.table["label"].to_numpy(float)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        steps = steps_of(
-            DDbiasPipeline(None, scale=data.scale).fit(table["text"][:2], labels[:2], **every_column(table[:2]))
-        )
-    rows = steps.conform(Rows.of(table["text"], ["text"], **every_column(table)))
-    first = steps.with_features(rows, steps.scorer.score(rows))
+        pipe = DDbiasPipeline(None, scale=data.scale).fit(table["text"][:2], labels[:2], **every_column(table[:2]))
+    passes = pipe.passes()
+    rows, _ = passes.rows(table["text"], **every_column(table))
+    first = passes.with_features(rows, passes.first_pass(rows))
     totals = np.zeros((1 + len(tunings), len(SIZES)))
     for column, size in enumerate(SIZES):
         for seed in range(FIRST_SEED, FIRST_SEED + draws):

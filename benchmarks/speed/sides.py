@@ -127,7 +127,7 @@ def ddbias(work: Work, dtype: str | None = "float32", second_pass: str = "solve"
         return pipe.predict(work.queries)
     texts, labels = zip(*work.clean, strict=True)
     # No public call makes this pass alone: first_pass="context" makes a second one, for the hidden states.
-    return pipe._steps.model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
+    return pipe.passes().model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
 
 
 def default_precision(work: Work) -> str | None:

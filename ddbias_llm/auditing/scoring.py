@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from string import ascii_lowercase
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,72 +13,23 @@ from ddbias_llm.auditing.scored import ScoredRows
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.data.rows import Rows, as_items
+from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.scores import STAND_IN, find_conversions
 from ddbias_llm.errors import InputError
-from ddbias_llm.features.base import SIZES, LightSettings
-from ddbias_llm.features.text import OVERLAP, normalised
-from ddbias_llm.fitted import Method
+from ddbias_llm.features.light import OVERLAP, normalised
+from ddbias_llm.findings import warn_of
 from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
 from ddbias_llm.labels.columns import SheetColumns, choose_layout
 from ddbias_llm.learner import Array, Flags, Indices, Output
-from ddbias_llm.pipeline import (
-    DDbiasPipeline,
-    label_reader_of,
-    prompt_fields_of,
-    prompt_settings_of,
-    steps_of,
-    use_method,
-)
-from ddbias_llm.scorers.base import GivenScores, Scorer
-from ddbias_llm.scorers.language_model import LanguageModel
+from ddbias_llm.pipeline import DDbiasPipeline
+from ddbias_llm.prediction import FLAGS
+from ddbias_llm.scorers.base import GivenScores
 from ddbias_llm.scorers.prompts import ResolvedPrompt
 from ddbias_llm.stats.answers import JudgedRows
-from ddbias_llm.steps import FLAGS, Measure, RowWarnings, Steps, as_details
-
-# How scores and votes without texts go through a pipeline, which needs a text for every row.
-#
-# Each row gets a placeholder from which the method reads nothing. All placeholders have one length and one style, and
-# they are shorter than the runs of characters by which a text's content is measured.
-
-METHOD_WITHOUT_TEXTS = Method(light=LightSettings(grams=(max(SIZES),), bits=min(SIZES)))
-DIGITS = 7  # of the number in a placeholder
-
-
-def placeholders(fields: Sequence[str], index: pd.Index, numbered: bool) -> pd.DataFrame:
-    """Return a placeholder for each row and field. Labelled rows must be `numbered`, or they would count as copies."""
-    numbers = pd.Series([f"{row + 1:0{DIGITS}}" for row in range(len(index))] if numbered else "0" * DIGITS, index)
-    return pd.DataFrame({field: letter + numbers for letter, field in zip(ascii_lowercase, fields, strict=False)})
-
-
-def details_without_texts(steps: Steps, rows: Rows, level: float | None, measure: Measure) -> pd.DataFrame:
-    """Return what `Steps.details` would. Rows that are alike in every column are corrected once, which saves much."""
-    context = None if rows.context is None else pd.Series(rows.context)
-    given = [table.reset_index(drop=True) for table in (rows.scores, rows.covariates, context) if table is not None]
-    columns = pd.concat(given, axis=1, ignore_index=True)
-    kinds = columns.groupby(list(columns), dropna=False, sort=False).ngroup().to_numpy()
-    first_of_each = np.unique(kinds, return_index=True)[1]
-
-    # The scorer still sees every row, so that its warnings count and name them all.
-    scorer = _AlreadyScored(steps.model, steps.scorer.score(rows))
-    distinct = replace(rows.take(first_of_each), names=first_of_each.tolist())
-    details = replace(steps, scorer=scorer).details(distinct, level, explain=False, once=set(), measure=measure)
-    return details.iloc[kinds].reset_index(drop=True)
-
-
-@dataclass
-class _AlreadyScored(Scorer):
-    """Looks up the first pass of rows whose names are their positions in the sheet."""
-
-    first: Output
-
-    def score(self, rows: Rows) -> Output:
-        return self.first.take(np.array(rows.names))
-
 
 MAX_FITTED_LABELS = 2000  # Any others count in the means and the biases alone.
 NO_TEXT = "(no text)"  # An empty answer is an answer, and to leave it out would flatter its system.
-FIELD_NAME = re.compile(r"[^\W\d][\w .-]*")  # that a template can hold
+FIELD_NAME = re.compile(r"[^\W\d][\w .-]*")  # the names that a template's field can have
 
 # The traits of a text by which a judge may be biased, and the block and the column of features that measure each.
 TEXT_TRAITS = {
@@ -129,11 +79,9 @@ class Judge:
         text_columns = {}
         if texts:
             column_of = dict(zip(text_fields, texts, strict=True))
-            text_columns = {field: column_of.get(field, field) for field in prompt_fields_of(pipeline)}
+            text_columns = {field: column_of.get(field, field) for field in pipeline.prompt_settings().fields}
         elif pipeline.model is not None or pipeline.embedder is not None:
             raise InputError("A model or an embedder needs texts to read; name their column, or leave it out.")
-        else:
-            use_method(pipeline, METHOD_WITHOUT_TEXTS)
         default_scores = [DEFAULT_SCORE_COLUMN] if pipeline.model is None else []
         return SheetColumns(
             layout=choose_layout(bool(pipeline.swap), len(systems)),
@@ -150,7 +98,8 @@ class Judge:
 
     @property
     def label_reader(self) -> ReplyReader:
-        return label_reader_of(self._pipeline)
+        """The reader of a label, which may be a number or one of the choices."""
+        return self._pipeline.prompt_settings().label_reader
 
     def fit(self, sheet: Sheet) -> "FittedJudge":
         """Learn the correction from a sheet's labelled rows."""
@@ -160,17 +109,17 @@ class Judge:
             raise _no_labels(sheet)
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:MAX_FITTED_LABELS])
         inputs = {name: None if column is None else column.iloc[chosen] for name, column in sheet.inputs().items()}
-        inputs["texts"], _ = _filled(inputs["texts"], self._pipeline, labelled=True)
-        steps = steps_of(self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]))
-        assert steps.examples
-        return FittedJudge(self._pipeline, self.label_reader, sheet, chosen[steps.examples.positions])
+        inputs["texts"], _ = _filled(inputs["texts"])
+        examples = self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]).passes().examples
+        assert examples
+        return FittedJudge(self._pipeline, self.label_reader, sheet, chosen[examples.positions])
 
     def evidence(self, sheet: Sheet) -> Evidence:
         """Read what a comparison needs of a sheet. Nothing is fitted, so the sheet may have no labels yet."""
         if not sheet.columns.scores:
             raise InputError("A comparison without an audit needs the judge's scores in a column; name it.")
         is_labelled = ~np.isnan(sheet.labels)
-        prompt = prompt_settings_of(self._pipeline).resolve(sheet.labels[is_labelled] if is_labelled.any() else None)
+        prompt = self._pipeline.prompt_settings().resolve(sheet.labels[is_labelled] if is_labelled.any() else None)
         first_pass, other_scores = self._read_scores(sheet, prompt, is_labelled)
         is_unscored = np.isnan(first_pass)
         rows = sheet.rows(first_pass, prompt.label_range)
@@ -200,19 +149,19 @@ class Judge:
         """Return the first pass in the labels' units, and the further judges' scores, as a fit would read them."""
         given = pd.DataFrame({name: sheet.table.answers(name) for name in sheet.columns.scores})
         reader = prompt.score_reader(self._pipeline.score_pattern)
-        rows = Schema(list(given)).conform(Rows([()] * len(given), list(given.index), given), reader)
+        rows, unreadable = Schema(list(given)).conform(Rows([()] * len(given), list(given.index), given), reader)
         assert rows.scores is not None
         examples = rows.scores[is_labelled] if is_labelled.any() else rows.scores
         stand_ins = find_conversions(examples, (prompt.scale.low, prompt.scale.high))
-        seen = np.zeros(0)  # A comparison's scale is stated, so no example widens it.
-        first_pass = GivenScores(LanguageModel(), prompt, seen, stand_ins).score(rows).values[0]
-        return first_pass, rows.scores.iloc[:, 1:].to_numpy(float)
+        first_pass = GivenScores(prompt, stand_ins)(rows)  # A comparison's scale is stated, so no example widens it.
+        warn_of([*unreadable, *first_pass.diagnostics], len(rows))
+        return first_pass.values[:, 0], rows.scores.iloc[:, 1:].to_numpy(float)
 
     def _log_lengths(self, sheet: Sheet) -> Array:
         """Return the log of each text's length. For a pair it is the first text's less the second's."""
-        if not sheet.columns.texts:
+        texts, _ = _filled(sheet.table.texts(sheet.columns.texts))
+        if texts is None:
             return np.zeros(len(sheet))
-        texts, _ = _filled(sheet.table.texts(sheet.columns.texts), self._pipeline, labelled=False)
 
         def log_length(fields: Sequence[str]) -> Array:
             rows = zip(*(texts[field].tolist() for field in fields), strict=True)
@@ -224,12 +173,16 @@ class Judge:
 
 
 class Scoring(NamedTuple):
+    """A sheet's corrected scores, for the user and for the analyses."""
+
     details: pd.DataFrame  # of every row of the sheet, as `predict_details` gives them
     rows: ScoredRows
 
 
 @dataclass(frozen=True)
 class FittedJudge:
+    """A judge whose correction has been learned from a sheet's labels."""
+
     pipeline: DDbiasPipeline
     label_reader: ReplyReader
     sheet: Sheet  # on which it was fitted
@@ -237,18 +190,15 @@ class FittedJudge:
 
     def score(self, sheet: Sheet, level: float | None) -> Scoring:
         """Correct the scores of the fitted sheet, or of a later one. Without a `level` there are no intervals."""
-        steps = steps_of(self.pipeline)
-        inputs = sheet.inputs(steps.schema.covariates)
-        texts, is_empty = _filled(inputs.pop("texts"), self.pipeline, labelled=False)
-        rows = steps.conform(Rows.of(as_items(texts, "texts"), steps.prompt.wording.fields, **inputs))
-        if sheet.columns.texts:
-            table = steps.details(rows, level, explain=False, once=set(), measure=self._measure)
-        else:
-            table = details_without_texts(steps, rows, level, self._measure)
-        table = as_details(table).set_axis(sheet.table.cells.index)
-        RowWarnings().add(table, blank=np.zeros(len(table), bool)).warn(steps.model.window)
+        passes = self.pipeline.passes()
+        inputs = sheet.inputs(passes.schema.covariates)
+        texts, is_empty = _filled(inputs.pop("texts"))
+        rows, unreadable = passes.rows(texts, **inputs)
+        table, diagnostics = passes.predict(rows, level, measure=self._measure)
+        warn_of([*unreadable, *diagnostics], len(table))
+        table = table.set_axis(sheet.table.cells.index)
 
-        details = table[[name for name in steps.columns(explain=False) if name not in FLAGS]]
+        details = table[[name for name in passes.columns() if name not in FLAGS]]
         details = details.mask(np.broadcast_to(is_empty[:, None], details.shape))
         scored = self._scored_rows(sheet, table, rows, is_empty)
         if level and sheet is self.sheet:  # A row for which no label stands may have any label.
@@ -257,25 +207,24 @@ class FittedJudge:
                 details = details.assign(**{end: details[end].mask(is_open, value)})
         return Scoring(details, scored)
 
-    def _measure(self, rows: Rows, first: Output) -> dict[str, Array]:
+    def _measure(self, first: Output) -> dict[str, Array]:
         """Keep what the analyses need of some rows' features, since those are too large to keep for a whole sheet."""
-        features = steps_of(self.pipeline).named_features(first)
+        features = self.pipeline.passes().named_features(first)
         measures = {trait: features[name] for trait, name in TEXT_TRAITS.items() if name in features}
         if not self.sheet.columns.texts:
-            measures = {"length": np.zeros(len(rows))}
+            measures = {"length": np.zeros(first.values.shape[1])}
         if STAND_IN in first.notes:
             measures[STAND_IN] = first.notes[STAND_IN][0]
         return measures
 
     def _scored_rows(self, sheet: Sheet, table: pd.DataFrame, rows: Rows, is_empty: Flags) -> ScoredRows:
-        fit = steps_of(self.pipeline).fit
+        fit, prompt = self.pipeline.passes().fit, self.pipeline.passes().prompt
         assert fit
         corrected = table["prediction"].to_numpy(copy=True)
         if sheet is self.sheet:
             corrected[self.fitted_positions] = fit.held_out[0]
 
         scored = np.flatnonzero(~np.isnan(corrected))
-        prompt = steps_of(self.pipeline).prompt
         all_first_pass = table["first_pass"].where(~np.isnan(corrected)).to_numpy()
         label_range = _holding(prompt, all_first_pass)
         sheet_rows = sheet.rows(all_first_pass, label_range)
@@ -308,6 +257,7 @@ class FittedJudge:
 
 
 def _no_labels(sheet: Sheet) -> InputError:
+    """Return the error for a sheet without labels, with the likeliest cause."""
     for note in sheet.ratings.notes:
         if note.code == "labels without a row":
             return InputError(
@@ -329,9 +279,9 @@ def _holding(prompt: ResolvedPrompt, scores: Array) -> tuple[float, float]:
     return float(np.floor(np.nanmin(values))), float(np.ceil(np.nanmax(values)))
 
 
-def _filled(texts: pd.DataFrame, pipeline: DDbiasPipeline, labelled: bool) -> tuple[pd.DataFrame, Flags]:
-    """Give a text to the rows without one, which the pipeline would pass over. Also mark the empty answers."""
+def _filled(texts: pd.DataFrame) -> tuple[pd.DataFrame | None, Flags]:
+    """Give a text to the empty answers, which the pipeline would pass over, and mark them. No columns give None."""
     if texts.columns.empty:
-        return placeholders(prompt_fields_of(pipeline), texts.index, numbered=labelled), np.zeros(len(texts), bool)
+        return None, np.zeros(len(texts), bool)
     is_empty = np.asarray(np.all([texts[field].str.strip() == "" for field in texts], axis=0))
     return texts.mask(np.broadcast_to(is_empty[:, None], texts.shape), NO_TEXT), is_empty

@@ -1,4 +1,4 @@
-"""The columns that a fit has besides the text. Every later row must have the same."""
+"""The columns of a row besides its texts: which ones a fit has (`Schema`), and where a table holds them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,25 +9,29 @@ import pandas as pd
 
 from ddbias_llm.data.proxy import MAX_CODES
 from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_numbers, as_text, name_rows, numbers_in, unread
+from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_numbers, as_text, numbers_in, unread
 from ddbias_llm.data.scores import Conversion
 from ddbias_llm.data.tables.table import Table
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
+from ddbias_llm.findings import Diagnostic, about_rows
 
-Kind = Literal["number", "category", "code"]  # a code is both: a whole number with few values
+Kind = Literal["number", "category", "code"]  # A code is both: a whole number with few values.
 
 
 @dataclass(frozen=True)
 class Schema:
-    judges: Sequence[str] = ()
+    """The columns that a fit has besides the texts. Every later row must have the same."""
+
+    judges: Sequence[str] = ()  # the columns of scores
     context: bool = False
     covariates: Mapping[str, Kind] = field(default_factory=dict)
-    numeric_fields: Sequence[int] = ()  # among the prompt's
-    stock_texts: Sequence[int] = ()  # the digests of those that several clean examples have
+    numeric_fields: Sequence[int] = ()  # the positions of the prompt's fields that hold numbers
+    stock_texts: Sequence[int] = ()  # the digests of the texts that several clean examples have
     stand_ins: Sequence[Conversion] = ()  # for each further judge; without any, their scores stand in as they are
 
     @classmethod
     def of(cls, clean: Rows) -> Self:
+        """Find the columns of the clean examples, and the kind of each."""
         covariates = {} if clean.covariates is None else {name: _kind(own) for name, own in clean.covariates.items()}
         fields = [[value for value in field if value.strip()] for field in zip(*clean.texts, strict=True)]
         numeric = [number for number, values in enumerate(fields) if values and np.isfinite(numbers_in(values)).all()]
@@ -35,13 +39,15 @@ class Schema:
         judges = [] if clean.scores is None else list(clean.scores)
         return cls(judges, clean.context is not None, covariates, numeric, digests[counts >= STOCK_COPIES].tolist())
 
-    def conform(self, rows: Rows, reader: ReplyReader) -> Rows:
-        """With their columns in the fit's order and kinds. The `reader` is that of the first judge's replies."""
+    def conform(self, rows: Rows, reader: ReplyReader) -> tuple[Rows, list[Diagnostic]]:
+        """Give the rows their columns in the fit's order and kinds. The `reader` reads the first judge's replies."""
         _check_given("scores", "--score-column", bool(self.judges), rows.scores is not None)
         _check_given("context", "--context-column", self.context, rows.context is not None)
         _check_given("covariates", "--covariate", bool(self.covariates), rows.covariates is not None)
+        diagnostics: list[Diagnostic] = []
         if rows.scores is not None:
-            rows = replace(rows, scores=_read(_matched(rows.scores, self.judges, "scores"), reader))
+            scores, diagnostics = _read_scores(_matched(rows.scores, self.judges, "scores"), reader)
+            rows = replace(rows, scores=scores)
         if rows.covariates is not None:
             given = _matched(rows.covariates, list(self.covariates), "covariates")
             columns = {
@@ -51,33 +57,46 @@ class Schema:
                 for name, kind in self.covariates.items()
             }
             rows = replace(rows, covariates=pd.DataFrame(columns))
-        return rows
+        return rows, diagnostics
+
+
+def diagnose_covariates(clean: Rows) -> list[Diagnostic]:
+    """Report each covariate of the clean examples that is like an id."""
+    found = []
+    for name, column in () if clean.covariates is None else clean.covariates.items():
+        if _kind(column) == "category" and column.map(as_text).nunique() == len(column) > MAX_CODES:
+            words = f"The covariate {name!r} is a different text in every row, like an id, so it says nothing."
+            found.append(Diagnostic("covariate like an id", words))
+    return found
 
 
 def _kind(column: pd.Series) -> Kind:
-    """By its type, so that codes such as postal ones can be passed as text."""
+    """Return a covariate's kind. It goes by the type, so that codes such as postal ones can be passed as text."""
     numeric = ("integer", "floating", "mixed-integer-float", "decimal")
     if pd.api.types.infer_dtype(column) in numeric:
         values = column.dropna().astype(float)
         return "code" if 2 < values.nunique() <= MAX_CODES and (values % 1 == 0).all() else "number"
-    if column.map(as_text).nunique() == len(column) > MAX_CODES:
-        warn(f"The covariate {column.name!r} is a different text in every row, like an id, so it says nothing.")
     return "category"
 
 
-def _read(scores: pd.DataFrame, reader: ReplyReader) -> pd.DataFrame:
-    columns = {}
+def _read_scores(scores: pd.DataFrame, reader: ReplyReader) -> tuple[pd.DataFrame, list[Diagnostic]]:
+    """Return the number in each judge's replies, which is NaN where there is none, and report those that have none."""
+    columns, diagnostics = [], []
     for name, replies in scores.items():
-        columns[name] = reader.column(replies)
-        if np.isnan(columns[name]).any() and len(lost := unread(replies, columns[name])):
+        numbers = reader.column(replies)
+        columns.append(numbers)
+        if np.isnan(numbers).any():
+            lost = unread(replies, numbers)
             whose = f" of {name!r}" if scores.shape[1] > 1 else ""
-            warn(
-                f"The score{whose} cannot be read in {name_rows(lost.index)}, and counts as missing: "
-                f"{lost.iloc[0]!r:.60} has no answer, two different ones, or one that is not {reader}. "
+            words = (
+                f"The score{whose} cannot be read in {{rows}}, and counts as missing: "
+                f"{{quote}} has no answer, two different ones, or one that is not {reader}. "
                 "choices (--choices) names words, and score_pattern (--score-pattern) another form."
             )
-        reader = reader.on_any_scale()  # as further judges may be
-    return pd.DataFrame(np.stack(list(columns.values())).T, scores.index, scores.columns, copy=False)
+            quotes = tuple(f"{reply!r:.60}" for reply in lost.to_numpy())
+            diagnostics += about_rows("unreadable score", words, lost.index, quotes=quotes)
+        reader = reader.on_any_scale()  # Further judges may be on any scale.
+    return pd.DataFrame(np.stack(columns).T, scores.index, scores.columns, copy=False), diagnostics
 
 
 def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:
@@ -88,7 +107,7 @@ def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:
 
 
 def _matched(table: pd.DataFrame, names: Sequence[str], what: str) -> pd.DataFrame:
-    """By name, or by position where either side has no names. A single judge's column may have any name."""
+    """Return the columns with these `names`, or by position where either side has none. A lone judge may have any."""
     given = table.columns.tolist()
     if given == list(names):
         return table
@@ -101,11 +120,10 @@ def _matched(table: pd.DataFrame, names: Sequence[str], what: str) -> pd.DataFra
     raise InputError(f"This pipeline was fitted with the {what} {list(names)}, but these are {given}.")
 
 
-# Which of a table's columns a prediction takes, and how each is read.
-
-
 @dataclass(frozen=True)
 class InputColumns:
+    """Which of a table's columns a prediction takes, and how each is read."""
+
     texts: Mapping[str, str]  # the column that fills each field of the prompt
     scores: Sequence[str] = ()
     context: str | None = None
@@ -121,7 +139,7 @@ class InputColumns:
         return [*self.scores, *(name for name in self.covariates if self.kinds.get(name, "category") != "category")]
 
     def arguments(self, table: Table, marks: Mapping[str, set[str]] | None = None) -> dict[str, Any]:
-        """Those of `predict`. A part of a file needs the notations (`marks`) of the whole's `numeric` columns."""
+        """Return the arguments of `predict`. A part of a file needs the whole file's notations of numbers (`marks`)."""
         numbers = {
             name: (table.answers if name in self.scores else table.numbers)(name, marks[name] if marks else None)
             for name in self.numeric

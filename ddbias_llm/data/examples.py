@@ -1,9 +1,8 @@
-"""The caller's clean examples, checked, and with their copies found."""
+"""Labelled rows as a caller gives them, checked and read: clean examples, test sets, and confounded rows."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,10 +21,10 @@ from ddbias_llm.data.rows import (
     as_labels,
     as_rows,
     check_filled,
-    name_rows,
     text_key,
 )
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
+from ddbias_llm.findings import Diagnostic, about_rows, summary
 from ddbias_llm.learner import Array, Flags, Indices, Output
 
 MAX_CLEAN_EXAMPLES = 5000
@@ -41,6 +40,8 @@ class Traces(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
+    """Rows with trusted labels. The rows of a group are held out together."""
+
     rows: Rows
     labels: Array
     groups: Indices
@@ -62,7 +63,7 @@ class Examples:
         reference: Any = None,
         **columns: Any,
     ) -> "Examples":
-        """The `reader` is for the labels. `columns` are the further arguments of `Rows.of`."""
+        """Check and read a caller's rows. The `reader` reads the labels, and `columns` go on to `Rows.of`."""
         items = as_items(texts, "texts")
         if not 0 < len(items) <= MAX_CLEAN_EXAMPLES:
             raise InputError(
@@ -87,17 +88,20 @@ class Examples:
 
     @classmethod
     def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str], reader: ReplyReader) -> "Examples":
+        """Check and read the (text, label) pairs of a `Prompt`."""
         for index, pair in enumerate(pairs):
             if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
                 raise InputError(f"Example {index} of a Prompt is {pair!r:.80}, but must be a pair: (text, label).")
         return cls.of([text for text, _ in pairs], [label for _, label in pairs], fields, reader)
 
     def as_clean_set(self, first: Output, label_range: tuple[float, float], open_ended: bool = False) -> CleanSet:
+        """Return the examples, with this first pass, as a second pass takes them."""
         proxy = None if self.proxy is None else self.proxy[None]
         clean = CleanSet.of(self.rows.inputs, first, self.labels[None], self.groups, label_range, proxy, self.digests)
         return replace(clean, open_ended=open_ended)
 
     def traced(self) -> Traces:
+        """Return the traces of the texts, whether or not the texts are still there."""
         return self.traces or Traces(np.array([len(text) for text in self.rows.joined]), self.rows.text_digests)
 
     def without_texts(self) -> "Examples":
@@ -106,74 +110,59 @@ class Examples:
         names = self.rows.names if is_numbered else self.positions.tolist()
         return replace(self, rows=Rows([("",) * len(row) for row in self.rows.texts], names), traces=self.traced())
 
-    def with_copies_together(self) -> "Examples":
-        """In one group, since a copy would vouch for its twin when that is held out."""
-        copy, first = self._copies(
-            digests := self.rows.digests, "are held out with their first copy, and still counted"
-        )
+    def with_copies_together(self) -> tuple["Examples", list[Diagnostic]]:
+        """Put the copies of a row into its group, since a copy would vouch for its twin when that is held out."""
+        digests = self.rows.digests
+        copy = pd.factorize(digests)[0]  # a number for each row, which its copies share
+        first = np.unique(copy, return_index=True)[1]
         # A stock answer says nothing of its group, and would chain most groups into one.
-        stock = np.bincount(copy)[copy] >= STOCK_COPIES
-        groups = _linked(np.where(stock, self.groups.max() + 1 + copy, self.groups), first[copy])
-        return replace(self, groups=groups, digests=digests)
+        is_stock = np.bincount(copy)[copy] >= STOCK_COPIES
+        groups = _linked(np.where(is_stock, self.groups.max() + 1 + copy, self.groups), first[copy])
 
-    def merged(self) -> "Examples":
-        """As format 1 did: one row for each text, with its mean label and score."""
-        digests = self.rows.text_digests
-        text, first = self._copies(digests, "were merged with their first copy and the labels averaged")
-        groups = self.groups if len(first) == len(text) else _linked(self.groups, first[text])[first]
-        labels, proxy, scores = (
-            None if part is None else pd.DataFrame(part).groupby(text).mean()
-            for part in (self.labels, self.proxy, self.rows.scores)
-        )
-        assert labels is not None
-        rows, offsets = replace(self.rows.take(first), scores=scores), None if proxy is None else proxy.to_numpy()
-        return Examples(rows, labels[0].to_numpy(), groups, self.positions[first], self.given, offsets, digests[first])
+        repeats = [self.rows.names[row] for row in np.setdiff1d(np.arange(len(copy)), first)]
+        words = "Duplicate texts ({rows}) are held out with their first copy, and still counted."
+        return replace(self, groups=groups, digests=digests), about_rows("copies", words, repeats)
 
-    def without(self, clean: "Examples") -> "Examples":
-        """As a test set: less the rows that are clean examples too. Both have been searched for copies."""
+    def without(self, clean: "Examples") -> tuple["Examples", list[Diagnostic]]:
+        """Leave out of a test set the rows that are clean examples too. Both have been searched for copies."""
         assert self.digests is not None and clean.digests is not None
-        fresh = np.flatnonzero(~np.isin(self.digests, clean.digests))
-        if not len(fresh):
+        is_clean = np.isin(self.digests, clean.digests)
+        if is_clean.all():
             raise InputError("Every test text is a clean example too; evaluate without a test set to hold each out.")
-        if len(fresh) < len(self.rows):
-            warn(f"{len(self.rows) - len(fresh)} test rows are clean examples too, and were left out.")
-        return self.take(fresh)
+        names = [self.rows.names[row] for row in np.flatnonzero(is_clean)]
+        words = "{count} test rows are clean examples too, and were left out."
+        return self.take(np.flatnonzero(~is_clean)), about_rows("clean test rows", words, names)
 
     def answered(self, first: Output) -> tuple["Examples", Output]:
-        """Those that have a first pass, and that."""
-        known = ~np.isnan(first.values[0])
-        if not known.any():
-            raise InputError("No labelled row has a score or an answer that can be read; the warnings say why.")
-        if known.all():
+        """Return the examples that have a first pass, and that pass. Its diagnostics then tell of the others too."""
+        is_known = ~np.isnan(first.values[0])
+        if not is_known.any():
+            reasons = [one.words for one in summary(first.diagnostics, len(is_known))]
+            raise InputError(" ".join(["No labelled row has a score or an answer that can be read.", *reasons]))
+        if is_known.all():
             return self, first
-        names = [self.rows.names[row] for row in np.flatnonzero(~known)]
-        warn(f"{len(names)} of {len(known)} labelled rows are unread, so the fit leaves them out: {name_rows(names)}.")
-        return self.take(np.flatnonzero(known)), first.take(np.flatnonzero(known))
+        names = [self.rows.names[row] for row in np.flatnonzero(~is_known)]
+        words = f"{{count}} of {len(is_known)} labelled rows are unread, so the fit leaves them out: {{rows}}."
+        first = replace(first, diagnostics=[*first.diagnostics, *about_rows("unread examples", words, names)])
+        return self.take(np.flatnonzero(is_known)), first.take(np.flatnonzero(is_known))
 
     def take(self, rows: Indices) -> "Examples":
+        """Return some of the examples, by their positions."""
         proxy, digests = (None if part is None else part[rows] for part in (self.proxy, self.digests))
         parts = self.labels[rows], self.groups[rows], self.positions[rows]
         return Examples(self.rows.take(rows), *parts, self.given, proxy, digests)  # type: ignore[arg-type]
 
     def common_in(self, population: Rows) -> Flags:
-        """Which of these rows are repeated both here and there."""
+        """Mark the examples that have copies both among the examples and in the `population`."""
         own = pd.Series(self.digests)
         if not own.duplicated().any():
             return np.zeros(len(own), dtype=bool)
         theirs = pd.Series(population.digests)
         return (own.duplicated(keep=False) & own.isin(theirs[theirs.duplicated()])).to_numpy()
 
-    def _copies(self, digests: Indices, fate: str) -> tuple[Indices, Indices]:
-        """A number for each row that its copies share, and the first row with each number."""
-        copy = pd.factorize(digests)[0]
-        first = np.unique(copy, return_index=True)[1]
-        if repeats := [self.rows.names[row] for row in np.setdiff1d(np.arange(len(copy)), first)]:
-            warn(f"Duplicate texts ({name_rows(repeats)}) {fate}.")
-        return copy, first
-
 
 def _linked(groups: Indices, partners: Indices) -> Indices:
-    """Each row's group and its partner's become one."""
+    """Return the groups after each row's has been joined with its partner's."""
     size = int(groups.max()) + 1
     links = coo_array((np.ones(len(groups)), (groups, groups[partners])), shape=(size, size))
     return connected_components(links, directed=False)[1][groups]
@@ -184,10 +173,14 @@ class Confounded(NamedTuple):
 
     rows: Rows
     labels: Array
+    diagnostics: list[Diagnostic]
 
     @classmethod
     def of(cls, pair: Any, fields: Sequence[str], reader: ReplyReader, clean: Examples, seed: int) -> "Confounded":
-        """One of each text and no clean one, which they would fit too well; a sample, since each costs a pass."""
+        """Check and read a pair of (texts, labels), and keep a sample of them, since each costs a pass of the model.
+
+        Each text is kept once. Texts of the clean examples are left out, since they would be fitted too well.
+        """
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise InputError("confounded must be a pair: (texts, labels).")
         items = as_items(pair[0], "the confounded texts")
@@ -202,26 +195,31 @@ class Confounded(NamedTuple):
                 f"confounded has {len(usable)} different texts besides the clean ones; give at least {MIN_CONFOUNDED}, "
                 "and hundreds if you can."
             )
+        diagnostics = []
         if len(usable) > MAX_CONFOUNDED:
-            warn(f"A random {MAX_CONFOUNDED:,} of the {len(usable):,} confounded rows are used.")
+            words = f"A random {MAX_CONFOUNDED:,} of the {len(usable):,} confounded rows are used."
+            diagnostics.append(Diagnostic("sampled", words))
             usable = usable.sample(MAX_CONFOUNDED, random_state=seed)
-        return cls(Rows.of_texts([rows[index] for index in usable.index]), numbers[usable.index])
+        return cls(Rows.of_texts([rows[index] for index in usable.index]), numbers[usable.index], diagnostics)
 
 
-def by_examples(
+def gather_prompts(
     items: pd.Series, read: Callable[[Sequence[Any]], Examples]
-) -> list[tuple[Examples | Literal["fitted", "none"], list[int]]]:
-    """The items' positions, gathered by the clean examples that apply to them. `read` takes a `Prompt`'s."""
-    sources: dict[Any, Examples | Literal["fitted", "none"]] = {"fitted": "fitted", "none": "none"}
-    positions = defaultdict(list)
-    key_of: dict[int, Any] = {}  # Prompts mostly share one list of examples, which is then read once
+) -> list[tuple[Examples | None, list[int]]]:
+    """Gather the positions of the `Prompt`s among the items by their examples, which are None where they have none.
+
+    `read` checks and reads the pairs of one `Prompt`.
+    """
+    gathered: dict[Any, tuple[Examples | None, list[int]]] = {}
+    key_of: dict[int, Any] = {}  # Prompts mostly share one list of examples, which is then read once.
     for position, item in enumerate(items):
-        if isinstance(item, Prompt) and id(item.examples) not in key_of:
-            key: Any = "none"
-            if pairs := list(item.examples):
-                examples = read(pairs)
-                key = (tuple(examples.rows.texts), tuple(examples.labels))
-                sources[key] = examples
+        if not isinstance(item, Prompt):
+            continue
+        if id(item.examples) not in key_of:
+            pairs = list(item.examples)
+            examples = read(pairs) if pairs else None
+            key = (tuple(examples.rows.texts), tuple(examples.labels)) if examples else None
             key_of[id(item.examples)] = key
-        positions[key_of[id(item.examples)] if isinstance(item, Prompt) else "fitted"].append(position)
-    return [(sources[key], where) for key, where in positions.items()] or [("fitted", [])]
+            gathered.setdefault(key, (examples, []))
+        gathered[key_of[id(item.examples)]][1].append(position)
+    return list(gathered.values())

@@ -1,1 +1,1 @@
-"""What a second pass knows of a row. Each kind is a `Featurizer` in a file of its own."""
+"""What a second pass knows of a row: `light` features that need no model, and `vectors` that come from one."""

@@ -1,17 +1,17 @@
-"""What every source of features can do."""
+"""What a featurizer is, and the settings of the features that need no model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from string import ascii_lowercase
+from typing import Any, ClassVar, Self
+
+import pandas as pd
 
 from ddbias_llm.correction.priors import Prior
 from ddbias_llm.data.columns import Schema
-from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.learner import Array, Output
-from ddbias_llm.scorers.backend import ROUNDING
-
-# The settings of the features that need no model.
 
 # The kinds of characters whose share of a text is a measure of its style.
 RATED = ("capital", "digit", "line", "question", "exclamation", "comma", "quote", "bracket", "markup", "symbol")
@@ -21,7 +21,7 @@ SIZES = range(1, 17)  # that a run or a hash may have
 
 @dataclass(frozen=True)
 class LightSettings:
-    """Saved fits record theirs. What a name stands for must never change; a new measure gets a new name."""
+    """Which light features a fit has. Saved fits record these names, so a changed measure needs a new one."""
 
     style: Sequence[str] = STYLE
     grams: Sequence[int] = (3, 4)  # of characters
@@ -44,7 +44,6 @@ class Featurizer(ABC):
 
     priors: ClassVar[Mapping[str, Prior]] = {}
     priors_beside_states: ClassVar[Mapping[str, Prior]] = {}
-    rounding = ROUNDING["float32"]  # how far its features may move between runs
 
     @classmethod
     def for_fit(cls, schema: Schema, settings: LightSettings) -> Self:
@@ -55,17 +54,21 @@ class Featurizer(ABC):
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
         """Return named blocks, each [1, rows, width]. `first` is the rows' first pass, with the features so far."""
 
-    def add_to(self, first: Output, rows: Rows) -> Output:
-        """Return the rows' first pass with these features added."""
-        return replace(first, features={**first.features, **self(rows, first)})
-
     @property
     def column_names(self) -> Mapping[str, Sequence[str]]:
         """The names of the leading columns of those blocks whose columns mean something singly."""
         return {}
 
 
-def with_features(featurizers: Iterable[Featurizer], rows: Rows, first: Output) -> Output:
-    for featurizer in featurizers:
-        first = featurizer.add_to(first, rows)
-    return first
+# Scores and votes that have no texts. Each row gets a placeholder from which these settings read nothing: all
+# placeholders have one length and one style, and are shorter than the runs of characters that measure content.
+
+WITHOUT_TEXTS = LightSettings(grams=(max(SIZES),), bits=min(SIZES))
+DIGITS = 7  # of the number in a placeholder
+
+
+def placeholders(fields: Sequence[str], scores: Any, numbered: bool) -> pd.DataFrame:
+    """Return a placeholder for each field of each scored row. Labelled rows are `numbered`, so that none is a copy."""
+    index = scores.index if isinstance(scores, pd.DataFrame) else as_items(scores, "scores").index
+    numbers = pd.Series([f"{row + 1:0{DIGITS}}" for row in range(len(index))] if numbered else "0" * DIGITS, index)
+    return pd.DataFrame({field: letter + numbers for letter, field in zip(ascii_lowercase, fields, strict=False)})

@@ -7,22 +7,24 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 from ddbias_llm.data.rows import MAX_TEXT_CHARACTERS
-from ddbias_llm.errors import InputError, warn
+from ddbias_llm.errors import InputError
+from ddbias_llm.features.vectors import Embedder
+from ddbias_llm.findings import Diagnostic, about_rows
 from ddbias_llm.learner import Array
 from ddbias_llm.progress import progress
 from ddbias_llm.scorers.local.loading import choose_device, is_causal, loading
 from ddbias_llm.scorers.prompts import find_file
 
 TEXTS_AT_ONCE = 256  # between updates of the progress bar
-UNKNOWN_SHARE = 0.4  # of a text's tokens
+UNKNOWN_SHARE = 0.4  # A text with more of its tokens unknown counts as unread.
 
 _FLOATS = {"dtype": "float32"}
 
 
-class SentenceEncoder:
+class SentenceEncoder(Embedder):
     """Vectors of unit length, made as the encoder's publisher set out: its pooling, prompt and longest text.
 
-    `mean_pooling` ignores all that and averages the last states, as the fits of format 1 did.
+    `mean_pooling` ignores all that and averages the last states.
     """
 
     def __init__(self, name: str, device: Any = None, mean_pooling: bool = False, revision: str | None = None) -> None:
@@ -47,17 +49,21 @@ class SentenceEncoder:
             _check_whole(name, self._states.auto_model)
             _prepare(self._states.tokenizer, self._states.auto_model)
 
-    def __call__(self, texts: list[str]) -> Array:
+    def embed(self, texts: list[str]) -> tuple[Array, list[Diagnostic]]:
         starts = progress("Embedding", iterable=range(0, len(texts), TEXTS_AT_ONCE), unit="part")
         parts = (texts[start : start + TEXTS_AT_ONCE] for start in starts)
         vectors = [self._model.encode(part, normalize_embeddings=True, show_progress_bar=False) for part in parts]
-        if self._states is not None:
-            _warn_of_unread(self._states.tokenizer, texts, self._model.prompts.get(self._model.default_prompt_name))
-        return np.concatenate(vectors)
+        if self._states is None:
+            return np.concatenate(vectors), []
+        prompt = self._model.prompts.get(self._model.default_prompt_name)
+        return np.concatenate(vectors), _diagnose_texts(self._states.tokenizer, texts, prompt)
 
 
 def _check_whole(name: str, model: Any) -> None:
-    """transformers marks each weight that it loads, and fills the others at random. A pooler's are never used."""
+    """Refuse a model that lacks weights, which transformers would fill at random. It marks each weight that it loads.
+
+    A pooler's weights are never used, so they may be missing.
+    """
     marks = {key: hasattr(weight, "_is_hf_initialized") for key, weight in model.named_parameters()}
     missing = [key for key, loaded in marks.items() if not (loaded or key.startswith("pooler."))]
     if missing and any(marks.values()):
@@ -65,6 +71,7 @@ def _check_whole(name: str, model: Any) -> None:
 
 
 def _prepare(tokenizer: Any, model: Any) -> None:
+    """Set a tokenizer up to pad its batches, and to give the model no more tokens than it has positions."""
     tokenizer.split_special_tokens = True  # users' text stays text
     if tokenizer.pad_token is None:  # any will do, since the mask hides it
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
@@ -74,16 +81,20 @@ def _prepare(tokenizer: Any, model: Any) -> None:
         tokenizer.model_max_length = min(tokenizer.model_max_length, usable)
 
 
-def _warn_of_unread(tokenizer: Any, texts: list[str], prompt: str | None) -> None:
-    limit, cut, unknown = min(tokenizer.model_max_length, MAX_TEXT_CHARACTERS), 0, 0
+def _diagnose_texts(tokenizer: Any, texts: list[str], prompt: str | None) -> list[Diagnostic]:
+    """Report the texts that the encoder cuts short, and those whose script it does not know."""
+    limit = min(tokenizer.model_max_length, MAX_TEXT_CHARACTERS)
     room = limit - len(tokenizer(prompt or "")["input_ids"])
-    for tokens in tokenizer(texts, add_special_tokens=False, truncation=True, max_length=room + 1)["input_ids"]:
-        cut += len(tokens) > room
-        unknown += tokens.count(tokenizer.unk_token_id) > UNKNOWN_SHARE * len(tokens)
-    if cut:
-        warn(f"{cut} of {len(texts)} texts were too long for the embedder's {limit} tokens, and were cut.")
-    if unknown:
-        warn(
-            f"The embedder cannot read {unknown} of {len(texts)} texts, which are mostly unknown tokens to it. Use one "
-            "that knows their script, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
-        )
+    encoded = tokenizer(texts, add_special_tokens=False, truncation=True, max_length=room + 1)["input_ids"]
+    cut, unknown = [], []
+    for position, tokens in enumerate(encoded):
+        if len(tokens) > room:
+            cut.append(position)
+        if tokens.count(tokenizer.unk_token_id) > UNKNOWN_SHARE * len(tokens):
+            unknown.append(position)
+    too_long = f"{{count}} of {{total}} texts were too long for the embedder's {limit} tokens, and were cut."
+    unreadable = (
+        "The embedder cannot read {count} of {total} texts, which are mostly unknown tokens to it. Use one that knows "
+        "their script, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+    )
+    return about_rows("cut for the embedder", too_long, cut) + about_rows("unknown tokens", unreadable, unknown)

@@ -1,14 +1,13 @@
-"""The first passes. Each kind is a `Scorer`."""
+"""What makes a first pass. A `Scorer` turns rows into `Scores`, and the simplest one reads scores that a user has."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
 
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.data.examples import Examples
-from ddbias_llm.data.rows import Rows, name_rows
+from ddbias_llm.data.rows import Row, Rows
 from ddbias_llm.data.scores import (
     STAND_IN,
     Conversion,
@@ -19,127 +18,137 @@ from ddbias_llm.data.scores import (
     off_scale_warning,
     stand_in_scores,
 )
-from ddbias_llm.errors import InputError, warn
-from ddbias_llm.learner import Array, Output, cross_fit
-from ddbias_llm.scorers.language_model import LanguageModel
+from ddbias_llm.errors import InputError
+from ddbias_llm.findings import Diagnostic, about_rows
+from ddbias_llm.learner import Array, Output
 from ddbias_llm.scorers.prompts import ResolvedPrompt
 
-FIRST_PASSES = ("alone", "context")
+NUMERIC_MASS = "numeric_mass"  # the note of how much probability a language model gave to the scale's numbers
+MOSTLY_OFF_SCALE = "mostly off scale"  # the kind of a diagnostic that only several rows together can show
+ANY_VALUE = np.array([-1e150, 1e150])  # A scale that is widened to hold these sets no bounds.
 
 
-@dataclass
-class Scorer(ABC):
-    """Rows to values in the labels' units, with a confidence and hidden states where they come at no cost.
+class Scorer(Protocol):
+    """Anything that makes a first pass: given scores, a language model, a classification head, or a function."""
 
-    The value of a row that has no answer is NaN.
+    def __call__(self, rows: Rows, /) -> "Scores":
+        """Score each row. A row's scores must not depend on the other rows."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A scorer's answer for some rows.
+
+    States that come at no further cost become features. Their blocks are named "hidden", or as in "hidden: text".
     """
 
-    model: LanguageModel
+    values: Array  # [rows, outputs], in the labels' units; NaN for a row that has no answer
+    states: Mapping[str, Array] = field(default_factory=dict)  # each [rows, width]
+    notes: Mapping[str, Array] = field(default_factory=dict)  # further columns for the results, each [rows]
+    shortened: frozenset[Row] = frozenset()  # the texts, of these rows or of examples, that were cut to fit the scorer
+    diagnostics: Sequence[Diagnostic] = ()
 
-    @abstractmethod
-    def score(self, rows: Rows) -> Output: ...
+    @classmethod
+    def of_learner(cls, output: Output, rows: Rows) -> Self:
+        """Take a learner's output for these rows, as a batch of one."""
+        notes = {name: column[0] for name, column in output.notes.items()}
+        if output.confidence is not None:
+            notes[NUMERIC_MASS] = output.confidence[0]
+        states = {name: block[0] for name, block in output.features.items()}
+        return cls(output.values.T, states, notes, output.shortened, by_name(output.diagnostics, rows))
 
-    def score_clean(self, examples: Examples) -> Output:
-        """Without the sight of a row's own label."""
-        return self.score(examples.rows)
+    def as_output(self) -> Output:
+        """Return them as a second pass takes them: a batch with a problem for each output, all with the same states."""
+        outputs = self.values.shape[1]
 
-    def read(self, rows: Rows) -> Output:
-        """From the texts alone, for rows of which only the features are wanted."""
-        return self.model.read(rows)
+        def for_each_output(arrays: Mapping[str, Array]) -> dict[str, Array]:
+            return {name: np.stack([array] * outputs) for name, array in arrays.items()}
 
-    @property
-    def reads_first_pass(self) -> bool:
-        """Whether the values of `read` are those of `score`."""
-        return False
-
-
-class Alone(Scorer):
-    """The model's answer, behind no examples."""
-
-    def score(self, rows: Rows) -> Output:
-        return self.model.answer(rows)
-
-    @property
-    def reads_first_pass(self) -> bool:
-        return not self.model.has_costly_replies
+        features, notes = for_each_output(self.states), for_each_output(self.notes)
+        return Output(self.values.T, features, None, notes, self.shortened, self.diagnostics)
 
 
-@dataclass
-class InContext(Scorer):
-    """The model's answer behind the clean examples, whose own answers are cross-fitted."""
-
-    shown: Examples
-    seed: int
-
-    def score(self, rows: Rows) -> Output:
-        return self.model.learn(self.shown.rows.inputs, self.shown.labels[None], rows.inputs)
-
-    def score_clean(self, examples: Examples) -> Output:
-        return cross_fit(self.model.learn, examples.rows.inputs, examples.labels[None], examples.groups, self.seed)
+def by_name(diagnostics: Iterable[Diagnostic], rows: Rows) -> list[Diagnostic]:
+    """Name the rows that a learner's diagnostics are about. A learner knows a row only by its texts."""
+    named = []
+    for one in diagnostics:
+        texts = set(one.rows)
+        names = [name for name, row in zip(rows.names, rows.texts, strict=True) if row in texts]
+        named.append(replace(one, rows=tuple(names)))
+    return named
 
 
-@dataclass
-class GivenScores(Scorer):
-    """Scores that the user already has. A model, if there is one, serves the second pass alone.
+@dataclass(frozen=True)
+class GivenScores:
+    """The scorer of rows that bring their own scores. Where the first judge has none, the further ones stand in.
 
     A number that `is_no_score` on the scale is missing. The values `seen` in the clean examples widen that scale.
     """
 
     prompt: ResolvedPrompt
-    seen: Array  # in the labels' units
     stand_ins: Sequence[Conversion] = ()
-    may_be_guessed: bool = False  # of the scale of a fit in format 3 or earlier, which does not record that
+    seen: Array = field(default_factory=lambda: np.zeros(0))  # in the labels' units
+    keeps_high_scores: bool = False  # whether a whole score a little above the scale counts, and is not missing
 
-    def score(self, rows: Rows) -> Output:
-        """Return the first judge's scores. Where one is missing the further judges stand in, and a note says so."""
+    def __call__(self, rows: Rows, /) -> Scores:
         assert rows.scores is not None
-        scores, scale = self._on_scale(rows.scores.iloc[:, 0]), self.prompt.scale
+        names, scale = pd.Index(rows.names), self.prompt.scale
+        scores, diagnostics = self._on_scale(rows.scores.iloc[:, 0].to_numpy(), names)
         stands_in = np.zeros(len(scores), dtype=bool)
         if (missing := np.isnan(scores)).any():
-            others = stand_in_scores(rows.scores, self.stand_ins, self._ends)
+            others = stand_in_scores(rows.scores, self.stand_ins, self.ends)
             others = others if self.prompt.open_ended else others.clip(scale.low, scale.high)
             stands_in = missing & ~np.isnan(others)
             scores = np.where(stands_in, others, scores)
-        if stands_in.any():
-            warn(
-                f"The first judge has no score in {name_rows(rows.scores.index[stands_in])}, "
+            words = (
+                "The first judge has no score in {rows}, "
                 "so the first pass there is the mean of the other judges, on the first one's scale."
             )
-        return Output(self.prompt.in_label_units(scores)[None], notes={STAND_IN: stands_in.astype(float)[None]})
-
-    def score_clean(self, examples: Examples) -> Output:
-        """Refuse scores in other units than were named, since all that is said of the judge would then be wrong."""
-        assert examples.rows.scores is not None
-        if is_mostly_off(examples.rows.scores.iloc[:, 0].to_numpy(), *self._ends):
-            raise InputError(off_scale_warning(self.prompt.scale.low, self.prompt.scale.high))
-        return self.score(examples.rows)
-
-    def read(self, rows: Rows) -> Output:
-        return (self.model if self.model.gives_states else LanguageModel()).read(rows)
+            diagnostics += about_rows("stand-in", words, names[stands_in])
+        values = self.prompt.in_label_units(scores)[:, None]
+        return Scores(values, notes={STAND_IN: stands_in.astype(float)}, diagnostics=diagnostics)
 
     @property
-    def _ends(self) -> tuple[float, float]:
-        """The ends of the scale in its own units, widened by the values that were `seen`."""
+    def ends(self) -> tuple[float, float]:
+        """The ends of the scale in its own units, widened by the values that were `seen`. A guessed scale has none."""
         scale, (least, most) = self.prompt.scale, self.prompt.label_range
+        seen = ANY_VALUE if self.prompt.open_ended else self.seen
         unit = (scale.high - scale.low) / (most - least)
-        below, above = least - self.seen.min(initial=least), self.seen.max(initial=most) - most
+        below, above = least - seen.min(initial=least), seen.max(initial=most) - most
         return scale.low - unit * below, scale.high + unit * above
 
-    def _on_scale(self, given: pd.Series) -> Array:
-        scores, scale = given.to_numpy(), self.prompt.scale
-        if is_off_scale(scores, scale.low, scale.high):
-            warn(off_scale_warning(scale.low, scale.high))
-        lost = is_no_score(scores, *self._ends)
-        if self.may_be_guessed:
-            lost &= (scores <= 0) | is_far_off(scores, *self._ends)
+    def _on_scale(self, scores: Array, names: pd.Index) -> tuple[Array, list[Diagnostic]]:
+        """Return the scores with NaN for each that is no score, and the diagnostics of those off the scale."""
+        low, high = self.prompt.scale.low, self.prompt.scale.high
+        is_lost = is_no_score(scores, *self.ends)
+        if self.keeps_high_scores:
+            is_lost &= (scores <= 0) | is_far_off(scores, *self.ends)
         # Beyond a guessed scale, nothing tells a score from a failed call's code.
-        like_code = is_no_score(scores, scale.low, scale.high) & (scores <= 0)
-        kept = self.prompt.open_ended & ~lost & (like_code | is_far_off(scores, scale.low, scale.high))
-        fates = {"counts as missing": lost, "was kept, since that scale is a guess; give scale (--scale)": kept}
-        for fate, rows in fates.items():
-            if rows.any():
-                warn(
-                    f"The score in {name_rows(given.index[rows])} is off the scale of {scale.low:g} to {scale.high:g}, "
-                    f"as {scores[rows][0]:g} is, and {fate}."
-                )
-        return np.where(lost, np.nan, scores)
+        is_like_code = is_no_score(scores, low, high) & (scores <= 0)
+        is_doubtful = self.prompt.open_ended & ~is_lost & (is_like_code | is_far_off(scores, low, high))
+
+        diagnostics = []
+        if is_off_scale(scores, low, high):
+            diagnostics.append(Diagnostic(MOSTLY_OFF_SCALE, off_scale_warning(low, high)))
+        fates = {
+            "counts as missing": is_lost,
+            "was kept, since that scale is a guess; give scale (--scale)": is_doubtful,
+        }
+        for fate, which in fates.items():
+            if which.any():
+                words = f"The score in {{rows}} is off the scale of {low:g} to {high:g}, as {{quote}} is, and {fate}."
+                quotes = tuple(f"{score:g}" for score in scores[which])
+                diagnostics += about_rows("off scale", words, names[which], quotes=quotes)
+        return np.where(is_lost, np.nan, scores), diagnostics
+
+
+def read_example_scores(rows: Rows, prompt: ResolvedPrompt, stand_ins: Sequence[Conversion], is_stated: bool) -> Scores:
+    """Read the clean examples' scores. Only a scale that `is_stated` sets bounds to them.
+
+    Scores in other units than were named are refused, since all that is said of the judge would then be wrong.
+    """
+    assert rows.scores is not None
+    given = GivenScores(prompt, stand_ins, seen=np.zeros(0) if is_stated else ANY_VALUE)
+    if is_mostly_off(rows.scores.iloc[:, 0].to_numpy(), *given.ends):
+        raise InputError(off_scale_warning(prompt.scale.low, prompt.scale.high))
+    return given(rows)

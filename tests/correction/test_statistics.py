@@ -5,7 +5,6 @@ from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import Fit, two_passes
-from ddbias_llm.features.base import with_features
 from ddbias_llm.features.vectors import ConfoundedDirection
 from ddbias_llm.fitted import Method
 from ddbias_llm.learner import Output
@@ -65,8 +64,13 @@ def test_confounded_labels_help_if_they_tell_and_cost_little_if_not(telling, mos
     y = first_pass(x).values + x @ direction + 0.2 * rng.normal(size=x.shape[:2])
     biased = 20 * (y + 0.3 * np.sign(x[..., 2])) if telling else rng.normal(size=y.shape)
     guide = ConfoundedDirection.learn(first_pass(x[:, 65:]), biased[:, 65:])
+
+    def with_guide(rows):
+        first = first_pass(rows)
+        return Output(first.values, {**first.features, **guide(rows, first)})
+
     guided, plain = (
         np.abs(two_passes(one, Solver(), x[:, :15], y[:, :15], x[:, 15:65]) - y[:, 15:65]).mean()
-        for one in (lambda rows: with_features([guide], rows, first_pass(rows)), first_pass)
+        for one in (with_guide, first_pass)
     )
     assert guided < most * plain

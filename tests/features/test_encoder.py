@@ -38,7 +38,7 @@ def pooled(texts, pooling, as_text=True):
 
 def embeddings(pipe):
     """Of the clean texts, made afresh."""
-    return pipe._steps.read(pipe._steps.examples.rows).features["embedding"][0]
+    return pipe.passes().read(pipe.passes().examples.rows).features["embedding"][0]
 
 
 def test_a_new_fit_pools_as_the_encoder_was_published(tmp_path):
@@ -53,7 +53,7 @@ def test_a_fit_in_format_1_keeps_the_mean_also_when_saved_again(tmp_path):
     pipe = DDbiasPipeline.load(FOLDER / "embedder", model=FOLDER / "model", embedder=ENCODER)
     pipe.save(tmp_path)
     for one in (pipe, DDbiasPipeline.load(tmp_path)):
-        np.testing.assert_allclose(embeddings(one), pooled(one._steps.examples.rows.joined, "mean"), atol=1e-5)
+        np.testing.assert_allclose(embeddings(one), pooled(one.passes().examples.rows.joined, "mean"), atol=1e-5)
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.features.base import STYLE, LightSettings
-from ddbias_llm.features.text import Light, Overlap
+from ddbias_llm.features.light import Light, Overlap
 
 TEXTS = st.text(max_size=30) | st.text("ab A1.-\n\r汤ก🍜\N{COMBINING ACUTE ACCENT}", max_size=30)
 CHANGES = pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_rows_features_depend_neither_on_other_rows_nor_on_the_parts(rows, par
     texts, context = map(list, zip(*rows, strict=True))
     alone = np.vstack([flat([text], [own]) for text, own in rows])
     np.testing.assert_array_equal(flat(texts, context), alone)
-    with patch("ddbias_llm.features.text._PART_CHARACTERS", part):
+    with patch("ddbias_llm.features.light._PART_CHARACTERS", part):
         np.testing.assert_array_equal(flat(texts, context), alone)
 
 

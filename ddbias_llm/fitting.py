@@ -1,0 +1,383 @@
+"""The way from a pipeline's arguments to its `Passes`: check them, load what they name, and fit or restore the rest.
+
+Torch is imported last, so that no mistake in the arguments waits for it.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from numbers import Integral
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from ddbias_llm.correction.prompt import ResidualPrompt
+from ddbias_llm.correction.two_passes import Corrector, Fit
+from ddbias_llm.data.columns import Schema, diagnose_covariates
+from ddbias_llm.data.examples import Confounded, Examples
+from ddbias_llm.data.rows import check_within, name_rows, numbers_in
+from ddbias_llm.data.scores import find_conversions
+from ddbias_llm.errors import InputError, check_choice, check_count
+from ddbias_llm.features.base import WITHOUT_TEXTS, placeholders
+from ddbias_llm.features.vectors import ConfoundedDirection, load_embedder
+from ddbias_llm.findings import Diagnostic, summary
+from ddbias_llm.fitted import SECOND_PASSES, Fitted, Probe, ReadingSettings, make_second_pass, recorded_arguments
+from ddbias_llm.learner import Array, Output
+from ddbias_llm.pairs import AsGiven, choose_ordering, with_sides
+from ddbias_llm.prediction import Passes, diagnose_mass, diagnose_shortening
+from ddbias_llm.scorers.backend import Backend, EarlierPrecision, ReplySettings
+from ddbias_llm.scorers.base import NUMERIC_MASS, GivenScores, Scorer, Scores, by_name, read_example_scores
+from ddbias_llm.scorers.language_model import MODELS, InContext, LanguageModel, cross_fitted_scores
+from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
+from ddbias_llm.scorers.served.model import ServedModel
+from ddbias_llm.scorers.served.server import Server
+
+Loaded = TypeVar("Loaded")
+
+FIRST_PASSES = ("alone", "context")
+DEFAULT_NEIGHBOURS = 8
+MAX_SHOWN_EXAMPLES = 500
+LOADING = ("tokenizer", "device", "device_map", "dtype", "revision")  # the arguments that only a local model takes
+USUAL_SCALES = ((0, 1), (1, 5), (0, 5), (0, 10), (0, 100))
+
+
+class Builder:
+    """Makes the `Passes` for one call of a pipeline, and gathers in `diagnostics` what it notices on the way.
+
+    `loaded` keeps the models between calls. A local model takes the `precision` of a saved fit, if one is given.
+    """
+
+    def __init__(self, arguments: Mapping[str, Any], loaded: dict[Hashable, Any], precision: str | None = None) -> None:
+        self._given = SimpleNamespace(**arguments)
+        self._loaded, self._precision = loaded, precision
+        self._reading = ReadingSettings()
+        self.diagnostics: list[Diagnostic] = []
+
+    @cached_property
+    def settings(self) -> PromptSettings:
+        """The prompt's arguments, with what the model's folder records in place of those that were not given."""
+        return with_sides(self._worded(), self._given.swap)
+
+    def examples(self, texts: Any, labels: Any, **columns: Any) -> Examples:
+        """Check and read labelled rows. `columns` are the further arguments of `Examples.of`."""
+        if texts is None and columns.get("scores") is not None:
+            if self._given.model is not None or self._given.embedder is not None:
+                raise InputError("A model or an embedder needs texts to read; give them, or leave it out.")
+            self._reading = ReadingSettings(light=WITHOUT_TEXTS)
+            texts = placeholders(self.settings.fields, columns["scores"], numbered=True)
+        return Examples.of(texts, labels, self.settings.fields, self.settings.label_reader, **columns)
+
+    def examples_of_pairs(self, pairs: Sequence[Any]) -> Examples:
+        """Check and read the (text, label) pairs of a `Prompt`."""
+        return Examples.of_pairs(pairs, self.settings.fields, self.settings.label_reader)
+
+    def unfitted(self, schema: Schema) -> Passes:
+        """Make the passes that give the first pass alone."""
+        self._check(schema)
+        prompt = self.resolve_prompt(None)
+        ordering = self._ordering(prompt, schema)
+        return self._passes(prompt, schema, ordering, self._model(prompt, ordering), None, np.zeros(0))
+
+    def fit(self, examples: Examples, confounded: Any = None) -> Passes:
+        """Make the first pass over the clean examples, and learn the correction from it."""
+        schema = Schema.of(examples.rows)
+        self._check_fit(examples, confounded)
+        self._check(schema)
+        self.diagnostics += diagnose_covariates(examples.rows)
+        prompt = self._prompt_for(examples)
+        check_within(examples.labels, examples.rows.names, *prompt.label_range)
+        ordering = self._ordering(prompt, schema)
+
+        rows, unreadable = schema.conform(examples.rows, prompt.score_reader(self._given.score_pattern))
+        examples, copies = ordering.with_copies_together(replace(examples, rows=rows))
+        if rows.scores is not None:
+            schema = replace(schema, stand_ins=find_conversions(rows.scores, (prompt.scale.low, prompt.scale.high)))
+        model = self._model(prompt, ordering)
+        self._diagnose_states(model)
+        scored = self._score_examples(examples, prompt, schema, model).as_output()
+        examples, scored = examples.answered(replace(scored, diagnostics=[*unreadable, *copies, *scored.diagnostics]))
+
+        passes = self._passes(prompt, schema, ordering, model, examples, scored.values[0])
+        if confounded is not None:
+            passes, shortened = self._with_direction(passes, confounded)
+            scored = replace(scored, shortened=scored.shortened | shortened)
+        first = passes.with_features(examples.rows, scored)
+        passes = passes.learn(examples, first, self._second_pass(model))
+        self.diagnostics += summary(_diagnose_fit(passes, first), len(examples.rows))
+        return passes
+
+    def restore(self, fitted: Fitted, name: object) -> Passes:
+        """Give a fit its model, and check that this is the one that it was made with. Messages call the fit `name`."""
+        self._reading = fitted.reading
+        self._check(fitted.schema)
+        ordering = self._ordering(fitted.prompt, fitted.schema)
+        model = self._model(fitted.prompt, ordering)
+        passes = self._passes(fitted.prompt, fitted.schema, ordering, model, fitted.examples, fitted.first.values[0])
+        if probe := fitted.probe_to_check():
+            fitted.check_model(name, probe, passes.read(probe.rows), passes.rounding)
+        if fitted.direction is not None:
+            passes = replace(passes, featurizers=[*passes.featurizers, ConfoundedDirection(fitted.direction)])
+        return replace(passes, fit=fitted.restore(ordering.corrector(self._second_pass(model))), probe=fitted.probe)
+
+    # The prompt and its scale.
+
+    def resolve_prompt(self, labels: Array | None) -> ResolvedPrompt:
+        """Settle the wording and the scale. Where no scale is stated, it is guessed from the `labels`."""
+        prompt = self.settings.resolve(labels, {"no scale"})
+        if self.settings.scale is None and self.settings.choices is None:
+            origin = "by default" if labels is None else "from the labels"
+            origin = origin if self.settings.label_range is None else "from label_range"
+            low, high = prompt.scale.low, prompt.scale.high
+            words = f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."
+            self.diagnostics.append(Diagnostic("no scale", words, once=True))
+        return prompt
+
+    def _prompt_for(self, examples: Examples) -> ResolvedPrompt:
+        labels, scores = examples.labels, examples.rows.scores
+        if scores is None:
+            # A pair is mirrored about the middle of its scale, which other ends would move.
+            return self.resolve_prompt(labels if self._given.swap else _with_usual_ends(labels))
+        prompt, given = self.resolve_prompt(labels), numbers_in(scores.iloc[:, 0])
+        # Labels of 0 and 1 are no verdicts if the judge's scores go further.
+        goes_further = np.any((given < prompt.scale.low) | (given > prompt.scale.high))
+        return GuessedPrompt(*prompt) if goes_further and not self.settings.states_range else prompt
+
+    def _worded(self) -> PromptSettings:
+        given = self._given
+        own = PromptSettings(
+            given.template, given.instruction, given.scale, given.step, given.label_range, given.choices
+        )
+        return own.over(self._load(PromptSettings.recorded, given.model, revision=given.revision))
+
+    def _ordering(self, prompt: ResolvedPrompt, schema: Schema) -> AsGiven:
+        if self._given.swap and schema.covariates:
+            words = "A covariate is the same in both orders, so with swap it cannot favour a side and has no effect."
+            self.diagnostics.append(Diagnostic("covariates of pairs", words))
+        return choose_ordering(self._given.swap, prompt)
+
+    # The parts.
+
+    def _passes(
+        self,
+        prompt: ResolvedPrompt,
+        schema: Schema,
+        ordering: AsGiven,
+        model: LanguageModel | None,
+        examples: Examples | None,
+        first_pass: Array,
+    ) -> Passes:
+        """Put together all but the second pass. `first_pass` is that of the clean `examples`."""
+        given, reading = self._given, self._reading
+        scorer: Scorer
+        if schema.judges:
+            scorer = GivenScores(prompt, schema.stand_ins, first_pass, reading.keeps_high_scores)
+        else:
+            assert model
+            scorer = InContext(model, examples) if examples and given.first_pass == "context" else model
+
+        embedder = None
+        if given.embedder is not None:
+            options = {
+                "device": given.device,
+                "mean_pooling": reading.mean_pooling,
+                "revision": given.embedder_revision,
+            }
+            embedder = ordering.embedder(self._load(load_embedder, given.embedder, **options))
+        featurizers = [ordering.featurizer(one) for one in reading.make_featurizers(schema)]
+
+        arguments = vars(given) | asdict(prompt.as_settings(self.settings))
+        if prompt.open_ended:
+            arguments["scale"] = None  # A loaded fit would take the guess for a stated scale.
+        return Passes(prompt, scorer, arguments, reading, schema, ordering, model, embedder, featurizers, examples)
+
+    def _model(self, prompt: ResolvedPrompt, ordering: AsGiven) -> LanguageModel | None:
+        given = self._given
+        if given.model is None:
+            return None
+        if isinstance(given.model, LanguageModel):
+            return ordering.model(given.model)
+        backend = self._backend()
+        states = given.embedder is None and (backend.has_states or self._reading.answer_as_state)
+        model = MODELS[given.reply](backend, prompt, self._replies(), states=states, batch_size=given.batch_size)
+        return ordering.model(model)
+
+    def _backend(self) -> Backend:
+        given, reading = self._given, self._reading
+        if isinstance(given.model, ServedModel):
+            habits = {"seeks_probabilities": reading.seeks_probabilities, "knows_router": reading.knows_router}
+            return self._load(Server, given.model, reply=given.reply, **habits)
+        from ddbias_llm.scorers.local.loading import load_model
+
+        options = {name: getattr(given, name) for name in LOADING}
+        earlier = EarlierPrecision(self._precision) if self._precision else None
+        return self._load(
+            load_model, given.model, **options, bos_before_chats=reading.bos_before_chats, earlier=earlier
+        )
+
+    def _replies(self) -> ReplySettings:
+        given = self._given
+        return ReplySettings(given.reply, given.max_reply_tokens, given.score_pattern)
+
+    def _load(self, load: Callable[..., Loaded], source: Any, **options: Any) -> Loaded:
+        """Call `load`, unless the pipeline or one of its clones has done so with the same arguments."""
+        key = (load, *(part if isinstance(part, Hashable) else id(part) for part in (source, *options.values())))
+        if key not in self._loaded:
+            self._loaded[key] = load(source, **options)
+        return self._loaded[key]
+
+    def _score_examples(
+        self, examples: Examples, prompt: ResolvedPrompt, schema: Schema, model: LanguageModel | None
+    ) -> Scores:
+        """Make the first pass of the clean examples, in which no row sees its own label."""
+        if schema.judges:
+            return read_example_scores(examples.rows, prompt, schema.stand_ins, self.settings.states_range)
+        assert model
+        if self._given.first_pass == "context":
+            return cross_fitted_scores(model, examples, self._given.seed)
+        return model(examples.rows)
+
+    def _with_direction(self, passes: Passes, confounded: Any) -> tuple[Passes, frozenset[Any]]:
+        """Add the feature that confounded rows teach. Also return those of them that were shortened."""
+        assert passes.examples
+        fields, reader = self.settings.fields, self.settings.label_reader
+        plenty = Confounded.of(confounded, fields, reader, passes.examples, self._given.seed)
+        read = passes.read(plenty.rows)
+        self.diagnostics += summary([*plenty.diagnostics, *read.diagnostics], len(plenty.rows))
+        direction = ConfoundedDirection.learn(read, plenty.labels[None])
+        return replace(passes, featurizers=[*passes.featurizers, direction]), read.shortened
+
+    def _second_pass(self, model: LanguageModel | None) -> Corrector:
+        given = self._given
+        if model and model.residual_learner and (given.second_pass == "prompt" or not model.has_costly_replies):
+            options = {"neighbours": given.neighbours, "balance_signs": True, "seed": given.seed}
+            return make_second_pass(given.second_pass, ResidualPrompt(model.residual_learner, **options))
+        if given.second_pass == "prompt":
+            raise InputError("This tokenizer cannot write the digits 0 to 6 of a residual prompt; use 'solve'.")
+        return make_second_pass(given.second_pass)
+
+    # Checks.
+
+    def _check(self, schema: Schema) -> None:
+        """Refuse arguments that are wrong, or that do not go with each other or with the rows' columns."""
+        given = self._given
+        if schema.judges and given.first_pass == "context":
+            raise InputError("first_pass='context' does not apply where your own scores are the first pass.")
+        if given.model is None and (not schema.judges or given.second_pass == "prompt"):
+            raise InputError(
+                "A model is needed, unless you fit with scores (--score-column) and do not ask for 'prompt'."
+            )
+        if given.model is None or isinstance(given.model, ServedModel):
+            for name in (*LOADING, "batch_size"):
+                if getattr(given, name) is not None and not (name == "device" and given.embedder is not None):
+                    raise InputError(f"{name} applies to a model that runs in this process, and there is none.")
+        if self._replies().kind == "text" and schema.judges:
+            raise InputError(
+                "reply='text' does not apply where your own scores are the first pass; they may be replies."
+            )
+        if given.swap and not schema.judges and self._worded() != self.settings:
+            raise InputError("With swap, give an instruction or a template that names both fields and the answers.")
+        check_choice("first_pass", given.first_pass, FIRST_PASSES)
+        check_choice("second_pass", given.second_pass, SECOND_PASSES)
+        if given.neighbours != "all":
+            check_count("neighbours", given.neighbours, alternative=", or 'all'")
+        if given.batch_size is not None:
+            check_count("batch_size", given.batch_size)
+        if not (isinstance(given.seed, Integral) and 0 <= int(given.seed) < 2**32):
+            raise InputError(f"seed={given.seed!r} must be a whole number from 0 to 2**32 - 1.")
+        if given.second_pass == "solve" and given.neighbours != DEFAULT_NEIGHBOURS:
+            words = f"neighbours={given.neighbours!r} has no effect with second_pass='solve', which shows no examples."
+            self.diagnostics.append(Diagnostic("unused argument", words))
+
+    def _check_fit(self, examples: Examples, confounded: Any) -> None:
+        given = self._given
+        if len(examples.rows) > MAX_SHOWN_EXAMPLES and (given.first_pass == "context" or given.neighbours == "all"):
+            raise InputError(
+                f"first_pass='context' and neighbours='all' show every clean example, and take at most "
+                f"{MAX_SHOWN_EXAMPLES}; there are {len(examples.rows)}. Use the defaults, or fewer examples."
+            )
+        if confounded is not None and given.second_pass == "prompt":
+            raise InputError("confounded rows inform 'solve', so they do not apply with second_pass='prompt'.")
+
+    def _diagnose_states(self, model: LanguageModel | None) -> None:
+        if model and not model.gives_states and self._given.embedder is None:
+            words = (
+                "The server gives no hidden states, so the correction sees only a text's length, style and spelling. "
+                "An embedder (--embedder), such as sentence-transformers/all-MiniLM-L6-v2, adds its meaning."
+            )
+            self.diagnostics.append(Diagnostic("no states", words))
+
+
+def _with_usual_ends(labels: Array) -> Array:
+    """Add the ends of the first usual scale that holds the labels, since a model can write no number beyond its own."""
+    holding = [(low, high) for low, high in USUAL_SCALES if low <= labels.min() < labels.max() <= high]
+    return np.r_[labels, holding[0]] if holding else labels
+
+
+def _diagnose_fit(passes: Passes, first: Output) -> list[Diagnostic]:
+    """Return what is to be said of the clean examples once they are fitted. `first` is their first pass."""
+    assert passes.fit and passes.examples
+    corrector, rows = passes.fit.corrector, passes.examples.rows
+    masses = pd.Series(first.notes[NUMERIC_MASS][0] if NUMERIC_MASS in first.notes else [], dtype=float)
+    return [
+        *first.diagnostics,
+        *by_name(corrector.diagnostics, rows),
+        *_diagnose_labels(passes.fit, rows.names),
+        *diagnose_mass(masses),
+        *diagnose_shortening(first.shortened | corrector.shortened, passes.window),
+    ]
+
+
+def _diagnose_labels(fit: Fit, names: Sequence[Any]) -> list[Diagnostic]:
+    labels, (low, high) = fit.clean.labels, fit.clean.label_range
+    found = []
+    if fit.clean.group_count == 1:
+        words = "The clean examples are all one text or one group, so the correction cannot be checked on any other."
+        found.append(Diagnostic("one group", words))
+    if fit.clean.one_sided[0]:
+        words = (
+            f"The clean labels span only {labels.min():g} to {labels.max():g} of the range {low:g} to {high:g}. "
+            "The first pass's slope is kept, and predictions and intervals for texts that belong elsewhere on the "
+            "scale cannot be trusted. Add examples from there, or narrow the range."
+        )
+        found.append(Diagnostic("one-sided labels", words))
+    if suspects := [names[int(index)] for index in np.flatnonzero(fit.corrector.suspect[0])]:
+        words = f"The other examples contradict the label in {name_rows(suspects)}; check it."
+        found.append(Diagnostic("suspect labels", words))
+    return found
+
+
+# From fitted passes to plain data.
+
+
+def take_probe(passes: Passes) -> Probe | None:
+    """Read the fixed texts, if that can be done. An embedder that looks up its own texts may fail on any other."""
+    rows = passes.fixed_rows
+    try:
+        read = passes.read(rows)
+    except Exception:
+        return None
+    return Probe(rows, read.vectors, read.values)
+
+
+def record_of(passes: Passes) -> Fitted:
+    """Return all that fitted passes have learned, without their model."""
+    fit = passes.fit
+    assert fit and passes.examples
+    directions = [one.direction for one in passes.featurizers if isinstance(one, ConfoundedDirection)]
+    return Fitted(
+        arguments=recorded_arguments(passes.arguments),
+        prompt=passes.prompt,
+        reading=passes.reading,
+        schema=passes.schema,
+        examples=passes.examples,
+        first=fit.clean.first,
+        narrow=fit.clean.narrow,
+        coefficients=fit.corrector.state(),
+        even_noise=fit.even_noise,
+        rounding=passes.rounding,
+        direction=next(iter(directions), None),
+        precision=passes.precision,
+        probe=passes.probe,
+    )
