@@ -12,7 +12,6 @@ import pandas as pd
 from scipy import stats
 
 from ddbias_llm.correction.clean_set import Geometry
-from ddbias_llm.correction.intervals import standard_error
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.correction.verdict import (
     FIRST_PASS,
@@ -34,6 +33,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Indices
 from ddbias_llm.report import verdict as words
 from ddbias_llm.report.evaluation import EvaluationPage
+from ddbias_llm.variance import standard_error
 
 MAX_GROUPS = 100
 MAX_TESTED_ROWS = 1000  # Of more rows, the test of bias takes a sample.

@@ -184,7 +184,8 @@ class Benchmark:
         return self.model.learn(rows_of(clean).inputs, labels, rows_of(queries).inputs).values[0]
 
     def _seen(self, table: pd.DataFrame) -> Seen:
-        return Seen.of(self.first_pass(table), rows_of(table))
+        first, lengths = self.first_pass(table), [len(text) for text in rows_of(table).joined]
+        return Seen(first.values[0], first.vectors[0], np.array(lengths))
 
     def _first_pass_plus_noise(self, table: pd.DataFrame, rng: np.random.Generator) -> Array:
         return np.clip(self._seen(table).values + rng.normal(0, NOISE, len(table)), *self.label_range)

@@ -12,12 +12,12 @@ from threadpoolctl import threadpool_limits
 
 from ddbias_llm.correction.baselines import BASELINES, Seen
 from ddbias_llm.correction.clean_set import CleanSet
-from ddbias_llm.correction.intervals import standard_error
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Row
 from ddbias_llm.fitted import make_second_pass
 from ddbias_llm.learner import Array, Indices, Output
+from ddbias_llm.variance import standard_error
 
 Verdict = Literal["helps", "does not help", "cannot tell"]
 

@@ -3,6 +3,7 @@
 import math
 import string
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -30,21 +31,25 @@ def say(finding: Finding, wording: Wording) -> str:
     return words(wording, **finding.facts)
 
 
+@dataclass
 class _Template(string.Formatter):
-    """Fills in a template. Besides Python's own formats it knows `listed`, `number`, `percent`, `said` and `width`."""
+    """Fills the facts into a template, with a few formats besides Python's own."""
 
-    def __init__(self, wording: Wording) -> None:
-        self._formats: dict[str, Callable[[Any], str]] = {
-            "listed": listed,
-            "number": lambda value: wording.number(value),
-            "percent": percent,
-            "said": partial(say, wording=wording),
-            "width": lambda value: wording.width(value),
-        }
+    wording: Wording
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        show = self._formats.get(format_spec)
-        return show(value) if show else format(value, format_spec)
+        match format_spec:
+            case "listed":
+                return listed(value)
+            case "number":
+                return self.wording.number(value)
+            case "percent":
+                return percent(value)
+            case "said":
+                return say(value, self.wording)
+            case "width":
+                return self.wording.width(value)
+        return format(value, format_spec)
 
 
 def _signed(wording: Wording, value: float, lower: float, upper: float) -> str:
@@ -314,7 +319,7 @@ COMPARED_WITH = {
 
 
 def _bias(wording: Wording, subject: Finding, effect: float, lower: float, upper: float, ending: str = "s") -> str:
-    """Give a phrase such as "overrates long answers by 0.6 (0.3 to 0.9)". The verb gets this `ending`."""
+    """Return a phrase such as "overrates long answers by 0.6 (0.3 to 0.9)". The verb gets this `ending`."""
     verb = "overrate" if effect > 0 else "underrate"
     size = _size(wording, effect, lower, upper)
     return f"{verb}{ending} {say(subject, wording)} by {size}{_compared_with(subject)}"
@@ -332,7 +337,7 @@ def _bias_not_seen(wording: Wording, subject: Finding, effect: float, lower: flo
 
 
 def _leniency(wording: Wording, effect: float, lower: float, upper: float, span: float) -> str:
-    """Give a phrase such as "far too lenient: its scores are 0.5 (0.4 to 0.6) above the labels on average"."""
+    """Return a phrase such as "far too lenient: its scores are 0.5 (0.4 to 0.6) above the labels on average"."""
     degree = "far too" if abs(effect) > FAR * span else "a little too" if abs(effect) < A_LITTLE * span else "too"
     manner, side = ("lenient", "above") if effect > 0 else ("harsh", "below")
     size = _size(wording, effect, lower, upper)

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -13,6 +13,9 @@ from ddbias_llm.auditing.analyses.raters import RaterAgreement
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.report.sentences import say
 from ddbias_llm.report.wording import Wording, confidence, with_interval
+
+if TYPE_CHECKING:
+    from ddbias_llm.auditing.comparison import Comparison
 
 LINE_WIDTH = 100
 INDENT = "  "
@@ -111,31 +114,36 @@ _ACTIVE = re.compile(r"[@#](?=\w)|:(?=[^\s])|(?<=www)(?=\.)|(?<=GH)(?=-\d)", re.
 _WORD_JOINER = "&#8288;"
 
 
-def comparison_as_markdown(comparison: Mapping[str, Any], wording: Wording) -> str:
-    """Write the decision, its figures and the notes for a pull request. `comparison` has the fields of its JSON."""
-    baseline, candidate = (plain(as_text(comparison[role])) for role in ("baseline", "candidate"))
-    lower, upper = (wording.width(comparison[end]) for end in ("lower", "upper"))
+def as_markdown(comparison: "Comparison", level: float, wording: Wording) -> str:
+    """Write a comparison's decision, its figures and the notes for a pull request."""
+    baseline, candidate = _escaped(as_text(comparison.baseline)), _escaped(as_text(comparison.candidate))
+    lower, upper = wording.width(comparison.lower), wording.width(comparison.upper)
     figures = {
-        f"{confidence(comparison['level'])} interval of the difference": f"{lower} to {upper}",
-        "difference by the judge alone": wording.width(comparison["judge_difference"]),
-        "margin": wording.width(comparison["margin"]),
-        wording.compared: f"{comparison['differing']:,}",
-        "of those labelled": f"{comparison['labelled']:,}",
+        f"{confidence(level)} interval of the difference": f"{lower} to {upper}",
+        "difference by the judge alone": wording.width(comparison.judge_difference),
+        "margin": wording.width(comparison.margin),
+        wording.compared: f"{comparison.differing:,}",
+        "of those labelled": f"{comparison.labelled:,}",
     }
     table = [f"| {' | '.join(cells)} |" for cells in (figures, ["---:"] * len(figures), figures.values())]
     blocks = [
-        f"### {comparison['decision'].capitalize()}: {candidate} against {baseline}",
-        plain(comparison["sentence"]),
+        f"### {comparison.decision.capitalize()}: {candidate} against {baseline}",
+        _escaped(comparison.sentence),
         "\n".join(table),
-        "\n".join(f"- {plain(note)}" for note in comparison["notes"]),
+        "\n".join(f"- {_escaped(note)}" for note in comparison.notes),
     ]
     return _paragraphs(*blocks) + "\n"
 
 
-def plain(text: str) -> str:
+def comparison_as_markdown(comparison: Mapping[str, Any], wording: Wording) -> str:
+    fields: Any = type("Fields", (), dict(comparison))
+    return as_markdown(fields, comparison["level"], wording)
+
+
+def _escaped(text: str) -> str:
     r"""Return Markdown that shows a text as it is, on one line.
 
-    >>> print(plain("<b>v_2</b>\n@all"))
+    >>> print(_escaped("<b>v_2</b>\n@all"))
     \<b\>v\_2\</b\> @&#8288;all
     """
     line = " ".join(text.split())
