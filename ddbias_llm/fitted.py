@@ -7,7 +7,7 @@ worker. `runtime.saving` writes it to a folder or to bytes, and reads it back.
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -61,6 +61,11 @@ class Fitted:
         """The clean examples as a second pass sees them."""
         clean = self.examples.as_clean_set(self.first, self.prompt.label_range, self.prompt.open_ended)
         return replace(clean, narrow=self.narrow)
+
+    @property
+    def prompt_settings(self) -> PromptSettings:
+        """The arguments from which the prompt was made."""
+        return PromptSettings(**{own.name: self.arguments[own.name] for own in fields(PromptSettings)})
 
     @property
     def shows_examples(self) -> bool:
