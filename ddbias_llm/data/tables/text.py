@@ -163,7 +163,7 @@ class TextFile:
             except UnicodeError as error:
                 raise InputError(
                     f"{self.path} is not {self.encoding} text. Save it as UTF-8, or name its encoding, such as "
-                    "--encoding cp1252. Where files differ, --input-encoding and --clean-encoding name each one's own."
+                    "--encoding cp1252 or utf-16-le. Where files differ, use --input-encoding and --clean-encoding."
                 ) from error
             except _READ_ERRORS as error:
                 fault = "is cut short or damaged" if compression_of(self.path) else "cannot be read"
