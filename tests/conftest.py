@@ -10,7 +10,7 @@ from hypothesis import settings
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.correction.priors import Tuning
 from ddbias_llm.features.base import LightSettings
-from ddbias_llm.fitted import Method
+from ddbias_llm.fitted import default_tuning
 from ddbias_llm.runtime.journal import Journal
 from tests import tiny
 
@@ -77,14 +77,15 @@ def ddbias(monkeypatch, capsys):
 @pytest.fixture
 def retune(monkeypatch):
     """Call it to change every default of the method, as a later release might."""
-    priors = {kind: prior._replace(median=prior.median / 5) for kind, prior in Method().tuning.priors.items()}
+    priors = {kind: prior._replace(median=prior.median / 5) for kind, prior in default_tuning().priors.items()}
     tuning = Tuning(priors, draws=16, line_limit=1, curve_width=3, width=1, moderation=0, doubt=0.2)
     light = LightSettings(style=["finished"], grams=[2], bits=6, phrases=[3])
 
     def change():
         for kind, values in [(Tuning, vars(tuning)), (LightSettings, vars(light))]:
             monkeypatch.setattr(kind.__init__, "__defaults__", tuple(values.values()))
-        monkeypatch.setattr(Method.__init__, "__defaults__", (tuning, light, 0.01))
+        monkeypatch.setattr("ddbias_llm.fitted.default_tuning", lambda: tuning)
+        monkeypatch.setattr("ddbias_llm.pairs.AsGiven.even_noise", 0.01)
 
     return change
 

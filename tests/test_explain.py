@@ -60,7 +60,7 @@ def test_with_yes_or_no_labels():
     assert (scores + checked(pipe, NEW["text"], scores=scores).sum(axis=1)).between(0, 1).all()
 
 
-@pytest.mark.parametrize(("name", "term"), [("scores", "solve"), ("median", "median")])
+@pytest.mark.parametrize(("name", "term"), [("scores", "embedding"), ("median", "slope")])
 def test_with_a_fit_of_format_1(name, term):
     rows, pipe = pd.read_csv(FOLDER / f"{name}.csv"), DDbiasPipeline.load(FOLDER / name, embedder=count_letters)
     assert checked(pipe, rows["text"], scores=rows["score"])[term].abs().max() > 0

@@ -22,7 +22,7 @@ from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.features.base import Featurizer
 from ddbias_llm.features.light import FEATURIZERS
-from ddbias_llm.findings import added_up, summary
+from ddbias_llm.findings import Finding, added_up, summary
 from ddbias_llm.prediction import Passes
 from ddbias_llm.scorers.base import Scores
 from ddbias_llm.scorers.prompts import PromptSettings
@@ -177,18 +177,14 @@ def test_a_fit_that_was_saved_before_a_new_featurizer_goes_without_it(add_soup, 
     assert loaded.predict(["soup"], scores=[3]) == pytest.approx(pipe.predict(["soup"], scores=[3]))
 
 
-def test_a_new_analysis_becomes_an_attribute_and_a_field_of_the_json(monkeypatch):
+def test_what_a_new_analysis_finds_reaches_the_user(monkeypatch):
     def count_labels(rows, settings):
-        counts = pd.DataFrame(
-            {"labels": rows.count_by_system(rows.labelled)}, pd.Index(rows.system_names, name="system")
-        )
-        return Result(attributes={"counts": counts})
+        return Result(notes=[Finding.of("few labels", count=len(rows.labels[rows.labelled]), enough=777)])
 
     monkeypatch.setattr(analyses, "ANALYSES", [*analyses.ANALYSES, count_labels])
-    result = audit(table(90), **OPTIONS)
-    assert result.counts["labels"].to_dict() == result.means["labelled"].to_dict()
-    assert {record["system"] for record in result.to_dict()["counts"]} == set(result.means.index)
-    assert "counts" in dir(result) and not hasattr(result, "other_counts")
+    with pytest.warns(UserWarning, match="777"):
+        result = audit(table(90), **OPTIONS)
+    assert f"only {result.means['labelled'].sum()} labels" in result.to_dict()["notes"][-1]
 
 
 def test_a_result_names_the_rows_that_were_shortened_for_it_alone(make_pipe):
