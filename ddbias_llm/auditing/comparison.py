@@ -22,7 +22,7 @@ from ddbias_llm.labels.join import no_such_column
 from ddbias_llm.labels.record import Task
 from ddbias_llm.learner import Indices
 from ddbias_llm.report.sentences import say
-from ddbias_llm.report.text import comparison_as_markdown
+from ddbias_llm.report.text import as_markdown
 from ddbias_llm.report.wording import wording_for
 
 CHANCE_DECIMALS = 6
@@ -85,7 +85,7 @@ class Comparison(ComparisonFigures):
 
     def to_markdown(self) -> str:
         """Return a summary for a pull request."""
-        return comparison_as_markdown(self.to_dict(), self._wording)
+        return as_markdown(self, self._settings.level, self._wording)
 
     def __str__(self) -> str:
         return "\n".join([self.sentence, *self.notes])
