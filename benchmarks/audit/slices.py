@@ -32,6 +32,7 @@ def measure(board: Board, draws: int, own_slices: bool) -> dict[str, float]:
         labelled = full.with_random_labels(LABELS, rng)
         rows = replace(labelled.rows, sheet=replace(labelled.rows.sheet, slices=pd.Categorical(slices)))
         found = rank_slices(rows, Settings(LEVEL, 0, "sheet" if own_slices else "questions"))
+        assert found.slices is not None and found.reversals is not None
 
         in_cells = [slices, full.table["system"]]
         own = labelled.table["label"].groupby(in_cells).mean()

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from ddbias_llm.learner import Array, Indices
-from ddbias_llm.stats.sampling import DRAWS, LabelledSample
+from ddbias_llm.stats.sampling import DRAWS, LabelledSample, unseen_square
 from ddbias_llm.variance import ROUNDING, centred, standardised
 
 # Measures of agreement
@@ -294,6 +294,7 @@ class Recalibrated:
 
     row_errors: Array
     sample: LabelledSample
+    unseen_error: float  # the size of one error that the labels may have missed
 
     @property
     def errors(self) -> Array:
@@ -305,10 +306,21 @@ class Recalibrated:
         return int(np.argmin(self.errors[:-1]))
 
     def differences(self, level: float) -> Array:
-        """Return each error less the leader's, and the ends of its interval, as an array [3, judges + 1]."""
+        """Return each error less the leader's, and the ends of its interval, as an array [3, judges + 1].
+
+        A judge that is tied with the leader on every label may still differ elsewhere. Its standard error is then what
+        one unseen error in the most influential row would do.
+        """
         differences = self.errors - self.errors[self.leader]
         by_row = self.row_errors - self.row_errors[:, [self.leader]]
         standard_errors = OVERLAP_FACTOR * np.array([self.sample.standard_error(column) for column in by_row.T])
+
+        is_tied = standard_errors < ROUNDING
+        is_tied[-1] |= is_tied[:-1].all()  # The combination of such judges repeats them.
+        is_tied[self.leader] = False
+        largest_share = self.sample.weights.max() / self.sample.weights.sum()
+        standard_errors[is_tied] = standard_errors[is_tied].clip(min=self.unseen_error * largest_share)
+
         groups = self.sample.group_count
         quantile = stdtrit(groups - 1, (1 + level) / 2) if groups >= MIN_GROUPS else np.nan
         margins = quantile * standard_errors
@@ -341,7 +353,7 @@ def recalibrate(scores: Array, labels: Array, sample: LabelledSample) -> Recalib
     penalty = max(RIDGE_PENALTY * len(singles) * unexplained, LINE_PENALTY)
     combined = _held_out(standard, labels, sample, penalty)
     predictions = np.column_stack([*singles, combined]).clip(0, 1)
-    return Recalibrated(np.abs(predictions - labels[:, None]), sample)
+    return Recalibrated(np.abs(predictions - labels[:, None]), sample, float(np.sqrt(unseen_square(labels))))
 
 
 def _held_out(features: Array, labels: Array, sample: LabelledSample, penalty: float) -> Array:

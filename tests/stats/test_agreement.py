@@ -41,6 +41,17 @@ def test_combining_judges_whose_errors_are_unrelated_beats_the_best():
     assert upper[-1] < 0
 
 
+@pytest.mark.parametrize("mistakes", [0, 6])
+def test_judges_that_are_tied_on_every_label_may_still_differ_by_one_unseen_error(mistakes):
+    labels = np.arange(LABELS) % 2.0
+    scores = np.where(np.arange(LABELS) < mistakes, 1 - labels, labels)
+    recalibrated = recalibrate(np.column_stack([scores, scores]), labels, SAMPLE)
+    difference, lower, upper = recalibrated.differences(0.9)
+    assert (lower[0], upper[0], difference[1]) == (0, 0, 0)
+    assert (upper - lower)[1:] / 2 == pytest.approx(1.67 / LABELS, rel=0.05)
+    assert recalibrated.best(0.9) is None
+
+
 def test_a_cutoff_that_is_shown_to_reach_its_recall_seldom_misses_it():
     rng, true_recalls = np.random.default_rng(0), []
     for _ in range(200):
