@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -14,7 +15,7 @@ from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.analyses.drift import find_drift
 from ddbias_llm.auditing.analyses.ranking import rank_slices, rank_systems
-from ddbias_llm.auditing.analyses.raters import compare_raters
+from ddbias_llm.auditing.analyses.raters import RaterAgreement, compare_raters
 from ddbias_llm.auditing.analyses.regression import regress
 from ddbias_llm.auditing.analyses.scorecard import compare_judges, find_disagreements, find_threshold, score_judges
 from ddbias_llm.auditing.analyses.trust import assess_trust, judge_correction
@@ -32,8 +33,7 @@ from ddbias_llm.learner import Indices
 from ddbias_llm.report import audit as page
 from ddbias_llm.report import text as plain
 from ddbias_llm.report.sentences import say
-from ddbias_llm.report.text import Agreement, Drift, Threshold
-from ddbias_llm.report.wording import wording_for
+from ddbias_llm.report.wording import Wording, wording_for
 
 DISAGREEMENTS_IN_JSON = 10
 # The properties of an `Audit` that `to_dict` gives as they are.
@@ -137,6 +137,39 @@ def audit_table(
     for note in result.notes:
         warn(note)
     return result
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Whether a later sheet is so unlike the audited one that the fit needs new labels."""
+
+    drifted: bool
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Rows with a score of `value` or more pass. The `precision` and the `recall` are those on the labels."""
+
+    value: float
+    precision: float
+    recall: float
+    reached: bool  # whether those figures reach the aim
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+class Agreement(RaterAgreement):
+    """How far two ratings of one row differ, as a caller gets it."""
+
+    def sentence(self, places: int) -> str:
+        """Say it in words, with so many decimal places."""
+        return say(self.finding, Wording(places))
 
 
 class Audit:
@@ -373,7 +406,7 @@ class Audit:
     __repr__ = __str__
 
     def _report(self) -> page.Report:
-        return page.Report(self.to_dict(), self._sheet, self._scored, self._results, self._queue, self._wording)
+        return page.Report(self, self._sheet, self._scored, self._results, self._queue, self._wording)
 
     def _disagreements(self, limit: int | None) -> pd.DataFrame:
         return find_disagreements(self._sheet, self._scored, self._results.of(score_judges).compared, limit)

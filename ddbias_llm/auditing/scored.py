@@ -270,8 +270,3 @@ class Result:
     headline: Finding | None = None  # for the summary
     remarks: Sequence[Finding] = ()  # that are printed below it
     notes: Sequence[Finding] = ()  # to bear in mind, of which the caller is warned
-
-    @property
-    def attributes(self) -> Mapping[str, Any]:
-        own = vars(self)
-        return vars(own["figures"]) if "figures" in own else own | dict.fromkeys(("biases", "scorecard"), own["table"])

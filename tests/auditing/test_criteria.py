@@ -169,8 +169,9 @@ def test_a_released_blind_sheet_still_finds_its_rows_and_criteria():
         ("label", ["--label-column", "ann"], "leave out label"),
     ],
 )
-def test_flags_that_cannot_go_with_criteria(ddbias, command, flags, message):
-    status, _, error = ddbias(command, "sheet.csv", *FLAGS, *flags)
+def test_flags_that_cannot_go_with_criteria(ddbias, tmp_path, command, flags, message):
+    partly_labelled().assign(ann=None).to_csv(tmp_path / "sheet.csv", index=False)
+    status, _, error = ddbias(command, tmp_path / "sheet.csv", *FLAGS, *flags)
     assert status and message in error
 
 

@@ -10,9 +10,6 @@ from ddbias_llm import InputError, audit, draw_labels
 from ddbias_llm.auditing.analyses.biases import find_biases
 from ddbias_llm.auditing.analyses.scorecard import score_judges
 from ddbias_llm.auditing.scored import Settings
-from ddbias_llm.findings import Finding
-from ddbias_llm.report.sentences import say
-from ddbias_llm.report.wording import Wording
 from tests.auditing.sheets import OPTIONS, SETTINGS, scored
 
 PASS_OR_FAIL = {"scale": (0, 1), "text": None}
@@ -168,8 +165,3 @@ def test_intervals_widen_for_groups_and_narrow_for_the_sheet():
 
 def test_a_length_effect_names_its_comparison(result):
     assert result.biases.loc["length", "sentence"].endswith("compared with short ones.")
-
-
-def test_figures_that_print_alike_are_level():
-    facts = {"verdict": "cannot tell", "measure": "brier", "before": 0.2362, "after": 0.2358, "better_baseline": None}
-    assert "is level with the judge's own, at 0.236" in say(Finding.of("correction", **facts), Wording(3))

@@ -12,11 +12,10 @@ from ddbias_llm.auditing.analyses.biases import Biases
 from ddbias_llm.auditing.analyses.raters import rater_agreement
 from ddbias_llm.auditing.analyses.scorecard import Compared, Scorecard
 from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
-from ddbias_llm.correction.verdict import FIRST_PASS, MIN_USEFUL_GAIN, OURS, Verdict
+from ddbias_llm.correction.verdict import Judgement, Verdict
 from ddbias_llm.data.scores import is_off_scale
 from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array, Flags, Indices
-from ddbias_llm.report.evaluation import BaselineTable
 from ddbias_llm.stats.agreement import MIDDLE, label_multiplier
 from ddbias_llm.variance import ROUNDING
 
@@ -179,34 +178,18 @@ def _shares(rows: ScoredRows, is_affected: Flags) -> pd.Series:
 class Correction(Result):
     verdict: Verdict
     finding: Finding  # the verdict with its figures
-    baselines: BaselineTable
+    judgement: Judgement  # the evaluation's, which takes the labels for a random draw
 
 
 def judge_correction(rows: ScoredRows, settings: Settings) -> Correction:
     """Say whether correcting single scores helps, by the pipeline's own evaluation."""
     evaluation = rows.evaluate_correction(level=settings.level)
+    judgement = evaluation.judgement
     if not rows.has_typical_labels:
         unknown = Finding.of("correction unknown")
-        return Correction(
-            verdict="cannot tell", finding=unknown, headline=unknown, baselines=evaluation.baseline_table()
-        )
-    measure = "brier" if "brier" in evaluation.errors else "error"
-    errors = evaluation.errors[measure]
-    baselines = errors.drop([FIRST_PASS, OURS])
-    is_beaten = baselines.min() < (1 - MIN_USEFUL_GAIN) * errors[OURS]
-    headline = Finding.of(
-        "correction",
-        verdict=evaluation.verdict,
-        measure=measure,
-        before=errors[FIRST_PASS],
-        after=errors[OURS],
-        better_baseline=(baselines.idxmin(), baselines.min()) if is_beaten else None,
-    )
+        return Correction(verdict="cannot tell", finding=unknown, headline=unknown, judgement=judgement)
     in_full = Finding.of("evaluation", evaluation=evaluation)
+    headline = Finding.of("correction in brief", judgement=judgement)
     return Correction(
-        verdict=evaluation.verdict,
-        finding=in_full,
-        headline=headline,
-        remarks=[in_full],
-        baselines=evaluation.baseline_table(),
+        verdict=judgement.verdict, finding=in_full, headline=headline, remarks=[in_full], judgement=judgement
     )
