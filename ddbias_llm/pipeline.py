@@ -537,13 +537,3 @@ def _read_test_set(passes: Passes, clean: Examples, test: Examples) -> tuple[Exa
     scored = passes.first_pass(test.rows)
     test, scored = test.answered(replace(scored, diagnostics=[*unreadable, *copies, *left_out, *scored.diagnostics]))
     return test, passes.with_features(test.rows, scored)
-
-
-def steps_of(pipe: DDbiasPipeline) -> Any:
-    from ddbias_llm.steps import Steps
-
-    return Steps(pipe.passes())
-
-
-def use_method(pipe: DDbiasPipeline, method: Any) -> None:
-    """Every new fit has today's method."""

@@ -21,74 +21,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ddbias_llm.errors import InputError
 
-# The checks that a request passes before an application sees it.
-
-
-def guard(
-    app: ASGIApp,
-    host_names: Sequence[str],
-    token: str | None,
-    *,
-    max_bytes: int,
-    open_paths: Collection[str] = (),
-    linked_paths: Collection[str] = (),
-) -> ASGIApp:
-    """Wrap an application in checks of a request's `Host`, `Origin`, token and size, in that order.
-
-    `open_paths` need no token. `linked_paths` also take it as `?token=`, since a link cannot set a header.
-    """
-    app = RequestBodyLimitMiddleware(app, max_bytes)
-    if token is not None:
-        app = _TokenCheck(app, token, open_paths, linked_paths)
-    return TrustedHostMiddleware(_OriginCheck(app), host_names, www_redirect=False)
-
-
-@dataclass(frozen=True)
-class _OriginCheck:
-    """Refuse what another site's page sends. Starlette's CORS middleware would only hide the reply from that page."""
-
-    app: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
-        if scope["type"] != "lifespan" and not self._allows(HTTPConnection(scope)):
-            app = JSONResponse({"detail": "Requests from other sites' pages are refused."}, HTTP_403_FORBIDDEN)
-        await app(scope, receive, send)
-
-    def _allows(self, request: HTTPConnection) -> bool:
-        host = request.headers.get("host", "").lower()
-        origin = request.headers.get("origin")
-        return origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
-
-
-@dataclass(frozen=True)
-class _TokenCheck:
-    app: ASGIApp
-    token: str
-    open_paths: Collection[str]
-    linked_paths: Collection[str]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
-        if scope["type"] != "lifespan" and not self._allows(HTTPConnection(scope)):
-            advice = "Open the link that the command printed" if self.linked_paths else "Send it as a bearer token"
-            detail = f"The token is missing or wrong. {advice}."
-            app = JSONResponse({"detail": detail}, HTTP_401_UNAUTHORIZED, {"WWW-Authenticate": "Bearer"})
-        await app(scope, receive, send)
-
-    def _allows(self, request: HTTPConnection) -> bool:
-        path = request.scope["path"]
-        if path in self.open_paths:
-            return True
-        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-        offered = [credentials.strip()] if scheme.lower() == "bearer" else []
-        if path in self.linked_paths:
-            offered += request.query_params.getlist("token")
-        return any(compare_digest(token.encode(), self.token.encode()) for token in offered)
-
-
-# Taking a port, and answering requests on it.
-
 LOOPBACK = "127.0.0.1"
 TOKEN_VARIABLE = "DDBIAS_SERVE_TOKEN"
 SECONDS_TO_FINISH = 5  # that requests in progress get after Ctrl+C
@@ -110,7 +42,7 @@ class Listener:
 
     @property
     def host_names(self) -> list[str]:
-        """The names under which it may be asked. Those of a network are not known, and there the token protects it."""
+        """The names that a request's `Host` may have. On a network any will do, since the token protects the port."""
         return [*_LOOPBACK_NAMES, self._host] if _is_loopback(self._address) else ["*"]
 
     def run(self, app: ASGIApp, announcement: str, seconds_to_finish: int | None = SECONDS_TO_FINISH) -> None:
@@ -180,3 +112,68 @@ def choose_token(address: str, makes_token: bool) -> str | None:
 
 def _is_loopback(address: str) -> bool:
     return ip_address(address).is_loopback
+
+
+def guard(
+    app: ASGIApp,
+    host_names: Sequence[str],
+    token: str | None,
+    *,
+    max_bytes: int,
+    open_paths: Collection[str] = (),
+    linked_paths: Collection[str] = (),
+) -> ASGIApp:
+    """Wrap an application in checks of a request's `Host`, `Origin`, token and size, in that order.
+
+    `open_paths` need no token. `linked_paths` also take it as `?token=`, since a link cannot set a header.
+    """
+    app = RequestBodyLimitMiddleware(app, max_bytes)
+    if token is not None:
+        app = _TokenCheck(app, token, open_paths, linked_paths)
+    return TrustedHostMiddleware(_OriginCheck(app), host_names, www_redirect=False)
+
+
+@dataclass(frozen=True)
+class _OriginCheck:
+    """Refuse what another site's page sends. Starlette's CORS middleware would only hide the reply from that page."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if scope["type"] != "lifespan" and not self._allows(HTTPConnection(scope)):
+            app = JSONResponse({"detail": "Requests from other sites' pages are refused."}, HTTP_403_FORBIDDEN)
+        await app(scope, receive, send)
+
+    def _allows(self, request: HTTPConnection) -> bool:
+        host = request.headers.get("host", "").lower()
+        origin = request.headers.get("origin")
+        return origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
+
+
+@dataclass(frozen=True)
+class _TokenCheck:
+    """Refuse a request that lacks the token."""
+
+    app: ASGIApp
+    token: str
+    open_paths: Collection[str]
+    linked_paths: Collection[str]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if scope["type"] != "lifespan" and not self._allows(HTTPConnection(scope)):
+            advice = "Open the link that the command printed" if self.linked_paths else "Send it as a bearer token"
+            detail = f"The token is missing or wrong. {advice}."
+            app = JSONResponse({"detail": detail}, HTTP_401_UNAUTHORIZED, {"WWW-Authenticate": "Bearer"})
+        await app(scope, receive, send)
+
+    def _allows(self, request: HTTPConnection) -> bool:
+        path = request.scope["path"]
+        if path in self.open_paths:
+            return True
+        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+        offered = [credentials.strip()] if scheme.lower() == "bearer" else []
+        if path in self.linked_paths:
+            offered += request.query_params.getlist("token")
+        return any(compare_digest(token.encode(), self.token.encode()) for token in offered)

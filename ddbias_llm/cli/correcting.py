@@ -1,4 +1,7 @@
-"""`ddbias fit`"""
+"""The commands that correct predictions: fit, predict, evaluate, suggest, select and serve.
+
+Each imports what it needs when it runs, so that `--help` stays quick.
+"""
 
 import json
 import signal
@@ -9,9 +12,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ddbias_llm.cli.label import MAX_PORT
-from ddbias_llm.cli.options import ModelOptions, Output, RawCsv, TextOptions, column_names, with_groups
-from ddbias_llm.cli.source import REVISIONS, Fitted, PipelineOptions
+from ddbias_llm.cli.options import MAX_PORT, ModelOptions, Output, RawCsv, TextOptions, column_names, with_groups
+from ddbias_llm.cli.source import REVISIONS, FittedFolder, PipelineOptions
 from ddbias_llm.errors import InputError
 
 
@@ -25,14 +27,11 @@ def fit(
     if not source.clean:
         raise InputError("Give the labels that you trust with --clean.")
     check_destination(save)
-    source.using(None).pipeline()[0].save(save)
+    source.using(None).pipeline().save(save)
     print(
         f"Saved in {save}, with the labels, and features from which short texts can be pieced together.",
         file=sys.stderr,
     )
-
-
-# `ddbias predict`
 
 
 @with_groups
@@ -41,7 +40,7 @@ def predict(
     input: Annotated[Path, Option(help="Table of texts to predict; - is standard input.")],
     output: Output = None,
     raw_csv: RawCsv = False,
-    fitted: Fitted = None,
+    fitted: FittedFolder = None,
     level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
     explain: Annotated[bool, Option("--explain", help="Add a column for each term of the correction.")] = False,
@@ -54,9 +53,8 @@ def predict(
     from ddbias_llm.correction.intervals import examples_needed
     from ddbias_llm.data.tables import open_table
     from ddbias_llm.pairs import POSITION_BIAS
-    from ddbias_llm.runtime.jobs import Processes, Queries, check_destination, how_it_began, predict_file, resumable
+    from ddbias_llm.runtime.jobs import Job, Processes, Queries, check_destination, resumable, unfinished_run
     from ddbias_llm.runtime.journal import keeping_replies
-    from ddbias_llm.scorers.backend import keeping_precision
 
     examples_needed(level)
     with Processes.joined() as processes:
@@ -66,20 +64,29 @@ def predict(
         with open_table(input, files.columns.names, source.encodings.of_input) as file:
             extra = [POSITION_BIAS] * files.swapped + ["far"] * flag_far
             queries = Queries(file, files.fitted_columns(), output, extra=extra, explain=explain)
-            method, precision = how_it_began(output, processes)
+            settings, unfinished = files.digest(level), unfinished_run(output, processes)
             model_names = [source.loading.model, source.loading.revision, str(fitted)]
-            with keeping_replies(resumable(output), model_names), keeping_precision(precision):
-                pipe, _ = files.pipeline(method=method)
-                predict_file(pipe, queries, level, output, processes, not raw_csv)
-
-
-# `ddbias evaluate`
+            with keeping_replies(resumable(output), model_names) as log:
+                if output and unfinished:
+                    pipe = files.resumed_pipeline(unfinished, settings, output, log)
+                else:
+                    pipe = files.pipeline(reply_log=log)
+                job = Job(
+                    pipe,
+                    queries,
+                    level,
+                    processes,
+                    settings,
+                    makes_its_fit=bool(source.clean),
+                    may_change_fit=resume and not fitted,
+                )
+                job.write(output, escape_formulas=not raw_csv)
 
 
 @with_groups
 def evaluate(
     *,
-    fitted: Fitted = None,
+    fitted: FittedFolder = None,
     test: Annotated[Path | None, Option(help="Other trusted labels to judge on, in place of the clean ones.")] = None,
     by: Annotated[str | None, Option(help="Column for whose groups the bias is given, before and after.")] = None,
     level: Annotated[float, Option(help="Coverage of the intervals, by which the verdict goes.")] = 0.9,
@@ -99,9 +106,8 @@ def evaluate(
         raise InputError("A saved fit keeps no other columns, so --by needs --test, or --clean in place of --fitted.")
     check_output(report, [test, *files.paths])
     table, rows = files.read_labelled([test], [by], files.fitted_columns()) if test else (None, {})
-    pipe, clean = files.pipeline(needed=None if test else by)
-    judged = table or clean
-    evaluation = pipe.evaluate(**rows, by=judged.column(by) if by and judged else None, level=level)
+    groups = (table or files.clean_table([by])).column(by) if by else None
+    evaluation = files.pipeline().evaluate(**rows, by=groups, level=level)
     said = json.dumps(evaluation.to_dict(), indent=2) if as_json else evaluation
     print(said, file=sys.stderr if str(report) == "-" else sys.stdout)
     if report:
@@ -115,9 +121,6 @@ def _subject(source: PipelineOptions, labels: Sequence[Path | None]) -> str:
     return f"{name} on {' and '.join(path.name for path in labels if path)}"
 
 
-# `ddbias suggest`
-
-
 @with_groups
 def suggest(
     *,
@@ -125,7 +128,7 @@ def suggest(
     k: Annotated[int, Option("-k", min=1, help="How many rows to choose.")] = 10,
     output: Output = None,
     raw_csv: RawCsv = False,
-    fitted: Fitted = None,
+    fitted: FittedFolder = None,
     source: PipelineOptions,
 ) -> None:
     """Choose the rows to label next, best first. Clean examples, if you have any, are taken into account."""
@@ -136,11 +139,8 @@ def suggest(
     check_output(output, [input, *files.paths])
     table, texts = source.text.read(input, files.fields, [], source.encodings.of_input)
     check_writable(table.cells, output)
-    pipe, _ = files.pipeline()
+    pipe = files.pipeline()
     write_table(table.cells.iloc[pipe.suggest(texts, k)], output, not raw_csv, table.originals)
-
-
-# `ddbias select`
 
 
 @with_groups
@@ -187,9 +187,6 @@ def select(
     )
 
 
-# `ddbias serve`
-
-
 @with_groups
 def serve(
     *,
@@ -200,7 +197,7 @@ def serve(
     loading: ModelOptions,
 ) -> None:
     """Answer requests for corrected predictions over HTTP, from a saved fit."""
-    from ddbias_llm.pipeline import DDbiasPipeline, steps_of
+    from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.runtime.predictor import Predictor
     from ddbias_llm.runtime.serving import make_app
     from ddbias_llm.web import listen
@@ -211,11 +208,12 @@ def serve(
         raise InputError("A saved fit names its own revisions; leave out --revision and --embedder-revision.")
     with listen(host, port) as listener:
         pipe = DDbiasPipeline.load(fit, score_pattern=score_pattern, **arguments)
-        predictor = Predictor(steps_of(pipe))
+        predictor = Predictor(pipe)
         app = make_app(predictor, listener.host_names, listener.token)
+        fields = ", ".join(predictor.row.model_fields)
         lines = [
             f"Serving {fit} at {listener.url}/predict",
-            f"Each row needs: {', '.join(predictor.fields.needed)}. Ctrl+C stops, once what was accepted is answered.",
+            f"Each row needs: {fields}. Ctrl+C stops, once what was accepted is answered.",
         ]
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an orderly stop has the exit status 0
         listener.run(app, "\n".join(lines), seconds_to_finish=None)

@@ -1,5 +1,9 @@
-"""Where a command gets its pipeline: fitted now on a clean file, or loaded from a folder."""
+"""Where a command gets its pipeline: fitted on a clean file, or loaded from a folder or an unfinished run."""
 
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,17 +26,21 @@ from ddbias_llm.errors import InputError
 if TYPE_CHECKING:
     from ddbias_llm.data.columns import InputColumns
     from ddbias_llm.data.tables import Table
-    from ddbias_llm.fitted import Method
+    from ddbias_llm.fitted import Fitted
     from ddbias_llm.pipeline import DDbiasPipeline
+    from ddbias_llm.runtime.journal import Header
+    from ddbias_llm.scorers.backend import ReplyLog
     from ddbias_llm.scorers.prompts import PromptSettings
 
 REVISIONS = ("revision", "embedder_revision")
 
-Fitted = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
+FittedFolder = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
 
 
 @dataclass(kw_only=True)
 class PipelineOptions:
+    """The flags that say how to make a pipeline."""
+
     loading: ModelOptions
     clean: Annotated[list[Path] | None, Option(help="Table of texts with labels that you trust. May be repeated.")] = (
         None
@@ -55,6 +63,7 @@ class PipelineOptions:
     method: MethodOptions
 
     def using(self, fitted: Path | None, *, labels_elsewhere: bool = False) -> "PipelineFiles":
+        """Check the flags against each other and a `fitted` folder, and return the reader of the files they name."""
         loading = self.loading.arguments()
         if fitted:
             decided = (self.clean or None, self.prompt, self.replies, self.method, *map(loading.get, REVISIONS))
@@ -80,6 +89,7 @@ class PipelineFiles:
 
     @property
     def paths(self) -> list[Path | None]:
+        """The files and folders that are read, which no output may replace."""
         source, prompt = self.source, self.source.prompt
         folders = [self.fitted, *(Path(name) for name in (source.loading.model, source.loading.embedder) if name)]
         tables = [*(source.clean or []), source.examples.confounded]
@@ -94,21 +104,19 @@ class PipelineFiles:
         return InputColumns(source.text.columns(self.fields), scores, source.context_column, covariates)
 
     def fitted_columns(self) -> "InputColumns":
-        """With each covariate read as the fit reads it, whatever the cells of another table look like."""
-        from ddbias_llm.runtime import saving as saved
-
+        """Return the columns, with each covariate read as the fit reads it, whatever its cells look like here."""
         names, kinds = self.columns.covariates, {}
         if names and self.fitted:
-            kinds = dict(saved.schema(self.fitted).covariates)
+            kinds = dict(self._saved.schema.covariates)
         elif names and self.source.clean:
             cells = self._joined(self.source.clean, list(names)).values(names)
             kinds = {name: "number" if cells[name].dtype == float else "category" for name in names}
         return replace(self.columns, kinds=kinds)
 
     def read_labelled(
-        self, paths: list[Path], others: list[str | None], columns: "InputColumns"
+        self, paths: list[Path], others: Sequence[str | None], columns: "InputColumns"
     ) -> tuple["Table", dict[str, Any]]:
-        """The files as one table, and the arguments of `fit` or `evaluate`."""
+        """Return the files as one table, and the arguments of `fit` or `evaluate`."""
         label, group = self.source.examples.label_column, self.source.examples.group
         table = self._joined(paths, [*columns.names, label, *filter(None, [group, *others])])
         return table, columns.arguments(table) | {
@@ -116,34 +124,106 @@ class PipelineFiles:
             "groups": table.column(group) if group else None,
         }
 
-    def pipeline(
-        self, needed: str | None = None, method: "Method | None" = None
-    ) -> tuple["DDbiasPipeline", "Table | None"]:
-        """With the clean table, which must have the `needed` column."""
-        from ddbias_llm.pipeline import DDbiasPipeline, use_method
+    def clean_table(self, others: Sequence[str] = ()) -> "Table":
+        """Return the clean files as one table, which must have the columns of a fit and these `others`."""
+        return self._joined(self.source.clean or [], [*self._clean_columns, *others])
+
+    def pipeline(self, **overriding: Any) -> "DDbiasPipeline":
+        """Load or fit the pipeline. Without clean examples or a saved fit, it gives only the first pass."""
+        from ddbias_llm.pipeline import DDbiasPipeline
 
         source = self.source
-        loading: dict[str, Any] = source.loading.arguments() | {"score_pattern": source.score_pattern}
         if self.fitted:
-            loading = {name: value for name, value in loading.items() if name not in REVISIONS}
-            return DDbiasPipeline.load(self.fitted, **loading), None
-        pipe = DDbiasPipeline(
-            **loading, **source.prompt.arguments(), **vars(source.replies), **source.method.arguments()
-        )
-        if method:
-            use_method(pipe, method)
+            return DDbiasPipeline.load(self.fitted, **self._loading | overriding)
+        revisions = {name: getattr(source.loading, name) for name in REVISIONS}
+        pipe = DDbiasPipeline(**self._loading | overriding, **revisions, **self._arguments)
         if not source.clean:
-            return pipe, None
+            return pipe
         proxies = column_names(source.examples.proxy)
-        table, rows = self.read_labelled(source.clean, [*proxies, needed], self.columns)
+        table, rows = self.read_labelled(source.clean, proxies, self.columns)
         proxy = table.values(proxies) if proxies else None
         if source.examples.confounded:
-            label = source.examples.label_column
-            plenty, texts = source.text.read(
-                source.examples.confounded, self.fields, [label], source.encodings.of_clean
-            )
-            rows["confounded"] = texts, plenty.answers(label, choices=self._choices)
-        return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference()), table
+            plenty = self._table(source.examples.confounded, self._confounded_columns)
+            labels = plenty.answers(source.examples.label_column, choices=self._choices)
+            rows["confounded"] = plenty.texts(self.columns.texts), labels
+        return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference())
+
+    def resumed_pipeline(self, begun: "Header", settings: str, output: Path, log: "ReplyLog") -> "DDbiasPipeline":
+        """Return the pipeline of an unfinished run, with its stored fit and in the precision that it began in."""
+        from ddbias_llm.fitted import AnotherModel
+        from ddbias_llm.pipeline import DDbiasPipeline
+        from ddbias_llm.runtime import saving
+        from ddbias_llm.runtime.journal import THE_FIT, cannot_resume, journal_of
+
+        journal = journal_of(output)
+        refusal = cannot_resume(f"{THE_FIT} has changed since", journal)
+        if begun.is_current and begun.settings != settings:
+            raise refusal
+        overriding = {"reply_log": log, "dtype": self._precision_to_resume(begun)}
+        if begun.stored_fit is None:
+            return self.pipeline(**overriding)
+        fitted = saving.from_bytes(base64.b64decode(begun.stored_fit), journal)
+        try:
+            return DDbiasPipeline.from_fitted(fitted, name=journal, **self._loading | overriding)
+        except AnotherModel:
+            raise refusal from None
+
+    def digest(self, level: float) -> str:
+        """Return a digest of all but the model that decides a run's results.
+
+        Journals record it, so what goes into it is part of their format. Options at their defaults are left out, so
+        that a new option changes no digest.
+        """
+        from ddbias_llm.runtime.saving import MANIFEST
+
+        source, loading = self.source, self._loading
+        defaults = PromptOptions().arguments() | vars(ReplyOptions()) | MethodOptions().arguments()
+        options = {name: value for name, value in self._arguments.items() if value != defaults[name]}
+        facts: list[object] = [level, sorted(options.items()), source.score_pattern]
+        if self.fitted:
+            facts.append(json.loads((self.fitted / MANIFEST).read_bytes()))  # It has a digest of the arrays.
+            return hashlib.sha256(ascii(facts).encode()).hexdigest()
+        facts += [loading["model"] is None, loading["embedder"] is None]
+        if source.clean:
+            table = self.clean_table()
+            facts += [self._clean_columns, [table.cells_of(name).tolist() for name in self._clean_columns]]
+            facts += [source.examples.proxy_reference, [getattr(source.loading, name) for name in REVISIONS]]
+        if source.examples.confounded:
+            table = self._table(source.examples.confounded, self._confounded_columns)
+            facts.append([table.cells_of(name).tolist() for name in self._confounded_columns])
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    def _precision_to_resume(self, begun: "Header") -> str | None:
+        """Return the dtype for a resumed run. One that the user gave is kept, and refused later if it differs."""
+        from ddbias_llm.scorers.backend import ROUNDING
+
+        loading = self.source.loading
+        if loading.dtype or loading.serving.server or not (loading.model or self.fitted):
+            return loading.dtype
+        if begun.precision is None and loading.model and begun.rounding == ROUNDING["float32"]:
+            return "float32"  # The first journals did not record their precision.
+        return begun.precision
+
+    @property
+    def _loading(self) -> dict[str, Any]:
+        """The arguments that a saved fit takes too."""
+        loading = self.source.loading.arguments() | {"score_pattern": self.source.score_pattern}
+        return {name: value for name, value in loading.items() if name not in REVISIONS}
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """The arguments that a saved fit has settled, other than the revisions."""
+        return self.source.prompt.arguments() | vars(self.source.replies) | self.source.method.arguments()
+
+    @property
+    def _clean_columns(self) -> list[str]:
+        examples = self.source.examples
+        group = [examples.group] if examples.group else []
+        return [*self.columns.names, examples.label_column, *group, *column_names(examples.proxy)]
+
+    @property
+    def _confounded_columns(self) -> list[str]:
+        return [*self.columns.texts.values(), self.source.examples.label_column]
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -158,13 +238,20 @@ class PipelineFiles:
         return list(self._layout[0].choices or ())
 
     @cached_property
+    def _saved(self) -> "Fitted":
+        from ddbias_llm.runtime import saving
+
+        assert self.fitted
+        return saving.load(self.fitted)
+
+    @cached_property
     def _layout(self) -> tuple["PromptSettings", bool]:
+        """The prompt, and whether two of its fields are swapped."""
         from ddbias_llm.pairs import with_sides
-        from ddbias_llm.runtime import saving as saved
         from ddbias_llm.scorers.prompts import PromptSettings
 
         if self.fitted:
-            return saved.layout(self.fitted)
+            return self._saved.prompt_settings, bool(self._saved.arguments["swap"])
         source, swap = self.source, self.source.replies.swap
         recorded = PromptSettings.recorded(source.loading.arguments()["model"], source.loading.revision)
         return with_sides(PromptSettings(**source.prompt.arguments()).over(recorded), swap), bool(swap)
@@ -187,8 +274,9 @@ class PipelineFiles:
         from ddbias_llm.data.tables import read_table
 
         if path not in self._tables:
-            encodings = self.source.encodings
-            encoding = encodings.of_clean if path in (self.source.clean or []) else encodings.of_input
+            source = self.source
+            is_labelled = path in [*(source.clean or []), source.examples.confounded]
+            encoding = source.encodings.of_clean if is_labelled else source.encodings.of_input
             self._tables[path] = read_table(path, columns, encoding)
         for name in columns:
             self._tables[path].column(name)  # which says so if it is missing

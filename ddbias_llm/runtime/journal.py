@@ -1,168 +1,157 @@
-"""The results of a run so far, from which it can resume.
+"""The two files beside its output from which a run can resume: the journal of its results, and the log of replies.
 
-The file is JSON Lines: a header that identifies the run, then each part's results. A line that a kill or a full disk
-cut short is not JSON, and is computed again.
+The journal is JSON Lines: a `Header`, and then `[first row, results]` for each part. The log is JSON Lines too: a
+header for each run, and then a digest of each request with its value and any remark on it. In both, a line that a kill
+or a full disk cut short is not JSON, and its work is done again.
 """
 
 import hashlib
 import json
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from ddbias_llm.data.files import replacing
-from ddbias_llm.data.rows import Rows
 from ddbias_llm.errors import InputError
-from ddbias_llm.fitted import Format1, Method, recorded_method
 from ddbias_llm.learner import Array
-from ddbias_llm.scorers.backend import UNRECORDED, Reading, ReplyLog, current_log
-from ddbias_llm.scorers.served.model import ServedModel, describe
-from ddbias_llm.steps import Steps
+from ddbias_llm.scorers.backend import Reading, ReplyLog
 
-# What two runs, or two processes of one run, must have in common for their rows to belong in one file.
+FORMAT = 4
+REPLIES_FORMAT = 1
+THE_INPUT, THE_FIT = "the input", "the fit (its model, clean examples or options)"
 
 
-class Identity(NamedTuple):
-    """The input and the settings are compared exactly. The model's numbers vary a little from machine to machine.
+class Header(BaseModel):
+    """What two runs, or two processes of one run, must have in common for their rows to belong in one file.
 
-    Journals record this, so what goes into the digests is part of their format.
+    The digests are compared exactly, so what goes into them is part of the format. The model's numbers vary a little
+    from machine to machine. Formats 1 to 3 stored no fit, and only their `input` and `precision` can be compared.
     """
 
-    input: str
-    settings: str
-    fit: list[float]  # the clean examples' first pass and errors, as shares of the range
-    probe: list[float]  # the features of one text, which other weights would change
-    rounding: float
-    precision: str | None = None  # of a local model; the first journals did not record it
+    format: int = Field(le=FORMAT)
+    input: str  # a digest of its cells, and of the columns that are read
+    settings: str  # a digest of the options, and of the clean examples or the saved fit
+    rounding: float  # how far the model's numbers may move between runs, relative to their size
+    probe: list[float]  # the features of a fixed text, which other weights would change
+    answer: float = 0  # the first pass of that text, as a share of the labels' range
+    writer: str | None = None  # the name of a model that writes its replies, and so is not asked about that text
+    precision: str | None = None  # of a local model
+    columns: list[str] = []  # of the results
+    stored_fit: str | None = None  # in base64, if the run made its own
+    earlier_rows: int = 0  # how many of the first rows come from another fit, which was not stored
+    method: dict[str, Any] = Field({}, exclude=True)  # by which a run in format 2 or 3 made its fit
 
-    @classmethod
-    def of(cls, steps: Steps, input_digest: str, level: float) -> "Identity":
-        wording, scale, label_range = steps.prompt
-        probe = steps.read(Rows.of_texts([("A text by which to know the model.",) * len(wording.fields)]))
-        scored, numbers = bool(steps.schema.judges), probe.values[0]
-        settings: list[object] = [astuple(wording), astuple(cast(Any, scale)), label_range, scored]
-        settings += [steps.rounding, level]
-        settings += filter(None, (steps.parameters[name] for name in ("swap", "max_reply_tokens", "score_pattern")))
-        settings += ["open-ended"] * steps.prompt.open_ended
-        if steps.model.has_costly_replies:  # it was not asked, so only its name tells it from another
-            model = steps.parameters["model"]
-            settings.append(describe(model) if isinstance(model, ServedModel) else "written")
-        if steps.examples and (fit := steps.fit):
-            settings += [steps.parameters[name] for name in ("first_pass", "second_pass", "neighbours", "seed")]
-            settings += [steps.examples.rows.texts, fit.clean.labels.tolist(), fit.clean.groups.tolist()]
-            settings += ["confounded" not in fit.clean.first.features]
-            numbers = np.r_[numbers, fit.clean.first.values[0], fit.errors[0], fit.corrector.proxy_effect[0]]
-        numbers, features = numbers / np.ptp(label_range), np.nan_to_num(probe.vectors.ravel())
-        digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
-        fit_numbers = np.nan_to_num(numbers).tolist()
-        return cls(input_digest, digest, fit_numbers, features.tolist(), steps.rounding, steps.model.precision)
+    @property
+    def is_current(self) -> bool:
+        return self.format == FORMAT
 
-    @classmethod
-    def recorded(cls, header: Mapping[str, Any]) -> "Identity":
-        return cls(**{name: header[name] for name in cls._fields if name in header})
-
-    def difference(self, other: "Identity") -> str | None:
+    def difference(self, other: "Header") -> str | None:
+        """Name what differs from the `other` run, if anything does."""
         if self.input != other.input:
-            return "the input"
+            return THE_INPUT
         if self.precision and other.precision and self.precision != other.precision:
             return f"the precision (--dtype {self.precision} here, {other.precision} there)"
-        tolerance = self.rounding
+        if not other.is_current:
+            return None
         same = (
-            (self.settings, len(self.probe)) == (other.settings, len(other.probe))
-            and np.allclose(self.fit, other.fit, rtol=0, atol=tolerance)
-            and np.linalg.norm(np.subtract(self.probe, other.probe)) <= tolerance * np.linalg.norm(self.probe)
+            (self.settings, self.writer, self.columns) == (other.settings, other.writer, other.columns)
+            and len(self.probe) == len(other.probe)
+            and abs(self.answer - other.answer) <= self.rounding
+            and np.linalg.norm(np.subtract(self.probe, other.probe)) <= self.rounding * np.linalg.norm(self.probe)
         )
-        return None if same else "the fit (its model, clean examples or options)"
-
-
-FORMAT = 3  # The first had no `method`, and releases that wrote the second know only methods 1 and 2.
+        return None if same else THE_FIT
 
 
 def journal_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.partial")
 
 
-def method_of(path: Path) -> Method:
-    """By which the run in this journal began, or else today's."""
-    with suppress(OSError, KeyError, TypeError, ValueError), path.open("rb") as file:
-        header = json.loads(file.readline())
-        return Format1() if header["format"] == 1 else recorded_method(header["method"])
-    return Method()
+def read_header(path: Path) -> Header | None:
+    """Return the header of a journal, or None if there is no such file."""
+    if not path.exists():
+        return None
+    try:
+        with path.open("rb") as file:
+            return Header.model_validate(json.loads(file.readline()))
+    except ValueError:
+        raise cannot_resume("this release did not write", path) from None
 
 
-def precision_of(path: Path) -> str | None:
-    """Return the precision in which the run in this journal began, or None if there is no such run."""
-    with suppress(OSError, AttributeError, ValueError), path.open("rb") as file:
-        return str(json.loads(file.readline()).get("precision") or UNRECORDED)
-    return None
+def cannot_resume(reason: str, path: Path) -> InputError:
+    """Return the error that refuses to go on from a journal. Its name follows the words of the `reason`."""
+    return InputError(
+        f"Cannot resume: {reason} {path}, which is left as it is. Run the earlier command to finish that work, choose "
+        "another --output, or delete that file to start again."
+    )
 
 
 class Journal:
-    """It goes on from an earlier run's file if that run matches this one, and never replaces one that does not."""
+    """The results so far. It goes on from a matching run's file, and never replaces that of any other run."""
 
-    def __init__(self, path: Path, identity: Identity, method: Method) -> None:
-        self.path, self._identity, self._method, self.done = path, identity, method, 0
+    def __init__(self, path: Path, header: Header) -> None:
+        self.path, self.header, self.done = path, header, 0
         self._file: BinaryIO | None = None
-        if path.exists():
-            if reason := self._obstacle():
-                raise InputError(
-                    f"Cannot resume: {reason} {path}, which is left as it is. Run the earlier command to finish that "
-                    "work, choose another --output, or delete that file to start again."
-                )
-            self._file = path.open("a+b")
-            self.done = sum(1 for _ in self.rows())
+        if recorded := read_header(path):
+            if changed := header.difference(recorded):
+                raise cannot_resume(f"{changed} has changed since", path)
+            self.header, self._file = recorded, path.open("a+b")
+            self.done = sum(map(len, self.parts()))
 
     def add(self, results: Array) -> None:
+        """Record the next part's results, so that they outlast a kill."""
         if self._file is None:  # only now, and as a new file, since another run may still be writing to the old one
-            with replacing(self.path) as draft:
-                header = {"format": FORMAT, "method": self._method.record(), **self._identity._asdict()}
-                draft.write_text(json.dumps(header), encoding="utf-8")
-            self._file = self.path.open("a+b")
-        self._file.write(b"\n" + json.dumps([self.done, results.tolist()]).encode())
-        self._file.flush()
-        os.fsync(self._file.fileno())
+            self.rewrite(self.header, [])
+        assert self._file
+        _append(self._file, self.done, results)
+        _flush(self._file)
         self.done += len(results)
 
-    def rows(self) -> Iterator[list[float]]:
+    def rewrite(self, header: Header, parts: Iterable[Array]) -> None:
+        """Replace the file in one step, by one with this header and these results."""
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            file.write(json.dumps(header.model_dump()).encode())
+            done = 0
+            for results in parts:
+                _append(file, done, results)
+                done += len(results)
+            _flush(file)
+            self.close()
+        self.header, self.done, self._file = header, done, self.path.open("a+b")
+
+    def parts(self) -> Iterator[Array]:
+        """Yield the recorded results, part by part from the first row on."""
         if self._file is None:
             return
         self._file.seek(0)
         self._file.readline()
-        count = 0
+        done = 0
         for line in self._file:
             try:
                 start, rows = json.loads(line)
             except ValueError:
                 continue
-            if start == count:
-                yield from rows
-                count += len(rows)
+            if start == done and rows:
+                yield np.array(rows)
+                done += len(rows)
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
 
-    def _obstacle(self) -> str | None:
-        """Why this run cannot go on from the file, in words that its name follows."""
-        with self.path.open("rb") as file, suppress(AttributeError, KeyError, TypeError, ValueError):
-            header = json.loads(file.readline())
-            if header["format"] <= FORMAT:
-                changed = self._identity.difference(Identity.recorded(header))
-                return changed and f"{changed} has changed since"
-        return "this release did not write"
+
+def _append(file: BinaryIO, start: int, results: Array) -> None:
+    file.write(b"\n" + json.dumps([start, results.tolist()]).encode())
 
 
-# What was read from each written reply of a run, kept at once, since a reply costs money.
-#
-# The file is JSON Lines: a header for each run, then a digest of each request with its value and any remark on it.
-
-REPLIES_FORMAT = 1
+def _flush(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def log_of(output: Path) -> Path:
@@ -170,22 +159,22 @@ def log_of(output: Path) -> Path:
 
 
 @contextmanager
-def keeping_replies(output: Path | None, model_names: Sequence[str | None]) -> Iterator[None]:
-    """Keep them beside `output` until the run has ended well. Those of a model with other names are not recalled."""
+def keeping_replies(output: Path | None, model_names: Sequence[str | None]) -> Iterator[ReplyLog]:
+    """Yield a log that lies beside `output` until a run has ended well. It recalls no other model's replies."""
     if output is None or not output.parent.is_dir():  # as on another machine than the one that writes
-        yield
+        yield ReplyLog()
         return
-    token = current_log.set(_FileLog(log_of(output), _key(ascii(model_names))))
-    try:
-        yield
-    finally:
-        current_log.reset(token)
+    yield _FileLog(log_of(output), _key(ascii(model_names)))
     log_of(output).unlink(missing_ok=True)
 
 
 class _FileLog(ReplyLog):
+    """Keeps what was read from each written reply at once, since a reply costs money."""
+
+    _lock = threading.Lock()  # It belongs to the class, so that a pipeline with a log can be pickled.
+
     def __init__(self, path: Path, model: str) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
         self._unwritten_header = json.dumps({"format": REPLIES_FORMAT, "model": model})
         self._known: dict[str, Reading] = {}
         if path.is_file():

@@ -1,4 +1,4 @@
-"""The server's three paths, and what it refuses."""
+"""The HTTP server of `ddbias serve`: its paths, what it refuses, and the queue from which requests share a pass."""
 
 import asyncio
 import json
@@ -8,19 +8,139 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import fastapi
-from fastapi import FastAPI, HTTPException, Response, status
+from fastapi import FastAPI, HTTPException, Response, Security, status
+from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from ddbias_llm import __version__
-from ddbias_llm.runtime.predictor import RESULTS, ModelUnavailable, Predictor, Request
+from ddbias_llm.runtime.predictor import ModelUnavailable, Predictor, Request
 from ddbias_llm.web import guard
 
-# The queue of accepted requests, from which each pass takes all that have arrived.
+MAX_REQUEST_BYTES = 8_000_000
+MAX_REQUEST_ROWS = 1000
+SECONDS_FOR_A_BODY = 30  # Without a limit, a client that stalls would keep the server from stopping.
+SECONDS_BEFORE_A_RETRY = 1
+EXAMPLE = '{"rows": [{"text": "..."}], "level": 0.9, "explain": false}'
+REFUSALS = {
+    401: "The token is missing or wrong.",
+    408: "The body took too long to arrive.",
+    413: "The request has too many bytes or rows.",
+    422: "The body is not a request.",
+    503: "The queue is full, or the model does not answer. Try again after the seconds in Retry-After.",
+}
+
+Row = TypeVar("Row")
+
+
+class Body(BaseModel, Generic[Row]):
+    """Some rows to correct. One that cannot be read gets nulls and a warning, and the others their results."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    rows: Annotated[list[Row], Field(json_schema_extra={"maxItems": MAX_REQUEST_ROWS})]
+    level: Annotated[float, Field(gt=0, lt=1, description="Coverage of the prediction intervals.")] = 0.9
+    explain: Annotated[bool, Field(description="Add a field for each term of the correction.")] = False
+
+
+class Reply(BaseModel, Generic[Row]):
+    """A result for each row, in their order."""
+
+    rows: list[Row]
+
+
+class Health(BaseModel):
+    """The fit is loaded."""
+
+    status: Literal["ok"]
+    queued_rows: int
+
+
+def make_app(predictor: Predictor, host_names: Sequence[str], token: str | None) -> ASGIApp:
+    """Return the application, with the paths /predict, /health and /openapi.json."""
+    batcher = Batcher(predictor)
+    app = FastAPI(
+        title="ddbias serve", version=__version__, docs_url=None, redoc_url=None, lifespan=lambda _: batcher.running()
+    )
+    body, reply = Body[predictor.row], Reply[predictor.result]  # type: ignore[name-defined]
+
+    @app.post(
+        "/predict",
+        operation_id="predict",
+        # This only describes the token. `guard` checks it.
+        dependencies=[Security(HTTPBearer(scheme_name="token", auto_error=False))] if token else [],
+        openapi_extra={"requestBody": {"required": True, **_content(body)}},
+        responses={200: _content(reply)} | {code: {"description": reason} for code, reason in REFUSALS.items()},
+    )
+    async def predict(incoming: fastapi.Request) -> Response:
+        """Correct some rows."""
+        content = await _receive(incoming)
+        try:
+            rows = await batcher.submit(_parse(content), len(content), incoming.is_disconnected)
+        except QueueFull:
+            raise _unavailable("The queue is full; try again.") from None
+        except ModelUnavailable:
+            raise _unavailable("The model does not answer, and the server's log says why.") from None
+        # This writes ASCII, since a warning may quote a text that UTF-8 cannot hold.
+        return Response(json.dumps({"rows": rows}), media_type="application/json")
+
+    @app.get("/health", operation_id="health")
+    async def health() -> Health:
+        return Health(status="ok", queued_rows=batcher.queued_rows)
+
+    return guard(app, host_names, token, max_bytes=MAX_REQUEST_BYTES, open_paths=["/health"])
+
+
+def _content(model: type[BaseModel]) -> dict[str, Any]:
+    """Describe a body for OpenAPI, in which a schema's references to its own definitions would lead nowhere."""
+    schema = model.model_json_schema(ref_template="{model}")
+    definitions = schema.pop("$defs")
+
+    def written_out(part: Any) -> Any:
+        if isinstance(part, list):
+            return [written_out(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if isinstance(part.get("$ref"), str):
+            return written_out(definitions[part["$ref"]])
+        return {key: written_out(value) for key, value in part.items()}
+
+    return {"content": {"application/json": {"schema": written_out(schema)}}}
+
+
+async def _receive(incoming: fastapi.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(incoming.body(), SECONDS_FOR_A_BODY)
+    except (TimeoutError, ClientDisconnect):
+        problem = f"The body did not arrive within {SECONDS_FOR_A_BODY} seconds."
+        raise HTTPException(status.HTTP_408_REQUEST_TIMEOUT, problem, {"Connection": "close"}) from None
+
+
+def _parse(content: bytes) -> Request:
+    """Read a body, but for its rows. Python's own parser lets a NaN or half a surrogate pair spoil only its row."""
+    try:
+        body = Body[Any].model_validate(json.loads(content))
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = f"`{first['loc'][0]}`: {first['msg']}" if first["loc"] else "The body is not such an object"
+        raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, f"Send {EXAMPLE}. {fault}.") from None
+    except (ValueError, RecursionError):
+        raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, f"Send {EXAMPLE}. The body is not JSON.") from None
+    if len(body.rows) > MAX_REQUEST_ROWS:
+        problem = f"The request has {len(body.rows):,} rows, and the limit is {MAX_REQUEST_ROWS:,}; send it in parts."
+        raise HTTPException(status.HTTP_413_CONTENT_TOO_LARGE, problem)
+    return Request(body.rows, body.level, body.explain)
+
+
+def _unavailable(reason: str) -> HTTPException:
+    return HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE, reason, {"Retry-After": str(SECONDS_BEFORE_A_RETRY)})
+
+
+# The queue of accepted requests, from which each pass takes all that have arrived
 
 MAX_QUEUED_ROWS = 4096  # that wait or are being predicted
 MAX_QUEUED_BYTES = 64_000_000
@@ -119,148 +239,3 @@ class Batcher:
         else:
             for entry, its_results in zip(entries, results, strict=True):
                 entry.results.set_result(its_results)
-
-
-# The description of the server, with the fields and the terms of its own fit.
-
-Json = dict[str, Any]
-
-REFUSALS = {
-    "401": "The token is missing or wrong.",
-    "408": "The body took too long to arrive.",
-    "413": "The request has too many bytes or rows.",
-    "422": "The body is not a request.",
-    "503": "The queue is full, or the model does not answer. Try again after the seconds in Retry-After.",
-}
-_TEXT = {"type": ["string", "null"]}
-_VALUE = {"type": ["number", "string", "boolean", "null"]}
-_NUMBER = {"type": ["number", "null"]}
-
-
-def describe(predictor: Predictor, body: Json, needs_token: bool) -> Json:
-    """Return the OpenAPI document. `body` is the schema of a request whose rows may be anything."""
-    rows = body["properties"]["rows"] | {"items": _row(predictor)}
-    request = body | {"properties": body["properties"] | {"rows": rows}}
-    reply = _object({"rows": {"type": "array", "items": _result(predictor)}})
-    refusals = {status: {"description": reason} for status, reason in REFUSALS.items()}
-    predict = {
-        "operationId": "predict",
-        "summary": "Correct some rows.",
-        "security": [{"token": []}] if needs_token else [],
-        "requestBody": {"required": True, **_content(request)},
-        "responses": {"200": {"description": "A result for each row, in their order.", **_content(reply)}, **refusals},
-    }
-    state = _object({"status": {"const": "ok"}, "queued_rows": {"type": "integer"}})
-    health = {"operationId": "health", "responses": {"200": {"description": "The fit is loaded.", **_content(state)}}}
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "ddbias serve", "version": __version__},
-        "paths": {"/predict": {"post": predict}, "/health": {"get": health}},
-        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
-    }
-
-
-def _row(predictor: Predictor) -> Json:
-    fields = predictor.fields
-    schemas = {
-        "text": _one_or_named(fields.texts, _TEXT),
-        "scores": _one_or_named(fields.judges, _VALUE),
-        "context": _TEXT,
-        "covariates": _object(dict.fromkeys(fields.covariates, _VALUE)),
-    }
-    return _object({name: schemas[name] for name in fields.needed}) | {"additionalProperties": False}
-
-
-def _result(predictor: Predictor) -> Json:
-    always = {**dict.fromkeys(RESULTS, _NUMBER), "warnings": {"type": "array", "items": {"type": "string"}}}
-    terms = dict.fromkeys(predictor.terms, _NUMBER | {"description": "Only with explain."})
-    return _object(always) | {"properties": always | terms}
-
-
-def _one_or_named(names: Sequence[str], schema: Json) -> Json:
-    return schema if len(names) == 1 else _object(dict.fromkeys(names, schema))
-
-
-def _object(properties: Json) -> Json:
-    return {"type": "object", "properties": properties, "required": list(properties)}
-
-
-def _content(schema: Json) -> Json:
-    return {"content": {"application/json": {"schema": schema}}}
-
-
-MAX_REQUEST_BYTES = 8_000_000
-MAX_REQUEST_ROWS = 1000
-SECONDS_FOR_A_BODY = 30  # Without a limit, a client that stalls would keep the server from stopping.
-SECONDS_BEFORE_A_RETRY = 1
-EXAMPLE = '{"rows": [{"text": "..."}], "level": 0.9, "explain": false}'
-
-
-class Body(BaseModel):
-    """Some rows to correct. One that cannot be read gets nulls and a warning, and the others their results."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    rows: Annotated[list[Any], Field(json_schema_extra={"maxItems": MAX_REQUEST_ROWS})]
-    level: Annotated[float, Field(gt=0, lt=1, description="Coverage of the prediction intervals.")] = 0.9
-    explain: Annotated[bool, Field(description="Add a field for each term of the correction.")] = False
-
-
-def make_app(predictor: Predictor, host_names: Sequence[str], token: str | None) -> ASGIApp:
-    batcher = Batcher(predictor)
-    app = FastAPI(openapi_url=None, lifespan=lambda _: batcher.running())
-    description = describe(predictor, Body.model_json_schema(), needs_token=token is not None)
-
-    @app.post("/predict")
-    async def predict(incoming: fastapi.Request) -> Response:
-        content = await _receive(incoming)
-        try:
-            rows = await batcher.submit(_parse(content), len(content), incoming.is_disconnected)
-        except QueueFull:
-            raise _unavailable("The queue is full; try again.") from None
-        except ModelUnavailable:
-            raise _unavailable("The model does not answer, and the server's log says why.") from None
-        return _reply({"rows": rows})
-
-    @app.get("/health")
-    async def health() -> Response:
-        return _reply({"status": "ok", "queued_rows": batcher.queued_rows})
-
-    @app.get("/openapi.json")
-    async def openapi() -> Response:
-        return _reply(description)
-
-    return guard(app, host_names, token, max_bytes=MAX_REQUEST_BYTES, open_paths=["/health"])
-
-
-async def _receive(incoming: fastapi.Request) -> bytes:
-    try:
-        return await asyncio.wait_for(incoming.body(), SECONDS_FOR_A_BODY)
-    except (TimeoutError, ClientDisconnect):
-        problem = f"The body did not arrive within {SECONDS_FOR_A_BODY} seconds."
-        raise HTTPException(status.HTTP_408_REQUEST_TIMEOUT, problem, {"Connection": "close"}) from None
-
-
-def _parse(content: bytes) -> Request:
-    """Read a body with Python's own parser, for which a NaN or half of a surrogate pair is one row's affair."""
-    try:
-        body = Body.model_validate(json.loads(content))
-    except ValidationError as error:
-        first = error.errors()[0]
-        fault = f"`{first['loc'][0]}`: {first['msg']}" if first["loc"] else "The body is not such an object"
-        raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, f"Send {EXAMPLE}. {fault}.") from None
-    except (ValueError, RecursionError):
-        raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, f"Send {EXAMPLE}. The body is not JSON.") from None
-    if len(body.rows) > MAX_REQUEST_ROWS:
-        problem = f"The request has {len(body.rows):,} rows, and the limit is {MAX_REQUEST_ROWS:,}; send it in parts."
-        raise HTTPException(status.HTTP_413_CONTENT_TOO_LARGE, problem)
-    return Request(body.rows, body.level, body.explain)
-
-
-def _unavailable(reason: str) -> HTTPException:
-    return HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE, reason, {"Retry-After": str(SECONDS_BEFORE_A_RETRY)})
-
-
-def _reply(content: dict[str, Any]) -> Response:
-    """Write ASCII, since a warning may quote a text that UTF-8 cannot hold."""
-    return Response(json.dumps(content), media_type="application/json")

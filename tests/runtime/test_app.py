@@ -11,9 +11,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.pipeline import steps_of
-from ddbias_llm.runtime import serving as app
-from ddbias_llm.runtime import serving as batching
+from ddbias_llm.runtime import serving
 from ddbias_llm.runtime.predictor import RESULTS, ModelUnavailable, Predictor, Request
 
 FIT = Path(__file__).parents[1] / "fixtures" / "format-3" / "fair"
@@ -25,7 +23,7 @@ class Gated(Predictor):
     """It starts a pass only while its gate is open, and notes the number of requests in each."""
 
     def __init__(self):
-        super().__init__(steps_of(DDbiasPipeline.load(FIT)))
+        super().__init__(DDbiasPipeline.load(FIT))
         self.gate, self.has_begun, self.passes, self.errors = threading.Event(), threading.Event(), [], []
         self.gate.set()
 
@@ -45,7 +43,7 @@ def predictor():
 
 @pytest.fixture
 def client(predictor):
-    served = app.make_app(predictor, ["localhost"], "secret")
+    served = serving.make_app(predictor, ["localhost"], "secret")
     with TestClient(served, base_url="http://localhost", headers={"Authorization": "Bearer secret"}) as client:
         yield client
 
@@ -58,7 +56,7 @@ def post(client, *rows, **options):
 def test_those_that_wait_share_a_pass_and_a_full_queue_refuses_meanwhile(client, predictor, limit, monkeypatch):
     rows = [ROW | {"scores": {"judge": score, "second": 29}} for score in (1, 2, 3, 4)]
     size = 1 if limit == "MAX_QUEUED_ROWS" else len(json.dumps({"rows": rows[:1]}))
-    monkeypatch.setattr(batching, limit, len(rows) * size)
+    monkeypatch.setattr(serving, limit, len(rows) * size)
     predictor.gate.clear()
     with ThreadPoolExecutor(len(rows)) as clients:
         replies = [clients.submit(post, client, rows[0])]
@@ -75,13 +73,13 @@ def test_those_that_wait_share_a_pass_and_a_full_queue_refuses_meanwhile(client,
 
 
 def test_a_pass_has_a_limit_and_leaves_out_clients_that_have_gone(predictor, monkeypatch):
-    monkeypatch.setattr(batching, "PASS_ROWS", 2)
+    monkeypatch.setattr(serving, "PASS_ROWS", 2)
 
     async def ask(batcher, has_left):
         return await batcher.submit(Request([ROW], 0.9, False), 0, lambda: asyncio.sleep(0, has_left))
 
     async def ask_together():
-        batcher = batching.Batcher(predictor)
+        batcher = serving.Batcher(predictor)
         async with batcher.running():
             return await asyncio.gather(*(ask(batcher, has_left) for has_left in (False, True, False, False)))
 
@@ -96,10 +94,10 @@ def test_the_server_outlasts_a_model_that_is_down(client, predictor):
 
 def test_the_limits_of_size(client):
     assert post(client).json() == {"rows": []}
-    assert len(post(client, *[ROW] * app.MAX_REQUEST_ROWS).json()["rows"]) == app.MAX_REQUEST_ROWS
-    assert post(client, *[ROW] * (app.MAX_REQUEST_ROWS + 1)).status_code == 413
-    assert post(client, ROW | {"text": "x" * app.MAX_REQUEST_BYTES}).status_code == 413
-    assert client.post("/predict", content=iter([b" " * app.MAX_REQUEST_BYTES, b"{}"])).status_code == 413
+    assert len(post(client, *[ROW] * serving.MAX_REQUEST_ROWS).json()["rows"]) == serving.MAX_REQUEST_ROWS
+    assert post(client, *[ROW] * (serving.MAX_REQUEST_ROWS + 1)).status_code == 413
+    assert post(client, ROW | {"text": "x" * serving.MAX_REQUEST_BYTES}).status_code == 413
+    assert client.post("/predict", content=iter([b" " * serving.MAX_REQUEST_BYTES, b"{}"])).status_code == 413
 
 
 @pytest.mark.parametrize(
@@ -127,13 +125,13 @@ def test_odd_values_leave_the_reply_valid(client):
 
 
 def test_a_body_that_stalls_is_given_up(predictor, monkeypatch):
-    monkeypatch.setattr(app, "SECONDS_FOR_A_BODY", 0.01)
+    monkeypatch.setattr(serving, "SECONDS_FOR_A_BODY", 0.01)
 
     async def stalling():
         yield b"{"
         await asyncio.sleep(PATIENCE)
 
-    transport = httpx.ASGITransport(app.make_app(predictor, ["localhost"], None))
+    transport = httpx.ASGITransport(serving.make_app(predictor, ["localhost"], None))
     sending = httpx.AsyncClient(transport=transport).post("http://localhost/predict", content=stalling())
     assert asyncio.run(sending).status_code == 408
 

@@ -10,8 +10,9 @@ import pandas as pd
 import pytest
 from pyarrow import parquet
 
+from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.tables import open_table, write_parts
-from ddbias_llm.runtime import jobs as job
+from ddbias_llm.runtime import jobs
 from ddbias_llm.runtime.journal import Journal
 from tests import tiny
 from tests.allowed_warnings import allowing
@@ -24,8 +25,8 @@ ROWS = 51
 @pytest.fixture
 def command(tmp_path, monkeypatch, model_folder):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job, "PART_ROWS", 8)
-    monkeypatch.setattr(job, "CHUNK_ROWS", 16)
+    monkeypatch.setattr(jobs, "PART_ROWS", 8)
+    monkeypatch.setattr(jobs, "CHUNK_ROWS", 16)
     tiny.DEMO[:12].to_csv("clean.csv", index=False)
     texts = ["" if index in (3, 41) else text for index, text in enumerate(tiny.TEXTS[12 : 12 + ROWS])]
     pd.DataFrame({"id": [f"{index:03}" for index in range(ROWS)], "text": texts}).to_csv("in.csv", index=False)
@@ -74,12 +75,24 @@ def test_resuming_twice_repeats_no_work_and_clears_up(ddbias, killed, command):
     assert sorted(path.name for path in Path().iterdir()) == ["clean.csv", "in.csv", "out.parquet"]
 
 
-def test_a_run_resumes_by_its_own_tuning_when_the_defaults_have_changed(ddbias, killed, command, retune):
+def test_a_run_resumes_with_the_fit_that_it_stored(ddbias, killed, command, monkeypatch):
     ddbias(*command, "--output", "whole.csv")
     killed(*command, "--output", "out.csv")
-    retune()
+    monkeypatch.delattr(DDbiasPipeline, "fit")  # A later release might fit in any other way.
     assert "Resuming after 24 of 51 rows" in ddbias(*command, "--output", "out.csv", "--resume")[2]
-    assert Path("out.csv").read_text() == Path("whole.csv").read_text() != ddbias(*command)[1]
+    assert Path("out.csv").read_text() == Path("whole.csv").read_text()
+
+
+def test_a_run_with_a_saved_fit_resumes_only_with_that_fit(ddbias, killed, command):
+    fitting = ["fit", *(word for word in command[1:] if word not in ("--input", "in.csv")), "--save", "fit"]
+    predicting = ["predict", "--fitted", "fit", "--input", "in.csv", "--output", "out.csv"]
+    ddbias(*fitting)
+    killed(*predicting)
+    Path("fit").rename("moved")
+    tiny.DEMO[:12].assign(label=tiny.LABELS[1:13]).to_csv("clean.csv")
+    ddbias(*fitting)
+    assert "Cannot resume: the fit" in ddbias(*predicting)[2]
+    assert "Resuming after 24 of 51 rows" in ddbias(*changed(predicting, "--fitted", "moved"))[2]
 
 
 def changed(command, flag=None, value=None):
@@ -103,7 +116,7 @@ def edit(name, old, new):
         (lambda: ["--level", "0.8"], "the fit"),
         (lambda: ["--template", "Text: {text}\nStars: "], "the fit"),
         (lambda: ["--model", tiny.save(Path("other"), seed=1)], "the fit"),
-        (lambda: edit("out.csv.partial", '"format": 3', '"format": 4'), "this release did not write"),
+        (lambda: edit("out.csv.partial", '"format": 4', '"format": 5'), "this release did not write"),
     ],
 )
 def test_resume_refuses_a_change(ddbias, killed, command, change, named):

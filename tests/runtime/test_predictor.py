@@ -8,10 +8,8 @@ import pandas as pd
 import pytest
 
 from ddbias_llm import DDbiasPipeline, ServedModel
-from ddbias_llm.errors import InputError, warn
-from ddbias_llm.pipeline import steps_of
+from ddbias_llm.errors import InputError
 from ddbias_llm.runtime.predictor import BLANK, FAILED, FAR, RESULTS, UNREAD, ModelUnavailable, Predictor, Request
-from ddbias_llm.steps import Steps
 from tests.allowed_warnings import allowing
 from tests.format_1 import count_letters, host
 
@@ -43,13 +41,13 @@ def numbers(results):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of rows in each pass."""
-    sizes, details = [], Steps.details
+    sizes, run = [], DDbiasPipeline.run
 
-    def counting(steps, rows, *rest):
-        sizes.append(len(rows))
-        return details(steps, rows, *rest)
+    def counting(pipe, texts, **rest):
+        sizes.append(len(texts))
+        return run(pipe, texts, **rest)
 
-    monkeypatch.setattr(Steps, "details", counting)
+    monkeypatch.setattr(DDbiasPipeline, "run", counting)
     return sizes
 
 
@@ -66,7 +64,7 @@ def passes(monkeypatch):
 def test_single_rows_share_a_pass_and_get_the_saved_results(name, file, columns, passes, monkeypatch):
     monkeypatch.chdir((FIXTURES / name).parent)  # The fits name their model by a relative path.
     rows = rows_of(file, *columns)
-    predictor = Predictor(steps_of(DDbiasPipeline.load(FIXTURES / name)))
+    predictor = Predictor(DDbiasPipeline.load(FIXTURES / name))
     results = [result for [result] in predictor([Request([row], 0.8, explain=True) for row in rows])]
     expected = pd.read_csv(FIXTURES / f"{name}.csv").filter(regex="|".join(RESULTS))
     pd.testing.assert_frame_equal(numbers(results)[list(expected)], expected, rtol=0, atol=1e-4, check_dtype=False)
@@ -77,7 +75,7 @@ def test_each_request_has_its_own_level_and_terms():
     pipe = DDbiasPipeline.load(FIXTURES / "format-3/fair")
     row = rows_of("format-3/new.csv", "scores")[0]
     requests = [Request([row], 0.5, True), Request([row], 0.5, False), Request([row], 0.999, False)]
-    for request, results in zip(requests, Predictor(steps_of(pipe))(requests), strict=True):
+    for request, results in zip(requests, Predictor(pipe)(requests), strict=True):
         expected = pipe.predict_details(row["text"], request.level, scores=[row["scores"]], explain=request.explain)
         pd.testing.assert_frame_equal(numbers(results), expected.drop(columns="numeric_mass"))
         assert ("interval needs" in str(results)) == (request.level == 0.999)
@@ -91,13 +89,13 @@ def test_a_pair_is_an_object_of_fields():
     with warnings.catch_warnings(action="ignore"):
         pipe.fit(pairs, scores**2, scores=scores)
     rows = [{"text": {"b": "short", "a": "long long"}, "scores": 0.6}, {"text": "short", "scores": 0.6}]
-    [[good, bad]] = Predictor(steps_of(pipe))([Request(rows, 0.9, False)])
+    [[good, bad]] = Predictor(pipe)([Request(rows, 0.9, False)])
     assert good["prediction"] == pytest.approx(pipe.predict([rows[0]["text"]], scores=[0.6])[0])
     assert bad["warnings"] == ["`text` must be an object with the fields ['a', 'b']."]
 
 
 def test_a_bad_row_spoils_only_itself(passes):
-    predictor = Predictor(steps_of(DDbiasPipeline.load(FIXTURES / "format-2/columns")))
+    predictor = Predictor(DDbiasPipeline.load(FIXTURES / "format-2/columns"))
     good = rows_of("format-2/new.csv", "scores", "context", "covariates")[1]
     bad = {
         "must be an object": "a text",
@@ -125,19 +123,19 @@ def test_a_bad_row_spoils_only_itself(passes):
 
 def test_a_far_or_shortened_text_is_told_so_each_time(monkeypatch):
     monkeypatch.chdir(FIXTURES / "format-1")
-    predictor = Predictor(steps_of(DDbiasPipeline.load("solve", model="model")))
+    predictor = Predictor(DDbiasPipeline.load("solve", model="model"))
     for _ in range(2):
         [short], [long] = predictor([alone({"text": "Fine soup."}), alone({"text": "Fine soup. " * 2000})])
         assert "shortened" in str(long["warnings"]) and "shortened" not in str(short["warnings"])
 
-    predictor = Predictor(steps_of(DDbiasPipeline.load(FIXTURES / "format-3/fair")))
+    predictor = Predictor(DDbiasPipeline.load(FIXTURES / "format-3/fair"))
     near = rows_of("format-3/clean.csv", "scores")[1]
     [[usual, odd]] = predictor([Request([near, near | {"text": "很好吃!"}], 0.9, False)])
     assert (usual["warnings"], odd["warnings"]) == ([], [FAR])
 
 
 @pytest.fixture
-def touchy(monkeypatch):
+def touchy():
     """A predictor whose embedder objects to some texts, and the list of reasons for which that is down."""
     outages = []
 
@@ -146,21 +144,36 @@ def touchy(monkeypatch):
             raise InputError("The embedder refuses.")
         if "crash" in texts:
             raise RuntimeError("private words")
-        if "cut" in texts:
-            warn("A text was cut.")
         return count_letters(texts)
 
-    monkeypatch.setattr("ddbias_llm.runtime.predictor._PACKAGE", FIXTURES.parents[1])  # so that it counts as ours
-    return Predictor(steps_of(DDbiasPipeline.load(FIXTURES / "format-1/scores", embedder=embed))), outages
+    return Predictor(DDbiasPipeline.load(FIXTURES / "format-1/scores", embedder=embed)), outages
 
 
-@pytest.mark.parametrize(("text", "said"), [("cut", "A text was cut."), ("refused", "refuses."), ("crash", FAILED)])
+@pytest.mark.parametrize(("text", "said"), [("refused", "refuses."), ("crash", FAILED)])
 def test_what_an_embedder_says_goes_to_the_row_that_caused_it(touchy, text, said):
     predictor, _ = touchy
     [other], [cause] = predictor([alone({"text": "Fine soup.", "scores": 2}), alone({"text": text, "scores": 2})])
     assert [[other]] == predictor([alone({"text": "Fine soup.", "scores": 2})]) and other["prediction"] is not None
     assert said in str(cause["warnings"]) and "private" not in str(cause)
-    assert (cause["prediction"] is None) == (text != "cut")
+    assert cause["prediction"] is None
+
+
+def test_a_text_that_the_encoder_cuts_is_told_so_within_the_shared_pass(passes, monkeypatch):
+    monkeypatch.chdir(FIXTURES / "format-1")
+    predictor = Predictor(DDbiasPipeline.load("embedder"))
+    [short], [long] = predictor([alone({"text": "Fine soup."}), alone({"text": "Fine soup. " * 2000})])
+    assert "too long for the embedder" in str(long["warnings"]) and "too long" not in str(short["warnings"])
+    assert passes == [2]
+
+
+def test_columns_may_have_any_names():
+    names = ["model_config", "_hidden", "$ref", "cell_0"]
+    rng = np.random.default_rng(0)
+    scores = pd.DataFrame(rng.uniform(1, 5, (30, len(names))), columns=names)
+    with warnings.catch_warnings(action="ignore"):
+        pipe = DDbiasPipeline(None, scale=(1, 5)).fit(list(map(str, range(30))), scores.mean(axis=1), scores=scores)
+    [[result]] = Predictor(pipe)([alone({"text": "7", "scores": scores.iloc[0, ::-1].to_dict()})])
+    assert result["prediction"] == pytest.approx(pipe.predict(["7"], scores=scores[:1])[0])
 
 
 def test_a_model_that_is_down_is_not_tried_row_by_row(touchy, passes):
@@ -173,6 +186,6 @@ def test_a_model_that_is_down_is_not_tried_row_by_row(touchy, passes):
 
 def test_a_served_model():
     with host() as url:
-        predictor = Predictor(steps_of(DDbiasPipeline.load(FIXTURES / "format-1/served", model=ServedModel(url))))
+        predictor = Predictor(DDbiasPipeline.load(FIXTURES / "format-1/served", model=ServedModel(url)))
         [results] = predictor([Request(rows_of("format-1/served.csv"), 0.8, False)])
     np.testing.assert_allclose(numbers(results), pd.read_csv(FIXTURES / "format-1/served.csv")[list(RESULTS)], 1e-6)
