@@ -6,7 +6,7 @@ from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import Fit, two_passes
 from ddbias_llm.features.vectors import ConfoundedDirection
-from ddbias_llm.fitted import Method
+from ddbias_llm.fitted import make_second_pass
 from ddbias_llm.learner import Output
 
 
@@ -26,7 +26,7 @@ def mean_prompt():
 
 
 def fit(x, y, **options):
-    return Fit(Method().corrector("auto", mean_prompt()).fit(CleanSet.of(x, first_pass(x), y, **options)))
+    return Fit(make_second_pass("auto", mean_prompt()).fit(CleanSet.of(x, first_pass(x), y, **options)))
 
 
 def error(model, queries, truth):
