@@ -22,7 +22,6 @@ from benchmarks.speed.sides import TEMPLATE, Work, generate, new_generator
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.data.tables.formats import as_markdown
-from ddbias_llm.scorers.local import runner as local
 from ddbias_llm.scorers.local.loading import choose_device, load_model
 
 LONG = 512
@@ -77,7 +76,7 @@ def ddbias(weights: Any, work: Work, pack_tokens: int) -> Callable[[Work], Any]:
     pipe = DDbiasPipeline(
         weights, tokenizer=work.model, template=TEMPLATE, scale=work.scale, label_range=(1, 5), second_pass="solve"
     )
-    with patch.object(local, "GPU_PACK_TOKENS", pack_tokens):
+    with patch("ddbias_llm.scorers.local.model.GPU_PACK_TOKENS", pack_tokens):
         pipe.fit(*zip(*work.clean, strict=True))
     return lambda work: pipe.predict(work.queries)
 

@@ -1,4 +1,9 @@
-"""Prompts as text: templates, instructions and chat templates. Users' values are only ever pasted in."""
+"""How a model is asked for its number.
+
+`PromptSettings` are the user's arguments, or those that fine-tuning recorded in a model's folder. They resolve to a
+scale and a `Wording`, which turns rows into the text of a prompt or into a chat. `Prompts` fits rows into a model's
+window. Users' values are only ever pasted in, and stay text.
+"""
 
 import json
 import math
@@ -24,46 +29,170 @@ from ddbias_llm.learner import Array
 Example = tuple[Row, str]  # a row and the number that follows it
 Messages = list[dict[str, str]]
 
-_PART = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}|[{}]")
+DEFAULT_SCALE = (1, 5)
+YES_OR_NO = (0, 1)  # Labels with only these values are verdicts, whose scale is no guess.
+GUESSED = "no scale"  # the topic of the warning that a scale was guessed
+RECORD = "ddbias_prompt.json"  # the file in which fine-tuning records the settings
+RECORD_FORMAT = 2  # Format 2 adds `choices`. A record without them is written in format 1.
+# Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
+EXAMPLE_SHARE = 0.75
+PLACEHOLDER = "\ue000"  # This private-use character stands in for a text, to find the text's place in a prompt.
+
+_BRACES = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}|[{}]")  # an escaped brace, a field, or a stray brace
+_SURROGATE = re.compile("[\ud800-\udfff]")  # Bytes in another encoding become these on the command line.
 # Some chat templates print today's date, which would make predictions drift from day to day.
 _TODAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 _FIXED_DAY = date(2025, 1, 1)
-_MARK = "\ue000"  # a private-use character, which no prompt has
 
 
-def escape(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
+@dataclass(frozen=True)
+class PromptSettings:
+    """The arguments of `DDbiasPipeline` that decide the prompt and the scale, under the same names."""
 
+    template: str | None = None
+    instruction: str | None = None
+    scale: tuple[float, float] | None = None
+    step: float | None = None
+    label_range: tuple[float, float] | None = None
+    choices: Any = None
 
-def parse(pattern: str) -> tuple[list[str], list[str]]:
-    """Split a pattern into its literal pieces and the field names between them.
+    @classmethod
+    def recorded(cls, model: Any, revision: str | None = None) -> "PromptSettings":
+        """Read the settings that a model's folder or Hub repository records. They are empty if it has no `RECORD`."""
+        path = find_file(os.fspath(model), RECORD, revision) if isinstance(model, str | os.PathLike) else None
+        if path is None:
+            return cls()
+        try:
+            record = json.loads(path.read_text(encoding="utf-8-sig"))
+            if record.pop("format") <= RECORD_FORMAT:
+                return cls(**record)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}); restore or remove it.") from error
+        raise InputError(f"{path} was written by a newer ddbias-llm; upgrade to use this model.")
 
-    >>> parse("Q: {question} {{ok}}")
-    (['Q: ', ' {ok}'], ['question'])
-    """
-    literals, names, position = [""], [], 0
-    for match in _PART.finditer(pattern):
-        literals[-1] += pattern[position : match.start()]
-        position = match.end()
-        if match[1]:
-            names.append(match[1])
-            literals.append("")
-        elif len(match[0]) == 2:
-            literals[-1] += match[0][0]
+    def as_record(self) -> str:
+        """Return the text of a `RECORD` with these settings."""
+        return json.dumps({"format": 1 if self.choices is None else RECORD_FORMAT, **self.as_dict()}, indent=2) + "\n"
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the settings in the form that records, and the digests of unfinished training runs, depend on."""
+        return {name: value for name, value in asdict(self).items() if name != "choices" or value is not None}
+
+    def over(self, defaults: "PromptSettings") -> "PromptSettings":
+        """Return these settings, with the wording and the answers each taken from `defaults` if they are not given."""
+        settings = self
+        if self.template is None and self.instruction is None:
+            settings = replace(settings, template=defaults.template, instruction=defaults.instruction)
+        if self.scale is None and self.choices is None:
+            unset = [name for name in ("scale", "step", "label_range", "choices") if getattr(self, name) is None]
+            settings = replace(settings, **{name: getattr(defaults, name) for name in unset})
+        return settings
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names of the fields that a row must have."""
+        return Wording.of(self.template, self.instruction, Scale.of(DEFAULT_SCALE)).fields
+
+    @property
+    def states_range(self) -> bool:
+        """Whether the user stated the range of the labels, which is otherwise guessed."""
+        return any(given is not None for given in (self.scale, self.choices, self.label_range))
+
+    @property
+    def label_reader(self) -> ReplyReader:
+        """The reader of labels, which knows their range and the words that stand for them."""
+        if not self.states_range:
+            return ReplyReader()
+        prompt = self.resolve()
+        words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
+        return ReplyReader(*prompt.label_range, words)
+
+    def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> "ResolvedPrompt":
+        """Check the settings and fill in their defaults. A scale that is not given is guessed from the `labels`."""
+        scale: AnswerSpace
+        if self.choices is None:
+            scale = Scale.of(self._guess_scale(labels)[0] if self.scale is None else self.scale, self.step)
+            if warned is not None and (remark := self.guess_remark(labels)):
+                warn(remark, once=warned, topic=GUESSED)
+        elif self.scale is None and self.step is None:
+            scale = Choices.of(self.choices)
         else:
-            raise InputError(
-                f"The brace in {pattern[max(match.start() - 15, 0) : position + 15]!r} is not part of a field such as "
-                "{text}; write {{ or }} for a literal brace."
-            )
-    literals[-1] += pattern[position:]
-    return literals, names
+            raise InputError("choices take the place of scale and step; give one or the other.")
+        ends = (scale.low, scale.high)
+        label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
+        is_yes_or_no = labels is not None and np.isin(labels, YES_OR_NO).all()
+        kind = ResolvedPrompt if self.states_range or is_yes_or_no else GuessedPrompt
+        return kind(Wording.of(self.template, self.instruction, scale), scale, label_range)
+
+    def guess_remark(self, labels: Array | None = None) -> str:
+        """Say which scale `resolve` takes where none was given, and why. The text is empty if one was given."""
+        if self.scale is not None or self.choices is not None:
+            return ""
+        (low, high), origin = self._guess_scale(labels)
+        return f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."
+
+    def _guess_scale(self, labels: Array | None) -> tuple[tuple[float, float], str]:
+        """Return the ends of the scale, and in words where they came from."""
+        if self.label_range is not None:
+            return check_range("label_range", self.label_range), "from label_range"
+        if labels is None:
+            return DEFAULT_SCALE, "by default"
+        low, high = math.floor(labels.min()), math.ceil(labels.max())
+        if low == high:
+            raise InputError(f"All labels are {low}, so they do not reveal the scale; set scale (--scale).")
+        return (low, high), "from the labels"
+
+
+class ResolvedPrompt(NamedTuple):
+    """A wording, the answers that the model may give, and the labels' range onto which those are mapped."""
+
+    wording: "Wording"
+    scale: AnswerSpace
+    label_range: tuple[float, float]
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether labels and scores may lie beyond the ends of the scale."""
+        return False
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the greatest value that a label can have."""
+        return (-math.inf, math.inf) if self.open_ended else self.label_range
+
+    def score_reader(self, pattern: str | None) -> ReplyReader:
+        """Make the reader of a judge's scores, which may hold a choice's value in place of its word."""
+        reader = replace(self.scale.reader(pattern), numerals=True)
+        # On a scale from 0 to 1, "80%" means 0.8, and a reader for any scale would take it for 80.
+        reads_shares = (self.scale.low, self.scale.high) == YES_OR_NO
+        return reader.on_any_scale() if self.open_ended and not reads_shares else reader
+
+    def in_label_units(self, scores: Array) -> Array:
+        """Map numbers linearly from the scale onto the labels' range. They may lie beyond its ends."""
+        low, high = self.label_range
+        return low + (scores - self.scale.low) * ((high - low) / (self.scale.high - self.scale.low))
+
+    def as_settings(self, given: PromptSettings) -> PromptSettings:
+        """Return `given` with every default spelled out, since a later release may change the defaults."""
+        worded = given.template is not None or given.instruction is not None
+        instruction = given.instruction if worded else escape(self.wording.header.strip())
+        return replace(given, instruction=instruction, **self.scale.arguments())
+
+
+class GuessedPrompt(ResolvedPrompt):
+    """A prompt whose scale nobody stated. The guess gives the units, but its ends are no bounds."""
+
+    @property
+    def open_ended(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
 class Wording:
     """How a row becomes a prompt. `pattern` is repeated for each example, after a `header` that is given once.
 
-    With a `cue`, the pattern is a request that the cue answers, in the model's chat format if it has one.
+    A template has no `cue`, and the number follows its pattern directly. An instruction has one, such as "Rating:".
+    Its pattern is a request that the cue and the number answer, in the model's chat format if it has one.
     """
 
     pattern: str
@@ -72,12 +201,13 @@ class Wording:
 
     @classmethod
     def of(cls, template: str | None, instruction: str | None, answers: AnswerSpace) -> "Wording":
+        """Make the wording of a template or an instruction. With neither, it is the usual request for `answers`."""
         if template is not None and instruction is not None:
             raise InputError("Give either template or instruction, not both.")
         for name, text in (("template", template), ("instruction", instruction)):
             if text is not None and not (isinstance(text, str) and text.strip()):
                 raise InputError(f"{name}={text!r} must be a text that is not empty.")
-            if text and re.search("[\ud800-\udfff]", text):  # as bytes in another encoding give on the command line
+            if text and _SURROGATE.search(text):
                 raise InputError(f"{name}={text!a:.80} has a broken character; give it in UTF-8.")
         if template is not None:
             if not parse(template)[1]:
@@ -90,6 +220,7 @@ class Wording:
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
+        """The names of the pattern's fields, each once, in the order of a row's values."""
         return tuple(dict.fromkeys(self._parts[1]))
 
     @property
@@ -102,55 +233,56 @@ class Wording:
         return parse(self.pattern)
 
     def line_openings(self) -> list[str]:
-        """How the prompt's own lines begin: a value's line that began so could pass for an example."""
+        """List how the prompt's own lines begin. A line of a user's text that began so could pass for an example."""
         first, *rest = self._parts[0]
         lines = [*first.split("\n"), *(line for literal in rest for line in literal.split("\n")[1:]), self.cue or ""]
         return [line.strip() for line in lines if line.strip()]
 
     def render(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
-        """The prompt up to the query's number, without the space that may lead it."""
+        """Return the prompt up to the query's number, without the space that may lead the number."""
         if not self.chats_with(tokenizer):
             return self.plain(examples, query)
         thinking = thinking_of(tokenizer.get_chat_template())
         return self.cued(examples, query, partial(_chat, tokenizer, enable_thinking=False), thinking)
 
     def render_open(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
-        """The prompt for a reply in the model's own words, with thinking if that is its habit."""
+        """Return the prompt for a reply in the model's own words, with thinking if that is its habit."""
         if not self.chats_with(tokenizer):
             return self.plain(examples, query)
         return _chat(tokenizer, self.messages(examples, query, self.cue or "")[:-1])
 
     def thinking(self, tokenizer: Any) -> Thinking:
-        """How a reply to `render_open` marks its thinking."""
+        """Find how a reply to `render_open` marks its thinking."""
         if self.chats_with(tokenizer):
             return thinking_in_chat(tokenizer.get_chat_template(), partial(_chat, tokenizer))
         return self.plain_thinking(tokenizer.get_chat_template() if tokenizer.chat_template else "")
 
     def plain_thinking(self, template: str) -> Thinking:
-        """The same after a `plain` prompt, which opens the thinking only if it ends with the mark."""
+        """Find how a reply to a `plain` prompt marks its thinking. A prompt that ends with the mark opens it."""
         marks = thinking_of(template)
         opener = marks.left_open(self.pattern)
         return marks.after(opener if not self.cue and self.pattern.rstrip().endswith(opener) else "")
 
     def chats_with(self, tokenizer: Any) -> bool:
+        """Tell whether the prompt goes through this tokenizer's chat template."""
         return bool(self.cue and tokenizer.chat_template)
 
     def cued(
         self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str], thinking: Thinking
     ) -> str:
-        """A chat template's text, continued to the cue outside any thinking."""
+        """Return the chat as its template writes it, continued past any thinking up to the cue."""
         *asked, answer = self.messages(examples, query, self.cue or "")
         text = apply_template(asked)
         ending = text.rpartition(asked[-1]["content"].strip() or "\n\n")[2]
         return text + thinking.way_to_answer(ending) + answer["content"]
 
     def plain(self, examples: Sequence[Example], query: Row) -> str:
-        """The prompt up to the query's number, without a chat template."""
+        """Return the prompt up to the query's number, without a chat template."""
         ending = f"\n{self.cue}" if self.cue else ""
         return "\n\n".join(_join(request + ending, number) for request, number in self._turns(examples, query))
 
     def messages(self, examples: Sequence[Example], query: Row, cue: str) -> Messages:
-        """A chat in which each answer is `cue` and a number, but for the last, which is still `cue` alone."""
+        """Make a chat in which each answer is `cue` and a number, except the last, which is `cue` alone."""
         return [
             {"role": role, "content": content}
             for request, number in self._turns(examples, query)
@@ -158,36 +290,15 @@ class Wording:
         ]
 
     def _turns(self, examples: Sequence[Example], query: Row) -> Iterator[tuple[str, str]]:
+        """Give each example's request and number, and then the query's request with an empty number."""
         for index, (row, number) in enumerate([*examples, (query, "")]):
-            yield ("" if index else self.header) + self._fill(row), number
+            header = self.header if index == 0 else ""
+            yield header + self._fill(row), number
 
     def _fill(self, row: Row) -> str:
         values: Mapping[str, str] = dict(zip(self.fields, row, strict=True))
         literals, names = self._parts
         return literals[0] + "".join(values[name] + literal for name, literal in zip(names, literals[1:], strict=True))
-
-
-def thinking_in_chat(template: str, apply_template: Callable[[Messages], str]) -> Thinking:
-    """Return a chat template's marks of thinking, and whether a reply begins inside them."""
-    ending = apply_template([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2]
-    return thinking_of(template).after(ending)
-
-
-def _join(text: str, number: str) -> str:
-    return text + number if not number or text[-1:].isspace() else f"{text} {number}"
-
-
-def _chat(tokenizer: Any, messages: Messages, **options: Any) -> str:
-    template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
-    return tokenizer.apply_chat_template(
-        messages, chat_template=template, tokenize=False, add_generation_prompt=True, **options
-    )
-
-
-# Fitting rows into prompts: users' text stays text, and nothing goes past the model's window.
-
-# Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
-EXAMPLE_SHARE = 0.75
 
 
 class Contexts(NamedTuple):
@@ -198,7 +309,10 @@ class Contexts(NamedTuple):
 
 
 class Prompts(ABC):
-    """A prompt may have `room` tokens, and `control` finds control tokens."""
+    """Fits rows into the prompts of one model. A back end supplies the count of tokens.
+
+    A prompt may have `room` tokens, and `control` finds the spellings of the model's control tokens.
+    """
 
     def __init__(self, wording: Wording, room: int, control: re.Pattern[str]) -> None:
         self.wording, self.room, self._control = wording, room, control
@@ -208,10 +322,10 @@ class Prompts(ABC):
 
     @abstractmethod
     def length(self, examples: Sequence[Example], query: Row) -> int:
-        """Of the whole prompt, in tokens."""
+        """Count the tokens of the whole prompt."""
 
     def contexts(self, examples: Sequence[Example]) -> Contexts:
-        """Deal the examples into as few contexts as hold them all."""
+        """Deal the examples into as few contexts as hold them all, and shorten any that is too long by itself."""
         if not examples:
             return Contexts([[]])
         blank = ("",) * len(self.wording.fields)
@@ -233,11 +347,11 @@ class Prompts(ABC):
 
     def as_text(self, row: Row) -> Row:
         """Break the spelling of control tokens with a space, and join lines that imitate the prompt's own."""
-        defused = (self._control.sub(lambda match: f"{match[0][0]} {match[0][1:]}", value.strip()) for value in row)
-        return tuple(self._forged_line.sub(" ", value.replace("\r\n", "\n")) for value in defused)
+        values = (self._control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", value.strip()) for value in row)
+        return tuple(self._forged_line.sub(" ", value.replace("\r\n", "\n")) for value in values)
 
     def shorten(self, examples: Sequence[Example], query: Row) -> Row:
-        """`as_text` of a query that is too long."""
+        """Return a query that is too long `as_text`, and cut so that its prompt fits."""
         return self._cut(examples, self.as_text(query), self.room)
 
     def _cut(self, examples: Sequence[Example], row: Row, room: int) -> Row:
@@ -257,156 +371,67 @@ class Prompts(ABC):
         return tuple(value[:fits] for value in row)
 
 
+def escape(text: str) -> str:
+    """Double a text's braces, so that a pattern takes it literally."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def parse(pattern: str) -> tuple[list[str], list[str]]:
+    """Split a pattern into its literal pieces and the field names between them.
+
+    >>> parse("Q: {question} {{ok}}")
+    (['Q: ', ' {ok}'], ['question'])
+    """
+    literals, names, position = [""], [], 0
+    for match in _BRACES.finditer(pattern):
+        literals[-1] += pattern[position : match.start()]
+        position = match.end()
+        if match[1]:
+            names.append(match[1])
+            literals.append("")
+        elif len(match[0]) == 2:
+            literals[-1] += match[0][0]
+        else:
+            raise InputError(
+                f"The brace in {pattern[max(match.start() - 15, 0) : position + 15]!r} is not part of a field such as "
+                "{text}; write {{ or }} for a literal brace."
+            )
+    literals[-1] += pattern[position:]
+    return literals, names
+
+
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches the longest of these texts. With no texts it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)")
 
 
-# How a model is asked for its number, from arguments or from the record that fine-tuning leaves in its folder.
-
-DEFAULT_SCALE = (1, 5)
-YES_OR_NO = (0, 1)  # Labels with only these values are verdicts, whose scale is no guess.
-GUESSED = "no scale"  # the topic of that warning
-RECORD = "ddbias_prompt.json"
-RECORD_FORMAT = 2  # it adds `choices`; a record without them is still written in the first
-
-
-class ResolvedPrompt(NamedTuple):
-    wording: Wording
-    scale: AnswerSpace
-    label_range: tuple[float, float]
-
-    @property
-    def open_ended(self) -> bool:
-        """Whether labels and scores may lie beyond the ends of the scale."""
-        return False
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        """What no label can lie beyond."""
-        return (-math.inf, math.inf) if self.open_ended else self.label_range
-
-    def score_reader(self, pattern: str | None) -> ReplyReader:
-        """Make the reader of a judge's scores, which may hold a choice's value in place of its word."""
-        reader = replace(self.scale.reader(pattern), numerals=True)
-        reads_shares = (self.scale.low, self.scale.high) == YES_OR_NO  # such as 80%, which any other would take for 80
-        return reader.on_any_scale() if self.open_ended and not reads_shares else reader
-
-    def in_label_units(self, scores: Array) -> Array:
-        """Numbers on the scale, or beyond it, mapped linearly."""
-        low, high = self.label_range
-        return low + (scores - self.scale.low) * ((high - low) / (self.scale.high - self.scale.low))
-
-    def as_settings(self, given: "PromptSettings") -> "PromptSettings":
-        """`given` with every default spelled out, since a later release may change those."""
-        worded = given.template is not None or given.instruction is not None
-        instruction = given.instruction if worded else escape(self.wording.header.strip())
-        return replace(given, instruction=instruction, **self.scale.arguments())
-
-
-class GuessedPrompt(ResolvedPrompt):
-    """One whose scale nobody stated. The guess gives the units, but its ends are no bounds."""
-
-    @property
-    def open_ended(self) -> bool:
-        return True
-
-
-@dataclass(frozen=True)
-class PromptSettings:
-    """The arguments of the same names of `DDbiasPipeline`."""
-
-    template: str | None = None
-    instruction: str | None = None
-    scale: tuple[float, float] | None = None
-    step: float | None = None
-    label_range: tuple[float, float] | None = None
-    choices: Any = None
-
-    @classmethod
-    def recorded(cls, model: Any, revision: str | None = None) -> "PromptSettings":
-        """What a model's folder or Hub repository records, if anything."""
-        path = find_file(os.fspath(model), RECORD, revision) if isinstance(model, str | os.PathLike) else None
-        if path is None:
-            return cls()
-        try:
-            record = json.loads(path.read_text(encoding="utf-8-sig"))
-            if record.pop("format") <= RECORD_FORMAT:
-                return cls(**record)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged ({error}); restore or remove it.") from error
-        raise InputError(f"{path} was written by a newer ddbias-llm; upgrade to use this model.")
-
-    def as_record(self) -> str:
-        """The text of a `RECORD`."""
-        return json.dumps({"format": 1 if self.choices is None else RECORD_FORMAT, **self.as_dict()}, indent=2) + "\n"
-
-    def as_dict(self) -> dict[str, Any]:
-        """Records and unfinished training runs depend on this."""
-        return {name: value for name, value in asdict(self).items() if name != "choices" or value is not None}
-
-    def over(self, defaults: "PromptSettings") -> "PromptSettings":
-        """These settings, with the wording and the answers each taken from `defaults` where they are not given."""
-        settings = self
-        if self.template is None and self.instruction is None:
-            settings = replace(settings, template=defaults.template, instruction=defaults.instruction)
-        if self.scale is None and self.choices is None:
-            unset = [name for name in ("scale", "step", "label_range", "choices") if getattr(self, name) is None]
-            settings = replace(settings, **{name: getattr(defaults, name) for name in unset})
-        return settings
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return Wording.of(self.template, self.instruction, Scale.of(DEFAULT_SCALE)).fields
-
-    @property
-    def states_range(self) -> bool:
-        """Or else it is guessed."""
-        return any(given is not None for given in (self.scale, self.choices, self.label_range))
-
-    @property
-    def label_reader(self) -> ReplyReader:
-        if not self.states_range:
-            return ReplyReader()
-        prompt = self.resolve(warned={GUESSED})
-        words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
-        return ReplyReader(*prompt.label_range, words)
-
-    def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> ResolvedPrompt:
-        scale: AnswerSpace
-        if self.choices is None:
-            scale = Scale.of(self._guess_scale(labels, warned) if self.scale is None else self.scale, self.step)
-        elif self.scale is None and self.step is None:
-            scale = Choices.of(self.choices)
-        else:
-            raise InputError("choices take the place of scale and step; give one or the other.")
-        ends = (scale.low, scale.high)
-        label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
-        is_yes_or_no = labels is not None and np.isin(labels, YES_OR_NO).all()
-        kind = ResolvedPrompt if self.states_range or is_yes_or_no else GuessedPrompt
-        return kind(Wording.of(self.template, self.instruction, scale), scale, label_range)
-
-    def _guess_scale(self, labels: Array | None, warned: set[str] | None) -> tuple[float, float]:
-        low, high = map(float, DEFAULT_SCALE)
-        origin = "by default"
-        if self.label_range is not None:
-            (low, high), origin = check_range("label_range", self.label_range), "from label_range"
-        elif labels is not None:
-            low, high, origin = math.floor(labels.min()), math.ceil(labels.max()), "from the labels"
-            if low == high:
-                raise InputError(f"All labels are {low}, so they do not reveal the scale; set scale (--scale).")
-        message = f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."
-        warn(message, once=warned, topic=GUESSED)
-        return low, high
-
-
 def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
-    """A file of a model folder or Hub repository, if it has one."""
+    """Return the path of a file in a model's folder or Hub repository, or None if it has no such file."""
     if Path(name).is_dir():
         return path if (path := Path(name, filename)).is_file() else None
     require("huggingface_hub", "A model from the Hub")
-    from huggingface_hub import hf_hub_download  # slow to import, and most work without a model never gets here
+    from huggingface_hub import hf_hub_download  # It is slow to import, and work without a model seldom needs it.
 
     try:
         return Path(hf_hub_download(name, filename, revision=revision))
-    except (OSError, ValueError):  # if the fault is more than a missing file, loading the weights will report it
+    except (OSError, ValueError):  # If the fault is more than a missing file, loading the weights will report it.
         return None
+
+
+def thinking_in_chat(template: str, apply_template: Callable[[Messages], str]) -> Thinking:
+    """Return a chat template's marks of thinking, and whether a reply begins inside them."""
+    ending = apply_template([{"role": "user", "content": PLACEHOLDER}]).rpartition(PLACEHOLDER)[2]
+    return thinking_of(template).after(ending)
+
+
+def _join(text: str, number: str) -> str:
+    """Put the number after the text, with a space between them unless the text ends in one."""
+    return text + number if not number or text[-1:].isspace() else f"{text} {number}"
+
+
+def _chat(tokenizer: Any, messages: Messages, **options: Any) -> str:
+    """Apply the tokenizer's chat template, with a fixed day in place of today's date."""
+    template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
+    return tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, add_generation_prompt=True, **options
+    )

@@ -1,4 +1,8 @@
-"""A causal language model in this process."""
+"""A causal language model that runs in this process.
+
+A prediction goes from `model` through `tokens` and `forward`, and through `cpu` if the model was tuned for one.
+The other modules do their work when the model is loaded.
+"""
 
 from ddbias_llm.errors import require
 

@@ -1,44 +1,167 @@
-"""Giving a model faster matrix products on a CPU. It must be ours to change, and will not be trained."""
+"""Making a model faster on an x86 CPU. The model must be this package's to change, and cannot be trained afterwards.
+
+`tune_products` replaces its linear maps with ones that call oneDNN directly, in its own precision or in 8-bit integers.
+oneDNN picks the best instructions that the CPU has, such as AVX-512, VNNI or AMX. The operators are those that
+`torch.compile` emits. They are private, so a build of PyTorch may lack them, and each has a fallback.
+`side_by_side` runs two forward passes at once.
+"""
 
 import copy
 import math
-import os
 import platform
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
-from threading import Barrier, current_thread
 from typing import Any, TypeVar
 
 import torch
-from peft.tuners import ia3, lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from scipy.linalg import hadamard
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers.pytorch_utils import Conv1D
 
-from ddbias_llm.errors import check_choice, warn
-from ddbias_llm.scorers.local.adapters import adapted_layers, is_tokenwise
+from ddbias_llm.scorers.local.adapters import LINEAR_LAYERS, adapted_layers, is_mergeable, is_tokenwise
 
-# A linear map that keeps its weights in the layout that oneDNN multiplies by, where PyTorch rearranges them each time.
-#
-# oneDNN picks the best instructions that the CPU has, such as AVX-512, bfloat16 or AMX. The operators are those that
-# `torch.compile` emits. They are private, so a build may lack them, or a later release may change them.
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Product = Callable[[Tensor], Tensor]  # multiplies inputs by one matrix
 
-# oneDNN compiles and keeps a kernel of some 2 MB for each number of rows, so only these occur. Packs are near the last.
+# These are tested. Others may read a layer's weights without calling it, or change its input in place.
+ARCHITECTURES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "phi",
+    "phi3",
+    "gpt2",
+    "gpt_neox",
+    "smollm3",
+)
+# oneDNN compiles and keeps a kernel of some 2 MB for each number of rows, so inputs are padded to one of these.
+# They are closer together near the size of a full pack.
 ROW_COUNTS = (32, 64, 96, 128, 160, 192, 224, 256, 288, 320, 336, 352, 368, 384)
 MISSING_OPERATOR = (AttributeError, RuntimeError, TypeError)
 
+ROTATED_CHANNELS = 32
+LEVELS = 127  # of an 8-bit number, on each side of zero
+ZERO = LEVELS + 1  # the level that stands for zero in inputs, which are unsigned
+
+WORKERS = 2
+MIN_PARALLEL_ITEMS = 3
+
+
+def tunable(model: Any, int8: bool = False) -> bool:
+    """Tell whether this CPU, and the model's architecture and weights, allow `tune_products`."""
+    dtypes = (torch.float32,) if int8 else (torch.float32, torch.bfloat16)
+    is_uniform = all(weight.device.type == "cpu" and weight.dtype == model.dtype for weight in model.parameters())
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    is_tested = model.config.model_type in ARCHITECTURES and is_tokenwise(model)
+    return is_x86 and is_uniform and model.dtype in dtypes and is_tested
+
+
+def tune_products(model: Any, int8: bool) -> bool:
+    """Replace the linear maps of the model's layers, with their adapters merged in. No weight is written to.
+
+    Return False, and change nothing, if the adapters cannot be merged. In half precision that is always so, since
+    merging would round small updates away.
+    """
+    base = model.base_model
+    adapted = set(adapted_layers(base))
+    in_layers = adapted - set(adapted_layers(model.get_input_embeddings()))  # The embeddings are left as they are.
+    if not all(map(is_mergeable, in_layers)) or (adapted and model.dtype != torch.float32):
+        return False
+    make_linear = Int8Linear if int8 else exact_linear
+    linear = [name for name, module in _outside_adapters(base) if type(module) in LINEAR_LAYERS or module in in_layers]
+    for name in linear:
+        module = _merged(base.get_submodule(name))
+        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+        bias = None if module.bias is None else module.bias.detach().clone()
+        base.set_submodule(name, make_linear(weight.detach().contiguous(), bias))
+    feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
+    for name in feed_forwards:
+        base.set_submodule(name, FeedForward(base.get_submodule(name), last=name == feed_forwards[-1]))
+    # The head stays exact, and the memory that 8 bits save pays for a packed copy of it.
+    if int8 and type(head := model.get_output_embeddings()) is nn.Linear:
+        bias = None if head.bias is None else head.bias.detach()
+        model.set_output_embeddings(exact_linear(head.weight.detach(), bias))
+    return True
+
+
+def _outside_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Give the named submodules, without looking inside adapted layers."""
+    for name, child in module.named_children():
+        yield prefix + name, child
+        if not isinstance(child, BaseTunerLayer):
+            yield from _outside_adapters(child, f"{prefix}{name}.")
+
+
+def _merged(module: Any) -> Any:
+    """Return a plain layer that does what an adapted one does, and leave the adapted one as it is."""
+    if not isinstance(module, BaseTunerLayer):
+        return module
+    layer = copy.deepcopy(module)
+    if not (layer.disable_adapters or layer.merged):
+        layer.merge()
+    return layer.get_base_layer()
+
+
+class FeedForward(nn.Module):
+    """Runs a layer's feed-forward part in blocks of rows, which keeps its wide inner states in the processor's caches.
+
+    No later token depends on the output of the `last` layer, so that one skips the positions that are not read.
+    """
+
+    this_pass = threading.local()  # set by `last_layer_only_at`, since transformers passes this module no arguments
+
+    def __init__(self, whole: nn.Module, last: bool) -> None:
+        super().__init__()
+        self.whole, self._last = whole, last
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        positions = getattr(self.this_pass, "positions", None)
+        if not self._last or positions is None:
+            return in_blocks(self.whole, inputs)
+        outputs = torch.zeros_like(inputs)
+        if len(positions):
+            outputs[:, positions] = in_blocks(self.whole, inputs[:, positions])
+        return outputs
+
+
+@contextmanager
+def last_layer_only_at(positions: Tensor) -> Iterator[None]:
+    """Tell a tuned model that, in this thread's next forward pass, its last layer is read at these positions alone."""
+    FeedForward.this_pass.positions = positions
+    try:
+        yield
+    finally:
+        FeedForward.this_pass.positions = None
+
+
+def in_blocks(apply: Product, inputs: Tensor) -> Tensor:
+    """Apply a function to the rows of `inputs`, in blocks that are each padded to one of the `ROW_COUNTS`."""
+    parts = []
+    for rows in inputs.reshape(-1, inputs.shape[-1]).split(ROW_COUNTS[-1]):
+        padding = next(count for count in ROW_COUNTS if count >= len(rows)) - len(rows)
+        padded = nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows
+        parts.append(apply(padded)[: len(rows)])
+    outputs = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return outputs.view(*inputs.shape[:-1], -1)
+
 
 class PackedLinear(nn.Module):
+    """A linear map that keeps its weights in oneDNN's layout. PyTorch's own rearranges them for every product."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 256), bias
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+        self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
         multiply = torch.ops.mkldnn._linear_pointwise
@@ -49,7 +172,7 @@ class PackedLinear(nn.Module):
 
 
 def exact_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
-    """Packed, or else PyTorch's public one."""
+    """Make a `PackedLinear` if this build of PyTorch can, and else an ordinary linear map."""
     if can_pack(weight.dtype):
         return PackedLinear(weight, bias)
     linear = nn.Linear(weight.shape[1], len(weight), bias=bias is not None, device="meta").requires_grad_(False)
@@ -59,6 +182,7 @@ def exact_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
 
 @cache
 def can_pack(dtype: torch.dtype) -> bool:
+    """Tell whether `PackedLinear` works here, by trying it on the identity."""
     inputs = torch.linspace(-1, 1, 32, dtype=dtype)[None]
     try:
         return torch.allclose(PackedLinear(torch.eye(32, dtype=dtype), None)(inputs), inputs)
@@ -66,39 +190,22 @@ def can_pack(dtype: torch.dtype) -> bool:
         return False
 
 
-def in_blocks(apply: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    """Each has one of the `ROW_COUNTS`."""
-    parts = []
-    for rows in inputs.reshape(-1, inputs.shape[-1]).split(ROW_COUNTS[-1]):
-        padding = next(count for count in ROW_COUNTS if count >= len(rows)) - len(rows)
-        parts.append(apply(nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows)[: len(rows)])
-    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*inputs.shape[:-1], -1)
-
-
-# A linear map in 8-bit integers. oneDNN multiplies them with VNNI or AMX instructions where the CPU has those.
-
-ROTATED_CHANNELS = 32
-LEVELS = 127  # on each side of zero
-ZERO = LEVELS + 1  # inputs are unsigned
-
-Product = Callable[[Tensor], Tensor]  # of inputs' levels, with one matrix
-
-
 class Int8Linear(nn.Module):
-    """Each token has its own scale, so that no query affects another.
+    """A linear map in 8-bit integers. Each token has its own scale, so that no query affects another.
 
-    A few channels are far larger than the rest and would take all the levels, so inputs and weights are both rotated
-    first, which spreads them out and leaves the product as it is.
+    A few channels are far larger than the rest and would take all the levels. So inputs and weights are both rotated
+    first, which spreads those channels out and leaves the product as it is.
     """
 
-    _last = threading.local()  # a layer's queries, keys and values are made from one input, which is rounded once
+    _last = threading.local()  # A layer's queries, keys and values are made from one input, which is rounded once.
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         rotated = _rotate(weight)
         self._scales = rotated.abs().amax(1).clamp(min=1e-30) / (exact_levels() or LEVELS)
-        self._levels, self.bias = (rotated / self._scales[:, None]).round().to(torch.int8), bias
+        self._levels = (rotated / self._scales[:, None]).round().to(torch.int8)
         self._multiply = _product(self._levels, self._scales)
+        self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
         if getattr(self._last, "inputs", None) is not inputs:
@@ -119,11 +226,12 @@ class Int8Linear(nn.Module):
 
 @cache
 def exact_levels() -> int:
-    """The largest weight that oneDNN multiplies exactly on this CPU, or 0 if PyTorch lacks the private operator.
+    """Find the largest weight that oneDNN multiplies exactly on this CPU. It is 0 if PyTorch lacks the operator.
 
     Without VNNI, two products of 8 bits by 8 overflow the 16 that hold their sum, and so a weight gets 7 bits.
     """
-    inputs, scales = torch.full((32, 64), ZERO + LEVELS, dtype=torch.uint8), torch.ones(64).float()
+    inputs = torch.full((32, 64), ZERO + LEVELS, dtype=torch.uint8)
+    scales = torch.ones(64).float()
     for levels in (LEVELS, LEVELS // 2):
         weights = torch.full((64, 64), levels, dtype=torch.int8)
         try:
@@ -131,19 +239,20 @@ def exact_levels() -> int:
                 return levels
         except MISSING_OPERATOR:
             break
-    warn("This build of PyTorch has no 8-bit products, so dtype='int8' saves memory and no time.")
     return 0
 
 
 def _product(weights: Tensor, scales: Tensor) -> Product:
-    """A pickle may bring weights from a CPU that has more levels."""
-    return (_in_integers if 0 < weights.abs().max() <= exact_levels() else _in_floats)(weights, scales)
+    """Multiply in integers where that is exact. A pickle may bring weights from a CPU that has more levels."""
+    is_exact = 0 < weights.abs().max() <= exact_levels()
+    return _in_integers(weights, scales) if is_exact else _in_floats(weights, scales)
 
 
 def _in_integers(weights: Tensor, scales: Tensor) -> Product:
-    packed = torch.ops.onednn.qlinear_prepack(weights, None), scales, torch.zeros(len(weights), dtype=torch.long)
-    plain_floats: Any = 1.0, 0, torch.float32, "none", [], ""
-    return lambda levels: torch.ops.onednn.qlinear_pointwise(levels, 1.0, ZERO, *packed, None, *plain_floats)
+    zero_points = torch.zeros(len(weights), dtype=torch.long)
+    packed = torch.ops.onednn.qlinear_prepack(weights, None), scales, zero_points
+    unscaled_floats: Any = 1.0, 0, torch.float32, "none", [], ""  # the output's scale, zero, type and activation
+    return lambda levels: torch.ops.onednn.qlinear_pointwise(levels, 1.0, ZERO, *packed, None, *unscaled_floats)
 
 
 def _in_floats(weights: Tensor, scales: Tensor) -> Product:
@@ -151,7 +260,7 @@ def _in_floats(weights: Tensor, scales: Tensor) -> Product:
 
 
 def _rotate(values: Tensor) -> Tensor:
-    """Blocks of the last axis, by a matrix that is its own inverse."""
+    """Multiply blocks of the last axis by a Hadamard matrix, which is its own inverse."""
     size = math.gcd(values.shape[-1], ROTATED_CHANNELS)
     return (values.reshape(-1, size) @ _rotation(size)).view(values.shape)
 
@@ -161,212 +270,22 @@ def _rotation(size: int) -> Tensor:
     return torch.tensor(hadamard(size) / math.sqrt(size), dtype=torch.float32)
 
 
-# These are tested. Others may read a layer's weights without calling it, or change its input in place.
-ARCHITECTURES = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "phi",
-    "phi3",
-    "gpt2",
-    "gpt_neox",
-    "smollm3",
-)
-
-_LINEAR = (nn.Linear, Conv1D)
-_positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)
-
-
-def tunable(model: Any, int8: bool = False) -> bool:
-    kinds = (torch.float32,) if int8 else (torch.float32, torch.bfloat16)
-    plain = all(weight.device.type == "cpu" and weight.dtype == model.dtype for weight in model.parameters())
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    is_known = model.config.model_type in ARCHITECTURES and is_tokenwise(model)
-    return is_x86 and plain and model.dtype in kinds and is_known
-
-
-def tune_products(model: Any, int8: bool) -> bool:
-    """Replace the linear maps of the model's layers, with their adapters merged in. No weight is written to."""
-    base = model.base_model
-    adapted = set(adapted_layers(base))
-    in_layers = adapted - set(adapted_layers(model.get_input_embeddings()))  # The embeddings are left as they are.
-    if not all(map(is_mergeable, in_layers)) or (adapted and model.dtype != torch.float32):
-        return False  # In half precision, merging would round small updates away.
-    for name in [name for name, module in _outside_adapters(base) if type(module) in _LINEAR or module in in_layers]:
-        module = _merged(base.get_submodule(name))
-        weight = (module.weight.T if isinstance(module, Conv1D) else module.weight).detach().contiguous()
-        bias = None if module.bias is None else module.bias.detach().clone()
-        base.set_submodule(name, (Int8Linear if int8 else exact_linear)(weight, bias))
-    feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
-    for name in feed_forwards:
-        base.set_submodule(name, FeedForward(base.get_submodule(name), last=name == feed_forwards[-1]))
-    # The head stays exact, and the memory saved pays for a packed copy of it.
-    if int8 and type(head := model.get_output_embeddings()) is nn.Linear:
-        model.set_output_embeddings(
-            exact_linear(head.weight.detach(), None if head.bias is None else head.bias.detach())
-        )
-    return True
-
-
-def _outside_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module.named_children():
-        yield prefix + name, child
-        if not isinstance(child, BaseTunerLayer):
-            yield from _outside_adapters(child, f"{prefix}{name}.")
-
-
-def is_mergeable(layer: Any) -> bool:
-    """Tell whether PEFT's `merge` is known to give a linear map that does what the adapted layer does.
-
-    That holds for IA3, LoRA and a single DoRA on a plain linear map, if that has a bias for any that LoRA adds.
-    """
-    if type(layer) not in (lora.Linear, ia3.Linear) or type(layer.base_layer) not in _LINEAR:
-        return False
-    if type(layer) is ia3.Linear:
-        return True
-    variants = {type(variant).__name__ for variant in layer.lora_variant.values()}
-    is_one_dora = variants == {"DoraLinearVariant"} and len(layer.active_adapters) == 1
-    has_room_for_bias = layer.base_layer.bias is not None or not any(layer.lora_bias.values())
-    return (is_one_dora or not variants) and has_room_for_bias
-
-
-def _merged(module: Any) -> Any:
-    """The plain layer that does what an adapted one does."""
-    if not isinstance(module, BaseTunerLayer):
-        return module
-    layer = copy.deepcopy(module)
-    if not (layer.disable_adapters or layer.merged):
-        layer.merge()
-    return layer.get_base_layer()
-
-
-@contextmanager
-def only_at(positions: Tensor) -> Iterator[None]:
-    """Tell a tuned model that its last layer's output is read at these positions alone."""
-    token = _positions.set(positions)
-    try:
-        yield
-    finally:
-        _positions.reset(token)
-
-
-class FeedForward(nn.Module):
-    """Runs block by block, which keeps its wide inner states in the processor's caches.
-
-    No later token depends on the `last` layer's, so that one skips the positions that are not read.
-    """
-
-    def __init__(self, whole: nn.Module, last: bool) -> None:
-        super().__init__()
-        self.whole, self._last = whole, last
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not self._last or (positions := _positions.get()) is None:
-            return in_blocks(self.whole, inputs)
-        outputs = torch.zeros_like(inputs)
-        if len(positions):
-            outputs[:, positions] = in_blocks(self.whole, inputs[:, positions])
-        return outputs
-
-
-# Whether this CPU is fast in bfloat16, and how to round an adapter's updates to it.
-
-OVERRIDE = "DDBIAS_CPU_BFLOAT16"  # This variable answers in place of the CPU: 1 for yes, and 0 for no.
-INSTRUCTIONS = ("amx_bf16", "avx512_bf16")
-DROPPED_BITS = 16  # A bfloat16 is the upper half of a float32.
-
-
-def cpu_has_bfloat16() -> bool:
-    if answer := os.environ.get(OVERRIDE):
-        check_choice(OVERRIDE, answer, ("0", "1"))
-        return answer == "1"
-    if not torch.backends.mkldnn.is_available():  # Only oneDNN's products use the instructions.
-        return False
-    if hasattr(torch.cpu, "get_capabilities"):
-        return any(map(torch.cpu.get_capabilities().get, INSTRUCTIONS))
-    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()  # An older PyTorch has only this.
-
-
-def round_without_bias(weight: Tensor, generator: torch.Generator) -> Tensor:
-    """Round float32 up or down to bfloat16 at random, with the chances that keep each weight's expected value.
-
-    Rounding to the nearest would undo every update of less than half a step. This way such updates survive in the sums
-    that a product forms. A weight that bfloat16 can hold stays as it is.
-    """
-    noise = torch.randint(1 << DROPPED_BITS, weight.shape, generator=generator, dtype=torch.int32)
-    bits = (weight.view(torch.int32) + noise) >> DROPPED_BITS << DROPPED_BITS
-    return bits.view(torch.float32).bfloat16()
-
-
-# Attention that skips what a pack's mask hides. On a CPU, PyTorch's kernel computes it all and masks afterwards.
-
-BLOCK_TOKENS = 64
-GATHER_BELOW = 0.6  # of the keys up to a block's end; above it, copying the visible ones costs more than it saves
-
-
-class SparseMask(Tensor):
-    """An additive causal mask [1, 1, tokens, keys] that runs attention block by block, each on the keys that it sees.
-
-    To anything but `scaled_dot_product_attention` it is an ordinary tensor, so the model needs no change.
-    """
-
-    blocks: list[tuple[slice, slice | Tensor, Tensor]]
-
-    @classmethod
-    def of(cls, mask: Tensor) -> "SparseMask":
-        tokens, prefix = mask.shape[-2], (mask[0, 0, 0] == 0).sum()
-        size = BLOCK_TOKENS if prefix <= tokens else 3 * BLOCK_TOKENS  # behind a long prefix there is little to skip
-        sparse = mask.as_subclass(cls)
-        sparse.blocks = []
-        for rows in (slice(start, start + size) for start in range(0, tokens, size)):
-            seen = (mask[0, 0, rows] == 0).any(0).nonzero()[:, 0]
-            end = int(seen[-1]) + 1
-            columns = seen if len(seen) < GATHER_BELOW * end else slice(end)
-            sparse.blocks.append((rows, columns, mask[:, :, rows, columns].contiguous()))
-        return sparse
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        options = dict(kwargs or {})
-        if func is scaled_dot_product_attention and len(args) == 3 and isinstance(options.get("attn_mask"), cls):
-            (query, key, value), mask = args, options.pop("attn_mask")
-            parts = [
-                func(query[:, :, rows], key[:, :, columns], value[:, :, columns], attn_mask=own, **options)
-                for rows, columns, own in mask.blocks
-            ]
-            return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)  # as the next step wants it
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **options)
-
-
-# Two forward passes side by side, each on half of PyTorch's CPU threads.
-#
-# Within one pass, only the large operations use every thread, and the others wait while Python makes the next call.
-
-WORKERS = 2
-MIN_ITEMS = 3
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """Like `map`, for work that needs no gradients. Within a worker it is `map`."""
+    """Map a function that needs no gradients over two items at a time, each on half of PyTorch's threads.
+
+    This is faster than `map`, since within one forward pass only the large operations use every thread, and the
+    threads wait while Python makes the next call. Called from one of its own workers, it is `map`.
+    """
     threads = torch.get_num_threads()
-    if threads % WORKERS or len(items) < MIN_ITEMS or current_thread().name.startswith(__name__):
+    is_in_worker = threading.current_thread().name.startswith(__name__)
+    if threads % WORKERS or len(items) < MIN_PARALLEL_ITEMS or is_in_worker:
         yield from map(function, items)
         return
-    paired = (len(items) - 1) // WORKERS * WORKERS  # the last is often small, and would leave a worker idle
+    paired = (len(items) - 1) // WORKERS * WORKERS  # The last item is often small, and would leave a worker idle.
     with ThreadPoolExecutor(WORKERS, thread_name_prefix=__name__) as pool:
-        ready = Barrier(WORKERS)  # so that each thread takes one of these tasks
-        list(pool.map(_set_up, [threads // WORKERS] * WORKERS, [ready] * WORKERS))
-        torch.set_num_threads(threads)  # a thread's count is its own, but the last one set is also the default
+        ready = threading.Barrier(WORKERS)  # This makes each worker take one of the next tasks.
+        list(pool.map(_set_up_worker, [threads // WORKERS] * WORKERS, [ready] * WORKERS))
+        torch.set_num_threads(threads)  # A thread's count is its own, but the last one set is also the default.
         running: deque[Future[Result]] = deque()
         for item in items[:paired]:
             running.append(pool.submit(function, item))
@@ -376,8 +295,8 @@ def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> I
     yield from map(function, items[paired:])
 
 
-def _set_up(threads: int, ready: Barrier) -> None:
-    torch.get_num_threads()  # a thread's first call resets its count to the default
+def _set_up_worker(threads: int, ready: threading.Barrier) -> None:
+    torch.get_num_threads()  # A thread's first call resets its count to the default.
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     ready.wait()

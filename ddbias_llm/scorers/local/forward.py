@@ -1,6 +1,6 @@
-"""The three ways to run requests through a causal LM. They give the same numbers.
+"""The three ways to run requests through a causal LM, which give the same numbers.
 
-The packed path computes a shared prefix once and lays queries behind it as a tree, each followed by the number
+The packed path computes a shared prefix once. It lays the queries behind that as a tree, each followed by the number
 trie, with a mask that lets a token see only its ancestors. The plain path runs whole sequences, for architectures
 that such a mask cannot describe. Both keep gradients, so fine-tuning uses them too. The single path is for adapters
 that act on a sequence as a whole.
@@ -12,23 +12,35 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, scaled_dot_product_attention
 from transformers import DynamicCache
 
-from ddbias_llm.learner import Array
+from ddbias_llm.learner import Array, Flags
 from ddbias_llm.scorers.local.adapters import unwrapped
-from ddbias_llm.scorers.local.cpu import SparseMask, only_at
-from ddbias_llm.scorers.local.packing import Budget, Pack, Pruning, packs
-from ddbias_llm.scorers.local.tokens import NumberTrie, Request, Tokens
+from ddbias_llm.scorers.local.cpu import last_layer_only_at
+from ddbias_llm.scorers.local.tokens import NumberTrie, Pruning, Request, Tokens, shared_length
 
-SHORT_PREFIX = 4  # tokens; repeating these in every pack costs less than a cache
+SHORT_PREFIX = 4  # Repeating so many tokens in every pack costs less than a cache.
+ATTENTION_BLOCK_TOKENS = 64
+GATHER_BELOW = 0.6  # Where a block sees a larger share of the keys, copying those costs more than it saves.
+
+
+class Budget(NamedTuple):
+    """The most that one forward pass takes. A single query may exceed `tokens`."""
+
+    tokens: int
+    queries: int
 
 
 class Scored(NamedTuple):
+    """The result of one batch of requests."""
+
     indices: list[int]  # which requests these are
-    log_probabilities: Tensor  # [queries, options], for NumberTrie.read
-    features: Tensor | None  # [queries, width]
+    log_probabilities: Tensor  # [queries, options], for `NumberTrie.read`
+    features: Tensor | None  # [queries, width], which `feature_blocks` divides
 
 
 def run_packed(
@@ -40,13 +52,17 @@ def run_packed(
     map_packs: Callable[..., Iterator[Scored]] = map,
     pruning: Pruning | None = None,
 ) -> Iterator[Scored]:
-    """With `pruning`, a pack stops at the first digit, and a second pass adds the branches that matter."""
+    """Score the requests in packs, behind a cache of each prefix.
+
+    With `pruning`, a pack stops at the first digit, and a second forward pass adds the branches that matter.
+    """
     branches = [trie.branches[index] for index in pruning.trunk] if pruning else trie.branches
     anchor = branches.index(trie.branches[trie.anchor])
 
     def score(batch: list[int], prompts: dict[int, Tokens], prefix: Tokens, shared: _Cache | None) -> Scored:
-        pack, offset = Pack([prompts[index] for index in batch], branches), 0 if shared is None else len(prefix)
-        cache, size = _Cache(behind=shared) if pruning else shared, len(pack.tokens)
+        pack = Pack([prompts[index] for index in batch], branches)
+        offset = 0 if shared is None else len(prefix)
+        cache = _Cache(behind=shared) if pruning else shared
         logits, states = _run_pack(model, cache, offset, pack, torch.tensor(pack.answers).ravel(), features)
         summary = None
         if features:
@@ -54,51 +70,53 @@ def run_packed(
             summary = _summarise(states, 0, spans, [answer[anchor] for answer in pack.answers])
         if not pruning:
             return Scored(batch, trie.select(logits.view(len(batch), len(branches), -1)), summary)
+
         known = pruning.guesses(len(batch))
         pruning.fill(known, logits, torch.cartesian_prod(torch.arange(len(batch)), torch.tensor(pruning.trunk)))
         if len(places := pruning.needed(known)):
+            computed = len(pack.tokens)
             ends = torch.tensor([pack.follow(query, trie.branches[branch]) for query, branch in places.tolist()])
-            pruning.fill(known, _run_pack(model, cache, offset, pack, ends, False, start=size)[0], places)
+            logits, _ = _run_pack(model, cache, offset, pack, ends, features=False, start=computed)
+            pruning.fill(known, logits, places)
         return Scored(batch, known, summary)
 
     by_prefix = sorted(range(len(requests)), key=lambda index: requests[index].prefix)
     for prefix, indices in groupby(by_prefix, key=lambda index: requests[index].prefix):
         shared = _Cache.of(model, prefix) if len(prefix) > SHORT_PREFIX else None
-        prompts = {index: (prefix if shared is None else ()) + requests[index].body for index in indices}
-        batches = list(packs(prompts, len(branches) - 1, budget))
+        uncached = prefix if shared is None else ()
+        prompts = {index: uncached + requests[index].body for index in indices}
+        batches = list(_packed_batches(prompts, len(branches) - 1, budget))
         yield from map_packs(partial(score, prompts=prompts, prefix=prefix, shared=shared), batches)
 
 
 def run_plain(
     model: Any, requests: Sequence[Request], trie: NumberTrie, budget: Budget, features: bool
 ) -> Iterator[Scored]:
-    # A path that another extends is scored on the way along that one.
+    """Score the requests as padded sequences, one for each request and each tip of the trie.
+
+    A tip is a branch that no other extends. The other branches are scored on the way to a tip.
+    """
     tips = [path for path in trie.branches if not any(other[:-1] == path for other in trie.branches[1:])]
     tip_of = [next(n for n, tip in enumerate(tips) if tip[: len(path)] == path) for path in trie.branches]
-    lengths = [len(request.prefix) + len(request.body) for request in requests]
-    by_length = sorted(range(len(requests)), key=lengths.__getitem__)
-    for batch in _batches(by_length, [length * len(tips) for length in lengths], budget):
-        ends = torch.tensor([lengths[index] - 1 for index in batch])
+    for batch in _padded_batches([request.length * len(tips) for request in requests], budget):
+        own = [requests[index] for index in batch]
+        ends = torch.tensor([request.length - 1 for request in own])
         by_branch, summaries = {}, []
-        tips_at_once = max(1, budget.tokens // sum(lengths[index] for index in batch))
+        tips_at_once = max(1, budget.tokens // sum(request.length for request in own))
         for first in range(0, len(tips), tips_at_once):
             chosen = tips[first : first + tips_at_once]
-            rows = [requests[index].prefix + requests[index].body + tip for tip in chosen for index in batch]
-            # Padding goes on the right, where no earlier position can see it, so it needs no mask.
-            width = max(map(len, rows))
-            tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=input_device(model))
+            tokens = _padded([request.prefix + request.body + tip for tip in chosen for request in own])
             keep = (ends[:, None] + torch.arange(max(map(len, chosen)) + 1)).unique()
-            keep = keep[keep < width]
-            logits, states = _call(model, tokens, keep, features, use_cache=False)
+            keep = keep[keep < tokens.shape[1]]
+            logits, states = _call(model, tokens.to(input_device(model)), keep, features, use_cache=False)
             for branch, path in enumerate(trie.branches):
                 if not first <= tip_of[branch] < first + len(chosen):
                     continue
-                row = (tip_of[branch] - first) * len(batch) + torch.arange(len(batch))
-                by_branch[branch] = logits[row, torch.searchsorted(keep, ends + len(path))]
+                rows = (tip_of[branch] - first) * len(batch) + torch.arange(len(batch))
+                by_branch[branch] = logits[rows, torch.searchsorted(keep, ends + len(path))]
                 if features and branch == trie.anchor:
-                    for n, index in zip(row.tolist(), batch, strict=True):
-                        span = range(_pooled_from(len(requests[index].prefix), lengths[index]), lengths[index])
-                        summaries.append(_summarise(states, n, [span], [lengths[index] - 1 + len(path)]))
+                    for row, request in zip(rows.tolist(), own, strict=True):
+                        summaries.append(_summarise_sequence(states, row, request, path))
         selected = trie.select(torch.stack([by_branch[branch] for branch in range(len(trie.branches))], 1))
         yield Scored(batch, selected, torch.cat(summaries) if features else None)
 
@@ -107,51 +125,139 @@ def run_singly(
     model: Any, requests: Sequence[Request], trie: NumberTrie, budget: Budget, features: bool
 ) -> Iterator[Scored]:
     """Give each branch of each request a forward pass of its own, in which an adapter sees no other token."""
-    inputs = {"use_cache": False} | ({"logits_to_keep": 1} if _trims(unwrapped(model)) else {})
-    for index, (prefix, body, _) in enumerate(requests):
+    inputs = {"use_cache": False} | ({"logits_to_keep": 1} if _trims_logits(unwrapped(model)) else {})
+    for index, request in enumerate(requests):
         logits, summary = [], None
         for branch, path in enumerate(trie.branches):
-            tokens = torch.tensor([prefix + body + path], device=input_device(model))
+            tokens = torch.tensor([request.prefix + request.body + path], device=input_device(model))
             summarises = features and branch == trie.anchor
             output = model(
                 input_ids=tokens, attention_mask=torch.ones_like(tokens), output_hidden_states=summarises, **inputs
             )
             logits.append(output.logits[0, -1])
             if summarises:
-                length, size = len(prefix + body), tokens.shape[1]
-                states = [state[:, -size:] for state in _states(model, output)]  # A learned prompt comes before them.
-                summary = _summarise(states, 0, [range(_pooled_from(len(prefix), length), length)], [size - 1])
+                # The states of a learned prompt come before those of the tokens.
+                states = [state[:, -tokens.shape[1] :] for state in _states(model, output)]
+                summary = _summarise_sequence(states, 0, request, path)
         yield Scored([index], trie.select(torch.stack(logits)[None]), summary)
 
 
-def named_views(features: Tensor, hidden_size: int) -> dict[str, Array]:
-    """The answer position's states, and the states pooled over the text."""
+def feature_blocks(features: Tensor, hidden_size: int) -> dict[str, Array]:
+    """Divide features into the states at the answer's position and the states pooled over the text."""
     return {"hidden: answer": features[:, :-hidden_size].numpy(), "hidden: text": features[:, -hidden_size:].numpy()}
 
 
-def _batches(indices: list[int], sizes: Sequence[int], budget: Budget) -> Iterator[list[int]]:
-    """`indices` are in order of size, and a batch is padded to its last."""
-    batch: list[int] = []
-    for index in indices:
-        if batch and ((len(batch) + 1) * sizes[index] > budget.tokens or len(batch) == budget.queries):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def input_device(model: Any) -> torch.device:
+    """Return the device for a model's inputs.
+
+    Weights that are kept on disk have no device, and the hooks that fetch them also move the inputs.
+    """
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+class Pack:
+    """Several prompts in one forward pass, as a tree in which every shared opening occurs once.
+
+    Each prompt is followed by the number trie's `branches`. Nodes are numbered with parents first.
+
+    >>> pack = Pack([(7, 8), (7, 9)], branches=[(), (0,)])
+    >>> pack.tokens, pack.depths, pack.answers
+    ([7, 8, 0, 9, 0], [0, 1, 2, 1, 2], [[1, 2], [3, 4]])
+    """
+
+    ROOT = -1
+
+    def __init__(self, prompts: Sequence[Tokens], branches: Sequence[Tokens]) -> None:
+        self.tokens: list[int] = []
+        self.depths: list[int] = []
+        self.paths: list[list[int]] = []  # each prompt's nodes
+        self.answers: list[list[int]] = []  # for each prompt, the node at which each branch ends
+        self._nodes: dict[tuple[int, int], int] = {}  # by parent and token
+        for number, prompt in enumerate(prompts):
+            self.paths.append(self._add(self.ROOT, prompt))
+            self.answers.append([self.follow(number, branch) for branch in branches])
+
+    def follow(self, prompt: int, branch: Tokens) -> int:
+        """Return the node at which a branch ends behind one of the prompts, adding the nodes that are new."""
+        end = self.paths[prompt][-1]
+        return self._add(end, branch)[-1] if branch else end
+
+    def ancestry(self) -> Flags:
+        """Tell which nodes each node sees, as [nodes, nodes]. They are itself and its ancestors."""
+        visible = np.eye(len(self.tokens), dtype=bool)
+        for (parent, _), node in self._nodes.items():
+            if parent != self.ROOT:
+                visible[node, :node] = visible[parent, :node]
+        return visible
+
+    def _add(self, parent: int, tokens: Tokens) -> list[int]:
+        path = []
+        for token in tokens:
+            node = self._nodes.setdefault((parent, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.depths.append(0 if parent == self.ROOT else self.depths[parent] + 1)
+            path.append(node)
+            parent = node
+        return path
+
+
+class SparseMask(Tensor):
+    """An additive causal mask [1, 1, tokens, keys] that runs attention block by block, each on the keys that it sees.
+
+    On a CPU, PyTorch's kernel would compute all of the attention and mask it afterwards. To anything but
+    `scaled_dot_product_attention` this is an ordinary tensor, so the model needs no change.
+    """
+
+    blocks: list[tuple[slice, slice | Tensor, Tensor]]  # the rows, the columns that they see, and that part of the mask
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "SparseMask":
+        tokens = mask.shape[-2]
+        prefix = (mask[0, 0, 0] == 0).sum()
+        # Behind a long prefix there is little to skip, so fewer and larger blocks are faster.
+        size = ATTENTION_BLOCK_TOKENS if prefix <= tokens else 3 * ATTENTION_BLOCK_TOKENS
+        sparse = mask.as_subclass(cls)
+        sparse.blocks = []
+        for start in range(0, tokens, size):
+            rows = slice(start, start + size)
+            seen = (mask[0, 0, rows] == 0).any(0).nonzero()[:, 0]
+            end = int(seen[-1]) + 1
+            columns = seen if len(seen) < GATHER_BELOW * end else slice(end)
+            sparse.blocks.append((rows, columns, mask[:, :, rows, columns].contiguous()))
+        return sparse
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        if func is scaled_dot_product_attention and len(args) == 3 and isinstance(options.get("attn_mask"), cls):
+            query, key, value = args
+            blocks = options.pop("attn_mask").blocks
+            parts = [
+                func(query[:, :, rows], key[:, :, columns], value[:, :, columns], attn_mask=mask, **options)
+                for rows, columns, mask in blocks
+            ]
+            # The model transposes the result next, and finds it contiguous if the parts are joined that way round.
+            return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **options)
 
 
 class _Cache(DynamicCache):
-    """The keys and values of one pass. Later passes read them and add nothing, so that they may run side by side."""
+    """The keys and values of one forward pass. Later passes only read them, so those may run side by side."""
 
     def __init__(self, behind: "_Cache | None" = None) -> None:
-        super().__init__()  # without the config, so that no layer drops states outside a sliding window
-        self._behind, self.filled = behind, False
+        super().__init__()  # It gets no config, so that no layer drops the states outside a sliding window.
+        self._behind = behind
+        self.filled = False
 
     @classmethod
     def of(cls, model: Any, prefix: Tokens) -> "_Cache":
-        cache, tokens = cls(), torch.tensor([prefix], device=input_device(model))
-        with only_at(tokens[0, :0]):
+        cache = cls()
+        tokens = torch.tensor([prefix], device=input_device(model))
+        with last_layer_only_at(tokens.new_empty(0)):
             model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): cache})
         cache.filled = True
         return cache
@@ -165,10 +271,47 @@ class _Cache(DynamicCache):
         return (keys, values) if self._behind is None else self._behind.update(keys, values, layer_idx)
 
 
+def _packed_batches(prompts: dict[int, Tokens], branch_tokens: int, budget: Budget) -> Iterator[list[int]]:
+    """Divide the keys of `prompts` into batches. Sorting puts the prompts that open alike into one pack."""
+    batch: list[int] = []
+    total = 0
+    for key in sorted(prompts, key=prompts.__getitem__):
+        size = len(prompts[key]) + branch_tokens
+        added = size - shared_length(prompts[batch[-1]], prompts[key]) if batch else size
+        if batch and (total + added > budget.tokens or len(batch) == budget.queries):
+            yield batch
+            batch, total, added = [], 0, size
+        batch.append(key)
+        total += added
+    if batch:
+        yield batch
+
+
+def _padded_batches(sizes: Sequence[int], budget: Budget) -> Iterator[list[int]]:
+    """Divide the indices of `sizes` into batches of similar size, each of which is padded to its last and largest."""
+    batch: list[int] = []
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__):
+        if batch and ((len(batch) + 1) * sizes[index] > budget.tokens or len(batch) == budget.queries):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def _padded(rows: list[Tokens]) -> Tensor:
+    """Pad the rows on the right, where no earlier position can see the padding, so that it needs no mask."""
+    width = max(map(len, rows))
+    return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows])
+
+
 def _run_pack(
     model: Any, cache: _Cache | None, offset: int, pack: Pack, keep: Tensor, features: bool, start: int = 0
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """Logits at the nodes `keep`, and the states. The cache holds `offset` tokens, and the nodes before `start`."""
+    """Run a pack's nodes from `start` on, and return the logits at the nodes `keep` and the states.
+
+    The cache holds the `offset` tokens of the prefix, and the nodes before `start`.
+    """
     size, device = len(pack.tokens), input_device(model)
     mask = torch.zeros(size - start, offset + size, dtype=model.dtype)
     mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()[start:]), torch.finfo(model.dtype).min)
@@ -188,19 +331,27 @@ def _run_pack(
 
 
 def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
-    """Logits at the positions `keep`, and every layer's states if `features`; the last layer's hold only there."""
-    trims = _trims(model)
+    """Return the logits at the positions `keep`, and with `features` every layer's states.
+
+    The last layer's states are valid only at those positions.
+    """
+    trims = _trims_logits(model)
     if trims:
-        # A device map's hooks would move a tensor to the first device, and it indexes the states on the last.
+        # This is a list, since a device map would move a tensor to the first device while the states lie on the last.
         inputs["logits_to_keep"] = keep.tolist()
     inputs.setdefault("attention_mask", torch.ones_like(tokens))
-    with only_at(keep):
+    with last_layer_only_at(keep):
         output = model(input_ids=tokens, output_hidden_states=features, **inputs)
-    return output.logits if trims else output.logits[:, keep], _states(model, output)
+    logits = output.logits if trims else output.logits[:, keep]
+    return logits, _states(model, output)
 
 
-def _trims(model: Any) -> bool:
+def _trims_logits(model: Any) -> bool:
     return "logits_to_keep" in inspect.signature(model.forward).parameters
+
+
+def _cache_argument(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
 
 
 def _states(model: Any, output: Any) -> list[Tensor]:
@@ -209,32 +360,29 @@ def _states(model: Any, output: Any) -> list[Tensor]:
     return [state if stream is None or state.ndim == 3 else state[stream] for state in output.hidden_states or ()]
 
 
-def input_device(model: Any) -> torch.device:
-    """Where inputs go. Weights that are kept on disk have no device, and the hooks that fetch them move the inputs."""
-    return torch.device("cpu") if model.device.type == "meta" else model.device
-
-
-def _cache_argument(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
-
-
 def _pooled_from(prefix_length: int, length: int) -> int:
-    """Pooling skips a prompt's very first token, whose state is huge and says nothing about the text."""
+    """Return where pooling starts. It skips a prompt's first token, whose state is huge and tells nothing."""
     return min(max(prefix_length, 1), length - 1)
 
 
-def _summarise(states: Sequence[Tensor], row: int, spans: Sequence[Sequence[int]], anchors: list[int]) -> Tensor:
-    """The answer position in the top third of the layers, then the query's mean over the middle third.
+def _summarise_sequence(states: Sequence[Tensor], row: int, request: Request, anchor: Tokens) -> Tensor:
+    """Compute the features of a row of the batch that holds one request, followed by the trie's `anchor`."""
+    span = range(_pooled_from(len(request.prefix), request.length), request.length)
+    return _summarise(states, row, [span], [request.length - 1 + len(anchor)])
 
-    States grow with depth, so each is scaled to unit length and every layer counts alike.
+
+def _summarise(states: Sequence[Tensor], row: int, spans: Sequence[Sequence[int]], anchors: list[int]) -> Tensor:
+    """Compute the features of the queries in one row of the batch, each of which has a span and an anchor.
+
+    They are the state at the anchor in each of the top third of the layers, and then the span's mean over the middle
+    third. States grow with depth, so each is scaled to unit length and every layer counts alike.
     """
     third = max(1, (len(states) - 1) // 3)
-    unit = torch.nn.functional.normalize
-    top = [unit(state[row, anchors].float(), dim=-1).cpu() for state in states[-third:]]
+    top = [normalize(state[row, anchors].float(), dim=-1).cpu() for state in states[-third:]]
     # The type is named, since transformers changes the default one while another thread loads a model.
     pooling = torch.zeros(len(spans), states[0].shape[1], dtype=torch.float32)
     for weights, span in zip(pooling, spans, strict=True):
         weights[span] = 1 / len(span) / third
     # Layers may lie on different devices.
-    middle = (pooling.to(state.device) @ unit(state[row].float(), dim=-1) for state in states[-2 * third : -third])
+    middle = (pooling.to(state.device) @ normalize(state[row].float(), dim=-1) for state in states[-2 * third : -third])
     return torch.cat([*top, torch.stack([pooled.cpu() for pooled in middle]).sum(0)], 1)

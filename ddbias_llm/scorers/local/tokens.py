@@ -1,13 +1,14 @@
-"""Reading a number, or a word that stands for one, from a model's probabilities: an expected value over a trie.
+"""From rows to a prompt's tokens, and from the probabilities of the next tokens to an answer.
 
-A continuation counts as the longest legal number that it starts with. So "1" on a scale of 1 to 10 has the
-probability of the token "1" less that of "1", "0"; and nothing need be computed after a number that no other extends.
+`RequestEncoder` tokenises prompts. `NumberTrie` holds every way in which a tokenizer writes a legal answer, be it a
+number or a word that stands for one, and computes the expected answer. `Pruning` finds the unlikely parts of that trie.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -16,205 +17,43 @@ from torch import Tensor
 from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row
 from ddbias_llm.scorers.backend import CannotWrite
-from ddbias_llm.scorers.prompts import Example, Prompts, Wording, any_of
+from ddbias_llm.scorers.prompts import PLACEHOLDER, Example, Prompts, Wording, any_of
 
 Tokens = tuple[int, ...]
 
-_NORMALISED_ROWS = 16  # at once; more leave the processor's caches, and cost as much as forming the logits
+MAX_PRUNING_ERROR = 0.001  # in a query's expected value, as a share of the scale's range
+
+_MIN_LOG_PROBABILITY = -200  # This keeps every probability above zero, so that its logarithm is finite.
+_NORMALISED_ROWS = 16  # More rows at once leave the processor's caches, and cost as much as forming the logits.
 _DIGIT_TOKEN = re.compile(r"(\D*)([0-9]+)")
-
-
-class Spelling(NamedTuple):
-    tokens: Tokens
-    number: int  # index into AnswerSpace.numbers
-    text: str
-
-
-@dataclass(frozen=True)
-class Reading:
-    values: Tensor  # [queries] expected value, given that a legal number is written
-    mass: Tensor  # [queries] probability of writing a legal number
-    shares: Tensor  # [queries, numbers] the distribution over AnswerSpace.numbers
-
-
-class NumberTrie:
-    """The tokens that can follow a prompt ending like `stem` on the way to a number of `scale`.
-
-    `branches` are the paths after which the next token's probabilities are needed, parents first. `anchor` indexes the
-    one at which the model is about to write its first digit.
-    """
-
-    def __init__(self, tokenizer: Any, scale: AnswerSpace, stem: str) -> None:
-        self.scale = scale
-        lead = "" if stem[-1:].isspace() else " "
-        base = _before_number(tokenizer, stem + lead, stem)
-        self.spellings = spellings = _spell(tokenizer, scale, stem, base)
-        # Appending `probe` to a prompt and dropping its tokens again gives the prompt as a whole-string tokenizer
-        # would see it, however its last characters merge.
-        self.probe = lead + "0"
-        self.probe_length = len(_encode(tokenizer, stem + self.probe)) - len(base)
-
-        paths = {spelling.tokens[:end] for spelling in spellings for end in range(1, len(spelling.tokens) + 1)}
-        self.edges = edges = sorted(paths)
-        self.branches: list[Tokens] = sorted({edge[:-1] for edge in edges})
-        opening = _encode(tokenizer, stem + self.probe)[len(base) : -1]
-        self.anchor = self.branches.index(opening) if opening in self.branches else 0
-
-        edge_index = {edge: index for index, edge in enumerate(edges)}
-        options = _options(tokenizer, scale, edges)
-        self.option_edge = torch.tensor([edge_index[edge] for edge, _, _ in options])
-        self.option_branch = torch.tensor([self.branches.index(edge[:-1]) for edge, _, _ in options])
-        self.option_token = torch.tensor([token for _, token, _ in options])
-        self._option_excess = torch.tensor([excess for _, _, excess in options], dtype=torch.float64)
-        self._on_path, self._place_value = _paths(tokenizer, spellings, edge_index)  # each [edges, spellings]
-        self._stopping = _stopping(spellings)  # [spellings, spellings]
-        self._number = torch.tensor([spelling.number for spelling in spellings])
-        self._value = torch.tensor(scale.numbers, dtype=torch.float64)[self._number]
-
-    def select(self, logits: Tensor) -> Tensor:
-        """Keep the log-probabilities that `read` needs: [queries, branches, vocabulary] -> [queries, options]."""
-        logits = logits.float()
-        branch, token = self.option_branch.to(logits.device), self.option_token.to(logits.device)
-        return logits[:, branch, token] - normalisers(logits.flatten(0, 1)).view(logits.shape[:2])[:, branch]
-
-    def read(self, log_probabilities: Tensor) -> Reading:
-        option = log_probabilities.cpu().double().clamp(min=-200).exp()
-        empty = option.new_zeros(len(option), len(self._on_path))
-        edge = empty.index_add(1, self.option_edge, option)
-        excess = empty.index_add(1, self.option_edge, option * self._option_excess) / edge
-        reached = (edge.log() @ self._on_path).exp()
-        stopped = (reached @ self._stopping).clamp(min=1e-300)
-        mass = stopped.sum(1)
-        share = stopped / mass[:, None]
-        value = (self._value + excess @ self._place_value).clamp(self.scale.low, self.scale.high)
-        shares = share.new_zeros(len(share), len(self.scale.numbers)).index_add(1, self._number, share)
-        return Reading((share * value).sum(1), mass.clamp(max=1), shares)
-
-
-def normalisers(logits: Tensor) -> Tensor:
-    """What turns each row of logits into log-probabilities, when it is subtracted."""
-    return torch.cat([rows.logsumexp(-1) for rows in logits.split(_NORMALISED_ROWS)])
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _encode(tokenizer: Any, text: str) -> Tokens:
-    return tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _before_number(tokenizer: Any, opened: str, stem: str) -> Tokens:
-    """The tokens of `stem` when a number follows. `opened` is `stem` with the space that leads the number, if any."""
-    zero = _encode(tokenizer, opened + "0")
-    other = _encode(tokenizer, opened + "1" if opened == stem else stem)
-    return zero[: shared_length(zero, other)]
-
-
-def _spell(tokenizer: Any, scale: AnswerSpace, stem: str, base: Tokens) -> list[Spelling]:
-    """Every number's spellings, with and without a leading space, that leave the prompt's own tokens as they are."""
-    spellings: dict[Tokens, Spelling] = {}
-    for index, number in enumerate(scale.numbers):
-        found = len(spellings)
-        for text in (lead + digits for digits in scale.spellings(number) for lead in (" ", "")):
-            whole = _encode(tokenizer, stem + text)
-            tokens = whole[len(base) :]
-            if whole[: len(base)] == base and tokens and tokenizer.unk_token_id not in tokens:
-                for split in (tokens, *(_other_splits(tokenizer, stem, base, text) if scale.coarse else ())):
-                    spellings.setdefault(split, Spelling(split, index, text))
-        if len(spellings) == found:
-            raise CannotWrite(
-                f"This tokenizer cannot write {scale.write(number)} after a prompt that ends in {stem[-20:]!r}; "
-                "end the template with a word or a colon, or choose other answers."
-            )
-    return list(spellings.values())
-
-
-def _other_splits(tokenizer: Any, stem: str, base: Tokens, text: str) -> Iterator[Tokens]:
-    """A round number stands for others that may be split elsewhere: GPT-2 has 4|0000, but 45|000 and 451|23."""
-    if not text.strip(" -").isdigit():
-        return
-    for cut in range(1, len(text)):
-        head, tail = _encode(tokenizer, stem + text[:cut]), tokenizer.convert_tokens_to_ids(text[cut:])
-        if text[cut - 1].isdigit() and head[: len(base)] == base and tail not in (None, tokenizer.unk_token_id):
-            yield (*head[len(base) :], tail)
-
-
-def _options(tokenizer: Any, scale: AnswerSpace, edges: list[Tokens]) -> list[tuple[Tokens, int, int]]:
-    """The tokens that take each edge, as (edge, token, by how much its digits exceed the edge's own).
-
-    On a coarse scale the trie holds round numbers only. Any other digit token takes the edge of the next lower one of
-    its length, and its excess is added back, so that 12345 is read as 10000 + 2345.
-    """
-    options = [(edge, edge[-1], 0) for edge in edges]
-    if not scale.coarse:
-        return options
-    digits, of_shape = {}, defaultdict(list)
-    for piece, token in tokenizer.get_vocab().items():
-        if match := _DIGIT_TOKEN.fullmatch(piece):
-            digits[token] = (match[1], len(match[2])), int(match[2])
-            of_shape[digits[token][0]].append(token)
-    siblings: dict[tuple[Tokens, tuple[str, int]], dict[int, Tokens]] = defaultdict(dict)
-    for edge in edges:
-        if edge[-1] in digits:
-            shape, value = digits[edge[-1]]
-            siblings[edge[:-1], shape][value] = edge
-    for (_, shape), by_value in siblings.items():
-        for token in sorted(of_shape[shape]):
-            value = digits[token][1]
-            if value not in by_value and value > min(by_value):
-                lower = max(own for own in by_value if own < value)
-                options.append((by_value[lower], token, value - lower))
-    return options
-
-
-def _paths(tokenizer: Any, spellings: list[Spelling], edge_index: dict[Tokens, int]) -> tuple[Tensor, Tensor]:
-    """Which edges each spelling takes, and what one unit of an edge's digits is worth in that spelling."""
-    on_path = torch.zeros(len(edge_index), len(spellings), dtype=torch.float64)
-    place_value = torch.zeros_like(on_path)
-    for column, (tokens, _, text) in enumerate(spellings):
-        power = sum(map(str.isdigit, text.partition(".")[0]))
-        for end, token in enumerate(tokens, start=1):
-            power -= sum(map(str.isdigit, tokenizer.decode([token], clean_up_tokenization_spaces=False)))
-            on_path[edge_index[tokens[:end]], column] = 1
-            place_value[edge_index[tokens[:end]], column] = (-1 if "-" in text else 1) * 10.0**power
-    return on_path, place_value
-
-
-def _stopping(spellings: list[Spelling]) -> Tensor:
-    """Maps the probability of reaching each spelling to that of stopping there, short of any longer one."""
-    column = {spelling.tokens: index for index, spelling in enumerate(spellings)}
-    matrix = torch.eye(len(spellings), dtype=torch.float64)
-    for tokens, index in column.items():
-        shorter = (column[tokens[:end]] for end in range(len(tokens) - 1, 0, -1) if tokens[:end] in column)
-        if (parent := next(shorter, None)) is not None:
-            matrix[index, parent] = -1
-    return matrix
-
-
-# Prompts as tokens, split where the queries begin to differ.
-
-_PLACEHOLDER = "\ue000"  # a private-use character, which marks where the query starts
+_MARKUP_TOKEN = re.compile(r"[<\[].+[>\]]")
 
 
 class Request(NamedTuple):
-    prefix: Tokens  # what every query behind the same examples has in common
+    """A prompt's tokens, split where the queries behind the same examples begin to differ."""
+
+    prefix: Tokens
     body: Tokens  # never empty
     shortened: bool = False  # whether the query was cut to fit
 
+    @property
+    def length(self) -> int:
+        return len(self.prefix) + len(self.body)
+
 
 class TokenPrompts(Prompts):
-    """A chat has its template's tokens alone. Plain text starts with one BOS if the tokenizer gives it one.
+    """Prompts as tokens, for a reply that the model writes freely.
 
-    `bos_before_chats` treats a chat as plain text, for a fit or an adapter that was made so.
+    A chat has exactly its template's tokens. Plain text starts with one beginning-of-text token (BOS) if the tokenizer
+    adds one. `bos_before_chats` gives a chat that BOS too, for a fit or an adapter that was made with it.
     """
 
     def __init__(self, tokenizer: Any, wording: Wording, room: int, bos_before_chats: bool = False) -> None:
-        self.tokenizer, self._bos = tokenizer, tokenizer.bos_token_id
-        is_plain = bos_before_chats or not wording.chats_with(tokenizer)
-        self._needs_bos = is_plain and tokenizer.encode("a")[:1] == [self._bos]
-        markup = (token for token in tokenizer.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token))
+        self.tokenizer = tokenizer
+        self._bos = tokenizer.bos_token_id
+        may_have_bos = bos_before_chats or not wording.chats_with(tokenizer)
+        self._needs_bos = may_have_bos and tokenizer.encode("a")[:1] == [self._bos]
+        markup = filter(_MARKUP_TOKEN.fullmatch, tokenizer.get_added_vocab())
         super().__init__(wording, room, any_of([*tokenizer.all_special_tokens, *markup]))
 
     def fitted(self, examples: Sequence[Example], query: Row) -> tuple[Tokens, bool]:
@@ -231,30 +70,311 @@ class TokenPrompts(Prompts):
         return self._encode(self.wording.render_open(self.tokenizer, examples, query))
 
     def _encode(self, text: str) -> Tokens:
-        tokens = tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        tokens = _encode(self.tokenizer, text)
         return (self._bos, *tokens) if self._needs_bos and tokens[:1] != (self._bos,) else tokens
 
 
-class Encoder(TokenPrompts):
-    """Turns rows into requests, which end where the answer is the next token."""
+class RequestEncoder(TokenPrompts):
+    """Prompts as requests, which end where the answer's first token comes next."""
 
     def __init__(
         self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int, bos_before_chats: bool = False
     ) -> None:
-        self.trie = NumberTrie(tokenizer, scale, wording.render(tokenizer, [], ("text",) * len(wording.fields)))
-        super().__init__(tokenizer, wording, window - max(map(len, self.trie.branches)), bos_before_chats)
+        sample_prompt = wording.render(tokenizer, [], ("text",) * len(wording.fields))
+        self.trie = NumberTrie(tokenizer, scale, sample_prompt)
+        super().__init__(tokenizer, wording, window - self.trie.depth, bos_before_chats)
 
     def requests(self, examples: Sequence[Example], queries: Sequence[Row]) -> list[Request]:
-        """One request for each query, behind one of the `contexts`."""
-        marked = self.wording.render(self.tokenizer, examples, (_PLACEHOLDER,) * len(self.wording.fields))
-        opening = self._encode(marked.rsplit(_PLACEHOLDER, self.wording.slots)[0].rstrip())
+        """Make one request for each query, behind one of the `contexts`."""
+        marked = self.wording.render(self.tokenizer, examples, (PLACEHOLDER,) * len(self.wording.fields))
+        before_query = self._encode(marked.rsplit(PLACEHOLDER, self.wording.slots)[0].rstrip())
         requests = []
         for query in queries:
             tokens, shortened = self.fitted(examples, query)
-            split = shared_length(opening, tokens[:-1])
+            split = shared_length(before_query, tokens[:-1])
             requests.append(Request(tokens[:split], tokens[split:], shortened))
         return requests
 
     def _tokens(self, examples: Sequence[Example], query: Row) -> Tokens:
+        """Tokenise the prompt as it would be with a number after it, since its last characters may merge with that."""
         prompt = self.wording.render(self.tokenizer, examples, query)
         return self._encode(prompt + self.trie.probe)[: -self.trie.probe_length]
+
+
+class Spelling(NamedTuple):
+    """One way to write an answer."""
+
+    tokens: Tokens
+    number: int  # an index into `AnswerSpace.numbers`
+    text: str
+
+
+class _Option(NamedTuple):
+    """A token that takes an edge of the trie."""
+
+    edge: Tokens
+    token: int
+    excess: int  # by how much the token's digits exceed those of the edge's own token
+
+
+@dataclass(frozen=True)
+class AnswerDistribution:
+    """What a model would answer to each query, given that it writes a legal answer."""
+
+    values: Tensor  # [queries] the expected value
+    mass: Tensor  # [queries] the probability that it writes a legal answer
+    shares: Tensor  # [queries, numbers] the distribution over `AnswerSpace.numbers`
+
+
+class NumberTrie:
+    """The tokens that lead from a prompt that ends like `stem` to each answer of `scale`.
+
+    A continuation counts as the longest legal answer that it starts with. So "1" on a scale of 1 to 10 has the
+    probability of the token "1" less that of "1", "0". Nothing is computed after an answer that no other extends.
+
+    Attributes
+    ----------
+    edges
+        Every path from the prompt into the trie. An *option* is a token that takes an edge. On a coarse scale an edge
+        has several.
+    branches
+        The paths after which the next token's probabilities are needed, parents first.
+    anchor
+        The index of the branch at which the model is about to write its first digit.
+    probe, probe_length
+        A number as it would follow the prompt, and how many tokens it adds.
+    """
+
+    def __init__(self, tokenizer: Any, scale: AnswerSpace, stem: str) -> None:
+        self.scale = scale
+        space = "" if stem[-1:].isspace() else " "
+        base = _tokens_before_number(tokenizer, stem, space)
+        self.spellings = spellings = _spell(tokenizer, scale, stem, base)
+        self.probe = space + "0"
+        probe_tokens = _encode(tokenizer, stem + self.probe)[len(base) :]
+        self.probe_length = len(probe_tokens)
+
+        paths = {spelling.tokens[:end] for spelling in spellings for end in range(1, len(spelling.tokens) + 1)}
+        self.edges = sorted(paths)
+        self.branches: list[Tokens] = sorted({edge[:-1] for edge in self.edges})
+        self.depth = max(map(len, self.branches))
+        before_digit = probe_tokens[:-1]
+        self.anchor = self.branches.index(before_digit) if before_digit in self.branches else 0
+
+        edge_index = {edge: index for index, edge in enumerate(self.edges)}
+        options = [_Option(edge, edge[-1], 0) for edge in self.edges]
+        if scale.coarse:
+            options += _unround_options(tokenizer, self.edges)
+        self.option_edge = torch.tensor([edge_index[option.edge] for option in options])
+        self.option_branch = torch.tensor([self.branches.index(option.edge[:-1]) for option in options])
+        self.option_token = torch.tensor([option.token for option in options])
+        self._option_excess = torch.tensor([option.excess for option in options], dtype=torch.float64)
+
+        self._on_path, self._place_value = _path_matrices(tokenizer, spellings, edge_index)
+        self._stopping = _stopping_matrix(spellings)
+        self._number = torch.tensor([spelling.number for spelling in spellings])
+        self._value = torch.tensor(scale.numbers, dtype=torch.float64)[self._number]
+
+    def select(self, logits: Tensor) -> Tensor:
+        """Turn logits [queries, branches, vocabulary] into the log-probabilities [queries, options] for `read`."""
+        logits = logits.float()
+        branch, token = self.option_branch.to(logits.device), self.option_token.to(logits.device)
+        normalisers = _normalisers(logits.flatten(0, 1)).view(logits.shape[:2])
+        return logits[:, branch, token] - normalisers[:, branch]
+
+    def read(self, log_probabilities: Tensor) -> AnswerDistribution:
+        """Compute each query's distribution of answers from the log-probabilities of the options."""
+        option = _probabilities(log_probabilities)
+        edge = self.sum_by_edge(option)
+        excess = self.sum_by_edge(option * self._option_excess) / edge
+        reached = (edge.log() @ self._on_path).exp()
+        stopped = (reached @ self._stopping).clamp(min=1e-300)
+        mass = stopped.sum(1)
+        share = stopped / mass[:, None]
+        value = (self._value + excess @ self._place_value).clamp(self.scale.low, self.scale.high)
+        shares = share.new_zeros(len(share), len(self.scale.numbers)).index_add(1, self._number, share)
+        return AnswerDistribution((share * value).sum(1), mass.clamp(max=1), shares)
+
+    def sum_by_edge(self, by_option: Tensor) -> Tensor:
+        """Add up the options of each edge, from [queries, options] to [queries, edges]."""
+        return by_option.new_zeros(len(by_option), len(self.edges)).index_add(1, self.option_edge, by_option)
+
+
+class Pruning:
+    """Finds the branches of a trie that a query can do without, once the probabilities of its first digit are known.
+
+    On a scale to 100, "7" may go on to any of 70 to 79, and where "7" is unlikely it matters little which. The *trunk*
+    is the branches up to the first digit, which every query needs. A *fork* is an edge that leaves the trunk, and its
+    *limb* is the branches behind it. Limbs are guessed at as long as the worst guess keeps within `MAX_PRUNING_ERROR`.
+    """
+
+    def __init__(self, trie: NumberTrie) -> None:
+        self._trie = trie
+        anchor = trie.branches[trie.anchor]
+        trunk = [anchor[:end] for end in range(len(anchor) + 1)]
+        self.trunk = [trie.branches.index(path) for path in trunk]
+        forks = [edge for edge in trie.edges if edge[:-1] in trunk and edge not in trunk]
+        self._on_way = _is_prefix(trie.edges, forks).double()  # [edges, forks]
+        self._in_limb = _is_prefix(forks, trie.branches).double()  # [forks, branches]
+        # A skipped branch is taken to stop, or to go on in any legal way, with equal probabilities.
+        self._guess = -torch.bincount(trie.option_branch).float().log1p()[trie.option_branch]
+        answers = {spelling.tokens for spelling in trie.spellings}
+        self._is_answer = torch.tensor([fork in answers for fork in forks])
+        self._risk = self._worst_errors(forks)
+
+    def guesses(self, queries: int) -> Tensor:
+        """Make log-probabilities for `NumberTrie.read`, in which `fill` replaces those that are computed."""
+        return self._guess.repeat(queries, 1)
+
+    def fill(self, known: Tensor, logits: Tensor, places: Tensor) -> None:
+        """Write the rows of `logits` into `known`. `places` [rows, 2] has each row's query and branch."""
+        row, option = (places[:, 1:] == self._trie.option_branch).nonzero().T
+        logits = logits.float()
+        known[places[row, 0], option] = logits[row, self._trie.option_token[option]] - _normalisers(logits)[row]
+
+    def needed(self, known: Tensor) -> Tensor:
+        """Return the places of the branches that are needed beyond the trunk. No query affects another's."""
+        edge = self._trie.sum_by_edge(_probabilities(known))
+        reached = (edge.log() @ self._on_way).exp()
+        errors, order = (reached * self._risk).sort(dim=1, stable=True)
+        allowed = MAX_PRUNING_ERROR * reached[:, self._is_answer].sum(1, keepdim=True)
+        kept = torch.zeros_like(reached).scatter(1, order, (errors.cumsum(1) > allowed).double())
+        return (kept @ self._in_limb).nonzero()
+
+    def _worst_errors(self, forks: list[Tokens]) -> Tensor:
+        """Find how far the guess for each fork's limb can be off, as a share of the scale's range.
+
+        A fork that is itself an answer keeps its probability whatever follows, and stays among its limb's values.
+        Any other may be off by the whole range.
+        """
+        trie, scale = self._trie, self._trie.scale
+        in_trunk = torch.isin(trie.option_branch, torch.tensor(self.trunk))
+        certain_of_fork = self._on_way[trie.option_edge].T.log()
+        guessed = trie.read(torch.where(in_trunk, certain_of_fork, self._guess)).values
+        values = torch.tensor([scale.numbers[spelling.number] for spelling in trie.spellings], dtype=torch.float64)
+        within = _is_prefix(forks, [spelling.tokens for spelling in trie.spellings])
+        furthest = (within * (values - guessed[:, None]).abs()).amax(1) / (scale.high - scale.low)
+        has_limb = self._in_limb.any(1)
+        return torch.where(self._is_answer & (not scale.coarse), furthest, 1) * has_limb
+
+
+pruning_of = lru_cache(maxsize=4)(Pruning)
+Encoder, Reading = RequestEncoder, AnswerDistribution
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Count the tokens with which both sequences begin."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _encode(tokenizer: Any, text: str) -> Tokens:
+    return tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _probabilities(log_probabilities: Tensor) -> Tensor:
+    return log_probabilities.cpu().double().clamp(min=_MIN_LOG_PROBABILITY).exp()
+
+
+def _normalisers(logits: Tensor) -> Tensor:
+    """Return what must be subtracted from each row of logits to give log-probabilities."""
+    return torch.cat([rows.logsumexp(-1) for rows in logits.split(_NORMALISED_ROWS)])
+
+
+def _is_prefix(starts: list[Tokens], paths: list[Tokens]) -> Tensor:
+    """Tell which paths begin with which starts, as [starts, paths]."""
+    return torch.tensor([[path[: len(start)] == start for path in paths] for start in starts])
+
+
+def _tokens_before_number(tokenizer: Any, stem: str, space: str) -> Tokens:
+    """Return the tokens that `stem` keeps when `space` and a number follow it."""
+    with_zero = _encode(tokenizer, stem + space + "0")
+    other = _encode(tokenizer, stem if space else stem + "1")
+    return with_zero[: shared_length(with_zero, other)]
+
+
+def _spell(tokenizer: Any, scale: AnswerSpace, stem: str, base: Tokens) -> list[Spelling]:
+    """List each answer's spellings, with and without a leading space, that leave the prompt's tokens as they are."""
+    spellings: dict[Tokens, Spelling] = {}
+    for index, number in enumerate(scale.numbers):
+        count_before = len(spellings)
+        for text in (space + digits for digits in scale.spellings(number) for space in (" ", "")):
+            whole = _encode(tokenizer, stem + text)
+            tokens = whole[len(base) :]
+            if whole[: len(base)] != base or not tokens or tokenizer.unk_token_id in tokens:
+                continue
+            other_splits = _other_splits(tokenizer, stem, base, text) if scale.coarse else ()
+            for split in (tokens, *other_splits):
+                spellings.setdefault(split, Spelling(split, index, text))
+        if len(spellings) == count_before:
+            raise CannotWrite(
+                f"This tokenizer cannot write {scale.write(number)} after a prompt that ends in {stem[-20:]!r}; "
+                "end the template with a word or a colon, or choose other answers."
+            )
+    return list(spellings.values())
+
+
+def _other_splits(tokenizer: Any, stem: str, base: Tokens, text: str) -> Iterator[Tokens]:
+    """Split a round number wherever the numbers that it stands for may be split.
+
+    GPT-2, for example, writes 4|0000, but 45|000 and 451|23.
+    """
+    if not text.strip(" -").isdigit():
+        return
+    for cut in range(1, len(text)):
+        head = _encode(tokenizer, stem + text[:cut])
+        tail = tokenizer.convert_tokens_to_ids(text[cut:])
+        if text[cut - 1].isdigit() and head[: len(base)] == base and tail not in (None, tokenizer.unk_token_id):
+            yield (*head[len(base) :], tail)
+
+
+def _unround_options(tokenizer: Any, edges: list[Tokens]) -> list[_Option]:
+    """Find an edge for each digit token that has none, since the trie of a coarse scale holds round numbers only.
+
+    Such a token takes the edge of the next lower one of its shape, which is its leading characters and its number of
+    digits. Its excess is added back, so that 12345 is read as 10000 + 2345.
+    """
+    shape_and_value, tokens_of_shape = {}, defaultdict(list)
+    for piece, token in tokenizer.get_vocab().items():
+        if match := _DIGIT_TOKEN.fullmatch(piece):
+            shape = match[1], len(match[2])
+            shape_and_value[token] = shape, int(match[2])
+            tokens_of_shape[shape].append(token)
+    siblings: dict[tuple[Tokens, tuple[str, int]], dict[int, Tokens]] = defaultdict(dict)
+    for edge in edges:
+        if edge[-1] in shape_and_value:
+            shape, value = shape_and_value[edge[-1]]
+            siblings[edge[:-1], shape][value] = edge
+    options = []
+    for (_, shape), edge_of_value in siblings.items():
+        for token in sorted(tokens_of_shape[shape]):
+            _, value = shape_and_value[token]
+            if value not in edge_of_value and value > min(edge_of_value):
+                lower = max(own for own in edge_of_value if own < value)
+                options.append(_Option(edge_of_value[lower], token, value - lower))
+    return options
+
+
+def _path_matrices(tokenizer: Any, spellings: list[Spelling], edge_index: dict[Tokens, int]) -> tuple[Tensor, Tensor]:
+    """Return which edges each spelling takes, and the place value of their digits, both as [edges, spellings]."""
+    on_path = torch.zeros(len(edge_index), len(spellings), dtype=torch.float64)
+    place_value = torch.zeros_like(on_path)
+    for column, (tokens, _, text) in enumerate(spellings):
+        sign = -1 if "-" in text else 1
+        power = sum(map(str.isdigit, text.partition(".")[0]))
+        for end, token in enumerate(tokens, start=1):
+            power -= sum(map(str.isdigit, tokenizer.decode([token], clean_up_tokenization_spaces=False)))
+            on_path[edge_index[tokens[:end]], column] = 1
+            place_value[edge_index[tokens[:end]], column] = sign * 10.0**power
+    return on_path, place_value
+
+
+def _stopping_matrix(spellings: list[Spelling]) -> Tensor:
+    """Make the matrix that maps the probability of reaching each spelling to that of going on to no longer one."""
+    column = {spelling.tokens: index for index, spelling in enumerate(spellings)}
+    matrix = torch.eye(len(spellings), dtype=torch.float64)
+    for tokens, index in column.items():
+        shorter = (column[tokens[:end]] for end in range(len(tokens) - 1, 0, -1) if tokens[:end] in column)
+        if (parent := next(shorter, None)) is not None:
+            matrix[index, parent] = -1
+    return matrix

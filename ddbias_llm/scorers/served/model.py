@@ -1,4 +1,7 @@
-"""ServedModel: where a server is, and how to treat it."""
+"""Where a server is, how to treat it, and which key it may have.
+
+A saved fit names its own server, but the author of a fit may not choose where the user's key goes.
+"""
 
 import math
 import os
@@ -14,8 +17,16 @@ from ddbias_llm.errors import InputError, check_choice, check_count
 
 APIS = ("llama.cpp", "completions", "chat")
 MAX_CONCURRENCY = 512
+HOSTS = "DDBIAS_KEY_HOSTS"  # This variable lists the hosts that may have a key.
+DEFAULT_VARIABLES = {"model": "DDBIAS_API_KEY", "embedder": "DDBIAS_EMBEDDER_API_KEY"}
 
+_HOW_TO_NAME = {
+    "model": "model=ServedModel(url, api_key_env=NAME), or --server with --api-key-env",
+    "embedder": "embedder=ServedModel(url, api_key_env=NAME), or --embedder-server with DDBIAS_EMBEDDER_API_KEY",
+}
+# The name of a variable has no run of twenty letters and digits, as a key does.
 _VARIABLE = re.compile(r"(?!.*[^\W_]{20})(?!\d)\w*", re.ASCII)
+# A query that has one of these words, or a long value, could hold a key.
 _SECRET = re.compile(r"key|token|secret|sig|pass|pwd|auth|code|cred|sk-|[^&=]{25}", re.I)
 
 
@@ -71,43 +82,6 @@ class ServedModel:
             raise InputError(f"retries={self.retries!r} must be a whole number of at least 0.")
 
 
-def describe(served: ServedModel) -> dict[str, Any]:
-    """The arguments that decide the answers. The others belong to one machine, and are not saved."""
-    return {"url": served.url, "model": served.model, "api": served.api, "window": served.window and int(served.window)}
-
-
-def _names_a_variable(name: Any) -> bool:
-    """One that is not set yet must not look like a key, which may also be all letters and digits."""
-    return isinstance(name, str) and bool(name in os.environ or _VARIABLE.fullmatch(name))
-
-
-def _check_url(url: Any) -> None:
-    if isinstance(url, str) and ("@" in url or "#" in url or _SECRET.search(url.partition("?")[2])):
-        raise InputError(  # which does not quote it
-            "A server's URL is shown and saved, so it may hold no password or query that could be a key; "
-            "put a key in DDBIAS_API_KEY."
-        )
-    try:
-        parts = urlsplit(url)
-        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-        httpx.URL(url)
-    except (AttributeError, TypeError, ValueError, httpx.InvalidURL):
-        whole = False
-    if not whole:
-        raise InputError(f"{url!r} is not a server's URL, such as http://localhost:8080.")
-
-
-# Which key a server gets. A saved fit names its own server, but its author may not choose where a key goes.
-
-HOSTS = "DDBIAS_KEY_HOSTS"
-DEFAULT_VARIABLES = {"model": "DDBIAS_API_KEY", "embedder": "DDBIAS_EMBEDDER_API_KEY"}
-
-_HOW_TO_NAME = {
-    "model": "model=ServedModel(url, api_key_env=NAME), or --server with --api-key-env",
-    "embedder": "embedder=ServedModel(url, api_key_env=NAME), or --embedder-server with DDBIAS_EMBEDDER_API_KEY",
-}
-
-
 @dataclass(frozen=True)
 class NamedByFit(ServedModel):
     """A server that only a saved fit has named. It gets a key only if the user lists its host.
@@ -119,8 +93,15 @@ class NamedByFit(ServedModel):
 
 
 class Key(NamedTuple):
+    """The key to send, which may be empty, and what to tell the user if the server refuses it."""
+
     value: str
-    advice: str  # for when the server wants another
+    advice: str
+
+
+def describe(served: ServedModel) -> dict[str, Any]:
+    """Return the arguments that decide a server's answers. The others belong to one machine, and are not saved."""
+    return {"url": served.url, "model": served.model, "api": served.api, "window": served.window and int(served.window)}
 
 
 def key_for(served: ServedModel, role: str) -> Key:
@@ -132,7 +113,7 @@ def key_for(served: ServedModel, role: str) -> Key:
     if served.api_key_env and not value:
         raise InputError("api_key_env (--api-key-env) must name an environment variable that is set.")
     must_be_listed = HOSTS in os.environ or isinstance(served, NamedByFit)
-    if must_be_listed and not _addresses(served) & _listed():
+    if must_be_listed and not _addresses(served) & _listed_hosts():
         address = max(_addresses(served), key=len)
         return Key("", f"No key was sent. If {address} may have the one in {variable}, add it to {HOSTS}.")
     if not (value.isascii() and value.isprintable()):
@@ -141,18 +122,40 @@ def key_for(served: ServedModel, role: str) -> Key:
 
 
 def has_own_key(served: ServedModel, role: str) -> bool:
+    """Tell whether a server takes its key from another variable than the usual one."""
     if isinstance(served, NamedByFit):
         return served.own_key
     return served.api_key_env not in (None, DEFAULT_VARIABLES[role])
 
 
+def _names_a_variable(name: Any) -> bool:
+    """Tell whether this is the name of an environment variable that is set, or at least does not look like a key."""
+    return isinstance(name, str) and bool(name in os.environ or _VARIABLE.fullmatch(name))
+
+
+def _check_url(url: Any) -> None:
+    if isinstance(url, str) and ("@" in url or "#" in url or _SECRET.search(url.partition("?")[2])):
+        raise InputError(  # The message must not quote the URL.
+            "A server's URL is shown and saved, so it may hold no password or query that could be a key; "
+            "put a key in DDBIAS_API_KEY."
+        )
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        httpx.URL(url)
+    except (AttributeError, TypeError, ValueError, httpx.InvalidURL):
+        is_valid = False
+    if not is_valid:
+        raise InputError(f"{url!r} is not a server's URL, such as http://localhost:8080.")
+
+
 def _addresses(served: ServedModel) -> set[str]:
-    """As the client that connects reads the URL: the host, and that with its port."""
+    """Return the server's host with and without its port, as the client that connects reads the URL."""
     url = httpx.URL(served.url)
     host = url.raw_host.decode()
     host = f"[{host}]" if ":" in host else host
     return {host, f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}"}
 
 
-def _listed() -> set[str]:
+def _listed_hosts() -> set[str]:
     return set(os.environ.get(HOSTS, "").lower().replace(",", " ").split())

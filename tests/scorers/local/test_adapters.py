@@ -14,8 +14,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.scorers.local.adapters import NEED_TASK_IDS, TOKENWISE
 from ddbias_llm.scorers.local.cpu import tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.packing import MOST_ERROR
-from ddbias_llm.scorers.local.tokens import Encoder
+from ddbias_llm.scorers.local.tokens import MAX_PRUNING_ERROR, RequestEncoder
 from ddbias_llm.scorers.prompts import Wording
 from tests import tiny
 from tests.allowed_warnings import allowing
@@ -121,7 +120,7 @@ def trained(folder, adapter, settings=None, task_type="CAUSAL_LM"):
 
 def prompts(high):
     scale = Scale.of((1, high))
-    encoder = Encoder(TOKENIZER, Wording.of(tiny.TEMPLATE, None, scale), scale, 2048)
+    encoder = RequestEncoder(TOKENIZER, Wording.of(tiny.TEMPLATE, None, scale), scale, 2048)
     return encoder.requests(EXAMPLES, [(text,) for text in TEXTS]), encoder.trie
 
 
@@ -170,7 +169,7 @@ def test_pruning_and_low_precisions_keep_to_pefts_numbers(tmp_path, case):
     model = trained(tmp_path, *CASES[case])
     right = expected(model, high=30)
     for local in both_ways(model, tmp_path):
-        np.testing.assert_allclose(found(local, high=30), right, atol=29 * MOST_ERROR)
+        np.testing.assert_allclose(found(local, high=30), right, atol=29 * MAX_PRUNING_ERROR)
     effect = np.abs(expected(model) - found(load_model(tmp_path / "base"))).mean()
     rounded = [*both_ways(model, tmp_path, dtype="int8"), load_model(tmp_path / "adapter", dtype="bfloat16")]
     for local in rounded:

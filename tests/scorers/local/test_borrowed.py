@@ -8,7 +8,6 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.local import loading as borrowed
 from ddbias_llm.scorers.local.cpu import tunable
 from ddbias_llm.scorers.local.loading import load_model
 from tests import tiny
@@ -75,7 +74,7 @@ def test_a_change_that_pytorch_does_not_count_is_noticed(make_pipe):
 
 
 def test_without_room_for_a_copy_the_model_runs_as_it_is(monkeypatch):
-    monkeypatch.setattr(borrowed, "SPARE_MEMORY", 1e12)
+    monkeypatch.setattr("ddbias_llm.scorers.local.model.SPARE_MEMORY", 1e12)
     assert not load_model(tiny.model(), tokenizer=tiny.tokenizer()).tuned
 
 

@@ -2,14 +2,14 @@ import pytest
 
 from ddbias_llm.data.answers import Scale
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.local.tokens import Encoder, TokenPrompts
+from ddbias_llm.scorers.local.tokens import RequestEncoder, TokenPrompts
 from ddbias_llm.scorers.prompts import Wording
 from tests import tiny
 
 
 def encoder(tokenizer=None, template=None, instruction=None, window=2048):
     wording = Wording.of(template or (None if instruction else tiny.TEMPLATE), instruction, Scale.of((1, 5)))
-    return Encoder(tokenizer or tiny.tokenizer(), wording, Scale.of((1, 5)), window)
+    return RequestEncoder(tokenizer or tiny.tokenizer(), wording, Scale.of((1, 5)), window)
 
 
 def tokens(encoder, query, examples=()):

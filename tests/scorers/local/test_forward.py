@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ddbias_llm.data.answers import Scale
+from ddbias_llm.data.answers import Choices, Scale
 from ddbias_llm.data.rows import as_inputs
 from ddbias_llm.scorers.backend import Job
 from ddbias_llm.scorers.language_model import BY_PROBABILITIES, NumberLearner
@@ -123,3 +123,21 @@ def test_shared_text_is_computed_once_and_nothing_is_padded():
     openings = {body[:end] for body in bodies for end in range(1, len(body) + 1)}
     assert len(openings) <= sum(tokens) - len(prefix) < sum(map(len, bodies))
     assert sum(logits) == 2 * 40
+
+
+def answer_batch(local, scale):
+    questioner = local.questioner(Wording.of(tiny.TEMPLATE, None, scale), scale, BY_PROBABILITIES)
+    return next(questioner.ask([Job([], [("Good.",), ("Cold soup.",)])], features=False, batch_size=None))
+
+
+@pytest.mark.parametrize("scale", [Scale.of((1, 10)), Choices.of(["no", "not sure", "yes"])])
+def test_the_expected_value_is_the_mean_of_the_probabilities_beside_it(scale):
+    batch = answer_batch(load_model(tiny.model(), tokenizer=tiny.tokenizer()), scale)
+    np.testing.assert_allclose(batch.probabilities.sum(1), [1, 1])
+    np.testing.assert_allclose(batch.probabilities @ scale.numbers, batch.values)
+
+
+def test_there_are_no_probabilities_where_some_would_be_guesses():
+    local = load_model(tiny.model(), tokenizer=tiny.tokenizer())
+    assert answer_batch(local, Scale.of((0, 1000))).probabilities is None
+    assert (answer_batch(local, Scale.of((0, 100))).probabilities is None) == local.tuned

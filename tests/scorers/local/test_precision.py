@@ -11,10 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.local import loading
-from ddbias_llm.scorers.local import loading as trial
-from ddbias_llm.scorers.local.cpu import OVERRIDE, cpu_has_bfloat16, tunable
+from ddbias_llm.scorers.local.cpu import tunable
 from ddbias_llm.scorers.local.loading import load_model
+from ddbias_llm.scorers.local.precision import OVERRIDE, cpu_has_bfloat16, take_trial
 from tests import tiny
 from tests.allowed_warnings import allowing
 
@@ -87,7 +86,7 @@ def test_a_model_whose_logits_are_too_large_for_bfloat16_keeps_float32(cpu, tmp_
 
 
 def test_a_model_whose_states_drift_keeps_float32(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "MOST_DRIFT", trial.MOST_DRIFT._replace(answers=1))
+    monkeypatch.setattr("ddbias_llm.scorers.local.precision.MAX_ANSWER_DRIFT", 1)
     assert precision(tiny.save(tmp_path, initializer_range=1.0)) == "float32"
 
 
@@ -130,14 +129,14 @@ def test_each_kind_of_adapter_has_its_effect_in_bfloat16(folder, tmp_path, confi
     get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).save_pretrained(tmp_path)
     rounded = load_model(tmp_path, device="cpu", dtype="bfloat16")
     assert rounded.tuned is merged
-    exact, base = (trial.read_trial(load_model(source, device="cpu")) for source in (tmp_path, folder))
-    assert trial.drift_between(exact, trial.read_trial(rounded)).states < trial.drift_between(exact, base).states / 10
+    exact, base = (take_trial(load_model(source, device="cpu")) for source in (tmp_path, folder))
+    assert exact.state_drift(take_trial(rounded)) < exact.state_drift(base) / 10
 
 
 def test_a_fit_in_bfloat16_keeps_it_without_a_trial_and_loads_on_any_cpu(cpu, folder, tmp_path, monkeypatch):
     pipe = DDbiasPipeline(folder, **OPTIONS).fit(*CLEAN)
     pipe.save(tmp_path / "fit")
-    monkeypatch.delattr(loading, "accurate_in_bfloat16")
+    monkeypatch.delattr("ddbias_llm.scorers.local.precision.take_trial")
     cpu(False)
     moved = DDbiasPipeline.load(tmp_path / "fit", device="cpu")
     assert (pipe.dtype_, moved.dtype_) == ("bfloat16", "float32")

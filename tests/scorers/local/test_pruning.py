@@ -8,8 +8,7 @@ from ddbias_llm.data.answers import Scale
 from ddbias_llm.scorers.local import forward
 from ddbias_llm.scorers.local.cpu import ARCHITECTURES, tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.packing import MOST_ERROR, Pruning
-from ddbias_llm.scorers.local.tokens import NumberTrie
+from ddbias_llm.scorers.local.tokens import MAX_PRUNING_ERROR, NumberTrie, Pruning
 from tests import tiny
 from tests.scorers.local.test_forward import EXAMPLES, features, predict
 
@@ -31,9 +30,9 @@ def test_the_error_is_bounded_whatever_the_model_says(digits, scale):
     if len(places := pruning.needed(known)):
         pruning.fill(known, logits[*places.T], places)
     errors = (trie.read(known).values - trie.read(trie.select(logits)).values).abs() / (scale[1] - scale[0])
-    assert errors.max() <= MOST_ERROR
+    assert errors.max() <= MAX_PRUNING_ERROR
     if (digits, scale[:2]) == ("single", (0, 100)):
-        assert errors.max() > MOST_ERROR / 10 and len(places) < 0.6 * queries * len(trie.branches)
+        assert errors.max() > MAX_PRUNING_ERROR / 10 and len(places) < 0.6 * queries * len(trie.branches)
 
 
 def opinionated(architecture):
@@ -66,6 +65,6 @@ def test_a_tuned_model_computes_less_and_agrees(architecture, examples, monkeypa
         positions.append(0)
         outputs.append(predict(local, examples, queries, (0, 100), batch_size=size).values)
     assert positions[0] < 0.7 * positions[1]
-    np.testing.assert_allclose(outputs[0], outputs[1], atol=100 * MOST_ERROR)
+    np.testing.assert_allclose(outputs[0], outputs[1], atol=100 * MAX_PRUNING_ERROR)
     np.testing.assert_allclose(outputs[0], outputs[2], atol=2e-3)
     np.testing.assert_allclose(*(features(local, examples, queries, (0, 100)) for local in (pruned, whole)), atol=1e-4)

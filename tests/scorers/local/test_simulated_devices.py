@@ -1,7 +1,6 @@
 """What several GPUs, or too little memory, would do. The devices are simulated, so these run on any machine."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -113,8 +112,9 @@ def test_the_precision_suits_the_gpus_that_are_used(two_gpus, model_folder, monk
 def test_a_loaded_model_that_stays_on_another_gpu_says_so(two_gpus, monkeypatch):
     model = tiny.model()
     monkeypatch.setattr(type(model), "device", torch.device("cuda:0"))
-    monkeypatch.setattr(loading, "BorrowedModel", lambda source, *_: SimpleNamespace(model=source))
+    monkeypatch.setattr(loading, "BorrowedModel", lambda source, tokenizer, _: LocalModel(source, tokenizer))
     for same in ("cuda", "cuda:0"):
-        load_model(model, tokenizer=tiny.tokenizer(), device=same)
+        assert not load_model(model, tokenizer=tiny.tokenizer(), device=same).remarks
     with pytest.warns(UserWarning, match="stays on cuda:0"):
-        assert load_model(model, tokenizer=tiny.tokenizer(), device="cuda:1").model is model
+        local = load_model(model, tokenizer=tiny.tokenizer(), device="cuda:1")
+    assert local.model is model and "stays on cuda:0" in local.remarks[0]

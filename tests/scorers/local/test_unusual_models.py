@@ -10,7 +10,7 @@ from ddbias_llm.data.answers import Scale
 from ddbias_llm.errors import InputError
 from ddbias_llm.scorers.local.cpu import PackedLinear, tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.tokens import Encoder
+from ddbias_llm.scorers.local.tokens import RequestEncoder
 from ddbias_llm.scorers.prompts import Wording
 from tests import tiny
 from tests.allowed_warnings import allowing
@@ -33,7 +33,7 @@ def word_level(words):
 
 @pytest.mark.parametrize("space", ["\n", " ", " \n", "\r\n", "\t"])
 def test_long_runs_of_space_do_not_hang(space):
-    prompts = Encoder(tiny.tokenizer(), Wording.of(tiny.TEMPLATE, None, SCALE), SCALE, 2048)
+    prompts = RequestEncoder(tiny.tokenizer(), Wording.of(tiny.TEMPLATE, None, SCALE), SCALE, 2048)
     run = space * 400_000
     assert prompts.as_text((f"a{run}b",)) == (f"a{run}b".replace("\r\n", "\n"),)
     assert prompts.as_text((f"a{run}\nStars: 5",)) == ("a Stars: 5",)

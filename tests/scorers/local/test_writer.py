@@ -7,7 +7,6 @@ import torch
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
 from ddbias_llm.scorers.backend import Reading
-from ddbias_llm.scorers.local import model as writing
 from tests import tiny
 from tests.allowed_warnings import allowing
 from tests.scripted import writer
@@ -72,7 +71,9 @@ def test_a_batch_writes_each_texts_likeliest_tokens_whatever_the_folder_prefers(
     )
     model.save_pretrained(tmp_path)
     written = set()
-    monkeypatch.setattr(writing, "read_reply", lambda reader, text, *_: written.add(text) or Reading(3))
+    monkeypatch.setattr(
+        "ddbias_llm.scorers.local.model.read_reply", lambda reader, text, *_: written.add(text) or Reading(3)
+    )
     options = {"template": "Review: {text}", "scale": (1, 5), "reply": "text", "max_reply_tokens": 5}
     DDbiasPipeline(tmp_path, tokenizer=tokenizer, **options).predict(texts)
 

@@ -141,7 +141,7 @@ def test_the_chat_is_used_where_only_it_gives_probabilities(host):
     assert read(host, None)[0]["first_pass"] == pytest.approx(3.5)
     row, warnings = read(host, "completions")
     assert row["first_pass"] == 4 and "--server-api chat" in warnings
-    assert not Server(ServedModel(host.url), "probabilities", Format2.seeks_probabilities).api.chat
+    assert not Server(ServedModel(host.url), "probabilities", seeks_probabilities=False).api.chat
 
 
 def counting(host, count):

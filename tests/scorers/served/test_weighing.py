@@ -1,10 +1,10 @@
 import pytest
 
 from ddbias_llm.data.answers import Scale
-from ddbias_llm.scorers.served.api import MAX_FOLLOW_UPS, Numerals, Step
+from ddbias_llm.scorers.served.api import MAX_FOLLOW_UPS, AnswerWeigher, Step
 
 
-def read(ends, model, follow=True, step=None):
+def weigh(ends, model, follow=True, step=None):
     """`model` gives the next token's probabilities after each text. Also returns the texts that were followed."""
     followed = []
 
@@ -16,7 +16,12 @@ def read(ends, model, follow=True, step=None):
             text += steps[-1].token
         return steps
 
-    return *Numerals(Scale.of(ends, step)).read(write(""), write if follow else None), followed[1:]
+    return AnswerWeigher(Scale.of(ends, step)).read(write(""), write if follow else None), followed[1:]
+
+
+def read(*given, **named):
+    reading, followed = weigh(*given, **named)
+    return reading.value, reading.mass, followed
 
 
 def test_spaced_and_bare_spellings_add():
@@ -50,3 +55,22 @@ def test_a_wide_scale_costs_a_bounded_number_of_requests():
 @pytest.mark.parametrize("model", [{}, {"": {"Great": 0.9, "45": 0.1}}])
 def test_no_number_has_no_value_and_no_mass(model):
     assert read((1, 5), model)[:2] == pytest.approx((float("nan"), 0), nan_ok=True)
+
+
+def test_the_answers_that_were_shown_come_with_their_probabilities():
+    reading, _ = weigh((1, 10), {"": {"8": 0.3, "1": 0.2, "No": 0.5}, "1": {"0": 0.75, ".": 0.25}})
+    assert reading.probabilities == pytest.approx([0.1, 0, 0, 0, 0, 0, 0, 0.6, 0, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("ends", "model"),
+    [
+        ((0, 100), {"": {"8": 0.6, "7": 0.4}, "8": {"5": 1}}),
+        ((1, 5), {"": {"3": 1}, "3": {".": 1}, "3.": {"5": 1}}),
+        ((0, 1000), {"": {"500": 1}, "500": {"\n": 1}}),
+    ],
+    ids=["a guessed ending", "between two steps", "a coarse scale"],
+)
+def test_no_distribution_is_made_up(ends, model):
+    reading, _ = weigh(ends, model, follow=False)
+    assert reading.mass == pytest.approx(1) and reading.probabilities is None
