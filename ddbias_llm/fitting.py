@@ -27,7 +27,7 @@ from ddbias_llm.fitted import SECOND_PASSES, Fitted, Probe, ReadingSettings, mak
 from ddbias_llm.learner import Array, Output
 from ddbias_llm.pairs import AsGiven, choose_ordering, with_sides
 from ddbias_llm.prediction import Passes, diagnose_mass, diagnose_shortening
-from ddbias_llm.scorers.backend import Backend, EarlierPrecision, ReplySettings
+from ddbias_llm.scorers.backend import Backend, ReplySettings
 from ddbias_llm.scorers.base import NUMERIC_MASS, GivenScores, Scorer, Scores, by_name, read_example_scores
 from ddbias_llm.scorers.language_model import MODELS, InContext, LanguageModel, cross_fitted_scores
 from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
@@ -211,9 +211,8 @@ class Builder:
         from ddbias_llm.scorers.local.loading import load_model
 
         options = {name: getattr(given, name) for name in LOADING}
-        earlier = EarlierPrecision(self._precision) if self._precision else None
         return self._load(
-            load_model, given.model, **options, bos_before_chats=reading.bos_before_chats, earlier=earlier
+            load_model, given.model, **options, bos_before_chats=reading.bos_before_chats, earlier=self._precision
         )
 
     def _replies(self) -> ReplySettings:

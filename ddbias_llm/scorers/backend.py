@@ -6,9 +6,7 @@ Nothing here or in a back end warns. What the user should know comes back as a r
 
 import math
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -26,6 +24,7 @@ DEFAULT_REPLY_TOKENS = 2048
 MAX_REPLY_TOKENS = 1_000_000
 # How far features may move between runs in each precision, relative to their length. Other weights move them further.
 ROUNDING = {"float32": 1e-3, "half": 5e-2, "int8": 0.15}
+UNRECORDED = "float32"  # A saved fit that records no precision was made in this one.
 
 # This text leads an answer that no later one would replace: "Overall score: ", or the first key of a JSON object.
 _LEADS_FINAL_ANSWER = re.compile(r"\b(?:final|overall)\b[\w ]{0,20}\W{0,16}\Z|\A\W{0,8}(?:json\s*)?\{\W*\w+\W+\Z", re.I)
@@ -108,17 +107,6 @@ class ReplyLog:
         return reading
 
 
-current_log: ContextVar[ReplyLog] = ContextVar("current_log", default=ReplyLog())  # noqa: B039  it has no state
-
-
-class _CurrentLog(ReplyLog):
-    def recall(self, request: str) -> Reading | None:
-        return current_log.get().recall(request)
-
-    def record(self, request: str, reading: Reading) -> Reading:
-        return current_log.get().record(request, reading)
-
-
 @dataclass(frozen=True)
 class ReplySettings:
     """How a model gives its answer: the arguments `reply`, `max_reply_tokens` and `score_pattern`, and a log."""
@@ -126,7 +114,7 @@ class ReplySettings:
     kind: str = "probabilities"
     max_tokens: int | None = None
     pattern: str | None = None
-    log: ReplyLog = field(default_factory=_CurrentLog, compare=False)
+    log: ReplyLog = field(default_factory=ReplyLog, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("reply", self.kind, REPLIES)
@@ -223,32 +211,3 @@ def no_answer(reader: ReplyReader, cut: bool) -> Reading:
             "raise max_reply_tokens (--max-reply-tokens)."
         )
     return Reading(remark=f"A reply had no answer, two different ones, or one that is not {reader}.")
-
-
-# The precision in which earlier work was done, which a model on a CPU takes in place of its default.
-
-UNRECORDED = "float32"  # Work that records no precision was done when this was the default on every CPU.
-
-
-class EarlierPrecision(NamedTuple):
-    """A saved fit gives way to float32 on a CPU that is slow in its precision. One that is `binding` never does."""
-
-    name: str
-    binding: bool = False
-
-
-_of_the_run: ContextVar[EarlierPrecision | None] = ContextVar("precision of the run", default=None)
-
-
-@contextmanager
-def keeping_precision(name: str | None) -> Iterator[None]:
-    """Load models in the precision of an unfinished run, if there is one, since all its rows must be read alike."""
-    token = _of_the_run.set(None if name is None else EarlierPrecision(name, binding=True))
-    try:
-        yield
-    finally:
-        _of_the_run.reset(token)
-
-
-def precision_of_the_run() -> EarlierPrecision | None:
-    return _of_the_run.get()

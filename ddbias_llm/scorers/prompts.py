@@ -23,7 +23,7 @@ from ddbias_llm.data.answers import AnswerSpace, Choices, Scale, check_range
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Row
 from ddbias_llm.data.thinking import Thinking, thinking_of
-from ddbias_llm.errors import InputError, require, warn
+from ddbias_llm.errors import InputError, require
 from ddbias_llm.learner import Array
 
 Example = tuple[Row, str]  # a row and the number that follows it
@@ -31,7 +31,6 @@ Messages = list[dict[str, str]]
 
 DEFAULT_SCALE = (1, 5)
 YES_OR_NO = (0, 1)  # Labels with only these values are verdicts, whose scale is no guess.
-GUESSED = "no scale"  # the topic of the warning that a scale was guessed
 RECORD = "ddbias_prompt.json"  # the file in which fine-tuning records the settings
 RECORD_FORMAT = 2  # Format 2 adds `choices`. A record without them is written in format 1.
 # Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
@@ -112,8 +111,6 @@ class PromptSettings:
         scale: AnswerSpace
         if self.choices is None:
             scale = Scale.of(self._guess_scale(labels)[0] if self.scale is None else self.scale, self.step)
-            if warned is not None and (remark := self.guess_remark(labels)):
-                warn(remark, once=warned, topic=GUESSED)
         elif self.scale is None and self.step is None:
             scale = Choices.of(self.choices)
         else:

@@ -20,7 +20,6 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from ddbias_llm.errors import InputError, first_line, warn
-from ddbias_llm.scorers.backend import EarlierPrecision
 from ddbias_llm.scorers.local.adapters import (
     attach,
     can_merge,
@@ -53,7 +52,7 @@ def load_model(
     dtype: Any = None,
     revision: str | None = None,
     trainable: bool = False,
-    earlier: EarlierPrecision | str | None = None,
+    earlier: str | None = None,
     bos_before_chats: bool = False,
 ) -> LocalModel:
     """Load the model that `source` names, or borrow it if it is already loaded.
@@ -63,8 +62,6 @@ def load_model(
     for a fit that was made with a beginning-of-text token before a chat whose template has none.
     """
     if isinstance(source, str | os.PathLike):
-        if isinstance(earlier, EarlierPrecision):
-            dtype, earlier = dtype or (earlier.name if earlier.binding else None), earlier.name
         name = os.fspath(source)
         local = _load(name, tokenizer, device, device_map, dtype, revision, trainable, earlier)
         bos_before_chats |= was_trained_with_bos(find_file(name, FINGERPRINT, revision))

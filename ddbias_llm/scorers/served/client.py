@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import copy_context
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
@@ -113,9 +112,8 @@ class Client:
         """
         stop = threading.Event()
         pool = ThreadPoolExecutor(self._served.concurrency, initializer=setattr, initargs=(self._worker, "stop", stop))
-        context = copy_context()
         try:
-            yield from pool.map(lambda item: context.copy().run(work, item), items)
+            yield from pool.map(work, items)
         except Exception:
             stop.set()
             pool.shutdown(cancel_futures=True)  # It waits for the requests under way, which are paid for and logged.

@@ -218,8 +218,9 @@ class TruncationCheck:
     @property
     def message(self) -> str:
         """Explain the refusal of a prompt that the host still cuts when its text has been shortened to nothing."""
+        count = self._cut_counts[-1]
         return (
-            f"The server read only {self._cut_counts[-1]:,} tokens of a longer prompt, and dropped the instruction or the "
+            f"The server read only {count:,} tokens of a longer prompt, and dropped the instruction or the "
             "examples. Raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH or num_ctx), or give that length "
             "as window (--server-window)."
         )

@@ -7,7 +7,7 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline, InputError, ServedModel
 from ddbias_llm.features.vectors import ServedEmbedder
-from ddbias_llm.fitted import Format2
+from ddbias_llm.fitted import ReadingSettings
 from ddbias_llm.scorers.served.server import Server
 from tests.scorers.served.host import choice, error, warned
 
@@ -120,7 +120,7 @@ def test_the_end_of_a_turn_competes_with_a_further_digit(host):
 def test_an_older_fit_keeps_the_written_answers_that_it_learned_to_correct(host, monkeypatch, tmp_path):
     steps = [{"yes": 0.6, "no": 0.4}, "<|im_end|>"]
     host.answers = lambda request: request.text and with_tokens("yes", steps)
-    monkeypatch.setattr(DDbiasPipeline, "_method", Format2())
+    monkeypatch.setattr("ddbias_llm.fitting.ReadingSettings", lambda: ReadingSettings(seeks_probabilities=False))
     warned(host.pipeline(**YES_NO, second_pass="solve").fit, [f"row {n}" for n in range(8)], [0, 1] * 4)[0].save(
         tmp_path
     )
@@ -212,7 +212,7 @@ def test_a_refusal_of_the_longer_prompt_costs_no_row(host):
 
 def test_an_older_fit_whose_answers_are_read_otherwise_is_refused(host, monkeypatch, tmp_path):
     host.answers = lambda request: request.text and with_tokens("yes", [{"yes": 0.9, "no": 0.1}])
-    monkeypatch.setattr(DDbiasPipeline, "_method", Format2())
+    monkeypatch.setattr("ddbias_llm.fitting.ReadingSettings", lambda: ReadingSettings(seeks_probabilities=False))
     pipe = host.pipeline(**YES_NO, second_pass="solve")
     warned(pipe.fit, [f"row {n}" for n in range(8)], [0, 1] * 4)[0].save(tmp_path)
     host.answers = lambda request: request.text and with_tokens("no", [{"no": 0.9, "yes": 0.1}])
