@@ -14,8 +14,7 @@ from typer import Option
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.data.tables.formats import as_markdown
 from ddbias_llm.paper.cebab import load_split
-from ddbias_llm.paper.yelp import aspects as sentiment
-from ddbias_llm.paper.yelp.aspects import ASPECTS, Sentiment, clauses, review_polarities
+from ddbias_llm.paper.yelp.aspects import ASPECTS, Distilled, Sentiment, clauses, lexicon, review_polarities, teacher
 
 COLUMNS = {"food": "food_aspect", "service": "service_aspect", "ambience": "ambiance_aspect"}
 POLARITY = {"Positive": 1, "Negative": -1, "unknown": 0}
@@ -30,9 +29,9 @@ def main(
 ) -> None:
     unlabelled = [text for review in load_split("train_inclusive", data)["text"] for text, _ in clauses(review)]
     scorers: dict[str, Sentiment] = {
-        "lexicon": sentiment.lexicon,
-        "distilled": sentiment.Distilled(unlabelled),
-        "its teacher": sentiment.teacher,
+        "lexicon": lexicon,
+        "distilled": Distilled(unlabelled),
+        "its teacher": teacher,
     }
     rows = {}
     for split in splits or ["dev", "test"]:

@@ -16,7 +16,7 @@ from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.errors import InputError, check_choice
 from ddbias_llm.paper import cebab
-from ddbias_llm.paper.finetune import training_set
+from ddbias_llm.paper.finetune import finetune, training_set
 from ddbias_llm.paper.options import DEFAULT_MODEL, TrainingOptions
 from ddbias_llm.paper.yelp import task as yelp
 from ddbias_llm.scorers.prompts import PromptSettings
@@ -43,7 +43,7 @@ def main(
     ] = None,
     label_column: Annotated[str, Option(help="The training table's labels.")] = "label",
     group: Annotated[str | None, Option(help="Column that marks related rows, which are excluded together.")] = None,
-    encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8",
+    encoding: Annotated[str, Option(help="The input files' encoding, such as cp1252 or utf-16.")] = "utf-8",
     text: TextOptions,
     prompt: PromptOptions,
     training: TrainingOptions,
@@ -64,15 +64,14 @@ def main(
     else:
         raise InputError("Give either --task, with --data if you have it, or your own table with --train.")
 
-    from ddbias_llm.paper.finetune import finetune
-
     finetune(model, rows, settings, output, training)
     print(f"{output} holds an adapter trained on {len(rows):,} rows.", file=sys.stderr)
 
 
 def built_task(
-    name: str, data: Path | None, given: PromptSettings, biased: bool = False
+    name: str, data: Path | None, given: PromptSettings, biased: bool
 ) -> tuple[PromptSettings, pd.DataFrame, pd.Series, list[pd.DataFrame]]:
+    """Return a task's prompt, its training inputs and labels, and the tables that must stay out of training."""
     check_choice("--task", name, [*cebab.TASKS, *yelp.TASKS])
     task: cebab.CebabTask | yelp.YelpTask
     if name in cebab.TASKS:
@@ -100,6 +99,7 @@ def own_table(
     settings: PromptSettings,
     encoding: str = "utf-8",
 ) -> Dataset:
+    """Return a table's training rows, without those of the `exclude` tables and the rows in their groups."""
     grouping, fields = [group] if group else [], settings.fields
     table, inputs = text.read(path, fields, [label_column, *grouping], encoding)
     held_out = []

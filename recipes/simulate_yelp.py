@@ -21,7 +21,7 @@ def main(
     output: Annotated[Path, Option(help="A new folder for the dump and truth.csv.")],
     data: Annotated[Path | None, Option(help="CEBaB's zip. By default from the Hub.")] = None,
     restaurants: Annotated[int, Option(min=1)] = 1200,
-    reviews: Annotated[int, Option(min=1, help="For each restaurant.")] = 100,
+    reviews: Annotated[int, Option(min=1, help="How many reviews each restaurant gets.")] = 100,
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
     if any(output.glob("*.json")):

@@ -1,4 +1,4 @@
-"""`ddbias yelp build` and `ddbias yelp run`"""
+"""The commands `ddbias yelp build` and `ddbias yelp run`."""
 
 import sys
 from pathlib import Path
@@ -63,7 +63,7 @@ def run(
     """Select by location, fine-tune on the rest, debias, and print every method's error. Run it again to resume."""
     require("torch", "Running the Yelp tasks")
     from ddbias_llm.data.tables.formats import as_markdown
-    from ddbias_llm.paper.yelp.run import as_cells
+    from ddbias_llm.paper.yelp.run import as_cells, biased_model, compare
     from ddbias_llm.paper.yelp.task import load_task, read_by_business
 
     parts = load_task(task, folder, biased=biased_sample)
@@ -77,10 +77,9 @@ def run(
         file=sys.stderr,
     )
 
-    from ddbias_llm.paper.yelp.run import biased_model, compare
-
     results = compare(parts, biased_model(parts, model, folder, training), folder, comparison, answers)
-    results.to_csv(folder / f"results-{parts.variant}{'-literal' * comparison.literal}.csv", index=False)
+    name = f"{parts.variant}-literal" if comparison.literal else parts.variant
+    results.to_csv(folder / f"results-{name}.csv", index=False)
     print(f"{task.upper()}: mean absolute error, ± a 95% interval over the test restaurants.")
     print("The spread is the standard deviation, over the clean sets, of the ratio to the fine-tuned model.\n")
     print(as_markdown(as_cells(results, digits=1 if task == "rpi" else 3)))

@@ -1,1 +1,1 @@
-"""LoRA training of the number reading."""
+"""The paper's workflow on real data: fine-tuning a model, the CEBaB and Yelp tasks, and the paper's rivals."""

@@ -27,7 +27,9 @@ PLANTED_TRAINING_ROWS = 3200
 
 @dataclass(frozen=True)
 class CebabTask:
-    """Each table has `text`, `label`, `original_id` and `service`, which says whether the service is mentioned.
+    """A task's prompt and its three splits.
+
+    Each table has `text`, `label`, `original_id` and `service`, which says whether the service is mentioned.
 
     `label` is the biased one in `train`, and the crowd's rating in `dev` and `test`.
     """
@@ -40,7 +42,7 @@ class CebabTask:
 
 
 def load_task(name: str, source: Path | None = None) -> CebabTask:
-    """From CEBaB's zip, or else from the Hub."""
+    """Read a task from CEBaB's zip file, or from the Hub if no `source` is given."""
     check_choice("task", name, TASKS)
     dev, test = load_split("dev", source), load_split("test", source)
     train = None
@@ -57,11 +59,13 @@ def load_task(name: str, source: Path | None = None) -> CebabTask:
 
 
 def draw_confounder(service: pd.Series, rng: np.random.Generator) -> np.ndarray:
-    """The hidden u: mostly -1 where the service is mentioned, and mostly +1 elsewhere."""
-    return np.where(rng.random(len(service)) < np.where(service, 0.1, 0.9), 1, -1)
+    """Draw the planted bias of each label: mostly -1 where the service is mentioned, and mostly +1 elsewhere."""
+    chance_of_plus = np.where(service, 0.1, 0.9)
+    return np.where(rng.random(len(service)) < chance_of_plus, 1, -1)
 
 
 def load_split(split: str, source: Path | None = None) -> pd.DataFrame:
+    """Read one of CEBaB's splits. A `label` is the mean of the crowd's votes, and `diner` the author's stars."""
     records = pd.DataFrame(_from_hub(split) if source is None else _from_zip(split, source))
     votes = map(_as_dict, records["review_label_distribution"])
     return pd.DataFrame(

@@ -5,7 +5,7 @@ import datasets
 import pandas as pd
 import pytest
 
-from ddbias_llm.paper.yelp import aspects as sentiment
+from ddbias_llm.paper.yelp import aspects
 from ddbias_llm.paper.yelp.aspects import SCORES, restaurant_scores
 
 REVIEWS = {
@@ -150,6 +150,6 @@ def test_what_is_no_dump(build, tmp_path):
 
 def test_the_distilled_scorer_knows_words_that_the_lexicon_lacks():
     reviews = ["The soup was bland and soggy.", "The waiter was attentive."]
-    distilled = sentiment.Distilled([review[:-1] for review in reviews])
-    assert list(restaurant_scores([reviews], sentiment.lexicon)[0, :4]) == [0, 0, 0, 0]
+    distilled = aspects.Distilled([review[:-1] for review in reviews])
+    assert list(restaurant_scores([reviews], aspects.lexicon)[0, :4]) == [0, 0, 0, 0]
     assert list(restaurant_scores([reviews], distilled)[0, :4]) == [0, 50, 50, 0]

@@ -1,4 +1,8 @@
-"""Ten aspect scores from English reviews: split into clauses, assign aspects by keyword, score, aggregate."""
+"""Ten aspect scores from a restaurant's English reviews.
+
+A review is split into clauses. Each clause gets its aspects from keywords, and its polarity from a `Sentiment`. The
+scores are the shares of reviews that are positive, and negative, on each of five aspects.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +19,7 @@ from ddbias_llm.learner import Array
 ASPECTS = ("food", "service", "price", "ambience", "misc")
 SCORES = tuple(f"{aspect}_{side}" for aspect in ASPECTS for side in ("pos", "neg"))
 MAX_REVIEW_CHARACTERS = 5000  # Yelp's own limit
-NEUTRAL = 0.05
+NEUTRAL = 0.05  # A review whose polarities add up to no more than this takes no side.
 
 Sentiment = Callable[[Sequence[str]], Array]  # clauses -> polarities from -1 to 1
 
@@ -49,8 +53,34 @@ _CONTRAST = re.compile(r";|\s-+\s|\b(?:but|however|although|though|except|yet|wh
 _LIST = re.compile(r",|\band\b")
 
 
+TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TAUGHT_CLAUSES = 20_000
+
+_PHRASES = HashingVectorizer(
+    ngram_range=(1, 2), token_pattern=r"[\w']+", n_features=2**18, alternate_sign=False, binary=True
+)
+
+
+def restaurant_scores(restaurants: Sequence[Sequence[str]], sentiment: Sentiment) -> Array:
+    """Return the `SCORES` of each restaurant, as percentages of its reviews."""
+    polarities = review_polarities([review for reviews in restaurants for review in reviews], sentiment)
+    sides = np.stack([polarities > 0, polarities < 0], axis=-1).reshape(len(polarities), len(SCORES))
+    ends = np.cumsum([len(reviews) for reviews in restaurants])
+    return np.array([100 * own.mean(0) for own in np.split(sides, ends[:-1])]).round()
+
+
+def review_polarities(reviews: Sequence[str], sentiment: Sentiment) -> Array:
+    """Return an array [reviews, aspects]: 1 where a review is positive on balance, -1 if negative, and else 0."""
+    found = [(index, *clause) for index, review in enumerate(reviews) for clause in clauses(review)]
+    totals = np.zeros((len(reviews), len(ASPECTS)))
+    if found:
+        for (index, _, aspects), polarity in zip(found, sentiment([text for _, text, _ in found]), strict=True):
+            totals[index, list(aspects)] += polarity
+    return np.sign(totals) * (np.abs(totals) > NEUTRAL)
+
+
 def clauses(review: str) -> Iterator[tuple[str, set[int]]]:
-    """Each clause with the indices of its aspects. One that names none continues its sentence's last topic.
+    """Yield each clause with the indices of its aspects. One that names none continues its sentence's last topic.
 
     >>> [(text, [ASPECTS[n] for n in found]) for text, found in clauses("Great food, rude staff. Never again")]
     [('Great food', ['food']), ('rude staff', ['service']), ('Never again', ['misc'])]
@@ -64,25 +94,8 @@ def clauses(review: str) -> Iterator[tuple[str, set[int]]]:
                     yield clause.strip(), topic
 
 
-def review_polarities(reviews: Sequence[str], sentiment: Sentiment) -> Array:
-    """[reviews, aspects]: 1 where a review is positive on balance, -1 negative, 0 silent or neutral."""
-    found = [(index, *clause) for index, review in enumerate(reviews) for clause in clauses(review)]
-    totals = np.zeros((len(reviews), len(ASPECTS)))
-    if found:
-        for (index, _, aspects), polarity in zip(found, sentiment([text for _, text, _ in found]), strict=True):
-            totals[index, list(aspects)] += polarity
-    return np.sign(totals) * (np.abs(totals) > NEUTRAL)
-
-
-def restaurant_scores(restaurants: Sequence[Sequence[str]], sentiment: Sentiment) -> Array:
-    """[restaurants, SCORES]: the percentage of each one's reviews that are positive, and negative, on each aspect."""
-    polarities = review_polarities([review for reviews in restaurants for review in reviews], sentiment)
-    sides = np.stack([polarities > 0, polarities < 0], axis=-1).reshape(len(polarities), len(SCORES))
-    ends = np.cumsum([len(reviews) for reviews in restaurants])
-    return np.array([100 * own.mean(0) for own in np.split(sides, ends[:-1])]).round()
-
-
 def _named(text: str) -> set[int]:
+    """Return the indices of the aspects that a text names. An amount of dollars names the price."""
     found = {_ASPECT_OF[word] for word in _WORD.findall(text.lower()) if word in _ASPECT_OF}
     return found | {ASPECTS.index("price")} if _AMOUNT.search(text) else found
 
@@ -106,25 +119,13 @@ def _says_something(text: str) -> bool:
     return sum(word not in ("the", "and", "our", "both") for word in _WORD.findall(text.lower())) > 1
 
 
-# The polarity of a clause, from -1 to 1.
-#
-# A transformer is accurate but too slow for millions of clauses, so it labels a sample of the dump's own and
-# a linear model learns to imitate it. Nothing trained is shipped.
-
-TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-TAUGHT_CLAUSES = 20_000
-
-_PHRASES = HashingVectorizer(
-    ngram_range=(1, 2), token_pattern=r"[\w']+", n_features=2**18, alternate_sign=False, binary=True
-)
-
-
 def lexicon(clauses: Sequence[str]) -> Array:
-    """VADER's word list and rules, which need no model."""
+    """Return polarities by VADER's word list and rules, which need no model."""
     return np.array([_vader().polarity_scores(clause)["compound"] for clause in clauses])
 
 
 def teacher(clauses: Sequence[str]) -> Array:
+    """Return polarities by a sentiment classifier, which is accurate but too slow for millions of clauses."""
     # Imported here, because the processes that score reviews import this module and must stay small.
     from ddbias_llm.scorers.local.classifier import probability_of
 
@@ -132,7 +133,10 @@ def teacher(clauses: Sequence[str]) -> Array:
 
 
 class Distilled:
-    """Ridge regression of the teacher's polarities on words, word pairs and the lexicon's polarity."""
+    """A ridge regression of the teacher's polarities on words, word pairs and the lexicon's polarity.
+
+    It learns from a sample of the dump's own clauses, so nothing trained is shipped.
+    """
 
     def __init__(self, clauses: Sequence[str]) -> None:
         distinct = sorted(set(clauses))

@@ -1,4 +1,4 @@
-"""From the dump to the RPI and ROR tables."""
+"""Building the RPI and ROR tables from the dump."""
 
 import bisect
 from collections import Counter, defaultdict
@@ -15,8 +15,15 @@ from tzfpy import get_tz
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.paper.options import BuildOptions
-from ddbias_llm.paper.yelp import aspects as sentiment
-from ddbias_llm.paper.yelp.aspects import SCORES, Sentiment, clauses, restaurant_scores
+from ddbias_llm.paper.yelp.aspects import (
+    SCORES,
+    TAUGHT_CLAUSES,
+    Distilled,
+    Sentiment,
+    clauses,
+    lexicon,
+    restaurant_scores,
+)
 from ddbias_llm.paper.yelp.dump import (
     SATURDAY_7_PM,
     Dump,
@@ -34,6 +41,8 @@ RESTAURANTS_AT_ONCE = 25
 
 @dataclass
 class BuildReport:
+    """What a build read and wrote, for the command to print."""
+
     rows: dict[str, int] = field(default_factory=dict)
     lines: dict[str, LineCount] = field(default_factory=dict)
     reviews_scored: int = 0
@@ -42,6 +51,7 @@ class BuildReport:
 
 
 def build(source: Path, output: Path, options: BuildOptions) -> BuildReport:
+    """Score the most reviewed restaurants of the dump at `source`, and save a table for each task that it allows."""
     if options.popularity and options.checkin_times:
         raise InputError("--checkin-times has no effect with --popularity, which replaces the check-ins.")
     popularity = read_by_business(options.popularity, "popularity", (0, 100)) if options.popularity else None
@@ -94,7 +104,7 @@ def _describe(dump: Dump, kind: str) -> str:
 
 
 def _sample_reviews(dump: Dump, wanted: frozenset[str], options: BuildOptions) -> dict[str, list[bytes]]:
-    """A uniform sample for each restaurant, holding no more than that at any time."""
+    """Return a uniform sample of each restaurant's reviews. No more than the samples is ever held in memory."""
     kept: dict[str, list[bytes]] = defaultdict(list)  # each the key and then the text, to save memory
     seen: Counter[str] = Counter()
     for business, key, text in dump.parse("review", partial(read_review, wanted=wanted)):
@@ -106,11 +116,12 @@ def _sample_reviews(dump: Dump, wanted: frozenset[str], options: BuildOptions) -
 
 
 def _score(restaurants: list[list[bytes]], scorer: str, workers: int) -> Array:
-    polarity: Sentiment = sentiment.lexicon
+    """Return the aspect scores of each restaurant's reviews, as an array [restaurants, scores]."""
+    polarity: Sentiment = lexicon
     if scorer == "distilled":
         one_of_each_in_turn = filter(None, chain.from_iterable(zip_longest(*restaurants)))
-        sample = islice(one_of_each_in_turn, sentiment.TAUGHT_CLAUSES)
-        polarity = sentiment.Distilled([text for review in sample for text, _ in clauses(review.decode())] or ["."])
+        sample = islice(one_of_each_in_turn, TAUGHT_CLAUSES)
+        polarity = Distilled([text for review in sample for text, _ in clauses(review.decode())] or ["."])
     starts = range(0, len(restaurants), RESTAURANTS_AT_ONCE)
     parts = ([[text.decode() for text in texts] for texts in restaurants[n : n + RESTAURANTS_AT_ONCE]] for n in starts)
     scored = Parallel(workers, return_as="generator", batch_size=1)(
@@ -120,7 +131,7 @@ def _score(restaurants: list[list[bytes]], scorer: str, workers: int) -> Array:
 
 
 def _popularity(dump: Dump, table: pd.DataFrame, options: BuildOptions) -> tuple[pd.Series, Indices]:
-    """Saturday's 7 PM as a percentage of each restaurant's busiest hour, and all check-ins by local hour."""
+    """Return Saturday's 7 PM as a percentage of each restaurant's busiest hour, and all check-ins by local hour."""
     zones = {row.Index: get_tz(row.longitude, row.latitude) or "UTC" for row in table.itertuples()}
     weeks: dict[str, Indices] = defaultdict(lambda: np.zeros((7, 24), dtype=int))
     for business, week in dump.parse("checkin", partial(read_checkins, zones=zones, clock=options.checkin_times)):

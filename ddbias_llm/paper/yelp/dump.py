@@ -1,4 +1,8 @@
-"""The Yelp Open Dataset's JSON Lines files, loose or in their tar, parsed block by block on every core."""
+"""Reading the Yelp Open Dataset, in today's layout or an older one.
+
+`Dump` parses its JSON Lines files, loose or in their tar, block by block on every core. It hands each line to one of
+the `read_` functions, which returns None for a line that is not wanted and raises an error for a faulty one.
+"""
 
 import hashlib
 import re
@@ -21,27 +25,33 @@ from ddbias_llm.progress import progress
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 32 << 20  # the longest real line, one business's check-ins, has about 1 MB
+MAX_NAMED_LINES = 5  # of the bad ones in each file
 
 Item = TypeVar("Item")
+Record = dict[str, Any]
 
 _NAME = re.compile(r"(?:yelp_academic_dataset_)?(business|review|checkin)\.json")
 
 
 @dataclass
 class LineCount:
+    """How many lines a file has, and how many of them could not be read."""
+
     lines: int = 0
     bad: int = 0
     first_bad: list[int] = field(default_factory=list)  # line numbers
 
 
 class Dump:
+    """The dump's files, by their kind: business, review or checkin. `counts` has those that have been parsed."""
+
     def __init__(self, path: Path, workers: int) -> None:
         self.workers = workers
         self.counts: dict[str, LineCount] = {}
         self._archive: Path | None = None
         self._files: dict[str, Any] = {}
         if path.is_dir():
-            self._files = {m[1]: file for file in sorted(path.iterdir()) if (m := _NAME.fullmatch(file.name))}
+            self._files = {kind: file for file in sorted(path.iterdir()) if (kind := _kind_of(file.name))}
             archives = [file for file in path.iterdir() if file.name.endswith((".tar", ".tar.gz", ".tgz"))]
             self._archive = archives[0] if len(archives) == 1 and not self._files else None
         else:
@@ -49,9 +59,7 @@ class Dump:
         if self._archive:
             with _archive_errors(self._archive), tarfile.open(self._archive) as archive:
                 members = progress("Listing the archive", iterable=archive, unit="file")
-                self._files = {
-                    m[1]: one for one in members if one.isfile() and (m := _NAME.fullmatch(Path(one.name).name))
-                }
+                self._files = {kind: one for one in members if one.isfile() and (kind := _kind_of(one.name))}
         for kind in ("business", "review"):
             if kind not in self._files:
                 raise InputError(
@@ -61,12 +69,12 @@ class Dump:
     def has(self, kind: str) -> bool:
         return kind in self._files
 
-    def parse(self, kind: str, read: Callable[[dict[str, Any]], Item | None]) -> Iterator[Item]:
-        """What `read` makes of each record, in file order. Lines that are no JSON or trip `read` are counted."""
+    def parse(self, kind: str, read: Callable[[Record], Item | None]) -> Iterator[Item]:
+        """Yield what `read` makes of each line, in order. A line that is no JSON, or that it refuses, is counted."""
         count = self.counts[kind] = LineCount()
         tasks = (delayed(_parse_block)(block, read) for block in self._blocks(kind))
         for items, lines, bad in Parallel(self.workers, return_as="generator", batch_size=1)(tasks):
-            count.first_bad += [count.lines + number for number in bad[: 5 - len(count.first_bad)]]
+            count.first_bad += [count.lines + number for number in bad[: MAX_NAMED_LINES - len(count.first_bad)]]
             count.lines, count.bad = count.lines + lines, count.bad + len(bad)
             yield from items
 
@@ -95,6 +103,11 @@ class Dump:
             yield file, entry.size
 
 
+def _kind_of(path: str) -> str | None:
+    match = _NAME.fullmatch(Path(path).name)
+    return match[1] if match else None
+
+
 @contextmanager
 def _archive_errors(path: Path) -> Iterator[None]:
     try:
@@ -106,7 +119,8 @@ def _archive_errors(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _parse_block(block: bytes, read: Callable[[dict[str, Any]], Item | None]) -> tuple[list[Item], int, list[int]]:
+def _parse_block(block: bytes, read: Callable[[Record], Item | None]) -> tuple[list[Item], int, list[int]]:
+    """Return a block's items, its number of lines, and the numbers of its bad lines."""
     items, bad = [], []
     lines = block.removeprefix(b"\xef\xbb\xbf").splitlines()
     for number, line in enumerate(lines, start=1):
@@ -117,10 +131,6 @@ def _parse_block(block: bytes, read: Callable[[dict[str, Any]], Item | None]) ->
             bad.append(number)
     return items, len(lines), bad
 
-
-# One line of each of the dump's files, in today's layout or an older one. A faulty line raises.
-
-Record = dict[str, Any]
 
 SATURDAY_7_PM = (5, 19)  # in a [weekday, hour] table that starts on Monday
 _DAYS = ("Sun", "Mon", "Tue", "Wed", "Thu", "Fri", "Sat")
@@ -139,6 +149,7 @@ class Restaurant(NamedTuple):
 
 
 def read_restaurant(record: Record) -> Restaurant | None:
+    """Read a business, if it is a restaurant."""
     listed = record["categories"] or []
     categories = [name.strip() for name in (listed.split(",") if isinstance(listed, str) else listed)]
     if "Restaurants" not in categories:
@@ -153,7 +164,7 @@ def read_restaurant(record: Record) -> Restaurant | None:
 
 
 def read_review(record: Record, *, wanted: Container[str]) -> tuple[str, bytes, bytes] | None:
-    """The restaurant, a key that shuffles its reviews the same way in any file order, and the text in UTF-8."""
+    """Return the restaurant, a key that shuffles its reviews alike in any order of the file, and the text in UTF-8."""
     if record["business_id"] not in wanted or not record["text"].strip():
         return None
     text = record["text"].encode()
@@ -161,7 +172,7 @@ def read_review(record: Record, *, wanted: Container[str]) -> tuple[str, bytes, 
 
 
 def read_checkins(record: Record, *, zones: Mapping[str, str], clock: str | None) -> tuple[str, Indices] | None:
-    """The restaurant and its check-ins by local [weekday, hour].
+    """Return the restaurant and its check-ins by local [weekday, hour].
 
     `clock` is "utc" or "local". By default timestamps are taken for UTC, and the older hourly counts for local time.
     """
@@ -184,7 +195,7 @@ def read_checkins(record: Record, *, zones: Mapping[str, str], clock: str | None
 
 
 def _hourly_counts(record: Record) -> Iterator[tuple[Any, Any, Any]]:
-    """The day from Sunday, the hour and the count, in each layout that the dump has had.
+    """Yield the day from Sunday, the hour and the count, in each layout that the dump has had.
 
     >>> layouts = {"Saturday": {"19:00": 60}}, {"Sat-19": 60}, ["Sat-19:60"]
     >>> {tuple(map(int, slot)) for layout in layouts for slot in _hourly_counts({"time": layout})}

@@ -76,7 +76,7 @@ def simulate_dump(reviews: pd.DataFrame, folder: Path, restaurants: int, reviews
 
 
 def _checkins(popularity: float, zone: str, rng: np.random.Generator) -> list[str]:
-    """In UTC, across a year's weeks."""
+    """Return a year's check-ins in UTC, whose Saturday evening has this `popularity` in the local time `zone`."""
     busiest, peak = BUSIEST_HOUR
     week = np.zeros((7, 24), dtype=int)
     week[:, [12, 13, 18, 19, 20]] = rng.poisson(3, (7, 5))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ddbias_llm.correction.baselines import dmcee_style, plain_regression, sc_style
+from ddbias_llm.paper.baselines import dmcee_style, plain_regression, sc_style
 
 
 def confounded(seed, strength=1.0):
