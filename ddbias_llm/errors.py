@@ -10,27 +10,25 @@ class InputError(ValueError):
     """A mistake that the user can mend. The command line prints it without a traceback."""
 
 
-def warn(message: str, *, once: set[str] | None = None, topic: str | None = None) -> None:
-    """Warn, unless the topic (by default the message) is already in `once`."""
-    if once is not None:
-        if (topic or message) in once:
-            return
-        once.add(topic or message)
+def warn(message: str) -> None:
+    """Give the user a warning."""
     warnings.warn(message, UserWarning, stacklevel=2)
 
 
 def check_count(name: str, value: object, alternative: str = "") -> None:
+    """Refuse an argument that is not a whole number of at least 1. The message adds any `alternative`."""
     if not isinstance(value, Integral) or int(value) < 1:
         raise InputError(f"{name}={value!r} must be a whole number of at least 1{alternative}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse an argument that is not one of the `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name}={value!r} is not known; choose from {', '.join(map(repr, choices))}.")
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's error says, short enough to quote."""
+    """Return what another library's error says, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 

@@ -27,7 +27,7 @@ from ddbias_llm.fitted import SECOND_PASSES, Fitted, Probe, ReadingSettings, mak
 from ddbias_llm.learner import Array, Output
 from ddbias_llm.pairs import AsGiven, choose_ordering, with_sides
 from ddbias_llm.prediction import Passes, diagnose_mass, diagnose_shortening
-from ddbias_llm.scorers.backend import Backend, ReplySettings
+from ddbias_llm.scorers.backend import Backend, ReplyLog, ReplySettings
 from ddbias_llm.scorers.base import NUMERIC_MASS, GivenScores, Scorer, Scores, by_name, read_example_scores
 from ddbias_llm.scorers.language_model import MODELS, InContext, LanguageModel, cross_fitted_scores
 from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
@@ -76,7 +76,7 @@ class Builder:
     def unfitted(self, schema: Schema) -> Passes:
         """Make the passes that give the first pass alone."""
         self._check(schema)
-        prompt = self.resolve_prompt(None)
+        prompt = self._resolve_prompt(None)
         ordering = self._ordering(prompt, schema)
         return self._passes(prompt, schema, ordering, self._model(prompt, ordering), None, np.zeros(0))
 
@@ -123,23 +123,19 @@ class Builder:
 
     # The prompt and its scale.
 
-    def resolve_prompt(self, labels: Array | None) -> ResolvedPrompt:
+    def _resolve_prompt(self, labels: Array | None) -> ResolvedPrompt:
         """Settle the wording and the scale. Where no scale is stated, it is guessed from the `labels`."""
-        prompt = self.settings.resolve(labels, {"no scale"})
-        if self.settings.scale is None and self.settings.choices is None:
-            origin = "by default" if labels is None else "from the labels"
-            origin = origin if self.settings.label_range is None else "from label_range"
-            low, high = prompt.scale.low, prompt.scale.high
-            words = f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."
-            self.diagnostics.append(Diagnostic("no scale", words, once=True))
+        prompt = self.settings.resolve(labels)
+        if guess := self.settings.guess_remark(labels):
+            self.diagnostics.append(Diagnostic("no scale", guess, once=True))
         return prompt
 
     def _prompt_for(self, examples: Examples) -> ResolvedPrompt:
         labels, scores = examples.labels, examples.rows.scores
         if scores is None:
             # A pair is mirrored about the middle of its scale, which other ends would move.
-            return self.resolve_prompt(labels if self._given.swap else _with_usual_ends(labels))
-        prompt, given = self.resolve_prompt(labels), numbers_in(scores.iloc[:, 0])
+            return self._resolve_prompt(labels if self._given.swap else _with_usual_ends(labels))
+        prompt, given = self._resolve_prompt(labels), numbers_in(scores.iloc[:, 0])
         # Labels of 0 and 1 are no verdicts if the judge's scores go further.
         goes_further = np.any((given < prompt.scale.low) | (given > prompt.scale.high))
         return GuessedPrompt(*prompt) if goes_further and not self.settings.states_range else prompt
@@ -199,6 +195,8 @@ class Builder:
         if isinstance(given.model, LanguageModel):
             return ordering.model(given.model)
         backend = self._backend()
+        if backend.remarks:
+            self.diagnostics.append(Diagnostic("loading", " ".join(backend.remarks), once=True))
         states = given.embedder is None and (backend.has_states or self._reading.answer_as_state)
         model = MODELS[given.reply](backend, prompt, self._replies(), states=states, batch_size=given.batch_size)
         return ordering.model(model)
@@ -211,13 +209,13 @@ class Builder:
         from ddbias_llm.scorers.local.loading import load_model
 
         options = {name: getattr(given, name) for name in LOADING}
-        return self._load(
-            load_model, given.model, **options, bos_before_chats=reading.bos_before_chats, earlier=self._precision
-        )
+        as_before = {"bos_before_chats": reading.bos_before_chats, "earlier": self._precision}
+        return self._load(load_model, given.model, **options, **as_before)
 
     def _replies(self) -> ReplySettings:
         given = self._given
-        return ReplySettings(given.reply, given.max_reply_tokens, given.score_pattern)
+        log = ReplyLog() if given.reply_log is None else given.reply_log
+        return ReplySettings(given.reply, given.max_reply_tokens, given.score_pattern, log)
 
     def _load(self, load: Callable[..., Loaded], source: Any, **options: Any) -> Loaded:
         """Call `load`, unless the pipeline or one of its clones has done so with the same arguments."""

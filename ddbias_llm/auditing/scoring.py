@@ -15,7 +15,7 @@ from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.scores import STAND_IN, find_conversions
-from ddbias_llm.errors import InputError
+from ddbias_llm.errors import InputError, warn
 from ddbias_llm.features.light import OVERLAP, normalised
 from ddbias_llm.findings import warn_of
 from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, Names, as_names
@@ -119,7 +119,10 @@ class Judge:
         if not sheet.columns.scores:
             raise InputError("A comparison without an audit needs the judge's scores in a column; name it.")
         is_labelled = ~np.isnan(sheet.labels)
-        prompt = self._pipeline.prompt_settings().resolve(sheet.labels[is_labelled] if is_labelled.any() else None)
+        settings, labels = self._pipeline.prompt_settings(), sheet.labels[is_labelled] if is_labelled.any() else None
+        prompt = settings.resolve(labels)
+        if guess := settings.guess_remark(labels):
+            warn(guess)
         first_pass, other_scores = self._read_scores(sheet, prompt, is_labelled)
         is_unscored = np.isnan(first_pass)
         rows = sheet.rows(first_pass, prompt.label_range)

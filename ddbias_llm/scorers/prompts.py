@@ -106,7 +106,7 @@ class PromptSettings:
         words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
         return ReplyReader(*prompt.label_range, words)
 
-    def resolve(self, labels: Array | None = None, warned: set[str] | None = None) -> "ResolvedPrompt":
+    def resolve(self, labels: Array | None = None) -> "ResolvedPrompt":
         """Check the settings and fill in their defaults. A scale that is not given is guessed from the `labels`."""
         scale: AnswerSpace
         if self.choices is None:

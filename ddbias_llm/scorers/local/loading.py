@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from ddbias_llm.errors import InputError, first_line, warn
+from ddbias_llm.errors import InputError, first_line
 from ddbias_llm.scorers.local.adapters import (
     attach,
     can_merge,
@@ -68,8 +68,6 @@ def load_model(
     else:
         local = _borrow(source, tokenizer, device, device_map, dtype, revision)
     local.bos_before_chats = bos_before_chats
-    for remark in local.remarks:
-        warn(remark)
     return local
 
 
