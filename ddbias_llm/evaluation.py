@@ -33,6 +33,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Indices
 from ddbias_llm.report import verdict as words
 from ddbias_llm.report.evaluation import EvaluationPage
+from ddbias_llm.report.text import evaluation_as_text
 from ddbias_llm.variance import standard_error
 
 MAX_GROUPS = 100
@@ -134,12 +135,7 @@ class Evaluation:
         """Write one self-contained HTML page, whose title names the `subject`. It quotes some of the texts."""
         self._page.write(Path(path), subject, self.sentence, self._findings(), self.groups, self.suspects)
 
-    def baseline_table(self) -> Judgement:
-        return self.judgement
-
     def __str__(self) -> str:
-        from ddbias_llm.report.text import evaluation_as_text
-
         remarks = [*self._findings(), words.next_step(self.judgement)]
         return evaluation_as_text(self.sentence, self.errors, self.groups, remarks, self._cases.cross_fitted)
 

@@ -29,11 +29,10 @@ from ddbias_llm.report.charts import Axis, Chart, Series
 from ddbias_llm.report.commands import next_round_command
 from ddbias_llm.report.page import CORRECTIONS_SHOWN, QuotedRow, records, write_page
 from ddbias_llm.report.sentences import say
-from ddbias_llm.report.text import Drift
 from ddbias_llm.report.wording import Wording, listed
 
 if TYPE_CHECKING:
-    from ddbias_llm.auditing.result import Audit
+    from ddbias_llm.auditing.result import Audit, Drift
 
 DISAGREEMENTS_SHOWN = 10
 TRAITS_SHOWN = 14
@@ -53,7 +52,7 @@ class Report:
     queue: Queue  # of the rows to label next
     wording: Wording
 
-    def write(self, path: Path, drift: Drift | None) -> None:
+    def write(self, path: Path, drift: "Drift | None") -> None:
         title = f"Audit of {self.judge_name} on {self.sheet_name}"
         write_page(path, "audit.html", self.names(), title=title, page=self.values(), drift=drift)
 
@@ -133,9 +132,7 @@ class Report:
             "judges": self.results.of(compare_judges),
             "raters": self.results.of(compare_raters),
             "correction": correction,
-            "baseline_table": tables.baseline_table(
-                vars(correction).get("judgement") or vars(correction)["baselines"], self.wording
-            ),
+            "baseline_table": tables.baseline_table(correction.judgement, self.wording),
             "has_texts": bool(self.sheet.columns.texts),
             "worst_rows": self._most_wrong(),
             "corrected_rows": self._most_corrected(),

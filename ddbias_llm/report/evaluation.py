@@ -156,6 +156,3 @@ def _largest_subset(fit: Fit) -> int | None:
     if groups < MIN_GROUPS_TO_SUBSET:
         return None
     return min(round(LARGEST_SHARE * groups), MAX_SUBSET_ROWS * groups // len(fit.clean.groups)) or None
-
-
-BaselineTable = Judgement

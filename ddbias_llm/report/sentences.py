@@ -10,7 +10,6 @@ from typing import Any
 from ddbias_llm.data.scores import off_scale_warning
 from ddbias_llm.findings import Finding
 from ddbias_llm.report import verdict
-from ddbias_llm.report import verdict as verdict_words
 from ddbias_llm.report.wording import Wording, counted, listed, percent, with_interval
 from ddbias_llm.stats.agreement import Aim, Cutoff
 from ddbias_llm.stats.contrast import Missing, Record
@@ -510,35 +509,10 @@ def _threshold(wording: Wording, cutoff: Cutoff, aim: Aim, wanted: float, labels
     return f"Passing {rule} gives {figures}. {same_labels}; the whole interval therefore had to reach {target}."
 
 
-VERDICTS = {
-    "helps": "Correcting single scores helps",
-    "does not help": "Correcting single scores gains little or nothing",
-    "cannot tell": "The labels cannot yet tell whether correcting single scores helps",
-}
-MEASURES = {"brier": "Brier score", "error": "mean error"}
-
-
-def _correction(
-    wording: Wording, verdict: str, measure: str, before: float, after: float, better_baseline: tuple[str, float] | None
-) -> str:
-    old, new = wording.number(before), wording.number(after)
-    change = f"their {MEASURES[measure]} goes from {old} to {new}"
-    if old == new:
-        change = f"their {MEASURES[measure]} is level with the judge's own, at {new}"
-    if better_baseline is None:
-        return f"{VERDICTS[verdict]}: {change}."
-    method, error = better_baseline
-    name = verdict_words.METHODS[method]
-    if wording.number(error) == new:
-        return f"{VERDICTS[verdict]}: {change}, level with a simple baseline ({name})."
-    return f"{VERDICTS[verdict]}: {change}, though a simple baseline ({name}) reaches {wording.number(error)}."
-
-
 SCORES: dict[str, Words] = {
     "judges": _judges,
     "judges unknown": "There are too few labels to tell which judge is best, or whether combining them helps.",
     "threshold": _threshold,
-    "correction": _correction,
     "correction in brief": lambda wording, judgement: verdict.in_brief(judgement, wording.number),
     "correction unknown": f"{verdict.opening('cannot tell')}: they are no random draw of the sheet's rows.",
     "evaluation": "{evaluation.sentence}",

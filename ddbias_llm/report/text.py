@@ -4,14 +4,12 @@ import json
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.raters import RaterAgreement
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.report.sentences import say
 from ddbias_llm.report.wording import Wording, confidence, with_interval
 
 if TYPE_CHECKING:
@@ -135,11 +133,6 @@ def as_markdown(comparison: "Comparison", level: float, wording: Wording) -> str
     return _paragraphs(*blocks) + "\n"
 
 
-def comparison_as_markdown(comparison: Mapping[str, Any], wording: Wording) -> str:
-    fields: Any = type("Fields", (), dict(comparison))
-    return as_markdown(fields, comparison["level"], wording)
-
-
 def _escaped(text: str) -> str:
     r"""Return Markdown that shows a text as it is, on one line.
 
@@ -150,35 +143,3 @@ def _escaped(text: str) -> str:
     cuts = [0, *(match.end() for match in _ACTIVE.finditer(line))]
     parts = [line[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
     return _WORD_JOINER.join(_MARKUP.sub(r"\\\g<0>", part) for part in parts)
-
-
-# The results that an audit gives with their sentence.
-
-
-@dataclass(frozen=True)
-class Drift:
-    drifted: bool
-    sentence: str
-
-    def __str__(self) -> str:
-        return self.sentence
-
-
-@dataclass(frozen=True)
-class Threshold:
-    """Rows with a score of `value` or more pass. The `precision` and the `recall` are those on the labels."""
-
-    value: float
-    precision: float
-    recall: float
-    reached: bool  # whether those figures reach the aim
-    sentence: str
-
-    def __str__(self) -> str:
-        return self.sentence
-
-
-class Agreement(RaterAgreement):
-    def sentence(self, places: int) -> str:
-        """Say it in words, with so many decimal places."""
-        return say(self.finding, Wording(places))

@@ -7,7 +7,7 @@ from ddbias_llm.correction.clean_set import CleanSet, Geometry
 from ddbias_llm.correction.intervals import powered_mean
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.correction.verdict import PairedComparison, hsic_p_value
-from ddbias_llm.fitted import Method
+from ddbias_llm.fitted import make_second_pass
 from ddbias_llm.learner import Output
 
 DRAWS, N = 400, 30
@@ -24,7 +24,7 @@ def simulate(*truth, fits):
     """A fit for the first draws, with its comparison on the clean set, and its gain on 200 queries."""
     x, y = (part[:fits] for part in sample(*truth))
     clean, new = (Output(rows[..., 0], {"hidden": rows}) for rows in (x[:, :N], x[:, N:]))
-    fit = Fit(Method().corrector("auto").fit(CleanSet.of(x[:, :N], clean, y[:, :N])))
+    fit = Fit(make_second_pass("auto").fit(CleanSet.of(x[:, :N], clean, y[:, :N])))
     held_out = zip(fit.clean.labels - fit.errors, fit.clean.first.values, strict=True)
     values = fit.predict(x[:, N:], new)
     gains = (np.abs(new.values - y[:, N:]) - np.abs(values - y[:, N:])).mean(1)

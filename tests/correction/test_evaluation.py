@@ -77,11 +77,13 @@ def test_verdicts(n, bias, verdict):
 def test_the_estimated_error_is_the_held_out_one():
     texts, scores, labels = judged(300, 1.5, seed=99)
     pipes = [fitted(15, 1.5, seed) for seed in range(60)]
-    estimated = np.mean([np.abs(pipe._steps.fit.errors).mean() for pipe in pipes])
+    estimated = np.mean([np.abs(pipe.passes().fit.errors).mean() for pipe in pipes])
     assert estimated == pytest.approx(
         np.mean([np.abs(p.predict(texts, scores=scores) - labels).mean() for p in pipes]), rel=0.1
     )
-    assert pipes[0].evaluate().errors.loc["DDbias", "error"] == pytest.approx(np.abs(pipes[0]._steps.fit.errors).mean())
+    assert pipes[0].evaluate().errors.loc["DDbias", "error"] == pytest.approx(
+        np.abs(pipes[0].passes().fit.errors).mean()
+    )
 
 
 def test_a_test_set_and_bias_by_group():
@@ -160,7 +162,7 @@ def test_suggesting_needs_no_fit_but_the_rest_does(make_pipe):
 
 def test_the_mean_agrees_with_ppi_python():
     pipe, (texts, scores, _) = fitted(400, 1), judged(1000, 1, seed=1)
-    fit = pipe._steps.fit
+    fit = pipe.passes().fit
     oracle = ppi_mean_ci(
         fit.clean.labels[0], (fit.clean.labels - fit.errors)[0], pipe.predict(texts, scores=scores), 0.1
     )
