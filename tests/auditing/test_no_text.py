@@ -46,7 +46,7 @@ def test_equal_scores_get_equal_corrections(audited):
 
 
 def test_a_saved_fit_ignores_the_texts_that_it_is_given(tmp_path):
-    result = audit(SCORES, text=None, scale=(1, 5))
+    result = audit(SCORES.drop(columns="system"), text=None, scale=(1, 5))
     result.pipeline.save(tmp_path / "fit")
     texts = ["x", "A much longer answer, with 3 numbers and a list:\n- one\n- two!"]
     predictions = DDbiasPipeline.load(tmp_path / "fit").predict(texts, scores=[4, 4])
