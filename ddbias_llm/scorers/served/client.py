@@ -142,7 +142,7 @@ class Client:
     def _seems_misaddressed(self, state: RetryCallState) -> bool:
         if self._has_answered or state.attempt_number <= RETRIES_BEFORE_CONTACT:
             return False
-        fault = state.outcome and state.outcome.exception()
+        fault = state.outcome.exception() if state.outcome else None
         return fault is not None and isinstance(fault.__cause__, httpx.ConnectError)
 
     def _send(self, method: str, url: str, gives_up: bool = False, **request: Any) -> Any:

@@ -12,6 +12,7 @@ import pytest
 from ddbias_llm import DDbiasPipeline, ServedModel
 from ddbias_llm.errors import InputError
 from ddbias_llm.runtime import jobs as job
+from ddbias_llm.scorers.served.client import Client, Refused
 from tests.allowed_warnings import allowing
 from tests.scorers.served.host import DROP, error
 
@@ -143,3 +144,22 @@ def test_mistakes(host, served, options, message):
     with pytest.raises(InputError, match=message) as refusal:
         DDbiasPipeline(ServedModel(**{"url": host.url} | served), **PROMPT, **options).predict(TEXTS)
     assert KEY not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("retries", "tries"), [(10, 3), (1, 2)])
+def test_a_look_up_that_keeps_failing_is_soon_given_up(host, retries, tries):
+    host.answers = lambda request: (503, {})
+    with pytest.raises(Refused, match="503"):
+        Client(ServedModel(host.url, retries=retries), "model").look_up(f"{host.url}/models")
+    assert len(host.seen) == tries
+
+
+def test_pauses_double_up_to_the_longest(host, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("ddbias_llm.scorers.served.client.FIRST_PAUSE", 0.25)
+    monkeypatch.setattr(Client, "_pause", lambda self, seconds: pauses.append(seconds))
+    host.answers = lambda request: (429, {})
+    with pytest.raises(ConnectionError, match="no answer in 11 tries"):
+        Client(ServedModel(host.url), "model").post(f"{host.url}/completions", {})
+    longest = np.array([0, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60])
+    assert np.all((longest / 2 <= pauses) & (pauses <= longest))
