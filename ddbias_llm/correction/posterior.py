@@ -37,8 +37,7 @@ class Posterior(NamedTuple):
     held_out: Array  # [n], each latent residual as predicted without its group
     deviation: Array  # [n], of the error of that prediction
     noise: float  # the part of that deviation which more examples would not remove
-    weights: Array  # [draws], or empty where one estimate stands for them
-    evidence: Evidence | None  # where there are such weights
+    evidence: Evidence | None  # of an average over draws; a single estimate has none
 
 
 # Few examples.
@@ -81,7 +80,7 @@ def fit_averaged(columns: Array, seen: Observations, draws: Draws, groups: Indic
 
     held_out, deviation, held_out_evidence = _hold_out_of_process(process, seen, constant, by_row, groups)
     evidence = Evidence(float(logsumexp(log_joint)), held_out_evidence)
-    return Posterior(seen, weights @ coefficients, held_out, deviation, float(weights @ noise), weights, evidence)
+    return Posterior(seen, weights @ coefficients, held_out, deviation, float(weights @ noise), evidence)
 
 
 def _fit_process(columns: Array, seen: Observations, draws: Draws) -> _Process:
@@ -177,7 +176,7 @@ def fit_point(columns: Array, seen: Observations, draws: Draws, groups: Indices)
 
     held_out, variance = _hold_out_of_estimate(columns, curvature, observed @ [precision, -1], hessian, groups)
     noise = float(1 / precision)
-    return Posterior(seen, noise * coefficients, noise * held_out, noise * np.sqrt(variance), noise, np.zeros(0), None)
+    return Posterior(seen, noise * coefficients, noise * held_out, noise * np.sqrt(variance), noise, None)
 
 
 def _hold_out_of_estimate(

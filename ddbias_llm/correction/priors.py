@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -55,7 +55,7 @@ class Belief(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuning:
-    """Every chosen number of the solver. Saved fits and unfinished runs record theirs."""
+    """Every chosen number of the solver. A saved fit needs none of them, so they can be tuned freely."""
 
     priors: Mapping[str, Prior] = field(default_factory=lambda: PRIORS)
     beside_states: Mapping[str, Prior] = field(default_factory=lambda: BESIDE_STATES)
@@ -81,17 +81,6 @@ class Tuning:
     moderation: float = 0.5  # how much of the fit's own uncertainty draws a prediction away from the scale's ends
     doubt: float = 0.03  # the least probability that a first pass is taken to give either of two labels
     outlier: float = 3.5  # in deviations
-
-    @classmethod
-    def of(cls, record: Mapping[str, Any]) -> Self:
-        """Read what `asdict` made of a tuning, after it has been through JSON."""
-        priors = {
-            table: {kind: Prior(*prior) for kind, prior in record[table].items()}
-            for table in ("priors", "beside_states", "without_text")
-        }
-        # Method 2 also recorded `beyond_ends`, which no release let differ from its constant.
-        numbers = {name: value for name, value in record.items() if name != "beyond_ends"}
-        return cls(**{**numbers, **priors})
 
     def belief(self, kinds: Sequence[str], columns: Sequence[Array]) -> Belief:
         """Return the belief for terms of these `kinds`, with these `columns` on the clean set."""

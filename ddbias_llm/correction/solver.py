@@ -60,15 +60,12 @@ class Solver(Corrector):
         self.tuning = tuning or Tuning()
 
     def fit(self, clean: CleanSet) -> Self:
-        fits = [self.fit_problem(clean, problem) for problem in range(len(clean.labels))]
+        fits = [fit_additive(clean, problem, self.tuning) for problem in range(len(clean.labels))]
         self.clean = clean
         self._models = [model for model, _ in fits]
         self._diagnosis = Diagnosis(*np.stack([diagnosis for _, diagnosis in fits], axis=1))
         self._suspect = self._diagnosis.trust < SUSPECT_TRUST
         return self
-
-    def fit_problem(self, clean: CleanSet, problem: int) -> tuple[AdditiveModel, Diagnosis]:
-        return fit_additive(clean, problem, self.tuning)
 
     def explain(self, queries: Inputs, first: Output) -> Explanation:
         by_problem = [model.explain(*first.of_problem(number)) for number, model in enumerate(self._models)]

@@ -193,8 +193,9 @@ class Blend(Corrector):
 
     _weights: Mapping[str, Array]
 
-    def __init__(self, solver: Corrector, *others: Corrector, power: int = 2) -> None:
-        self._solver, self._others, self._power = solver, {other.name: other for other in others}, power
+    def __init__(self, solver: Corrector, *others: Corrector) -> None:
+        self._solver = solver
+        self._others = {other.name: other for other in others}
 
     def fit(self, clean: CleanSet) -> Self:
         self.clean = clean
@@ -204,7 +205,7 @@ class Blend(Corrector):
         for name, other in self._others.items():
             if (prior := other.prior(screened, solved)).any():
                 candidates[name] = other.fit(screened).held_out, prior
-        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups, self._power)
+        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups)
         return self
 
     def explain(self, queries: Inputs, first: Output) -> Explanation:
@@ -282,27 +283,26 @@ class Screened(Blend):
 
 
 def _blend(
-    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices, power: int
+    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices
 ) -> tuple[dict[str, Array], Array]:
     """Return each candidate's weight [batch], and the blend's held-out predictions [batch, n].
 
-    `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used. Weights
-    are the held-out errors' likelihood: under Laplace noise at the `power` of 1, and under normal noise at 2.
+    `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used.
     """
     predictions, prior = (np.stack(part) for part in zip(*candidates.values(), strict=True))
-    errors = np.abs(residuals - predictions) ** power  # [candidates, batch, n]
+    errors = (residuals - predictions) ** 2  # [candidates, batch, n]
     total = errors.sum(-1, keepdims=True)
-    weights = dict(zip(candidates, _weigh(total, len(groups) / power, prior)[..., 0], strict=True))
+    weights = dict(zip(candidates, _weigh(total, len(groups), prior)[..., 0], strict=True))
     # Choosing weights is part of the fit, so each example is scored under weights chosen without its group.
     by_group = np.apply_along_axis(lambda row_errors: np.bincount(groups, row_errors), -1, errors)
     other_rows = len(groups) - np.bincount(groups)
-    nested = _weigh(total - by_group, other_rows / power, prior)[..., groups]
+    nested = _weigh(total - by_group, other_rows, prior)[..., groups]
     return weights, (nested * predictions).sum(0)
 
 
 def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
-    """Weigh the candidates by prior * total_error ** -count, which is their likelihood at the likeliest noise."""
+    """Weigh each candidate by its prior and by the likelihood of `count` errors with this sum of squares."""
     with np.errstate(divide="ignore"):
-        weights = softmax(np.log(prior)[..., None] - count * np.log(total_error.clip(min=1e-300)), axis=0)
+        weights = softmax(np.log(prior)[..., None] - count / 2 * np.log(total_error.clip(min=1e-300)), axis=0)
     weights[weights < MIN_WEIGHT] = 0
     return weights / weights.sum(0)

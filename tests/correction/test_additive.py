@@ -5,7 +5,7 @@ from sklearn.kernel_ridge import KernelRidge
 from ddbias_llm.correction.model import Censored, Probit
 from ddbias_llm.correction.posterior import fit_averaged, fit_point
 from ddbias_llm.correction.priors import Draws, draw_priors
-from ddbias_llm.fitted import Method
+from ddbias_llm.fitted import default_tuning
 from tests.correction.test_statistics import draws, error, first_pass, fit
 from tests.judged import rmse
 
@@ -26,7 +26,7 @@ def problem(n, kind):
     else:
         seen = link.observe((latent + rng.normal(0, 0.4, n)).clip(link.low, link.high), start)
     blocks = [np.ones((n, 1)), start[:, None] / start.std(), features]
-    return np.hstack(blocks), seen, draw_priors(["shift", "slope", "style"], blocks, Method().tuning, start.std())
+    return np.hstack(blocks), seen, draw_priors(["shift", "slope", "style"], blocks, default_tuning(), start.std())
 
 
 def only(seen, rows):

@@ -10,7 +10,7 @@ from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.two_passes import Fit, two_passes
 from ddbias_llm.errors import InputError
-from ddbias_llm.fitted import Method
+from ddbias_llm.fitted import make_second_pass
 from ddbias_llm.learner import Output, cross_fit
 
 
@@ -30,11 +30,11 @@ def context_mean(inputs, labels, queries):
 
 
 def auto(learner, neighbours):
-    return Method().corrector("auto", ResidualPrompt(learner, neighbours=neighbours))
+    return make_second_pass("auto", ResidualPrompt(learner, neighbours=neighbours))
 
 
 def prompt(learner, **options):
-    return Method().corrector("prompt", ResidualPrompt(learner, **options))
+    return make_second_pass("prompt", ResidualPrompt(learner, **options))
 
 
 def in_sample(learner, residual_learner, x, y, queries, **options):
@@ -129,7 +129,7 @@ def test_problems_of_a_batch_do_not_affect_each_other(second_pass):
     x, y, queries, _ = linear_problems(6, 20, noise=0.5)
 
     def predict(part):
-        corrector = Method().corrector(second_pass, ResidualPrompt(context_mean, neighbours=4, balance_signs=True))
+        corrector = make_second_pass(second_pass, ResidualPrompt(context_mean, neighbours=4, balance_signs=True))
         return two_passes(fixed, corrector, x[part], y[part], queries[part])
 
     np.testing.assert_allclose(predict(slice(None))[2], predict(slice(2, 3))[0], atol=1e-9)
