@@ -197,6 +197,10 @@ class ReadingSettings:
     knows_router: bool = True  # whether llama.cpp's router is asked through its own interface, and not OpenAI's
     keeps_high_scores: bool = False  # whether a whole score a little above the scale counts, and is not missing
 
+    def __post_init__(self) -> None:
+        if unknown := set(self.featurizers) - set(_featurizer_names()):
+            raise ValueError(f"the featurizer {min(unknown)} is not known")
+
     def make_featurizers(self, schema: Schema) -> list[Featurizer]:
         """Make the featurizers that need no model."""
         return [kind.for_fit(schema, self.light) for kind in FEATURIZERS if kind.__name__ in self.featurizers]

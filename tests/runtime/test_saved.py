@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from ddbias_llm import DDbiasPipeline
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import Blend, Screened
 from ddbias_llm.errors import InputError
+from ddbias_llm.runtime import saving
 from tests import judged, tiny
 from tests.allowed_warnings import allowing
 from tests.correction.test_evaluation import embed, fitted
@@ -50,6 +52,23 @@ def test_a_loaded_pipeline_is_the_saved_one_without_fitting(make_pipe, tmp_path,
     loaded = DDbiasPipeline.load(tmp_path, model=pipe.model, tokenizer=pipe.tokenizer)
     pd.testing.assert_frame_equal(loaded.predict_details(NEW, 0.8), pipe.predict_details(NEW, 0.8))
     assert loaded.evaluate().to_dict() == pipe.evaluate().to_dict()
+
+
+@pytest.mark.parametrize("second_pass", ["auto", "prompt"])
+def test_the_record_of_a_fit_holds_no_model_and_predicts_once_it_has_one(make_pipe, second_pass):
+    pipe = make_pipe(second_pass=second_pass).fit(CLEAN, LABELS)
+    pickled = pickle.dumps(pipe.fitted_)
+    assert b"torch" not in pickled and b"transformers" not in pickled
+    for record in (pickle.loads(pickled), saving.from_bytes(saving.to_bytes(pipe.fitted_), "the bytes")):
+        again = DDbiasPipeline.from_fitted(record, model=pipe.model, tokenizer=pipe.tokenizer)
+        pd.testing.assert_frame_equal(again.predict_details(NEW, 0.8), pipe.predict_details(NEW, 0.8), check_exact=True)
+
+
+def test_bytes_that_were_cut_short_are_refused(saved):
+    data = saving.to_bytes(saved[0].fitted_)
+    for length in (0, 100, len(data) - 1):
+        with pytest.raises(InputError, match="The fit in the journal is damaged"):
+            saving.from_bytes(data[:length], "the journal")
 
 
 def test_a_new_process_gives_the_same_predictions(saved):

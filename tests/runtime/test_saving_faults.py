@@ -1,4 +1,5 @@
 import json
+import shutil
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,8 +9,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from ddbias_llm import DDbiasPipeline, InputError
-from ddbias_llm.runtime import saving as saved
-from tests import judged, tiny
+from ddbias_llm.runtime import saving
+from tests import format_1, judged, tiny
 from tests.allowed_warnings import allowing
 
 pytestmark = allowing("low mass", "no scale", "unreadable text", "unread")
@@ -34,8 +35,8 @@ def test_saves_at_once_leave_one_whole_fit(tmp_path):
 
 
 def test_a_save_that_finds_another_under_way_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(saved, "LOCK_SECONDS", 0.01)
-    with saved.SoftFileLock(tmp_path / saved.LOCK), pytest.raises(InputError, match="Another process is saving"):
+    monkeypatch.setattr(saving, "LOCK_SECONDS", 0.01)
+    with saving.SoftFileLock(tmp_path / saving.LOCK), pytest.raises(InputError, match="Another process is saving"):
         fit().save(tmp_path)
 
 
@@ -114,7 +115,7 @@ def with_one_change(value):
 @pytest.mark.filterwarnings("ignore:invalid value encountered in subtract")
 def test_an_edited_manifest_works_or_is_refused(tmp_path):
     fit().save(tmp_path)
-    manifest, faults = json.loads((path := tmp_path / saved.MANIFEST).read_text()), set()
+    manifest, faults = json.loads((path := tmp_path / saving.MANIFEST).read_text()), set()
     for changed in with_one_change(manifest):
         if isinstance(changed, dict) and changed["parameters"] != manifest["parameters"]:
             continue  # they are checked as the constructor's arguments
@@ -126,3 +127,33 @@ def test_an_edited_manifest_works_or_is_refused(tmp_path):
         except Exception as error:
             faults.add(f"{error!r} in {traceback.extract_tb(error.__traceback__)[-1]}")
     assert not faults
+
+
+@pytest.mark.parametrize("name", ["format-1/confounded", "answers/swap-scores"])
+def test_an_edited_manifest_in_an_earlier_format_opens_or_is_refused(name, tmp_path):
+    folder = shutil.copytree(format_1.FOLDER.parent / name, tmp_path / "fit")
+    manifest, refused = json.loads((folder / saving.MANIFEST).read_text()), 0
+    for changed in with_one_change(manifest):
+        (folder / saving.MANIFEST).write_text(json.dumps(changed))
+        try:
+            saving.load(folder)
+        except InputError:
+            refused += 1
+    assert refused > 50
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "cause"),
+    [
+        ("schema", {"judges": 7}, "schema.judges: "),
+        ("parameters", {"model": 7}, "parameters.model"),
+        ("reading", {"featurizers": ["Unheard"]}, "Unheard"),
+        ("examples", {"rows": [["one text"]]}, "the examples do not match the arrays"),
+    ],
+)
+def test_the_message_names_what_is_damaged(part, change, cause, tmp_path):
+    fit().save(tmp_path)
+    manifest = json.loads((tmp_path / saving.MANIFEST).read_text())
+    (tmp_path / saving.MANIFEST).write_text(json.dumps(manifest | {part: manifest[part] | change}))
+    with pytest.raises(InputError, match=f"is damaged .*{cause}"):
+        DDbiasPipeline.load(tmp_path)

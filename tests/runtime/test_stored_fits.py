@@ -11,13 +11,13 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from ddbias_llm import DDbiasPipeline, InputError, ServedModel
-from tests import format_1, tiny
+from tests import format_1, judged, tiny
 from tests.allowed_warnings import allowing
 from tests.format_1 import count_letters
 from tests.scorers.served.host import Host
 
 pytestmark = [
-    *allowing("low mass", "few examples", "narrow labels", "far text", "long text", "unread"),
+    allowing("low mass", "few examples", "narrow labels", "far text", "long text", "unread"),
     pytest.mark.filterwarnings("ignore:.* holds the clean texts"),
 ]
 
@@ -129,6 +129,19 @@ def test_fits_in_which_a_second_judge_stands_in(name, as_stored_and_saved_again)
                 new["text"], 0.8, scores=new[["judge", "second"]], flag_far=True, explain=True
             )
         check(details, name, EXACT)
+
+
+@allowing("stand-in")
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [("columns", EXACT), ("pairs", EXACT), ("confounded", ON_A_NETWORK), ("prompt", ON_A_NETWORK)],
+)
+def test_format_4(name, tolerance, as_stored_and_saved_again):
+    new = pd.read_csv(FIXTURES / "format-4/new.csv")
+    texts = new[["text", "question"]] if name == "pairs" else new["text"]
+    columns = {"columns": judged.every_column(new), "pairs": {"scores": new["second"] / 6}}.get(name, {})
+    for pipe in as_stored_and_saved_again(f"format-4/{name}"):
+        check(pipe.predict_details(texts, 0.8, **columns, flag_far=True, explain=True), f"format-4/{name}", tolerance)
 
 
 @pytest.mark.filterwarnings("ignore:.* off the scale")
