@@ -25,6 +25,7 @@ from ddbias_llm.data.examples import Examples, Traces
 from ddbias_llm.data.files import check_permitted, replacing
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.errors import InputError
+from ddbias_llm.features.light import FEATURIZERS
 from ddbias_llm.fitted import (
     SOURCES,
     Fitted,
@@ -33,7 +34,7 @@ from ddbias_llm.fitted import (
     Source,
     fixed_rows,
 )
-from ddbias_llm.learner import Output
+from ddbias_llm.learner import Output, kind_of
 from ddbias_llm.runtime.migrations import Arrays, migrate
 from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
 from ddbias_llm.scorers.served.model import NamedByFit, ServedModel, describe, has_own_key
@@ -225,6 +226,7 @@ def _encode(fitted: Fitted, folder: Path | None) -> tuple[dict[str, Any], bytes]
 
 
 def _arrays_of(fitted: Fitted, examples: Examples) -> Arrays:
+    """Return all of a fit's arrays, each under the name of its part, as in `examples.labels`."""
     of_examples = {
         "labels": examples.labels,
         "groups": examples.groups,
@@ -287,7 +289,8 @@ def _decode(text: bytes, read_arrays: Callable[[str], bytes], name: object, fold
             return _fitted(Manifest.model_validate(manifest), arrays, folder)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise Damaged(f"{'.'.join(map(str, fault['loc'])) or MANIFEST}: {fault['msg']}") from error
+        place = ".".join(map(str, fault["loc"]))
+        raise Damaged(f"{place}: {fault['msg']}" if place else "its manifest is no JSON object") from error
     except KeyError as error:
         raise Damaged(f"it lacks {error}") from error
     except (ValueError, RecursionError, FileNotFoundError) as error:
@@ -309,6 +312,9 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
         raise Damaged("the examples do not match the arrays")
     if any(len(row) != width for row in rows.texts) or not set(manifest.columns.numeric_fields) <= set(range(width)):
         raise Damaged("the examples do not match the prompt")
+    left_out = [kind for kind in FEATURIZERS if kind.__name__ not in manifest.reading.featurizers]
+    if any(kind_of(block) in kind.priors for kind in left_out for block in blocks):
+        raise Damaged("the features do not match the featurizers")
 
     traces = Traces(own["lengths"], own["text_digests"]) if "lengths" in own else None
     labelled = own["labels"], own["groups"], own["positions"]
@@ -334,6 +340,7 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
 
 
 def _arguments(manifest: Manifest, folder: Path | None) -> dict[str, Any]:
+    """Return the pipeline's arguments. A local model that was moved together with the `folder` is found again."""
     arguments = dict(manifest.parameters)
     for name in SOURCES:
         if isinstance(server := arguments[name], _Server):
@@ -346,6 +353,7 @@ def _arguments(manifest: Manifest, folder: Path | None) -> dict[str, Any]:
 
 
 def _prompt(arguments: Mapping[str, Any], guessed_scale: tuple[float, float] | None) -> ResolvedPrompt:
+    """Settle the prompt as it was at the fit, where the scale was either stated or guessed."""
     own = {field.name: arguments[field.name] for field in fields(PromptSettings)}
     if guessed_scale:
         return GuessedPrompt(*PromptSettings(**own | {"scale": guessed_scale}).resolve())

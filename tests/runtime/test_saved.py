@@ -54,6 +54,7 @@ def test_a_loaded_pipeline_is_the_saved_one_without_fitting(make_pipe, tmp_path,
     assert loaded.evaluate().to_dict() == pipe.evaluate().to_dict()
 
 
+@allowing("suspect label")
 @pytest.mark.parametrize("second_pass", ["auto", "prompt"])
 def test_the_record_of_a_fit_holds_no_model_and_predicts_once_it_has_one(make_pipe, second_pass):
     pipe = make_pipe(second_pass=second_pass).fit(CLEAN, LABELS)
