@@ -300,7 +300,7 @@ def _blend(
     return weights, (nested * predictions).sum(0)
 
 
-def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
+def _weigh(total_error: Array, count: int | Indices, prior: Array) -> Array:
     """Weigh each candidate by its prior and by the likelihood of `count` errors with this sum of squares."""
     with np.errstate(divide="ignore"):
         weights = softmax(np.log(prior)[..., None] - count / 2 * np.log(total_error.clip(min=1e-300)), axis=0)

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -354,9 +354,9 @@ def _arguments(manifest: Manifest, folder: Path | None) -> dict[str, Any]:
 
 def _prompt(arguments: Mapping[str, Any], guessed_scale: tuple[float, float] | None) -> ResolvedPrompt:
     """Settle the prompt as it was at the fit, where the scale was either stated or guessed."""
-    own = {field.name: arguments[field.name] for field in fields(PromptSettings)}
+    settings = PromptSettings(**{field.name: arguments[field.name] for field in fields(PromptSettings)})
     if guessed_scale:
-        return GuessedPrompt(*PromptSettings(**own | {"scale": guessed_scale}).resolve())
-    if not (settings := PromptSettings(**own)).states_range:
+        return GuessedPrompt(*replace(settings, scale=guessed_scale).resolve())
+    if not settings.states_range:
         raise Damaged("it has no scale")
     return settings.resolve()
