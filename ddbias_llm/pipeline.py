@@ -197,7 +197,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         In a table of several judges' scores, the first column is the first pass. `context` is what each text answers.
         `covariates` is a table of numbers or categories whose effect, unlike a proxy's, is kept. Later calls need
         whichever of these three you give here. Scores and labels may be replies, such as "Score: 4" or "PASS".
-        Scores that have no texts go with `texts=None`.
+        Scores that have no texts are fitted, and then predicted, with `texts=None`.
 
         `confounded` is (texts, labels) that you have in plenty and do not trust. They show which features matter.
         """
@@ -211,7 +211,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
     def suggest(self, texts: Any, k: int = 10) -> Indices:
         """Return the positions of the `k` texts whose labels would teach the correction most, best first."""
-        passes, diagnostics = self._passes, []
+        passes = self._passes
+        diagnostics: list[Diagnostic] = []
         if passes is None:
             # Where the features do not come from the model, a column of scores stands in for its first pass.
             judges = ["unknown"] if self.model is None or self.embedder is not None else []

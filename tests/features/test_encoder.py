@@ -16,6 +16,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from transformers import AutoConfig, AutoModel, AutoTokenizer, T5EncoderModel
 
 from ddbias_llm import DDbiasPipeline, InputError
+from ddbias_llm.data.rows import Rows
 from ddbias_llm.features.encoder import SentenceEncoder
 from tests import tiny
 from tests.allowed_warnings import allowing
@@ -37,8 +38,8 @@ def pooled(texts, pooling, as_text=True):
 
 
 def embeddings(pipe):
-    """Of the clean texts, made afresh."""
-    return pipe.passes().read(pipe.passes().examples.rows).features["embedding"][0]
+    """Of the TEXTS. A saved fit has none of its own."""
+    return pipe.passes().read(Rows.of_texts([(text,) for text in TEXTS])).features["embedding"][0]
 
 
 def test_a_new_fit_pools_as_the_encoder_was_published(tmp_path):
@@ -53,7 +54,7 @@ def test_a_fit_in_format_1_keeps_the_mean_also_when_saved_again(tmp_path):
     pipe = DDbiasPipeline.load(FOLDER / "embedder", model=FOLDER / "model", embedder=ENCODER)
     pipe.save(tmp_path)
     for one in (pipe, DDbiasPipeline.load(tmp_path)):
-        np.testing.assert_allclose(embeddings(one), pooled(one.passes().examples.rows.joined, "mean"), atol=1e-5)
+        np.testing.assert_allclose(embeddings(one), pooled(TEXTS, "mean"), atol=1e-5)
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean"])
