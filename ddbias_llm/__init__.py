@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.scorers.served.model import ServedModel
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Audit",
     "DDbiasPipeline",
