@@ -19,12 +19,18 @@ def confounded(make_pipe):
     return first[:48] + 0.8 * north - 0.4 + rng.normal(0, 0.02, 48), north, first[48:] - 0.4
 
 
+def test_without_the_proxy_the_solver_learns_its_effect_from_the_first_pass(make_pipe, confounded):
+    labels, north, southern = confounded
+    assert np.abs(make_pipe().fit(CLEAN, labels).predict(NEW) - southern - 0.8 * north.mean()).max() > 0.15
+
+
 @pytest.mark.parametrize("options", [{}, {"second_pass": "prompt", "neighbours": "all"}], ids=str)
 def test_the_proxys_effect_is_removed(make_pipe, confounded, options):
     labels, north, southern = confounded
     proxy = np.where(north, "north", "south")
     pipe = make_pipe(**options)
-    assert np.abs(pipe.fit(CLEAN, labels).predict(NEW) - southern - 0.8 * north.mean()).max() > 0.15 or options
+    unadjusted = pipe.fit(CLEAN, labels).predict_details(NEW)
+    assert (unadjusted["upper"] - unadjusted["lower"]).min() > 0.5  # The proxy's effect passes for noise.
     for reference, effect in [(None, 0.8 * north.mean()), ("south", 0), ("north", 0.8)]:
         details = pipe.fit(CLEAN, labels, proxy=proxy, proxy_reference=reference).predict_details(NEW)
         np.testing.assert_allclose(details["prediction"], southern + effect, atol=0.05)
