@@ -19,13 +19,17 @@ PART_ROWS = 512
 
 
 class CachedModel(LanguageModel):
-    """To pass to a pipeline as its model, with the same `settings`. Only the `known` rows can be read alone."""
+    """A model to pass to a pipeline that has the same `settings`.
+
+    The `known` rows are read once, at the start, and only those can be asked about without examples.
+    """
 
     gives_states = True
 
     def __init__(self, name: str, settings: PromptSettings, known: Sequence[Row], folder: Path) -> None:
         local = load_model(name)
-        model, identity = PromptedModel(local, settings.resolve()), [weights_of(name), settings, str(local.model.dtype)]
+        model = PromptedModel(local, settings.resolve())
+        identity = [weights_of(name), settings, str(local.model.dtype)]
         assert model.residual_learner
         self.window, self.rounding = model.window, model.rounding
         self.residual_learner = remembering(model.residual_learner, folder, [*identity, "residuals"])
@@ -43,11 +47,11 @@ class CachedModel(LanguageModel):
 
 
 def remembering(learner: Learner, folder: Path, identity: list[Any]) -> Learner:
-    """`identity` names the learner's weights and prompt."""
+    """Wrap a learner so that its outputs are kept in the `folder`. `identity` names its weights and prompt."""
     ask = Memory(folder, verbose=0).cache(_ask, ignore=["call"])
 
     def read(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        # As text, since joblib's hash of objects depends on which of them are one and the same.
+        # The key is text, since joblib's hash of objects depends on which of them are one and the same.
         key = ascii([identity, inputs.tolist(), labels.round(6).tolist(), queries.tolist()])
         return ask(hashlib.sha256(key.encode()).hexdigest(), partial(learner, inputs, labels, queries))
 
@@ -55,7 +59,7 @@ def remembering(learner: Learner, folder: Path, identity: list[Any]) -> Learner:
 
 
 def weights_of(model: str) -> list[str] | str:
-    """What identifies them: a folder's digests, or else the name."""
+    """Return what identifies a model's weights: the digests of a folder's files, or else its name."""
     return [_digest(path) for path in sorted(Path(model).glob("*.safetensors"))] or model
 
 

@@ -34,7 +34,7 @@ from ddbias_llm.paper.options import TrainingOptions
 from ddbias_llm.progress import progress
 from ddbias_llm.scorers.local.loading import FINGERPRINT, load_model, was_trained_with_bos
 from ddbias_llm.scorers.local.model import LocalModel
-from ddbias_llm.scorers.local.tokens import Encoder, NumberTrie, Reading, Request
+from ddbias_llm.scorers.local.tokens import AnswerDistribution, NumberTrie, Request, RequestEncoder
 from ddbias_llm.scorers.prompts import RECORD, PromptSettings, find_file
 
 # The default learning rate suits SmolLM2-135M, which has this width. The best rate falls as a model gets wider.
@@ -78,6 +78,8 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
     """Train an adapter on a `training_set` and leave it in `output`, resuming the same run if it was begun there."""
     labels = np.array(rows["label"][:])
     wording, scale, label_range = resolved = settings.resolve(labels)
+    if remark := settings.guess_remark(labels):
+        warn(remark)
     check_within(labels, rows["name"][:], *label_range)
     if find_file(model, "adapter_config.json"):
         raise InputError(f"{model!r} is an adapter; fine-tune its base model, or merge the two first.")
@@ -93,7 +95,7 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
         return
 
     local = load_model(model, device=accelerator.device, trainable=True)
-    encoder = Encoder(local.tokenizer, wording, scale, local.window, folder.bos_before_chats)
+    encoder = RequestEncoder(local.tokenizer, wording, scale, local.window, folder.bos_before_chats)
     local.packed_reach  # noqa: B018  Reading it decides how prompts are packed, while the model is still untouched.
     torch.manual_seed(options.seed)
     adapted = _add_adapter(local.model, options.rank, options.layers)
@@ -232,7 +234,7 @@ class _Run:
     accelerator: Accelerator
     folder: RunFolder
     options: TrainingOptions
-    encoder: Encoder
+    encoder: RequestEncoder
     rows: Dataset
     targets: torch.Tensor
     shortened: set[int] = field(default_factory=set)  # the rows that were cut to fit, so far
@@ -292,7 +294,7 @@ class Objective(torch.nn.Module):
         return torch.cat(losses).mean().float()
 
 
-def reading_loss(reading: Reading, targets: Tensor, scale: AnswerSpace) -> Tensor:
+def reading_loss(reading: AnswerDistribution, targets: Tensor, scale: AnswerSpace) -> Tensor:
     """Return the cross-entropy on the two numbers around each target, plus the expected value's squared error."""
     numbers = torch.tensor(scale.numbers, dtype=torch.float64)
     above = torch.searchsorted(numbers, targets).clamp(1, len(numbers) - 1)

@@ -18,7 +18,7 @@ from ddbias_llm.paper import finetune as training
 from ddbias_llm.paper.finetune import training_set
 from ddbias_llm.paper.options import TrainingOptions
 from ddbias_llm.scorers.local.loading import FINGERPRINT
-from ddbias_llm.scorers.local.tokens import Encoder
+from ddbias_llm.scorers.local.tokens import RequestEncoder
 from ddbias_llm.scorers.prompts import RECORD, PromptSettings
 from recipes import finetune_llama
 from tests import tiny
@@ -97,8 +97,8 @@ def test_a_chat_is_read_with_the_tokens_that_it_was_trained_on(tmp_path, monkeyp
         train(*arguments, epochs=2, batch_size=2, save_every=1)
     if began_in_format_1:
         (out / FINGERPRINT).write_text((out / FINGERPRINT).read_text().split()[0])
-    encoders, start = [], Encoder.__init__
-    monkeypatch.setattr(Encoder, "__init__", lambda self, *given: encoders.append(self) or start(self, *given))
+    encoders, start = [], RequestEncoder.__init__
+    monkeypatch.setattr(RequestEncoder, "__init__", lambda self, *given: encoders.append(self) or start(self, *given))
     train(*arguments, epochs=2, batch_size=2, save_every=1)
     DDbiasPipeline(out).predict(["Fine."])
     openings = [one.fitted([], ("Fine.",))[0][0] for one in encoders if one.wording.cue]

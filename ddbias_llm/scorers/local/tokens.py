@@ -259,7 +259,6 @@ class Pruning:
 
 
 pruning_of = lru_cache(maxsize=4)(Pruning)
-Encoder, Reading = RequestEncoder, AnswerDistribution
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
