@@ -46,10 +46,10 @@ def precision(source, **options):
 
 
 def forget_precision(path):
-    """Make a manifest or a journal as releases wrote them that recorded no precision."""
+    """Make a manifest or a journal record no precision."""
     text = path.read_text()
     header, end = json.JSONDecoder().raw_decode(text)
-    del header["precision"]
+    header["precision"] = None
     path.write_text(json.dumps(header) + text[end:])
 
 
