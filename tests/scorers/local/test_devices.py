@@ -90,7 +90,8 @@ def test_public_operators_stand_in_for_missing_private_ones(make_pipe, tmp_path,
     np.testing.assert_allclose(first_pass(make_pipe, folder, device="cpu"), exact, atol=1e-4)
     with pytest.warns(UserWarning, match="saves memory and no time"):
         assert 1e-4 < np.abs(first_pass(make_pipe, folder, dtype="int8") - exact).mean() < 0.15 * exact.std()
-    np.testing.assert_allclose(pickle.loads(pickle.dumps(rounded)).predict(TEXTS), before, atol=0.02)
+    with pytest.warns(UserWarning, match="saves memory and no time"):
+        np.testing.assert_allclose(pickle.loads(pickle.dumps(rounded)).predict(TEXTS), before, atol=0.02)
 
 
 @on_x86

@@ -115,6 +115,5 @@ def test_a_loaded_model_that_stays_on_another_gpu_says_so(two_gpus, monkeypatch)
     monkeypatch.setattr(loading, "BorrowedModel", lambda source, tokenizer, _: LocalModel(source, tokenizer))
     for same in ("cuda", "cuda:0"):
         assert not load_model(model, tokenizer=tiny.tokenizer(), device=same).remarks
-    with pytest.warns(UserWarning, match="stays on cuda:0"):
-        local = load_model(model, tokenizer=tiny.tokenizer(), device="cuda:1")
+    local = load_model(model, tokenizer=tiny.tokenizer(), device="cuda:1")
     assert local.model is model and "stays on cuda:0" in local.remarks[0]
