@@ -379,7 +379,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 Part = TypeVar("Part")
 Result = TypeVar("Result")
 
-MIN_ROWS = 16_000  # Fewer do not repay starting the workers.
+MIN_ROWS = 80_000  # Fewer do not repay the imports with which each worker starts.
 MAX_WORKERS = 8  # One process reads and writes for them all, and further ones would only wait for it.
 SECONDS_BETWEEN_LOOKS = 0.2  # that a worker takes at whether its parent lives
 

@@ -20,7 +20,7 @@ PAUSE = 0.01
 # Each pass waits for a file. Another file says that one has begun.
 HELD = """
 import pathlib, time
-from ddbias_llm.serving.predictor import Predictor
+from ddbias_llm.runtime.predictor import Predictor
 predict = Predictor.__call__
 def held(predictor, requests):
     pathlib.Path("begun").touch()

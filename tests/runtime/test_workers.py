@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
+from tqdm import tqdm
 
 from ddbias_llm.data.tables import TableFile
 from ddbias_llm.runtime import jobs
@@ -39,6 +40,7 @@ with contextlib.suppress(KeyboardInterrupt), contextlib.closing(in_order(abs, ta
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jobs, "progress", lambda *_, **__: tqdm(disable=True))  # A slow start would show a bar.
     monkeypatch.setattr(jobs, "CHUNK_ROWS", 8)
     monkeypatch.setattr(jobs, "CHECKED_AT_ONCE", 8)
     tiny.DEMO[:20].assign(old=[2, 3, 4, 5] * 5).to_csv("clean.csv", index=False)
