@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ddbias_llm import DDbiasPipeline
 from ddbias_llm.prediction import COLUMNS
 from ddbias_llm.runtime import jobs
 
@@ -43,6 +44,13 @@ def test_a_run_with_a_saved_fit_is_finished_by_that_fit(predict):
     assert "Cannot resume: the fit" in predict(*command, "--level", 0.5)[2]
     assert "Resuming after 2 of 4 rows" in predict(*command)[2]
     check_output(folder / "solve.csv", 1e-3)
+
+
+def test_a_run_that_stored_its_fit_is_finished_by_that_fit(predict, monkeypatch):
+    monkeypatch.delattr(DDbiasPipeline, "fit")
+    shutil.copy(FIXTURES / "format-4/output.csv.partial", JOURNAL)
+    assert "Resuming after 4 of 8 rows" in predict(*ROWS, "--explain")[2]
+    check_output(FIXTURES / "format-4/run.csv", 1e-6)
 
 
 def test_a_run_whose_fit_comes_out_the_same_goes_on(predict):
