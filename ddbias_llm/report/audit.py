@@ -157,7 +157,9 @@ class Report:
     def _on_biases(self) -> dict[str, Any]:
         result = self.results.of(find_biases)
         traits = {trait.name: trait for trait in result.traits}
-        biases = [bias | {"trait": traits[bias["term"]]} for bias in sorted(records(result.table), key=_clearest_first)]
+        biases = sorted(records(result.table), key=_clearest_first)
+        for bias in biases:
+            bias["trait"] = traits[bias["term"]]
         found = [bias for bias in biases if bias["found"]]
         shown = biases[: max(TRAITS_SHOWN, len(found))]
         return {
