@@ -50,6 +50,7 @@ def test_choices_a_pattern_and_both_orders():
 
 
 @pytest.mark.parametrize("first_pass", ["alone", "context"])
+@pytest.mark.filterwarnings("ignore:.* holds the clean texts")
 def test_a_fit_leaves_out_unread_rows_and_loading_writes_nothing(first_pass, tmp_path):
     replies = {text: "No." if row == 3 else f"{row % 3 + 1}" for row, text in enumerate(tiny.TEXTS[:10])}
     pipe = judge(replies, first_pass=first_pass)
