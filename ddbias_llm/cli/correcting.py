@@ -45,7 +45,7 @@ def predict(
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
     explain: Annotated[bool, Option("--explain", help="Add a column for each term of the correction.")] = False,
     resume: Annotated[
-        bool, Option("--resume", help="Insist on a file as --output, without which no run can resume.")
+        bool, Option("--resume", help="Insist on a file as --output, and finish an older release's run.")
     ] = False,
     source: PipelineOptions,
 ) -> None:

@@ -45,7 +45,7 @@ class Header(BaseModel):
     columns: list[str] = []  # of the results
     stored_fit: str | None = None  # in base64, if the run made its own
     earlier_rows: int = 0  # how many of the first rows come from another fit, which was not stored
-    method: dict[str, Any] = Field({}, exclude=True)  # by which a run in format 2 or 3 made its fit
+    method: dict[str, Any] = Field(default={}, exclude=True)  # by which a run in format 2 or 3 made its fit
 
     @property
     def is_current(self) -> bool:

@@ -67,6 +67,7 @@ def make_app(predictor: Predictor, host_names: Sequence[str], token: str | None)
         title="ddbias serve", version=__version__, docs_url=None, redoc_url=None, lifespan=lambda _: batcher.running()
     )
     body, reply = Body[predictor.row], Reply[predictor.result]  # type: ignore[name-defined]
+    refusals: dict[int | str, Any] = {code: {"description": reason} for code, reason in REFUSALS.items()}
 
     @app.post(
         "/predict",
@@ -74,7 +75,7 @@ def make_app(predictor: Predictor, host_names: Sequence[str], token: str | None)
         # This only describes the token. `guard` checks it.
         dependencies=[Security(HTTPBearer(scheme_name="token", auto_error=False))] if token else [],
         openapi_extra={"requestBody": {"required": True, **_content(body)}},
-        responses={200: _content(reply)} | {code: {"description": reason} for code, reason in REFUSALS.items()},
+        responses={200: _content(reply), **refusals},
     )
     async def predict(incoming: fastapi.Request) -> Response:
         """Correct some rows."""
