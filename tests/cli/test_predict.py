@@ -40,7 +40,8 @@ def test_template_file_and_output_file(ddbias, command, tmp_path):
 
 def test_every_constructor_option_has_its_flag(ddbias):
     flags = set(re.findall(r"--[\w-]+", ddbias("predict", "--help")[1]))
-    assert {"--" + name.replace("_", "-") for name in DDbiasPipeline("model").get_params()} <= flags
+    options = set(DDbiasPipeline("model").get_params()) - {"reply_log"}  # The command keeps that beside its output.
+    assert {"--" + name.replace("_", "-") for name in options} <= flags
 
 
 @pytest.mark.parametrize(
