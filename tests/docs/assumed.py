@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import zipfile
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -130,8 +131,8 @@ def variables(block, server_url):
 
     values = {
         **{name: getattr(ddbias_llm, name) for name in ddbias_llm.__all__},
-        **{"np": np, "pandas": pd, "sklearn": sklearn, "cross_val_score": cross_val_score, "ask_people": ask_people},
-        **{"model": MODELS[0], "template": tiny.TEMPLATE, "url": server_url},
+        **{"np": np, "pandas": pd, "sklearn": sklearn, "cross_val_score": cross_val_score, "dataclass": dataclass},
+        **{"model": MODELS[0], "template": tiny.TEMPLATE, "url": server_url, "ask_people": ask_people},
         **{"answers": CLEAN["text"], "grades": CLEAN["label"], "judge_scores": CLEAN["judge"]},
         **{"clean_texts": CLEAN["text"], "clean_labels": CLEAN["label"], "cities": CLEAN["city"]},
         **{"new_answers": NEW["text"], "new_scores": NEW["judge"]},

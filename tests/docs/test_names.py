@@ -62,8 +62,11 @@ def results():
     new = {"texts": assumed.NEW["text"], "scores": assumed.NEW["judge"]}
     found = audit(table, score=["judge", "gpt"], scale=(1, 5), system="system", context="context", rater="annotator")
     criteria = {name: (f"judge_{name}", f"label_{name}") for name in ("coherence", "relevance")}
+    with_an_empty_text = pipe.run(["Fine.", ""], scores=[3, 3])
     return {
         "pipe": pipe,
+        "run": with_an_empty_text,
+        "diagnostic": with_an_empty_text.diagnostics[0],
         "details": pipe.predict_details(new["texts"], scores=new["scores"], explain=True, flag_rows=True),
         "mean": pipe.estimate_mean(new["texts"], scores=new["scores"]),
         "evaluation": pipe.evaluate(by=clean["city"]),
