@@ -10,7 +10,7 @@ from tests import tiny
 @pytest.fixture
 def fitting(tmp_path, model_folder, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    table = tiny.DEMO.assign(judge=tiny.DEMO["label"] - 1, side=["a", "b"] * 36)
+    table = tiny.DEMO.assign(judge=tiny.DEMO["label"] - 0.9, side=["a", "b"] * 36)
     table[:30].to_csv("clean.csv", index=False)
     table[30:50].to_parquet("new.parquet")
     return ["--model", model_folder, "--clean", "clean.csv", "--scale", 1, 5, "--score-column", "judge"]
@@ -33,11 +33,10 @@ def test_fit_then_use_the_folder(ddbias, fitting):
 
 def test_evaluate_as_json_with_a_report(ddbias, fitting, tmp_path):
     result = json.loads(ddbias("evaluate", *fitting, "--by", "side", "--json", "--report", "page.html")[1])
-    assert (result["verdict"], result["labels"], result["groups"]["a"]["before"]) == (
-        "helps",
-        30,
-        pytest.approx(-0.9),
-    )  # clipped
+    labels = tiny.DEMO["label"][:30:2]
+    clipped_error = ((labels - 0.9).clip(lower=1) - labels).mean()
+    assert (result["verdict"], result["labels"]) == ("helps", 30)
+    assert result["groups"]["a"]["before"] == pytest.approx(clipped_error)
     assert "Verdict: helps" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
