@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.data import chats
 from ddbias_llm.data.replies import MISSING, ReplyReader
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Flags, Indices, Inputs
@@ -78,7 +79,12 @@ class Rows:
     @property
     def joined(self) -> list[str]:
         """Each row's fields as one text."""
-        return ["\n".join(row) for row in self.texts]
+        return [chats.readable("\n".join(row)) for row in self.texts]
+
+    @property
+    def given(self) -> list[Any]:
+        """Each row as a caller would give it: a string, a chat, or a tuple of several fields."""
+        return [chats.unpacked(row[0]) if len(row) == 1 else row for row in self.texts]
 
     @property
     def digests(self) -> Indices:
