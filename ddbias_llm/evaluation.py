@@ -161,7 +161,10 @@ def _bias_p_value(cases: Cases, seed: int) -> float | None:
     rows = np.sort(np.random.default_rng(seed).permutation(len(cases.labels))[:MAX_TESTED_ROWS])
     first = cases.first.take(rows)
     distances = Geometry(first).distances(first).mean(0)[0]
-    return hsic_p_value(distances, cases.labels[rows] - first.values[0], cases.groups[rows], seed)
+    residuals = cases.labels[rows] - first.values[0]
+    if cases.weights is not None:
+        residuals = cases.weights[rows] * (residuals - np.average(residuals, weights=cases.weights[rows]))
+    return hsic_p_value(distances, residuals, cases.groups[rows], seed)
 
 
 def _bias_by_group(cases: Cases, by: Any, judged: Examples, level: float) -> pd.DataFrame:
@@ -178,9 +181,10 @@ def _bias_by_group(cases: Cases, by: Any, judged: Examples, level: float) -> pd.
 def _bias(cases: Cases, rows: Indices, level: float) -> dict[str, float]:
     """Return some rows' number, and their mean signed error before and after the correction, each with a margin."""
     bias: dict[str, float] = {"rows": len(rows)}
+    weights = None if cases.weights is None else cases.weights[rows]
     for when, method in (("before", FIRST_PASS), ("after", OURS)):
         errors = (cases.predictions[method] - cases.labels)[rows]
-        spread, freedom = standard_error(errors, cases.groups[rows])
-        bias[when] = errors.mean()
+        spread, freedom = standard_error(errors, cases.groups[rows], weights)
+        bias[when] = np.average(errors, weights=weights)
         bias[f"{when}_margin"] = stats.t.ppf((1 + level) / 2, freedom) * spread
     return bias

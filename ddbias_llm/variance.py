@@ -22,8 +22,27 @@ TINY = 1e-12  # A smaller variance or weight counts as none.
 LEAST_RESIDUAL_SHARE = 1e-10  # of an error's variance, that a fit is taken to leave in the residual
 
 
-def standard_error(values: Array, groups: Indices) -> tuple[float, int]:
+def relative_weights(weights: Array | None) -> Array | None:
+    """Scale the rows' weights to a mean of 1. Equal weights are the same as none."""
+    if weights is None or np.ptp(weights) <= ROUNDING * weights.max():
+        return None
+    shares = weights / weights.max()
+    return shares / shares.mean()
+
+
+def effective_share(weights: Array | None) -> float:
+    """Return what a weighted row is worth on average, beside a row of a simple random sample (Kish 1965).
+
+    >>> effective_share(np.array([1.0, 3.0]))
+    0.8
+    """
+    return 1.0 if weights is None else float(weights.mean() ** 2 / np.mean(weights**2))
+
+
+def standard_error(values: Array, groups: Indices, weights: Array | None = None) -> tuple[float, int]:
     """Return the cluster-robust standard error of a mean, and its degrees of freedom. With one group it is infinite.
+
+    With `weights` it is that of the weighted mean, and the degrees of freedom go by the groups' effective number.
 
     >>> standard_error(np.array([1.0, 1.0, 3.0, 3.0]), np.array([0, 0, 1, 1]))
     (1.0, 1)
@@ -31,6 +50,12 @@ def standard_error(values: Array, groups: Indices) -> tuple[float, int]:
     group_count = len(np.unique(groups))
     if group_count == 1:
         return np.inf, 1
+    if weights is not None:
+        shares, codes = weights / weights.sum(), np.unique(groups, return_inverse=True)[1]
+        group_shares = np.bincount(codes, shares)
+        # A heavy group draws the mean to itself, and so hides a part of its own error.
+        influences = shares * (values - shares @ values) / np.sqrt(1 - group_shares[codes]).clip(min=TINY)
+        return float(np.sqrt(clustered_variance(influences, codes))), max(round(1 / (group_shares**2).sum()) - 1, 1)
     variance = clustered_variance(values - values.mean(), groups, group_count)
     return float(np.sqrt(variance)) / len(values), group_count - 1
 

@@ -7,8 +7,9 @@ import json
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -16,22 +17,42 @@ from ddbias_llm.cli.options import MAX_PORT, ModelOptions, Output, RawCsv, TextO
 from ddbias_llm.cli.source import REVISIONS, FittedFolder, PipelineOptions
 from ddbias_llm.errors import InputError
 
+if TYPE_CHECKING:
+    from ddbias_llm.pipeline import DDbiasPipeline
+
 
 @with_groups
 def fit(
-    *, save: Annotated[Path, Option(help="Folder for the fit, which --fitted then loads.")], source: PipelineOptions
+    *,
+    save: Annotated[Path | None, Option(help="Folder for the fit. By default that of --fitted.")] = None,
+    fitted: Annotated[Path | None, Option(help="A saved fit, to which the clean examples are added.")] = None,
+    source: PipelineOptions,
 ) -> None:
-    """Learn a correction from clean examples, and save it."""
+    """Learn a correction from clean examples, or add them to a saved fit, and save it."""
     from ddbias_llm.runtime.saving import check_destination
 
     if not source.clean:
         raise InputError("Give the labels that you trust with --clean.")
+    if not (save := save or fitted):
+        raise InputError("Give a folder for the fit with --save.")
     check_destination(save)
-    source.using(None).pipeline().save(save)
+    pipe = _extended(source, fitted) if fitted else source.using(None).pipeline()
+    pipe.save(save)
     print(
         f"Saved in {save}, with the labels, and features from which short texts can be pieced together.",
         file=sys.stderr,
     )
+
+
+def _extended(source: PipelineOptions, fitted: Path) -> "DDbiasPipeline":
+    """Load a saved fit, and add the clean examples to it."""
+    examples = source.examples
+    if examples.proxy or examples.proxy_reference or examples.confounded:
+        raise InputError("--proxy and --confounded cannot be added to a saved fit; fit again on all the examples.")
+    files = replace(source, clean=None).using(fitted, labels_elsewhere=True)
+    files = replace(files, source=source)  # so that the clean files are read in their own encoding
+    _, rows = files.read_labelled(source.clean or [], [], files.fitted_columns())
+    return files.pipeline().partial_fit(**rows)
 
 
 @with_groups

@@ -24,9 +24,15 @@ class Seen(NamedTuple):
     values: Array  # [rows], the first pass
     features: Array  # [rows, h]
     lengths: Array  # [rows], in characters
+    weights: Array | None = None  # [rows], inverse to their chances of a label; None if equal
 
     def take(self, rows: Indices) -> "Seen":
-        return Seen(*(part[rows] for part in self))
+        return Seen(
+            self.values[rows],
+            self.features[rows],
+            self.lengths[rows],
+            None if self.weights is None else self.weights[rows],
+        )
 
 
 Baseline = Callable[[Seen, Array, Seen], Array]
@@ -34,12 +40,14 @@ Baseline = Callable[[Seen, Array, Seen], Array]
 
 def median(clean: Seen, labels: Array, queries: Seen) -> Array:
     """Give every query the median label."""
-    return np.full(len(queries.values), np.median(labels))
+    if clean.weights is None:
+        return np.full(len(queries.values), np.median(labels))
+    return np.full(len(queries.values), np.quantile(labels, 0.5, weights=clean.weights, method="inverted_cdf"))
 
 
 def mean(clean: Seen, labels: Array, queries: Seen) -> Array:
     """Give every query the mean label."""
-    return np.full(len(queries.values), labels.mean())
+    return np.full(len(queries.values), np.average(labels, weights=clean.weights))
 
 
 def first_pass(clean: Seen, labels: Array, queries: Seen) -> Array:
@@ -49,24 +57,26 @@ def first_pass(clean: Seen, labels: Array, queries: Seen) -> Array:
 
 def shift(clean: Seen, labels: Array, queries: Seen) -> Array:
     """Add the mean residual."""
-    return queries.values + np.mean(labels - clean.values)
+    return queries.values + np.average(labels - clean.values, weights=clean.weights)
 
 
 def affine(clean: Seen, labels: Array, queries: Seen) -> Array:
     """Fit a straight line from the first pass to the labels."""
-    return _least_squares(clean.values[:, None], labels, queries.values[:, None])
+    return _least_squares(clean.values[:, None], labels, queries.values[:, None], clean.weights)
 
 
 def affine_with_length(clean: Seen, labels: Array, queries: Seen) -> Array:
     """Regress the labels on the first pass and the logarithm of the text's length."""
     known, new = (np.column_stack([rows.values, np.log1p(rows.lengths)]) for rows in (clean, queries))
-    return _least_squares(known, labels, new)
+    return _least_squares(known, labels, new, clean.weights)
 
 
 def isotonic(clean: Seen, labels: Array, queries: Seen) -> Array:
     """Fit the best rising function of the first pass, which is straight between the examples and level beyond them."""
-    values, value_of, counts = np.unique(clean.values, return_inverse=True, return_counts=True)
-    mean_labels = np.bincount(value_of, labels) / counts
+    values, value_of = np.unique(clean.values, return_inverse=True)
+    weights = _ones_unless(clean.weights, len(labels))
+    counts = np.bincount(value_of, weights)
+    mean_labels = np.bincount(value_of, weights * labels) / counts
     return np.interp(queries.values, values, isotonic_regression(mean_labels, weights=counts).x)
 
 
@@ -74,10 +84,11 @@ def neighbour_mean(clean: Seen, labels: Array, queries: Seen) -> Array:
     """Add the mean residual of the examples whose features are nearest."""
     known = clean.features.astype(float)
     residuals, squared_lengths = labels - clean.values, np.vecdot(known, known)
-    corrections = []
+    weights, corrections = _ones_unless(clean.weights, len(labels)), []
     for part in np.array_split(queries.features, 1 + len(queries.values) // ROWS_AT_ONCE):
         ordering = squared_lengths - 2 * part @ known.T  # the squared distance, less the query's own squared length
-        corrections.append(residuals[np.argsort(ordering, kind="stable")[:, :NEIGHBOURS]].mean(1))
+        nearest = np.argsort(ordering, kind="stable")[:, :NEIGHBOURS]
+        corrections.append(np.average(residuals[nearest], 1, weights[nearest]))
     return queries.values + np.concatenate(corrections)
 
 
@@ -88,17 +99,19 @@ def ridge(clean: Seen, labels: Array, queries: Seen) -> Array:
     """
     if len(labels) < MIN_LABELS_FOR_RIDGE:
         return median(clean, labels, queries)
-    centre = clean.features.mean(0, dtype=float)
-    features, centred_labels = clean.features - centre, labels - labels.mean()
+    weights = _ones_unless(clean.weights, len(labels))
+    centre, mean_label = weights @ clean.features / len(labels), weights @ labels / len(labels)
+    roots = np.sqrt(weights)
+    features, centred_labels = roots[:, None] * (clean.features - centre), roots * (labels - mean_label)
     variances, components = _principal_components(features)
     penalties = max(variances.sum() / len(labels), 1e-12) * PENALTIES
     kept = variances / (variances + penalties[:, None])  # [penalties, components]
     projections = centred_labels @ components
-    leverages = 1 / len(labels) + kept @ components.T**2
+    leverages = weights / len(labels) + kept @ components.T**2
     left_out_errors = (centred_labels - (kept * projections) @ components.T) / (1 - leverages)
     penalty = penalties[np.argmin((left_out_errors**2).sum(1))]
     coefficients = components @ (projections / (variances + penalty)) @ features
-    return labels.mean() + queries.features @ coefficients - centre @ coefficients
+    return mean_label + queries.features @ coefficients - centre @ coefficients
 
 
 def _principal_components(centred: Array) -> tuple[Array, Array]:
@@ -110,10 +123,17 @@ def _principal_components(centred: Array) -> tuple[Array, Array]:
     return values, vectors if is_wide else centred @ vectors / np.sqrt(values)
 
 
-def _least_squares(known: Array, labels: Array, new: Array) -> Array:
+def _ones_unless(weights: Array | None, count: int) -> Array:
+    """Return a weight for each row, with a mean of 1."""
+    return np.ones(count) if weights is None else weights / weights.mean()
+
+
+def _least_squares(known: Array, labels: Array, new: Array, weights: Array | None) -> Array:
     known, new = known - known[0], new - known[0]  # so that a constant column is exactly zero
-    centre = known.mean(0)
-    return labels.mean() + (new - centre) @ np.linalg.lstsq(known - centre, labels - labels.mean(), rcond=1e-6)[0]
+    centre, mean_label = np.average(known, 0, weights), np.average(labels, weights=weights)
+    roots = np.sqrt(_ones_unless(weights, len(labels)))
+    slopes = np.linalg.lstsq(roots[:, None] * (known - centre), roots * (labels - mean_label), rcond=1e-6)[0]
+    return mean_label + (new - centre) @ slopes
 
 
 BASELINES: dict[str, Baseline] = {

@@ -5,13 +5,15 @@ all of them.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output, group_codes
+
+NO_BOUNDS = (-np.inf, np.inf)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class CleanSet:
     proxy: Array | None = None  # [batch, n, p], for the confounder; predictions are for a proxy of zero
     bounded: Array | None = None  # the residuals with outliers pulled in, once a solver has looked for those
     open_ended: bool = False  # whether the range is a guess, so that other labels may lie beyond its ends
+    limits: tuple[float, float] = NO_BOUNDS  # what was stated of such a range all the same, as that prices exceed zero
+    weights: Array | None = None  # [n], inverse to each row's chance of a label, with a mean of 1; None if equal
 
     @classmethod
     def of(
@@ -36,7 +40,7 @@ class CleanSet:
         first: Output,
         labels: Array,
         groups: Indices | None = None,
-        label_range: tuple[float, float] = (-np.inf, np.inf),
+        label_range: tuple[float, float] = NO_BOUNDS,
         proxy: Array | None = None,
         copies: Indices | None = None,
     ) -> "CleanSet":
@@ -45,19 +49,25 @@ class CleanSet:
         groups, copies = group_codes(groups, labels.shape[1]), group_codes(copies, labels.shape[1])
         return cls(inputs, first, labels, groups, copies, label_range, _is_narrow(labels, *label_range), proxy)
 
+    def within(self, limits: tuple[float, float]) -> "CleanSet":
+        """Give an open range its stated `limits`. No sample spans an endless range, so none counts as narrow there."""
+        if not self.open_ended or limits == NO_BOUNDS:
+            return self
+        return replace(self, limits=limits, narrow=np.zeros_like(self.narrow))
+
     @property
     def residuals(self) -> Array:
         return self.labels - self.first.values
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """The ends that no label can lie beyond, which are infinite for a range that was guessed."""
-        return (-np.inf, np.inf) if self.open_ended else self.label_range
+        """The ends that no label can lie beyond, which are infinite where nobody stated them."""
+        return self.limits if self.open_ended else self.label_range
 
     @property
     def two_valued(self) -> Flags:
         """For each problem, whether every label is at one end of the range or the other."""
-        return np.asarray(np.isin(self.labels, self.bounds).all(1))
+        return np.asarray(np.isin(self.labels, self.bounds).all(1) & np.isfinite(self.bounds).all())
 
     @cached_property
     def one_sided(self) -> Flags:

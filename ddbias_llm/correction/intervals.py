@@ -10,7 +10,7 @@ from scipy.special import gammaln, softmax
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Indices
-from ddbias_llm.variance import ROUNDING, standard_error
+from ddbias_llm.variance import ROUNDING, effective_share, standard_error
 
 # Saved fits depend on these two.
 QUANTILES = 24  # into which an axis is cut
@@ -51,9 +51,12 @@ class Intervals:
 
     A band is a range of one of the `axes` [axes, n], such as the first pass. `even_noise` is the prior probability that
     no band differs.
+
+    With `weights`, the rank is that of Tibshirani et al. (2019), "Conformal prediction under covariate shift". A
+    query's own weight is not known, and is taken to be the population's mean one.
     """
 
-    def __init__(self, errors: Array, axes: Array, even_noise: float) -> None:
+    def __init__(self, errors: Array, axes: Array, even_noise: float, weights: Array | None = None) -> None:
         shares = np.arange(1, QUANTILES) / QUANTILES
         self._cuts = [np.unique(np.quantile(axis, shares, method="lower")) for axis in axes]
         self._bands = np.array(  # Each is an axis, its first bin, and the bin after its last.
@@ -66,15 +69,20 @@ class Intervals:
         )
         self._even_noise = even_noise
 
-        sizes = np.abs(errors) / (np.abs(errors).mean() or 1)
+        worth = np.ones(len(errors)) if weights is None else weights * effective_share(weights)  # in random rows
+        sizes = worth * np.abs(errors) / (np.average(np.abs(errors), weights=weights) or 1)
         inside = self._inside(axes)
-        counts, totals = inside.sum(1, keepdims=True), inside @ sizes[:, None]
-        self._noise = self._weigh_bands(counts, totals, len(sizes), sizes.sum())
+        counts, totals = inside @ worth[:, None], inside @ sizes[:, None]
+        self._noise = self._weigh_bands(counts, totals, worth.sum(), sizes.sum())
 
         # Each error is measured against the noise that the others show.
-        others = self._weigh_bands(counts - inside, totals - inside * sizes, len(sizes) - 1, sizes.sum() - sizes)
+        others = self._weigh_bands(
+            counts - inside * worth, totals - inside * sizes, worth.sum() - worth, sizes.sum() - sizes
+        )
         log_noise = (others.weights * np.where(inside, others.log_inside, others.log_outside)).sum(0)
-        self._scores = np.sort(np.abs(errors) / np.exp(log_noise))
+        scores = np.abs(errors) / np.exp(log_noise)
+        order = np.argsort(scores)
+        self._scores, self._ranks = scores[order], np.cumsum(worth[order])
 
     def half_widths(self, axes: Array, level: float) -> Array:
         """Return the half-width for each query, which is infinite where the errors are too few."""
@@ -83,8 +91,8 @@ class Intervals:
             return np.full(axes.shape[1], np.inf)
         weights, log_inside, log_outside = self._noise
         log_noise = (weights * (log_inside - log_outside)).T @ self._inside(axes) + (weights * log_outside).sum()
-        rank = min(math.ceil((count + 1) * level - ROUNDING), count)
-        return np.exp(log_noise[0]) * self._scores[rank - 1]
+        position = np.searchsorted(self._ranks, (self._ranks[-1] + 1) * level - ROUNDING)
+        return np.exp(log_noise[0]) * self._scores[min(int(position), count - 1)]
 
     def _inside(self, axes: Array) -> Array:
         """Return 1 where a row is in a band and 0 elsewhere, as an array [bands, rows]."""
@@ -92,7 +100,7 @@ class Intervals:
         axis, start, stop = self._bands.T
         return 1.0 * ((start[:, None] <= bins[axis]) & (bins[axis] < stop[:, None]))
 
-    def _weigh_bands(self, counts: Array, totals: Array, all_count: int, all_total: Array) -> _Noise:
+    def _weigh_bands(self, counts: Array, totals: Array, all_count: Array, all_total: Array) -> _Noise:
         """Weigh the bands, given the number of errors and the total of their sizes within each, and over all rows."""
         inside_evidence, log_inside = _laplace_fit(counts, totals)
         outside_evidence, log_outside = _laplace_fit(all_count - counts, all_total - totals)
@@ -108,7 +116,7 @@ class Intervals:
         return _Noise(weights[1:], log_inside - log_common, log_outside - log_common)
 
 
-def _laplace_fit(count: Array | int, total: Array) -> tuple[Array, Array]:
+def _laplace_fit(count: Array, total: Array) -> tuple[Array, Array]:
     """Return the log evidence of so many errors with this total size, and the log of their mean size."""
     count, total = count + PRIOR_ROWS, total + PRIOR_ROWS
     prior_constant = PRIOR_ROWS * np.log(PRIOR_ROWS) - gammaln(PRIOR_ROWS)
@@ -147,7 +155,13 @@ def unseen_error(labels: Array, label_range: tuple[float, float], two_valued: bo
 
 
 def powered_mean(
-    predictions: Array, held_out: Array, labels: Array, groups: Indices, level: float, step: float = 0
+    predictions: Array,
+    held_out: Array,
+    labels: Array,
+    groups: Indices,
+    level: float,
+    step: float = 0,
+    weights: Array | None = None,
 ) -> MeanEstimate:
     """Estimate a population's mean label from its `predictions`, and from the labelled rows' `held_out` ones.
 
@@ -157,18 +171,21 @@ def powered_mean(
 
     The share is the one that makes the mean most precise, and the interval is Student's. Few labels miss rare errors,
     and the interval allows for that in two ways. It leans to the side of the errors' long tail, and it is wide enough
-    for errors of one `step` of the labels in as many rows as could go unseen.
+    for errors of one `step` of the labels in as many rows as could go unseen. With `weights`, the means over
+    the labelled rows are weighted ones (Hájek 1971).
     """
-    variance_of_predictions = held_out.var() + predictions.var() * len(labels) / len(predictions)
-    covariance = np.cov(held_out, labels, ddof=0)[0, 1]
+    count = len(labels) * effective_share(weights)
+    variance_of_held_out, covariance = np.cov(held_out, labels, ddof=0, aweights=weights)[0]
+    variance_of_predictions = variance_of_held_out + predictions.var() * count / len(predictions)
     share = np.clip(covariance / variance_of_predictions, 0, 1) if variance_of_predictions else 1.0
     errors = labels - share * held_out
-    mean = share * predictions.mean() + errors.mean()
+    mean = share * predictions.mean() + np.average(errors, weights=weights)
 
-    spread, freedom = standard_error(errors, groups)
+    spread, freedom = standard_error(errors, groups, weights)
     quantile = stats.t.ppf((1 + level) / 2, freedom)
-    unseen_share = 1 - ((1 - level) / 2) ** (1 / len(errors))  # the exact binomial bound for none in so many
-    from_labels = np.maximum(_leaning_quantiles(errors, quantile, freedom + 1) * spread, step * unseen_share)
+    unseen_share = 1 - ((1 - level) / 2) ** (1 / count)  # the exact binomial bound for none in so many
+    influences = errors if weights is None else weights * (errors - np.average(errors, weights=weights))
+    from_labels = np.maximum(_leaning_quantiles(influences, quantile, freedom + 1) * spread, step * unseen_share)
     below, above = np.hypot(from_labels, quantile * share * stats.sem(predictions))
     return MeanEstimate(float(mean), float(mean - below), float(mean + above))
 

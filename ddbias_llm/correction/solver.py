@@ -7,13 +7,16 @@ The fitted model of the bias is applied as far as the labels speak against there
 This is Bayesian model averaging (Hoeting et al. 1999) over two hypotheses. It is done in the labels' units, outside
 the link, so that "no bias" leaves the first pass exactly as it is.
 
+Where rows had unequal chances of a label, each observation's precision is multiplied by its weight, under both
+hypotheses. This is the pseudo-likelihood of survey statistics (Skinner 1989).
+
 `Solver` is the second pass, and `fit_additive` fits one problem. That lays the problem out as a `Design`, fits it with
 `posterior.py`, allows for uneven noise with `noise_weights`, and weighs the result with `chance_of_bias`.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -39,6 +42,7 @@ from ddbias_llm.correction.posterior import Evidence, Posterior, fit_averaged, f
 from ddbias_llm.correction.priors import NUISANCES, Draws, Tuning, draw_priors, with_recalibration
 from ddbias_llm.correction.two_passes import Corrector, Explanation, State
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output
+from ddbias_llm.variance import effective_share
 
 SUSPECT_TRUST = 0.75  # A label that keeps less of its weight than this is named as suspect.
 
@@ -163,6 +167,7 @@ class Design:
     kinds: list[str]  # of the terms, which name their priors
     terms: list[Term]
     blocks: dict[str, Array]  # the features of the observations
+    weights: Array  # [examples], from their chances of a label, with a mean of 1
 
     @classmethod
     def of(cls, clean: CleanSet, problem: int, tuning: Tuning, first_pass_terms: FirstPassTerms) -> Self:
@@ -170,7 +175,8 @@ class Design:
         first_pass, features = clean.first.of_problem(problem)
         ends = clean.bounds
         link = Probit(*ends, tuning.doubt) if clean.two_valued[problem] else Censored.of(labels, *ends)
-        seen, rows, observation_of = _merge_copies(link.observe(labels, first_pass), clean.copies)
+        weights = np.ones(len(labels)) if clean.weights is None else clean.weights
+        seen, rows, observation_of = _merge_copies(link.observe(labels, first_pass), clean.copies, weights)
 
         blocks = first_pass_blocks(link.latent(first_pass)) | features
         blocks["group"] = _shared_groups(clean)
@@ -192,6 +198,7 @@ class Design:
             kinds,
             terms,
             blocks,
+            weights,
         )
 
     @cached_property
@@ -218,7 +225,13 @@ class Design:
         """Fit the terms with wrong labels weighed down. Also return the trust in each observation."""
         can_tell = len(self.rows) >= MIN_EXAMPLES_FOR_OUTLIERS and self.groups.max() > 0
         limit = self.tuning.outlier if can_tell else np.inf
-        return fit_robustly(partial(self.fit, draws), self.seen, self.latent_first_pass, limit)
+        mean_weights = np.bincount(self.observation_of, self.weights) / np.bincount(self.observation_of)
+
+        def fit(seen: Observations) -> Posterior:
+            """The weights enter only here, since a heavy row's label is as likely to be wrong as any other."""
+            return self.fit(draws, seen._replace(weight=seen.weight * mean_weights))
+
+        return fit_robustly(fit, self.seen, self.latent_first_pass, limit)
 
     def conclude(self, posterior: Posterior, trust: Array) -> tuple[AdditiveModel, Diagnosis]:
         """Turn a fit into the model that predicts new rows, and into what it says of the clean examples."""
@@ -251,14 +264,14 @@ def _shared_groups(clean: CleanSet) -> Array:
     return np.where(different > 1, clean.groups, np.nan)[:, None]
 
 
-def _merge_copies(seen: Observations, copies: Indices) -> tuple[Observations, Indices, Indices]:
+def _merge_copies(seen: Observations, copies: Indices, weights: Array) -> tuple[Observations, Indices, Indices]:
     """Make a row's copies one observation with all their weight, or their agreement would pass for a lack of noise.
 
     Also return an example for each observation, and the observation of each example.
     """
     observation_of = pd.factorize(CENSORINGS * copies + seen.censoring)[0]
     _, rows, counts = np.unique(observation_of, return_index=True, return_counts=True)
-    target = np.bincount(observation_of, seen.target) / counts
+    target = np.bincount(observation_of, weights * seen.target) / np.bincount(observation_of, weights)
     return Observations(target, seen.censoring[rows], counts / counts.min(), seen.has_free_noise), rows, observation_of
 
 
@@ -287,7 +300,8 @@ def chance_of_bias(
         log_factor = biased.evidence.whole - unbiased.whole
         held_out_log_factor = (biased.evidence.held_out - unbiased.held_out)[design.observation_of]
     prior_log_odds = logit(1 - no_bias)
-    return float(expit(prior_log_odds + log_factor)), expit(prior_log_odds + held_out_log_factor)
+    worth = effective_share(design.weights)  # Unequal weights leave less evidence than the rows' number suggests.
+    return float(expit(prior_log_odds + worth * log_factor)), expit(prior_log_odds + worth * held_out_log_factor)
 
 
 def _by_held_out_errors(design: Design, diagnosis: Diagnosis) -> tuple[float, Array]:
@@ -300,8 +314,8 @@ def _by_held_out_errors(design: Design, diagnosis: Diagnosis) -> tuple[float, Ar
     if not groups.any():
         return np.inf, np.full(len(groups), np.inf)
     residuals = design.labels - design.first_pass - diagnosis.proxy_effect
-    before = diagnosis.trust * residuals**2
-    after = diagnosis.trust * (residuals - diagnosis.held_out) ** 2
+    before = design.weights * diagnosis.trust * residuals**2
+    after = design.weights * diagnosis.trust * (residuals - diagnosis.held_out) ** 2
 
     def outside_each_group(values: Array) -> Array:
         return values.sum() - np.bincount(groups, values)[groups]

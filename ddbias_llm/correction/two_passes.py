@@ -17,6 +17,7 @@ from ddbias_llm.correction.clean_set import CleanSet, Reach
 from ddbias_llm.correction.intervals import Intervals, MeanEstimate, powered_mean, unseen_error
 from ddbias_llm.findings import Diagnostic
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output
+from ddbias_llm.variance import effective_share
 
 EVEN_NOISE = 0.5  # the prior probability that one width of interval suits all rows
 
@@ -97,6 +98,14 @@ class Corrector(ABC):
         """The clean set without the proxy's effect, and with bounds on its outliers."""
         return self.clean
 
+    def to_own_units(self, values: Array) -> Array:
+        """Convert labels or predictions to the units in which it measures errors."""
+        return values
+
+    def to_label_units(self, values: Array) -> Array:
+        """Undo `to_own_units`."""
+        return values
+
 
 def two_passes(
     first_pass: Callable[[Inputs], Output], corrector: Corrector, inputs: Inputs, labels: Array, queries: Inputs
@@ -118,6 +127,7 @@ class Fit:
 
     corrector: Corrector
     even_noise: float = EVEN_NOISE
+    has_line: ClassVar[bool] = False  # whether the first pass is itself a line that was fitted to the clean labels
 
     @property
     def clean(self) -> CleanSet:
@@ -144,9 +154,11 @@ class Fit:
 
     def interval(self, first: Output, values: Array, level: float) -> tuple[Array, Array]:
         """Return bounds around predictions [batch, m] that hold a new clean label with probability `level`."""
-        problems = zip(self._intervals, np.stack([first.values, values], axis=1), strict=True)
+        centres = self.corrector.to_own_units(values)
+        problems = zip(self._intervals, np.stack([first.values, centres], axis=1), strict=True)
         width = np.stack([intervals.half_widths(axes, level) for intervals, axes in problems])
-        return np.clip(values - width, *self.clean.bounds), np.clip(values + width, *self.clean.bounds)
+        lower, upper = (self.corrector.to_label_units(centres + side * width) for side in (-1, 1))
+        return np.clip(lower, *self.clean.bounds), np.clip(upper, *self.clean.bounds)
 
     def mean(self, predictions: Array, level: float, common: Flags) -> MeanEstimate:
         """Estimate the mean label of the population that has these predictions, for a batch of one.
@@ -162,7 +174,7 @@ class Fit:
             held_out[rows] = self.predict(clean.inputs[:, rows], clean.first.take(rows))[0]
             groups[rows] = clean.group_count + np.arange(len(rows))
         step = unseen_error(clean.labels[0], clean.label_range, clean.two_valued[0])
-        estimate = powered_mean(predictions, held_out, labels, groups, level, step)
+        estimate = powered_mean(predictions, held_out, labels, groups, level, step, clean.weights)
         return MeanEstimate(*(float(value) for value in np.clip(estimate, *clean.bounds)))
 
     @cached_property
@@ -173,9 +185,10 @@ class Fit:
     @cached_property
     def _intervals(self) -> list[Intervals]:
         """Each problem's intervals, whose noise may depend on the first pass or on the prediction."""
-        axes = np.stack([self.clean.first.values, self.clean.labels - self.errors], axis=1)
-        problems = zip(self.errors, axes, strict=True)
-        return [Intervals(errors, problem_axes, self.even_noise) for errors, problem_axes in problems]
+        labels, held_out = map(self.corrector.to_own_units, (self.clean.labels, self.held_out))
+        errors = labels - held_out
+        problems = zip(errors, np.stack([self.clean.first.values, labels - errors], axis=1), strict=True)
+        return [Intervals(own_errors, axes, self.even_noise, self.clean.weights) for own_errors, axes in problems]
 
 
 # Several second passes together.
@@ -205,7 +218,7 @@ class Blend(Corrector):
         for name, other in self._others.items():
             if (prior := other.prior(screened, solved)).any():
                 candidates[name] = other.fit(screened).held_out, prior
-        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups)
+        self._weights, self._held_out = _blend(candidates, screened.residuals, screened.groups, clean.weights)
         return self
 
     def explain(self, queries: Inputs, first: Output) -> Explanation:
@@ -283,24 +296,25 @@ class Screened(Blend):
 
 
 def _blend(
-    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices
+    candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices, row_weights: Array | None
 ) -> tuple[dict[str, Array], Array]:
     """Return each candidate's weight [batch], and the blend's held-out predictions [batch, n].
 
     `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used.
     """
     predictions, prior = (np.stack(part) for part in zip(*candidates.values(), strict=True))
-    errors = (residuals - predictions) ** 2  # [candidates, batch, n]
+    counts = np.ones(len(groups)) if row_weights is None else row_weights * effective_share(row_weights)
+    errors = counts * (residuals - predictions) ** 2  # [candidates, batch, n]
     total = errors.sum(-1, keepdims=True)
-    weights = dict(zip(candidates, _weigh(total, len(groups), prior)[..., 0], strict=True))
+    weights = dict(zip(candidates, _weigh(total, counts.sum(), prior)[..., 0], strict=True))
     # Choosing weights is part of the fit, so each example is scored under weights chosen without its group.
     by_group = np.apply_along_axis(lambda row_errors: np.bincount(groups, row_errors), -1, errors)
-    other_rows = len(groups) - np.bincount(groups)
+    other_rows = counts.sum() - np.bincount(groups, counts)
     nested = _weigh(total - by_group, other_rows, prior)[..., groups]
     return weights, (nested * predictions).sum(0)
 
 
-def _weigh(total_error: Array, count: int | Indices, prior: Array) -> Array:
+def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
     """Weigh each candidate by its prior and by the likelihood of `count` errors with this sum of squares."""
     with np.errstate(divide="ignore"):
         weights = softmax(np.log(prior)[..., None] - count / 2 * np.log(total_error.clip(min=1e-300)), axis=0)

@@ -17,7 +17,7 @@ from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Row
 from ddbias_llm.fitted import make_second_pass
 from ddbias_llm.learner import Array, Indices, Output
-from ddbias_llm.variance import standard_error
+from ddbias_llm.variance import relative_weights, standard_error
 
 Verdict = Literal["helps", "does not help", "cannot tell"]
 
@@ -39,6 +39,7 @@ class Cases:
     predictions: dict[str, Array]
     cross_fitted: bool  # whether the rows are the clean examples themselves, each held out in turn
     shortened: frozenset[Row] = frozenset()  # the rows that were cut to fit a prompt
+    weights: Array | None = None  # inverse to each row's chance of a label, with a mean of 1
 
     @classmethod
     def of_clean_set(cls, fit: Fit, examples: Examples) -> Self:
@@ -51,7 +52,10 @@ class Cases:
                 for rest, held in folds.split(groups, groups=groups):
                     for name, values in _baselines(fit, clean.take(rest), labels[rest], clean.take(held)):
                         predictions[name][held] = values
-        return cls(labels, groups, fit.clean.first, {OURS: labels - fit.errors[0], **predictions}, cross_fitted=True)
+        if fit.has_line:  # That line has seen every label, and "affine" is the same line without the held-out ones.
+            predictions[FIRST_PASS] = predictions["mean shift"] = predictions["affine"]
+        predictions = {OURS: labels - fit.errors[0], **predictions}
+        return cls(labels, groups, fit.clean.first, predictions, cross_fitted=True, weights=fit.clean.weights)
 
     @classmethod
     def of_test_set(cls, fit: Fit, clean: Examples, test: Examples, first: Output) -> Self:
@@ -60,11 +64,14 @@ class Cases:
         explanation = fit.corrector.explain(test.rows.inputs, first)
         predictions = {OURS: fit.corrected(first, explanation.terms)[0], **rivals}
         shortened = first.shortened | explanation.shortened
-        return cls(test.labels, test.groups, first, predictions, cross_fitted=False, shortened=shortened)
+        weights = relative_weights(test.weights)
+        return cls(test.labels, test.groups, first, predictions, False, shortened, weights)
 
 
 def _seen(first: Output, examples: Examples) -> Seen:
-    return Seen(first.values[0], first.vectors[0], examples.traced().lengths.astype(float))
+    return Seen(
+        first.values[0], first.vectors[0], examples.traced().lengths.astype(float), relative_weights(examples.weights)
+    )
 
 
 def _clean_labels(fit: Fit) -> Array:
@@ -92,9 +99,9 @@ class Measure(NamedTuple):
         """Return what an error in the labels' units is divided by, once it is raised to the `power`."""
         return float(np.ptp(label_range)) ** 2 if self.is_of_probabilities else 1.0
 
-    def of(self, errors: Array, label_range: tuple[float, float]) -> float:
+    def of(self, errors: Array, label_range: tuple[float, float], weights: Array | None = None) -> float:
         """Measure some signed errors, which are in the labels' units."""
-        return float(np.mean(np.abs(errors) ** self.power)) / self.unit(label_range)
+        return float(np.average(np.abs(errors).ravel() ** self.power, weights=weights)) / self.unit(label_range)
 
 
 MEAN_ERROR = Measure("mean error", "The mean error is how far a score lies from its label, on average.", False)
@@ -124,7 +131,8 @@ class Judgement:
         measure, accuracy = MEAN_ERROR, None
         if fit.clean.two_valued[0] and np.isin(labels, (low, high)).all():
             is_high = pd.DataFrame(cases.predictions) > (low + high) / 2
-            measure, accuracy = BRIER_SCORE, is_high.eq(labels == high, axis="index").mean()
+            is_right = is_high.eq(labels == high, axis="index")
+            measure, accuracy = BRIER_SCORE, is_right.apply(np.average, weights=cases.weights)
         errors = compare_methods(cases, measure.power, level) / measure.unit((low, high))
 
         # Labels picked from one end of the scale differ from any model's, in a way that the correction then fits.
@@ -147,7 +155,7 @@ def compare_methods(cases: Cases, power: int, level: float) -> pd.DataFrame:
         gain = Gain(np.nan, np.nan, np.nan)
         if method != OURS:
             gain = PairedComparison.against(method, cases, power, level).gain(cases.labels)
-        rows[method] = [np.mean(np.abs(cases.labels - values) ** power), *gain]
+        rows[method] = [np.average(np.abs(cases.labels - values) ** power, weights=cases.weights), *gain]
     return pd.DataFrame(rows, ["error", "gain", "lower", "upper"]).T.rename_axis("method")
 
 
@@ -184,20 +192,26 @@ class PairedComparison:
     cross_fitted: bool
     power: int = 1  # to which each absolute error is raised
     level: float = LEVEL  # of the interval on the gain
+    weights: Array | None = None
 
     @classmethod
     def against(cls, rival: str, cases: Cases, power: int, level: float) -> Self:
         """Compare the corrected scores with those of the method that is named `rival`."""
-        return cls(cases.predictions[OURS], cases.predictions[rival], cases.groups, cases.cross_fitted, power, level)
+        predictions = cases.predictions[OURS], cases.predictions[rival]
+        return cls(*predictions, cases.groups, cases.cross_fitted, power, level, cases.weights)
 
     def gain(self, labels: Array) -> Gain:
         rival_errors = np.abs(labels - self.rival) ** self.power
         gains = rival_errors - np.abs(labels - self.ours) ** self.power
-        spread, freedom = standard_error(gains, self.groups)
+        spread, freedom = standard_error(gains, self.groups, self.weights)
         if self.cross_fitted:
-            spread = np.hypot(OVERLAP_FACTOR * spread, FIT_ALLOWANCE * rival_errors.mean() / (freedom + 1))
+            spread = np.hypot(OVERLAP_FACTOR * spread, FIT_ALLOWANCE * self._mean(rival_errors) / (freedom + 1))
         margin = stats.t.ppf((1 + self.level) / 2, freedom) * spread
-        return Gain(float(gains.mean()), float(gains.mean() - margin), float(gains.mean() + margin))
+        mean = self._mean(gains)
+        return Gain(mean, float(mean - margin), float(mean + margin))
+
+    def _mean(self, values: Array) -> float:
+        return float(np.average(values, weights=self.weights))
 
     def verdict(self, labels: Array) -> Verdict:
         """Say whether the interval on the gain lies above zero, or below a gain that would be useful."""
@@ -206,7 +220,7 @@ class PairedComparison:
         gain = self.gain(labels)
         if gain.lower > 0:
             return "helps"
-        useful = MIN_USEFUL_GAIN * (np.abs(labels - self.rival) ** self.power).mean()
+        useful = MIN_USEFUL_GAIN * self._mean(np.abs(labels - self.rival) ** self.power)
         return "does not help" if gain.upper <= useful else "cannot tell"
 
     def sensitivity(self, labels: Array) -> Sensitivity | None:
@@ -223,6 +237,7 @@ class PairedComparison:
         limit = loser if self.power == 1 else np.where(direction < 0, labels.min(), labels.max())
         room = np.maximum(direction * (limit - labels), 0)
         harm = np.minimum(room, gap) if self.power == 1 else room * gap
+        harm = harm if self.weights is None else harm * self.weights
         rank = np.argsort(np.argsort(-harm, kind="stable"))
 
         def flips(moves: Array) -> bool:
@@ -270,6 +285,7 @@ class Trial(NamedTuple):
     first: Output
     values: Array
     labels: Array
+    weights: Array | None = None  # of those rows
 
 
 def refits(fit: Fit, groups: int) -> Iterator[Trial]:
@@ -286,6 +302,10 @@ def refits(fit: Fit, groups: int) -> Iterator[Trial]:
             clean.label_range,
             copies=clean.copies[shown],
         )
-        refit = Fit(make_second_pass("solve").fit(replace(subset, open_ended=clean.open_ended)))
+        shown_weights, other_weights = (
+            None if clean.weights is None else clean.weights[part] for part in (shown, rest)
+        )
+        subset = replace(subset, open_ended=clean.open_ended, weights=relative_weights(shown_weights))
+        refit = Fit(make_second_pass("solve").fit(subset.within(clean.limits)))
         first = clean.first.take(rest)
-        yield Trial(refit, first, refit.predict(None, first), labels[:, rest])
+        yield Trial(refit, first, refit.predict(None, first), labels[:, rest], other_weights)

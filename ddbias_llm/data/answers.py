@@ -278,14 +278,16 @@ class Choices(AnswerSpace):
         return f"{', '.join(others)} or {last}"
 
 
-def check_range(name: str, pair: Any) -> tuple[float, float]:
-    """Return a pair as two finite numbers in rising order, or refuse it as the argument `name`."""
+def check_range(name: str, pair: Any, *, may_be_open: bool = False) -> tuple[float, float]:
+    """Return a pair as two numbers in rising order, or refuse it as the argument `name`. An open end is infinite."""
     try:
         low, high = (float(end) for end in pair)
     except (TypeError, ValueError):
         low = high = math.nan
-    if isinstance(pair, str) or not (math.isfinite(high - low) and low < high):
-        raise InputError(f"{name}={pair!r} must be two finite numbers with the lower one first, such as (1, 5).")
+    is_open = may_be_open and (math.isinf(low) or math.isinf(high))
+    if isinstance(pair, str) or not ((is_open or math.isfinite(high - low)) and low < high):
+        kind, example = ("numbers", "(1, 5) or (0, math.inf)") if may_be_open else ("finite numbers", "(1, 5)")
+        raise InputError(f"{name}={pair!r} must be two {kind} with the lower one first, such as {example}.")
     return low, high
 
 

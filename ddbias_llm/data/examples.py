@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ddbias_llm.correction.clean_set import CleanSet
+from ddbias_llm.correction.clean_set import NO_BOUNDS, CleanSet
 from ddbias_llm.data.proxy import Proxy
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import (
@@ -20,15 +20,20 @@ from ddbias_llm.data.rows import (
     as_items,
     as_labels,
     as_rows,
+    as_text,
     check_filled,
+    digest,
+    numbers_in,
     text_key,
 )
 from ddbias_llm.errors import InputError
 from ddbias_llm.findings import Diagnostic, about_rows, summary
 from ddbias_llm.learner import Array, Flags, Indices, Output
+from ddbias_llm.variance import relative_weights
 
 MAX_CLEAN_EXAMPLES = 5000
 MIN_CONFOUNDED, MAX_CONFOUNDED = 20, 2000
+NO_GROUP = -1  # in place of the digest of a group's name
 
 
 class Traces(NamedTuple):
@@ -50,6 +55,8 @@ class Examples:
     proxy: Array | None = None  # [rows, p], zero at the reference level
     digests: Indices | None = None  # of the rows, once copies have been looked for
     traces: Traces | None = None  # of the texts, where those have been left out
+    weights: Array | None = None  # as the caller gave them, inverse to each row's chance of being labelled
+    group_digests: Indices | None = None  # of the name of each row's group; an earlier release's fit has none
 
     @classmethod
     def of(
@@ -61,6 +68,7 @@ class Examples:
         groups: Any = None,
         proxy: Any = None,
         reference: Any = None,
+        sample_weight: Any = None,
         **columns: Any,
     ) -> "Examples":
         """Check and read a caller's rows. The `reader` reads the labels, and `columns` go on to `Rows.of`."""
@@ -73,18 +81,23 @@ class Examples:
         rows = Rows.of(items, fields, **columns)
         numbers = as_labels(as_column(labels, "labels", len(rows)).set_axis(items.index), reader)
         check_filled(rows.texts, items.index, "labelled rows")
-        codes = np.arange(len(rows))
+        weights = None if sample_weight is None else _as_weights(sample_weight, items.index)
+        codes, group_digests = np.arange(len(rows)), np.full(len(rows), NO_GROUP)
         if groups is not None:
-            # A row without a group is related to no other.
-            given = pd.factorize(as_column(groups, "groups", len(rows)).replace("", None))[0]
-            codes = np.where(given < 0, len(rows) + codes, given)
+            names = map(as_text, as_column(groups, "groups", len(rows)))
+            group_digests = np.array([digest(name) if name else NO_GROUP for name in names])
+            codes = _group_codes(group_digests)
         offsets = None
         if proxy is not None:
             encoded = Proxy(proxy, len(rows))
             offsets = encoded.values if reference is None else encoded.values - encoded.at(reference)
+            if reference is None and weights is not None and np.ptp(weights):
+                offsets = offsets - np.average(offsets, axis=0, weights=weights)
         elif reference is not None:
             raise InputError("proxy_reference is a level of the proxy, but no proxy was given.")
-        return cls(rows, numbers, codes, np.arange(len(rows)), len(rows), offsets)
+        labelled = rows, numbers, codes, np.arange(len(rows)), len(rows)
+        examples = cls(*labelled, offsets, weights=weights, group_digests=group_digests)
+        return examples if weights is None else examples.take(np.flatnonzero(weights))
 
     @classmethod
     def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str], reader: ReplyReader) -> "Examples":
@@ -94,11 +107,17 @@ class Examples:
                 raise InputError(f"Example {index} of a Prompt is {pair!r:.80}, but must be a pair: (text, label).")
         return cls.of([text for text, _ in pairs], [label for _, label in pairs], fields, reader)
 
-    def as_clean_set(self, first: Output, label_range: tuple[float, float], open_ended: bool = False) -> CleanSet:
+    def as_clean_set(
+        self,
+        first: Output,
+        label_range: tuple[float, float],
+        open_ended: bool = False,
+        bounds: tuple[float, float] = NO_BOUNDS,
+    ) -> CleanSet:
         """Return the examples, with this first pass, as a second pass takes them."""
         proxy = None if self.proxy is None else self.proxy[None]
         clean = CleanSet.of(self.rows.inputs, first, self.labels[None], self.groups, label_range, proxy, self.digests)
-        return replace(clean, open_ended=open_ended)
+        return replace(clean, open_ended=open_ended, weights=relative_weights(self.weights)).within(bounds)
 
     def traced(self) -> Traces:
         """Return the traces of the texts, whether or not the texts are still there."""
@@ -112,7 +131,35 @@ class Examples:
 
     def with_copies_together(self) -> tuple["Examples", list[Diagnostic]]:
         """Put the copies of a row into its group, since a copy would vouch for its twin when that is held out."""
-        digests = self.rows.digests
+        return self._with_copies_of(self.rows.digests)
+
+    def followed_by(self, more: "Examples") -> tuple["Examples", list[Diagnostic]]:
+        """Put `more` examples after these, with the groups and copies of both parts together.
+
+        Both have been searched for copies. The result has no proxy, and of its rows' columns only the texts.
+        """
+
+        def both(name: str) -> Any:
+            parts = getattr(self, name), getattr(more, name)
+            return None if any(part is None for part in parts) else np.concatenate(parts)
+
+        positions = self.given + more.positions
+        names = positions.tolist() if more.rows.names == more.positions.tolist() else more.rows.names
+        group_digests = both("group_digests")
+        groups = np.r_[self.groups, self.groups.max() + 1 + more.groups]
+        joined = Examples(
+            rows=Rows([*self.rows.texts, *more.rows.texts], [*self.rows.names, *names]),
+            labels=both("labels"),
+            groups=groups if group_digests is None else _group_codes(group_digests),
+            positions=np.r_[self.positions, positions],
+            given=self.given + more.given,
+            traces=self.traces and Traces(*map(np.concatenate, zip(self.traces, more.traced(), strict=True))),
+            weights=both("weights"),
+            group_digests=group_digests,
+        )
+        return joined._with_copies_of(both("digests"))
+
+    def _with_copies_of(self, digests: Indices) -> tuple["Examples", list[Diagnostic]]:
         copy = pd.factorize(digests)[0]  # a number for each row, which its copies share
         first = np.unique(copy, return_index=True)[1]
         # A stock answer says nothing of its group, and would chain most groups into one.
@@ -148,9 +195,8 @@ class Examples:
 
     def take(self, rows: Indices) -> "Examples":
         """Return some of the examples, by their positions."""
-        proxy, digests = (None if part is None else part[rows] for part in (self.proxy, self.digests))
-        parts = self.labels[rows], self.groups[rows], self.positions[rows]
-        return Examples(self.rows.take(rows), *parts, self.given, proxy, digests)  # type: ignore[arg-type]
+        arrays: dict[str, Any] = {name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)}
+        return replace(self, rows=self.rows.take(rows), traces=None, **arrays)
 
     def common_in(self, population: Rows) -> Flags:
         """Mark the examples that have copies both among the examples and in the `population`."""
@@ -159,6 +205,26 @@ class Examples:
             return np.zeros(len(own), dtype=bool)
         theirs = pd.Series(population.digests)
         return (own.duplicated(keep=False) & own.isin(theirs[theirs.duplicated()])).to_numpy()
+
+
+def _as_weights(given: Any, names: pd.Index) -> Array:
+    """Check and read `sample_weight`."""
+    items = as_column(given, "values of sample_weight", len(names))
+    weights = numbers_in(items)
+    if len(faulty := np.flatnonzero(~(weights >= 0))):
+        raise InputError(
+            f"The sample_weight in row {names[faulty[0]]} is {items.iloc[faulty[0]]!r:.60}; give a finite number that "
+            "is not negative, such as one over the row's chance of being labelled."
+        )
+    if not weights.any():
+        raise InputError("Every sample_weight is zero, which leaves no labelled row.")
+    return weights
+
+
+def _group_codes(group_digests: Indices) -> Indices:
+    """Number the groups in the order in which they first occur. A row without a group is related to no other."""
+    count = len(group_digests)
+    return np.where(group_digests == NO_GROUP, count + np.arange(count), pd.factorize(group_digests)[0])
 
 
 def _linked(groups: Indices, partners: Indices) -> Indices:

@@ -92,9 +92,12 @@ class EvaluationPage:
             return None
         sizes = np.unique(np.linspace(SMALLEST_SUBSET, largest, SUBSET_SIZES).round().astype(int))
         mean_error = partial(measure.of, label_range=fit.clean.label_range)
-        errors = [np.mean([mean_error(trial.values - trial.labels) for trial in refits(fit, size)]) for size in sizes]
+        errors = [
+            np.mean([mean_error(one.values - one.labels, weights=one.weights) for one in refits(fit, size)])
+            for size in sizes
+        ]
         labels_used = sizes * len(fit.clean.groups) / fit.clean.group_count
-        uncorrected = mean_error(fit.clean.residuals - fit.corrector.proxy_effect)
+        uncorrected = mean_error(fit.clean.residuals - fit.corrector.proxy_effect, weights=fit.clean.weights)
         before = Series("before", labels_used[[0, -1]], [uncorrected, uncorrected]).as_line()
         after = Series("after", labels_used, np.array(errors), has_line=True)
         return Chart.around(before, after, x_name="labels used", y_name=measure.name, from_zero=True)
@@ -105,7 +108,7 @@ class EvaluationPage:
         On the clean set itself that would be exact by construction.
         """
         fit, cases = self.fit, self.cases
-        trials = [Trial(fit, cases.first, cases.predictions[OURS][None], cases.labels[None])]
+        trials = [Trial(fit, cases.first, cases.predictions[OURS][None], cases.labels[None], cases.weights)]
         if cases.cross_fitted:
             size = _largest_subset(fit)
             trials = list(refits(fit, size)) if size else []
@@ -143,7 +146,7 @@ def _quote(rows: Rows, row: int, first_pass: float, label: float) -> QuotedRow:
 
 def _covered_share(trial: Trial, level: float) -> float:
     lower, upper = trial.fit.interval(trial.first, trial.values, level)
-    return float(np.mean((lower <= trial.labels) & (trial.labels <= upper)))
+    return float(np.average(((lower <= trial.labels) & (trial.labels <= upper))[0], weights=trial.weights))
 
 
 def _diagonal(ends: tuple[float, float]) -> Series:
