@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ddbias_llm.correction.clean_set import CleanSet
+from ddbias_llm.correction.line import FitOnLine, LabelLine
 from ddbias_llm.correction.priors import BESIDE_STATES, PRIORS, Tuning
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.solver import Solver
@@ -51,6 +52,7 @@ class Fitted:
     direction: Array | None = None  # in which the features predicted confounded labels, if any were given
     precision: str | None = None  # in which a local model read the examples
     probe: "Probe | None" = None  # how the model read the fixed texts, if it could
+    line: LabelLine | None = None  # from the scorer's numbers to the labels, where those numbers have no units
 
     @property
     def clean(self) -> CleanSet:
@@ -74,7 +76,8 @@ class Fitted:
 
         A residual prompt within the corrector brings its learner along, which is first used to predict.
         """
-        return Fit(corrector.restore(self.clean, self.coefficients), self.even_noise)
+        kind = FitOnLine if self.line else Fit
+        return kind(corrector.restore(self.clean, self.coefficients), self.even_noise)
 
     def arguments_with(self, **given: Any) -> dict[str, Any]:
         """Return the pipeline's arguments, in which those that are `given` and not None replace the recorded ones."""
@@ -85,7 +88,7 @@ class Fitted:
         for name in SOURCES:
             if arguments[name] is Source.UNNAMED:
                 raise InputError(
-                    f"This pipeline was fitted with a loaded {name} that has no name; supply it as {name}=."
+                    f"This pipeline was fitted with a function or a loaded {name} that has no name; supply it as {name}=."
                 )
         for name, revision in REVISIONS.items():
             if name in given and given[name] != self.arguments[name]:

@@ -13,28 +13,56 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.correction.line import LabelLine, usual_ends
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.two_passes import Corrector, Fit
 from ddbias_llm.data.columns import Schema, diagnose_covariates
 from ddbias_llm.data.examples import Confounded, Examples
-from ddbias_llm.data.rows import check_within, name_rows, numbers_in
-from ddbias_llm.data.scores import find_conversions
+from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.rows import as_items, check_within, name_rows, numbers_in
+from ddbias_llm.data.scores import find_conversions, have_other_units
 from ddbias_llm.errors import InputError, check_choice, check_count
 from ddbias_llm.features.base import WITHOUT_TEXTS, placeholders
 from ddbias_llm.features.vectors import ConfoundedDirection, load_embedder
 from ddbias_llm.findings import Diagnostic, summary
-from ddbias_llm.fitted import SECOND_PASSES, Fitted, Probe, ReadingSettings, make_second_pass, recorded_arguments
+from ddbias_llm.fitted import (
+    SECOND_PASSES,
+    AnotherModel,
+    Fitted,
+    Probe,
+    ReadingSettings,
+    make_second_pass,
+    recorded_arguments,
+)
 from ddbias_llm.learner import Array, Output
 from ddbias_llm.pairs import AsGiven, choose_ordering, with_sides
 from ddbias_llm.prediction import Passes, diagnose_mass, diagnose_shortening
 from ddbias_llm.scorers.backend import Backend, ReplyLog, ReplySettings
-from ddbias_llm.scorers.base import NUMERIC_MASS, GivenScores, Scorer, Scores, by_name, read_example_scores
+from ddbias_llm.scorers.base import (
+    NUMERIC_MASS,
+    GivenScores,
+    Scorer,
+    Scores,
+    by_name,
+    in_own_units,
+    read_example_scores,
+)
+from ddbias_llm.scorers.heads import (
+    FunctionModel,
+    NumericModel,
+    OnScale,
+    has_head,
+    is_function,
+    out_of_pipeline,
+    template_for,
+)
 from ddbias_llm.scorers.language_model import MODELS, InContext, LanguageModel, cross_fitted_scores
 from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
 from ddbias_llm.scorers.served.model import ServedModel
 from ddbias_llm.scorers.served.server import Server
 
 Loaded = TypeVar("Loaded")
+Model = LanguageModel | NumericModel
 
 FIRST_PASSES = ("alone", "context")
 DEFAULT_NEIGHBOURS = 8
@@ -50,15 +78,39 @@ class Builder:
     """
 
     def __init__(self, arguments: Mapping[str, Any], loaded: dict[Hashable, Any], precision: str | None = None) -> None:
-        self._given = SimpleNamespace(**arguments)
+        self._given = given = SimpleNamespace(**arguments)
+        given.model, given.tokenizer = out_of_pipeline(given.model, given.tokenizer)
         self._loaded, self._precision = loaded, precision
         self._reading = ReadingSettings()
+        self._is_worded = given.template is not None or given.instruction is not None
         self.diagnostics: list[Diagnostic] = []
 
     @cached_property
     def settings(self) -> PromptSettings:
         """The prompt's arguments, with what the model's folder records in place of those that were not given."""
         return with_sides(self._worded(), self._given.swap)
+
+    @cached_property
+    def writes_answers(self) -> bool:
+        """Whether the model, if there is one, is a language model. A head or a function computes its number."""
+        model, revision = self._given.model, self._given.revision
+        return not (is_function(model) or self._load(has_head, model, revision=revision))
+
+    def name_fields(self, texts: Any) -> Self:
+        """Where a head or a function has no template, take the fields of its rows from these inputs."""
+        if texts is not None and not self.writes_answers and not self._is_worded:
+            self._use_template(template_for(as_items(texts, "texts")))
+        return self
+
+    def keep_fields(self, passes: Passes) -> Self:
+        """Read further rows with the fields that these fitted passes have."""
+        if not self.writes_answers:
+            self._use_template(passes.arguments["template"])
+        return self
+
+    def _use_template(self, template: str | None) -> None:
+        self._given.template, self._is_worded = template, True
+        vars(self).pop("settings", None)
 
     def examples(self, texts: Any, labels: Any, **columns: Any) -> Examples:
         """Check and read labelled rows. `columns` are the further arguments of `Examples.of`."""
@@ -67,6 +119,8 @@ class Builder:
                 raise InputError("A model or an embedder needs texts to read; give them, or leave it out.")
             self._reading = ReadingSettings(light=WITHOUT_TEXTS)
             texts = placeholders(self.settings.fields, columns["scores"], numbered=True)
+        elif not self.writes_answers:
+            self.name_fields(texts := as_items(texts, "texts"))
         return Examples.of(texts, labels, self.settings.fields, self.settings.label_reader, **columns)
 
     def examples_of_pairs(self, pairs: Sequence[Any]) -> Examples:
@@ -76,7 +130,7 @@ class Builder:
     def unfitted(self, schema: Schema) -> Passes:
         """Make the passes that give the first pass alone."""
         self._check(schema)
-        prompt = self._resolve_prompt(None)
+        prompt = self._resolve_prompt(None) if self.writes_answers else self.settings.resolve()
         ordering = self._ordering(prompt, schema)
         return self._passes(prompt, schema, ordering, self._model(prompt, ordering), None, np.zeros(0))
 
@@ -86,20 +140,26 @@ class Builder:
         self._check_fit(examples, confounded)
         self._check(schema)
         self.diagnostics += diagnose_covariates(examples.rows)
-        prompt = self._prompt_for(examples)
+        usual = self._ends_in_other_units(examples)
+        needs_line = bool(usual) or not (schema.judges or self.writes_answers or self._is_on_scale)
+        prompt = self.settings.resolve(examples.labels) if needs_line else self._prompt_for(examples)
+        of_scores = in_own_units(prompt, usual) if usual else prompt
         check_within(examples.labels, examples.rows.names, *prompt.label_range)
         ordering = self._ordering(prompt, schema)
 
-        rows, unreadable = schema.conform(examples.rows, prompt.score_reader(self._given.score_pattern))
+        rows, unreadable = schema.conform(examples.rows, of_scores.score_reader(self._given.score_pattern))
         examples, copies = ordering.with_copies_together(replace(examples, rows=rows))
         if rows.scores is not None:
-            schema = replace(schema, stand_ins=find_conversions(rows.scores, (prompt.scale.low, prompt.scale.high)))
+            ends = of_scores.scale.low, of_scores.scale.high
+            schema = replace(schema, stand_ins=find_conversions(rows.scores, ends))
         model = self._model(prompt, ordering)
         self._diagnose_states(model)
-        scored = self._score_examples(examples, prompt, schema, model).as_output()
+        scored = self._score_examples(examples, of_scores, schema, model).as_output()
         examples, scored = examples.answered(replace(scored, diagnostics=[*unreadable, *copies, *scored.diagnostics]))
 
-        passes = self._passes(prompt, schema, ordering, model, examples, scored.values[0])
+        line = LabelLine.of(scored.values[0], examples.labels) if needs_line else None
+        passes = self._passes(prompt, schema, ordering, model, examples, scored.values[0], line)
+        scored = passes.in_label_units(scored)
         if confounded is not None:
             passes, shortened = self._with_direction(passes, confounded)
             scored = replace(scored, shortened=scored.shortened | shortened)
@@ -111,10 +171,16 @@ class Builder:
     def restore(self, fitted: Fitted, name: object) -> Passes:
         """Give a fit its model, and check that this is the one that it was made with. Messages call the fit `name`."""
         self._reading = fitted.reading
+        if fitted.line and not fitted.schema.judges and self.writes_answers:
+            raise AnotherModel(
+                f"{name} was fitted with a head or a function, and this model is neither. If the head was added or "
+                "trained in memory, supply that model as model=."
+            )
         self._check(fitted.schema)
         ordering = self._ordering(fitted.prompt, fitted.schema)
         model = self._model(fitted.prompt, ordering)
-        passes = self._passes(fitted.prompt, fitted.schema, ordering, model, fitted.examples, fitted.first.values[0])
+        examples, first_pass = fitted.examples, fitted.first.values[0]
+        passes = self._passes(fitted.prompt, fitted.schema, ordering, model, examples, first_pass, fitted.line)
         if probe := fitted.probe_to_check():
             fitted.check_model(name, probe, passes.read(probe.rows), passes.rounding)
         if fitted.direction is not None:
@@ -140,6 +206,22 @@ class Builder:
         goes_further = np.any((given < prompt.scale.low) | (given > prompt.scale.high))
         return GuessedPrompt(*prompt) if goes_further and not self.settings.states_range else prompt
 
+    @property
+    def _is_on_scale(self) -> bool:
+        """Whether the model is a function whose scale was stated. A head's logits are on no scale."""
+        return is_function(self._given.model) and not (self.settings.scale is None and self.settings.choices is None)
+
+    def _ends_in_other_units(self, examples: Examples) -> tuple[float, float] | None:
+        """Return the usual ends of given scores that have no scale, if the labels' range is plainly not theirs."""
+        settings, scores = self.settings, examples.rows.scores
+        has_range_alone = settings.label_range is not None and settings.scale is None and settings.choices is None
+        if scores is None or self._given.swap or not has_range_alone:
+            return None
+        numbers = ReplyReader(pattern=self._given.score_pattern).column(scores.iloc[:, 0])
+        if not have_other_units(numbers, *settings.resolve(examples.labels).bounds):
+            return None
+        return usual_ends(numbers)
+
     def _worded(self) -> PromptSettings:
         given = self._given
         own = PromptSettings(
@@ -160,18 +242,22 @@ class Builder:
         prompt: ResolvedPrompt,
         schema: Schema,
         ordering: AsGiven,
-        model: LanguageModel | None,
+        model: Model | None,
         examples: Examples | None,
         first_pass: Array,
+        line: LabelLine | None = None,
     ) -> Passes:
         """Put together all but the second pass. `first_pass` is that of the clean `examples`."""
         given, reading = self._given, self._reading
         scorer: Scorer
         if schema.judges:
-            scorer = GivenScores(prompt, schema.stand_ins, first_pass, reading.keeps_high_scores)
+            of_scores = in_own_units(prompt, line.usual) if line else prompt
+            scorer = GivenScores(of_scores, schema.stand_ins, first_pass, reading.keeps_high_scores)
+        elif isinstance(model, LanguageModel) and examples and given.first_pass == "context":
+            scorer = InContext(model, examples)
         else:
             assert model
-            scorer = InContext(model, examples) if examples and given.first_pass == "context" else model
+            scorer = model
 
         embedder = None
         if given.embedder is not None:
@@ -186,12 +272,19 @@ class Builder:
         arguments = vars(given) | asdict(prompt.as_settings(self.settings))
         if prompt.open_ended:
             arguments["scale"] = None  # A loaded fit would take the guess for a stated scale.
-        return Passes(prompt, scorer, arguments, reading, schema, ordering, model, embedder, featurizers, examples)
+        elif line and self.settings.scale is None and self.settings.choices is None:
+            arguments |= {"scale": None, "step": None, "label_range": self.settings.label_range or prompt.label_range}
+        if not self.writes_answers:
+            arguments["instruction"] = None
+        parts = model, embedder, featurizers, examples
+        return Passes(prompt, scorer, arguments, reading, schema, ordering, *parts, line=line)
 
-    def _model(self, prompt: ResolvedPrompt, ordering: AsGiven) -> LanguageModel | None:
+    def _model(self, prompt: ResolvedPrompt, ordering: AsGiven) -> Model | None:
         given = self._given
         if given.model is None:
             return None
+        if not self.writes_answers:
+            return self._numeric_model(prompt)
         if isinstance(given.model, LanguageModel):
             return ordering.model(given.model)
         backend = self._backend()
@@ -200,6 +293,18 @@ class Builder:
         states = given.embedder is None and (backend.has_states or self._reading.answer_as_state)
         model = MODELS[given.reply](backend, prompt, self._replies(), states=states, batch_size=given.batch_size)
         return ordering.model(model)
+
+    def _numeric_model(self, prompt: ResolvedPrompt) -> NumericModel:
+        given, states = self._given, self._given.embedder is None
+        if is_function(given.model):
+            function = FunctionModel(given.model, prompt.wording, states, given.batch_size)
+            return OnScale(function, prompt) if self._is_on_scale else function
+        from ddbias_llm.scorers.local.classifier import Head
+        from ddbias_llm.scorers.local.loading import load_head
+
+        model, tokenizer = self._load(load_head, given.model, **{name: getattr(given, name) for name in LOADING})
+        choices = prompt.scale.arguments().get("choices", {})
+        return Head(model, tokenizer, prompt.wording, choices, states=states, batch_size=given.batch_size)
 
     def _backend(self) -> Backend:
         given, reading = self._given, self._reading
@@ -225,13 +330,14 @@ class Builder:
         return self._loaded[key]
 
     def _score_examples(
-        self, examples: Examples, prompt: ResolvedPrompt, schema: Schema, model: LanguageModel | None
+        self, examples: Examples, prompt: ResolvedPrompt, schema: Schema, model: Model | None
     ) -> Scores:
         """Make the first pass of the clean examples, in which no row sees its own label."""
         if schema.judges:
-            return read_example_scores(examples.rows, prompt, schema.stand_ins, self.settings.states_range)
+            is_stated = self.settings.states_range and not prompt.open_ended
+            return read_example_scores(examples.rows, prompt, schema.stand_ins, is_stated)
         assert model
-        if self._given.first_pass == "context":
+        if isinstance(model, LanguageModel) and self._given.first_pass == "context":
             return cross_fitted_scores(model, examples, self._given.seed)
         return model(examples.rows)
 
@@ -245,7 +351,7 @@ class Builder:
         direction = ConfoundedDirection.learn(read, plenty.labels[None])
         return replace(passes, featurizers=[*passes.featurizers, direction]), read.shortened
 
-    def _second_pass(self, model: LanguageModel | None) -> Corrector:
+    def _second_pass(self, model: Model | None) -> Corrector:
         given = self._given
         if model and model.residual_learner and (given.second_pass == "prompt" or not model.has_costly_replies):
             options = {"neighbours": given.neighbours, "balance_signs": True, "seed": given.seed}
@@ -265,6 +371,8 @@ class Builder:
             raise InputError(
                 "A model is needed, unless you fit with scores (--score-column) and do not ask for 'prompt'."
             )
+        if not self.writes_answers:
+            self._check_numeric_model(schema)
         if given.model is None or isinstance(given.model, ServedModel):
             for name in (*LOADING, "batch_size"):
                 if getattr(given, name) is not None and not (name == "device" and given.embedder is not None):
@@ -287,6 +395,26 @@ class Builder:
             words = f"neighbours={given.neighbours!r} has no effect with second_pass='solve', which shows no examples."
             self.diagnostics.append(Diagnostic("unused argument", words))
 
+    def _check_numeric_model(self, schema: Schema) -> None:
+        given = self._given
+        for_writers = {
+            "instruction": given.instruction is not None,
+            "swap": given.swap is not None,
+            "first_pass='context'": given.first_pass == "context",
+            "second_pass='prompt'": given.second_pass == "prompt",
+            "reply='text'": given.reply == "text",
+        }
+        for name, is_given in for_writers.items():
+            if is_given:
+                raise InputError(f"{name} applies to a language model, and not to a head or a function; leave it out.")
+        if not is_function(given.model):
+            return
+        if schema.judges:
+            raise InputError("Give either a function or scores as the first pass. An embedder may give vectors alone.")
+        for name in LOADING:
+            if getattr(given, name) is not None and not (name == "device" and given.embedder is not None):
+                raise InputError(f"{name} does not apply to a function, which runs its own model; leave it out.")
+
     def _check_fit(self, examples: Examples, confounded: Any) -> None:
         given = self._given
         if len(examples.rows) > MAX_SHOWN_EXAMPLES and (given.first_pass == "context" or given.neighbours == "all"):
@@ -297,8 +425,8 @@ class Builder:
         if confounded is not None and given.second_pass == "prompt":
             raise InputError("confounded rows inform 'solve', so they do not apply with second_pass='prompt'.")
 
-    def _diagnose_states(self, model: LanguageModel | None) -> None:
-        if model and not model.gives_states and self._given.embedder is None:
+    def _diagnose_states(self, model: Model | None) -> None:
+        if isinstance(model, LanguageModel) and not model.gives_states and self._given.embedder is None:
             words = (
                 "The server gives no hidden states, so the correction sees only a text's length, style and spelling. "
                 "An embedder (--embedder), such as sentence-transformers/all-MiniLM-L6-v2, adds its meaning."
@@ -353,9 +481,13 @@ def take_probe(passes: Passes) -> Probe | None:
     rows = passes.fixed_rows
     try:
         read = passes.read(rows)
+        probe = Probe(rows, read.vectors, read.values)
+        if is_function(passes.arguments.get("model")):  # One that draws its numbers would never pass the check.
+            moved = probe.distance(passes.read(rows), float(np.ptp(passes.prompt.label_range)))
+            return probe if moved <= passes.rounding else None
     except Exception:
         return None
-    return Probe(rows, read.vectors, read.values)
+    return probe
 
 
 def record_of(passes: Passes) -> Fitted:
@@ -377,4 +509,5 @@ def record_of(passes: Passes) -> Fitted:
         direction=next(iter(directions), None),
         precision=passes.precision,
         probe=passes.probe,
+        line=passes.line,
     )

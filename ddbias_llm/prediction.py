@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.correction.intervals import examples_needed
+from ddbias_llm.correction.line import FitOnLine, LabelLine
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.two_passes import Corrector, Explanation, Fit
 from ddbias_llm.data.columns import Schema
@@ -23,7 +24,8 @@ from ddbias_llm.fitted import Probe, ReadingSettings, fixed_rows
 from ddbias_llm.learner import Array, Flags, Indices, Output
 from ddbias_llm.pairs import AsGiven
 from ddbias_llm.scorers.backend import ROUNDING
-from ddbias_llm.scorers.base import MOSTLY_OFF_SCALE, NUMERIC_MASS, Scorer, by_name
+from ddbias_llm.scorers.base import MOSTLY_OFF_SCALE, NUMERIC_MASS, Scorer, by_name, in_own_units
+from ddbias_llm.scorers.heads import STATES, NumericModel
 from ddbias_llm.scorers.language_model import InContext, LanguageModel
 from ddbias_llm.scorers.prompts import ResolvedPrompt
 
@@ -52,12 +54,13 @@ class Passes:
     reading: ReadingSettings = field(default_factory=ReadingSettings)
     schema: Schema = field(default_factory=Schema)
     ordering: AsGiven = field(default_factory=AsGiven)
-    model: LanguageModel | None = None  # It may be the scorer too, and may read the residual prompts.
+    model: LanguageModel | NumericModel | None = None  # It may be the scorer too, and may read the residual prompts.
     embedder: VectorSource | None = None
     featurizers: Sequence[Featurizer] = ()
     examples: Examples | None = None
     fit: Fit | None = None
     probe: Probe | None = None  # how the model read the fixed texts when it was fitted
+    line: LabelLine | None = None  # from the scorer's numbers to the labels, where those numbers have no units
 
     # From what a caller passes to rows.
 
@@ -76,7 +79,8 @@ class Passes:
 
     @cached_property
     def _score_reader(self) -> ReplyReader:
-        return self.prompt.score_reader(self.arguments.get("score_pattern"))
+        prompt = in_own_units(self.prompt, self.line.usual) if self.line else self.prompt
+        return prompt.score_reader(self.arguments.get("score_pattern"))
 
     # From rows to a table.
 
@@ -161,7 +165,16 @@ class Passes:
 
     def first_pass(self, rows: Rows) -> Output:
         """Return the scorer's values, with such features as came with them."""
-        return self.scorer(rows).as_output()
+        first = self.in_label_units(self.scorer(rows).as_output())
+        if self.fit and not self.schema.judges and not np.isnan(first.values).all():
+            now, then = (np.shape(one.features.get(STATES, [[[]]]))[-1] for one in (first, self.fit.clean.first))
+            if now != then:
+                raise InputError(f"The model now gives vectors of {now} numbers, and gave {then} for the fit.")
+        return first
+
+    def in_label_units(self, output: Output) -> Output:
+        """Apply the `line`, if there is one."""
+        return self.line(output) if self.line else output
 
     def with_features(self, rows: Rows, first: Output) -> Output:
         """Add the rows' features to their first pass. Hidden states cost a pass unless the first brought them."""
@@ -244,13 +257,14 @@ class Passes:
     def learn(self, examples: Examples, first: Output, corrector: Corrector) -> Self:
         """Return these passes with the `corrector` fitted to clean examples that have this first pass and features."""
         clean = examples.as_clean_set(replace(first, diagnostics=()), self.prompt.label_range, self.prompt.open_ended)
-        fit = Fit(self.ordering.corrector(corrector).fit(clean), self.ordering.even_noise)
+        kind = FitOnLine if self.line else Fit
+        fit = kind(self.ordering.corrector(corrector).fit(clean), self.ordering.even_noise)
         return replace(self, examples=examples, fit=fit)
 
     def read(self, rows: Rows) -> Output:
         """Return the features of the texts alone, and the model's answers if those come at no further cost."""
         if self.model and (self.model.gives_states or not self.schema.judges):
-            return self.with_features(rows, self.model.read(rows))
+            return self.with_features(rows, self.in_label_units(self.model.read(rows)))
         return self.with_features(rows, Output(np.zeros((1, len(rows)))))
 
     def named_features(self, first: Output) -> dict[tuple[str, str], Array]:

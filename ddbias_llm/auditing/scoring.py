@@ -110,7 +110,14 @@ class Judge:
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:MAX_FITTED_LABELS])
         inputs = {name: None if column is None else column.iloc[chosen] for name, column in sheet.inputs().items()}
         inputs["texts"], _ = _filled(inputs["texts"])
-        examples = self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]).passes().examples
+        passes = self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]).passes()
+        if passes.line:
+            raise InputError(
+                "The judge's numbers are not in the labels' units, so its error and its bias mean nothing. Audit them "
+                "as a column of scores, with their own range as scale (--scale) and the labels' as label_range "
+                "(--label-range)."
+            )
+        examples = passes.examples
         assert examples
         return FittedJudge(self._pipeline, self.label_reader, sheet, chosen[examples.positions])
 

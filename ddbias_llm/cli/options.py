@@ -230,7 +230,7 @@ class ServerOptions:
 
 @dataclass(kw_only=True)
 class ModelOptions:
-    model: Annotated[str | None, Option(help="Hub name, folder or PEFT adapter of a causal language model.")] = None
+    model: Annotated[str | None, Option(help="Hub name, folder or adapter of a language model or a head.")] = None
     embedder: Annotated[str | None, Option(help="A sentence encoder to take features from, in place of it.")] = None
     tokenizer: Annotated[str | None, Option(help="Hub name or folder of the tokenizer, if not the model's.")] = None
     revision: Annotated[str | None, Option(help="Branch, tag or commit of a Hub model.")] = None

@@ -10,6 +10,8 @@ from ddbias_llm.learner import Array, Flags
 
 NEARLY_ALL = 0.9
 MIN_SCORES = 5  # Fewer scores than this show nothing about their scale.
+MANY_OFF = 0.2
+MAX_FAILURE_CODES = 3  # that a harness may have for failed calls
 # These distances from the scale are shares of its span.
 FAR_OFF = 0.5
 ROUNDING = 1e-9
@@ -47,6 +49,17 @@ def is_off_scale(scores: Array, low: float, high: float) -> bool:
     mostly_low = below.any() and np.mean(scores <= low) >= NEARLY_ALL
     mostly_high = above.any() and np.mean(scores >= high) >= NEARLY_ALL
     return bool(is_mostly_off(scores, low, high) or mostly_low or mostly_high)
+
+
+def have_other_units(scores: Array, low: float, high: float) -> bool:
+    """Say whether scores are plainly on another scale: many lie off this one, with more values than codes would have.
+
+    >>> have_other_units(np.array([-6.1, -3.2, -1.5, 2.2, 4.0, 8.3]), 1, 5), have_other_units(np.r_[[-1] * 9, 3], 1, 5)
+    (True, False)
+    """
+    scores = scores[~np.isnan(scores)]
+    is_off = (scores < low) | (scores > high) if is_mostly_off(scores, low, high) else is_no_score(scores, low, high)
+    return len(np.unique(scores[is_off])) > MAX_FAILURE_CODES and bool(is_off.mean() >= MANY_OFF)
 
 
 def off_scale_warning(low: float, high: float) -> str:

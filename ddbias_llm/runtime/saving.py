@@ -19,6 +19,7 @@ import safetensors.numpy
 from filelock import SoftFileLock, Timeout
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError
 
+from ddbias_llm.correction.line import LabelLine
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.examples import Examples, Traces
@@ -194,6 +195,7 @@ class Manifest(_Header, _Part):
     features: list[str]  # the names of the blocks, in their order
     correction: _Correction
     examples: _Examples
+    line: LabelLine | None = None
 
 
 # From a fit to its manifest and its arrays.
@@ -220,9 +222,10 @@ def _encode(fitted: Fitted, folder: Path | None) -> tuple[dict[str, Any], bytes]
             "features": list(fitted.first.features),
             "correction": {name: fitted.coefficients[name] for name in _Correction.model_fields},
             "examples": {"given": examples.given, "names": examples.rows.names, "rows": examples.rows.texts},
+            "line": fitted.line,
         }
     )
-    return manifest.model_dump(by_alias=True), arrays
+    return manifest.model_dump(by_alias=True, exclude=None if fitted.line else {"line"}), arrays
 
 
 def _arrays_of(fitted: Fitted, examples: Examples) -> Arrays:
@@ -333,6 +336,7 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
         direction=arrays.get("direction"),
         precision=manifest.precision,
         probe=Probe(probed_rows, probed["vectors"], probed.get("values")) if probed else None,
+        line=manifest.line,
     )
     # Terms that do not suit the features fail here, and not in the middle of a long run.
     fitted.restore(Solver()).predict(rows.inputs[:, :1], fitted.first.take(np.arange(1)))

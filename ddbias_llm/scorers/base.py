@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.data.answers import Scale
 from ddbias_llm.data.rows import Row, Rows
 from ddbias_llm.data.scores import (
     STAND_IN,
@@ -21,7 +22,7 @@ from ddbias_llm.data.scores import (
 from ddbias_llm.errors import InputError
 from ddbias_llm.findings import Diagnostic, about_rows
 from ddbias_llm.learner import Array, Output
-from ddbias_llm.scorers.prompts import ResolvedPrompt
+from ddbias_llm.scorers.prompts import GuessedPrompt, ResolvedPrompt
 
 NUMERIC_MASS = "numeric_mass"  # the note of how much probability a language model gave to the scale's numbers
 MOSTLY_OFF_SCALE = "mostly off scale"  # the kind of a diagnostic that only several rows together can show
@@ -42,7 +43,7 @@ class Scores:
     States that come at no further cost become features. Their blocks are named "hidden", or as in "hidden: text".
     """
 
-    values: Array  # [rows, outputs], in the labels' units; NaN for a row that has no answer
+    values: Array  # [rows, outputs], in the labels' units if they have any; NaN for a row that has no answer
     states: Mapping[str, Array] = field(default_factory=dict)  # each [rows, width]
     notes: Mapping[str, Array] = field(default_factory=dict)  # further columns for the results, each [rows]
     shortened: frozenset[Row] = frozenset()  # the texts, of these rows or of examples, that were cut to fit the scorer
@@ -140,6 +141,11 @@ class GivenScores:
                 quotes = tuple(f"{score:g}" for score in scores[which])
                 diagnostics += about_rows("off scale", words, names[which], quotes=quotes)
         return np.where(is_lost, np.nan, scores), diagnostics
+
+
+def in_own_units(prompt: ResolvedPrompt, usual: tuple[float, float]) -> ResolvedPrompt:
+    """Return the prompt under which scores without a scale are read as they are. Most of them lie within `usual`."""
+    return GuessedPrompt(prompt.wording, Scale(*usual, 1), usual)
 
 
 def read_example_scores(rows: Rows, prompt: ResolvedPrompt, stand_ins: Sequence[Conversion], is_stated: bool) -> Scores:

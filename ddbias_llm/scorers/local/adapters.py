@@ -56,9 +56,9 @@ def check_no_head(name: str, kinds: Iterable[str] = (), unused_weights: Iterable
     signs = [*filter(_HEAD_KIND.search, kinds), *sorted(filter(_HEAD_WEIGHT.match, unused_weights))]
     if signs:
         raise InputError(
-            f"{name} is a reward model or a classifier ({signs[0]}): its number comes from a head, and only a model "
-            "that writes its number can be run here. Run it yourself, and pass its outputs as scores= "
-            "(--score-column), with no model."
+            f"{name} is a reward model or a classifier ({signs[0]}), and no language model. A pipeline runs such a "
+            "head if it is one of transformers' sequence classifiers, declared or loaded as that. Wrap any other in a "
+            "function from inputs to numbers, or pass its outputs as scores= (--score-column)."
         )
 
 

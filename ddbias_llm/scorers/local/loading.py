@@ -3,17 +3,25 @@
 import copy
 import json
 import os
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
-from peft import PeftConfig
+from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -40,6 +48,7 @@ FINGERPRINT = "training.sha256"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
 _LOADING_LOCK = threading.RLock()
+_OUTPUT_WEIGHT = re.compile(r"\.(score|classifier|(classifier|classification_head)\.out_proj)\.weight$")
 _ONLY_WITH_IMAGES = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
 
 
@@ -127,10 +136,7 @@ def _load(
     trainable: bool,
     earlier: str | None,
 ) -> LocalModel:
-    if revision is not None and Path(name).is_dir():
-        raise InputError(f"revision={revision!r} applies to a Hub name, but {name!r} is a folder.")
-    if device is not None and device_map is not None:
-        raise InputError("Give either device or device_map, not both.")
+    _check_placement(name, device, device_map, revision)
     int8 = dtype_name(dtype or "float32") == "int8"
     device = choose_device("cpu" if int8 and device is None else device)
     if int8 and (device.type != "cpu" or device_map is not None):
@@ -159,6 +165,13 @@ def _load(
     if tunes:
         local.tune(int8)
     return local
+
+
+def _check_placement(name: str, device: Any, device_map: Any, revision: str | None) -> None:
+    if revision is not None and Path(name).is_dir():
+        raise InputError(f"revision={revision!r} applies to a Hub name, but {name!r} is a folder.")
+    if device is not None and device_map is not None:
+        raise InputError("Give either device or device_map, not both.")
 
 
 def _gpus(place: Any) -> list[torch.device]:
@@ -194,15 +207,10 @@ def _load_adapter(name: str, revision: str | None, placement: dict[str, Any], fo
     check_adapter(f"The adapter {name!r}", config)
     if config.peft_type == "XLORA":
         raise InputError(f"{name!r} is an X-LoRA, which needs its experts beside it; load it with PEFT and pass that.")
-    base = config.base_model_name_or_path
-    if not base:
-        raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
+    base = _base_of(name, config)
     with loading(base):
         model = _load_weights(base, config.revision, placement)
-    try:
-        adapted = attach(model, name, revision, config)
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
+    adapted = _attached(model, name, revision, config)
     # In half precision, merging costs a rounding, which only the CPU's tuned path repays.
     pays = placement["dtype"] == torch.float32 or (placement["dtype"] == torch.bfloat16 and for_tuning)
     # An untested architecture may read a layer's weight without calling the layer, and would change by merging.
@@ -220,10 +228,25 @@ def _borrow(source: Any, tokenizer: Any, device: Any, device_map: Any, dtype: An
     declared = getattr(getattr(model, "config", None), "architectures", None) or ()
     check_no_head("This model", [type(model).__name__, *declared])
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
-        raise InputError(f"model must be a Hub name, a folder or a loaded causal LM, not {type(model).__name__}.")
+        kind = type(model).__name__
+        raise InputError(
+            f"model must be a Hub name, a folder, a function, or a loaded causal LM or classifier, not {kind}."
+        )
+    tokenizer = _check_borrowed(model, tokenizer, device, device_map, None if int8 else dtype, revision)
+    borrowed = BorrowedModel(source, tokenizer, int8)
+    wanted_gpu = None if device is None else choose_device(device).index
+    if model.device.type == "cuda" and wanted_gpu not in (None, model.device.index):
+        borrowed.device_remark = (
+            f"device={device!r} does not move a loaded model, which stays on {model.device}; pass its name instead."
+        )
+    return borrowed
+
+
+def _check_borrowed(model: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> Any:
+    """Refuse the options that would have to change a loaded model, and return its tokenizer."""
     conflicts = {
         "device": device is not None and choose_device(device).type != model.device.type,
-        "dtype": dtype is not None and not int8 and dtype_name(dtype) != dtype_name(model.dtype),
+        "dtype": dtype is not None and dtype_name(dtype) != dtype_name(model.dtype),
         "device_map": device_map is not None,
         "revision": revision is not None,
     }
@@ -235,14 +258,7 @@ def _borrow(source: Any, tokenizer: Any, device: Any, device_map: Any, dtype: An
     if tokenizer is None and not model.name_or_path:
         raise InputError("This loaded model has no name to find a tokenizer by; pass tokenizer= as well.")
     with loading(model.name_or_path):
-        tokenizer = _load_tokenizer(tokenizer, model.name_or_path, None)
-    borrowed = BorrowedModel(source, tokenizer, int8)
-    wanted_gpu = None if device is None else choose_device(device).index
-    if model.device.type == "cuda" and wanted_gpu not in (None, model.device.index):
-        borrowed.device_remark = (
-            f"device={device!r} does not move a loaded model, which stays on {model.device}; pass its name instead."
-        )
-    return borrowed
+        return _load_tokenizer(tokenizer, model.name_or_path, None)
 
 
 def _load_tokenizer(given: Any, name: str, revision: str | None) -> Any:
@@ -252,3 +268,69 @@ def _load_tokenizer(given: Any, name: str, revision: str | None) -> Any:
     if isinstance(given, str | os.PathLike):
         return AutoTokenizer.from_pretrained(given, trust_remote_code=False)
     return copy.deepcopy(given)  # Encoding resets a fast tokenizer's padding and truncation.
+
+
+# Models with a head.
+
+
+def load_head(
+    source: Any, *, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None
+) -> tuple[Any, Any]:
+    """Return a sequence classifier and its tokenizer. It runs as transformers built it, in float32 on a CPU."""
+    if dtype is not None and dtype_name(dtype) == "int8":
+        raise InputError("dtype='int8' is for a causal language model; a head takes 'float32' or 'bfloat16'.")
+    if not isinstance(source, str | os.PathLike):
+        source = getattr(source, "_orig_mod", source)
+        return source, _check_borrowed(unwrapped(source), tokenizer, device, device_map, dtype, revision)
+    name = os.fspath(source)
+    _check_placement(name, device, device_map, revision)
+    device = choose_device(device)
+    gpus = _gpus(device if device_map is None else device_map) if device.type == "cuda" else []
+    placement = {"dtype": DTYPES[dtype_name(dtype or precision_on(gpus))], "device_map": device_map}
+    with loading(name):
+        if find_file(name, "adapter_config.json", revision):
+            model, base = _load_adapted_head(name, revision, placement)
+            if tokenizer is None and not find_file(name, TOKENIZER_CONFIG, revision):
+                tokenizer = base
+        else:
+            model = _load_head_weights(name, revision, placement)
+        return (model if device_map else model.to(device)).eval(), _load_tokenizer(tokenizer, name, revision)
+
+
+def _load_head_weights(name: str, revision: str | None, options: dict[str, Any], supplied: Iterable[str] = ()) -> Any:
+    """Load a classifier. Refuse one that would have random weights, unless an adapter has `supplied` those."""
+    model, report = AutoModelForSequenceClassification.from_pretrained(
+        name, revision=revision, trust_remote_code=False, output_loading_info=True, **options
+    )
+    if missing := sorted(key for key in report["missing_keys"] if not any(own.endswith(key) for own in supplied)):
+        raise InputError(
+            f"{name!r} lacks weights of its head, such as {missing[0]}, so its numbers would be random. Load it "
+            "yourself and pass that, or a function that runs it."
+        )
+    return model
+
+
+def _load_adapted_head(name: str, revision: str | None, placement: dict[str, Any]) -> tuple[Any, str]:
+    """Return the adapted classifier and its base's name. Only the adapter's weights tell how many labels it has."""
+    config = PeftConfig.from_pretrained(name, revision=revision)
+    base = _base_of(name, config)
+    weights = load_peft_weights(name, device="cpu", revision=revision)
+    outputs = [len(weight) for key, weight in weights.items() if _OUTPUT_WEIGHT.search(key)]
+    labels = {"num_labels": outputs[0]} if outputs else {}
+    with loading(base):
+        model = _load_head_weights(base, config.revision, placement | labels, list(weights))
+    return _attached(model, name, revision, config), base
+
+
+def _base_of(name: str, config: Any) -> str:
+    if not config.base_model_name_or_path:
+        raise InputError(f"The adapter {name!r} names no base model; set base_model_name_or_path in its config.")
+    return config.base_model_name_or_path
+
+
+def _attached(model: Any, name: str, revision: str | None, config: Any) -> Any:
+    try:
+        return attach(model, name, revision, config)
+    except (RuntimeError, ValueError) as error:
+        base = config.base_model_name_or_path
+        raise InputError(f"The adapter {name!r} does not match its base model {base!r}: {str(error)[:300]}") from error
