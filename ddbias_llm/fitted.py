@@ -88,7 +88,7 @@ class Fitted:
         for name in SOURCES:
             if arguments[name] is Source.UNNAMED:
                 raise InputError(
-                    f"This pipeline was fitted with a function or a loaded {name} that has no name; supply it as {name}=."
+                    f"This pipeline was fitted with a loaded {name} that has no name; supply it as {name}=."
                 )
         for name, revision in REVISIONS.items():
             if name in given and given[name] != self.arguments[name]:

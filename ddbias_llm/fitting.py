@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd

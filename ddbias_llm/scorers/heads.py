@@ -21,6 +21,7 @@ from ddbias_llm.findings import about_rows
 from ddbias_llm.learner import Array, Output
 from ddbias_llm.scorers.backend import ROUNDING
 from ddbias_llm.scorers.base import GivenScores, Scores
+from ddbias_llm.scorers.language_model import LanguageModel
 from ddbias_llm.scorers.prompts import ResolvedPrompt, Wording, find_file, parse
 
 HEAD_CLASS = "ForSequenceClassification"  # a part of the name of each of transformers' classes with such a head
@@ -69,7 +70,7 @@ def out_of_pipeline(source: Any, tokenizer: Any) -> tuple[Any, Any]:
 
 
 def is_function(source: Any) -> bool:
-    return callable(source) and not (_has_class(source, "torch.nn.") or isinstance(source, type))
+    return callable(source) and not (_has_class(source, "torch.nn.") or isinstance(source, type | LanguageModel))
 
 
 def has_head(source: Any, revision: str | None = None) -> bool:
