@@ -7,6 +7,7 @@ learned is a `Fitted`, which is plain data. Below this file a diagnostic is data
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -21,9 +22,10 @@ from ddbias_llm.correction.intervals import MeanEstimate, check_level
 from ddbias_llm.correction.selection import candidates, most_informative
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.correction.verdict import Cases
+from ddbias_llm.data.chats import as_few_shot, has_turns, is_chat
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.examples import Examples, gather_prompts
-from ddbias_llm.data.rows import Prompt, Rows, as_column, as_items, as_labels, as_table, check_within
+from ddbias_llm.data.rows import Prompt, Rows, as_column, as_items, as_labels, as_prompts, as_table, check_within
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.evaluation import Evaluation
 from ddbias_llm.findings import Diagnostic, summary
@@ -33,7 +35,7 @@ from ddbias_llm.learner import Array, Indices, Output
 from ddbias_llm.prediction import FLAGGED_KINDS, FLAGS, TERM_PREFIX, Passes, Prediction, diagnose_shortening
 from ddbias_llm.runtime import saving
 from ddbias_llm.scorers.backend import UNRECORDED, ReplyLog
-from ddbias_llm.scorers.prompts import PromptSettings
+from ddbias_llm.scorers.prompts import USUAL_REQUEST, PromptSettings, UnusablePrompt, Whole
 
 ROUTED = dict.fromkeys(("scores", "context", "covariates"), True)  # what scikit-learn passes on without being asked
 
@@ -61,6 +63,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         Literal text with fields such as ``{text}``; the number follows it. ``{{`` is a literal brace.
     instruction
         The alternative to `template`: a request, which may name fields, put through the model's chat template.
+        With neither, what you pass is the prompt: a string as it is written, or a chat through that template.
     scale, step
         The numbers that the model may write: (low, high) and their spacing. Without a scale, one is guessed from the
         labels, and nothing is clipped to its ends.
@@ -201,7 +204,11 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
         `confounded` is (texts, labels) that you have in plenty and do not trust. They show which features matter.
         """
-        builder = self._builder()
+        builder = self._builder(has_scores=scores is not None)
+        if builder.settings.takes_whole_prompts and isinstance(confounded, list | tuple) and len(confounded) == 2:
+            confounded = as_prompts(confounded[0], "the confounded texts"), confounded[1]
+        if scores is None:
+            texts = self._items(texts)
         columns = {"scores": scores, "context": context, "covariates": covariates}
         examples = builder.examples(texts, labels, groups=groups, proxy=proxy, reference=proxy_reference, **columns)
         passes = builder.fit(examples, confounded)
@@ -217,7 +224,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             # Where the features do not come from the model, a column of scores stands in for its first pass.
             judges = ["unknown"] if self.model is None or self.embedder is not None else []
             passes, diagnostics = self._unfitted(Schema(judges))
-        pool = Rows.of(as_items(texts, "texts"), passes.prompt.wording.fields)
+        pool = Rows.of(self._items(texts, passes), passes.prompt.wording.fields)
         labelled = passes.examples.traced().text_digests if passes.examples else np.zeros(0, int)
         chosen = candidates(pool, labelled, k, self.seed)
         read = passes.read(pool.take(chosen))
@@ -230,7 +237,10 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     # Predicting.
 
     def predict(self, texts: Any, *, scores: Any = None, context: Any = None, covariates: Any = None) -> Array:
-        """Return the corrected predictions, with NaN for an empty or unread row. `texts` may hold `Prompt`s."""
+        """Return the corrected predictions, with NaN for an empty or unread row. `texts` may hold `Prompt`s.
+
+        Before a fit, a chat whose earlier assistant turns are all answers is a `Prompt` too, with those as examples.
+        """
         table, diagnostics = self.run(texts, None, scores=scores, context=context, covariates=covariates)
         self._warn(diagnostics, len(table))
         return table["prediction"].to_numpy(copy=True)
@@ -362,7 +372,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         elif texts is None or labels is None:
             raise InputError("A test set needs both texts and labels; groups, scores and the rest describe its rows.")
         else:
-            test, first = _read_test_set(passes, clean, self._builder().examples(texts, labels, **columns))
+            test = self._builder().examples(self._items(texts, passes), labels, **columns)
+            test, first = _read_test_set(passes, clean, test)
             cases = Cases.of_test_set(fit, clean, test, first)
             self._warn([*first.diagnostics, *diagnose_shortening(cases.shortened, passes.window)], len(test.rows))
         return Evaluation.of(fit, cases, clean, test, by, passes.arguments["seed"], level)
@@ -453,9 +464,49 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
     # Helpers.
 
-    def _builder(self) -> Builder:
+    def _builder(self, has_scores: bool = False) -> Builder:
+        """Make a builder. Texts that have scores are no prompts, so a model reads them behind the usual request."""
         precision = self._earlier[1] if self._earlier and self._earlier[0] is self.model else None
-        return Builder(self.get_params(deep=False), self.__dict__.setdefault("_loaded", {}), precision)
+        arguments, loaded = self.get_params(deep=False), self.__dict__.setdefault("_loaded", {})
+        builder = Builder(arguments, loaded, precision)
+        if has_scores and builder.settings.takes_whole_prompts:
+            return Builder(arguments | {"instruction": USUAL_REQUEST}, loaded, precision)
+        return builder
+
+    def _items(self, texts: Any, passes: Passes | None = None) -> pd.Series:
+        """Return one item for each row, as the `passes` take them, or else as a new fit would."""
+        if isinstance(passes.prompt.wording, Whole) if passes else self.prompt_settings().takes_whole_prompts:
+            return as_prompts(texts, "texts")
+        items = as_items(texts, "texts")
+        if passes and passes.schema.judges:
+            return items
+        if names := [name for name, item in items.items() if has_turns(item)]:
+            raise InputError(
+                f"Row {names[0]} is a chat, which is a whole prompt, but there is a template or an instruction, given "
+                "or recorded with the model or the fit. Pass the texts that fill it, or use a pipeline without one."
+            )
+        return items
+
+    def _with_few_shot_prompts(self, items: pd.Series) -> pd.Series:
+        """Make a `Prompt` of each chat whose earlier assistant turns are all answers."""
+        if not any(isinstance(item, str) and is_chat(item) for item in items):
+            return items
+        prompt = self.prompt_settings().resolve()
+        reader = prompt.score_reader(self.score_pattern)
+        lists: dict[tuple[Any, ...], list[Any]] = {}  # Equal examples become one list, which is then read once.
+
+        @cache
+        def label_of(reply: str) -> float | None:
+            found = None if "\n" in reply.strip() else reader.find(reply)  # A numbered list is no answer.
+            return float(prompt.in_label_units(np.array(found.value))) if found else None
+
+        def as_prompt(item: Any) -> Any:
+            if not (isinstance(item, str) and (few_shot := as_few_shot(item, label_of))):
+                return item
+            examples, query = few_shot
+            return Prompt(lists.setdefault(tuple(examples), examples), query)
+
+        return items.map(as_prompt)
 
     def _unfitted(self, schema: Schema) -> tuple[Passes, list[Diagnostic]]:
         builder = self._builder()
@@ -483,7 +534,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         if texts is None and self._passes:
             rows, unreadable = self._passes.rows(None, scores=scores, context=context, covariates=covariates)
             return [_Part(self._passes, rows, pd.Series(range(len(rows)), rows.names, dtype=int), unreadable)]
-        items = as_items(texts, "texts")
+        items = self._items(texts, self._passes)
+        if not self._passes:
+            items = self._with_few_shot_prompts(items)
         columns = {
             "scores": None if scores is None else as_table(scores, "scores", len(items)),
             "context": None if context is None else as_column(context, "values of context", len(items)),
@@ -506,7 +559,10 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         if len(plain) < len(items):
             for examples, positions in gather_prompts(items, self._builder().examples_of_pairs):
                 builder = self._builder()
-                passes = builder.fit(examples) if examples else builder.unfitted(Schema())
+                try:
+                    passes = builder.fit(examples) if examples else builder.unfitted(Schema())
+                except UnusablePrompt as refusal:
+                    raise UnusablePrompt(refusal.fault, name=f"row {items.index[positions[0]]}") from None
                 parts.append(part(passes, builder.diagnostics, positions))
         return parts
 

@@ -14,6 +14,8 @@ from typer import Option
 
 from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
 from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.cli.source import text_columns
+from ddbias_llm.data.tables import read_table
 from ddbias_llm.errors import InputError, check_choice
 from ddbias_llm.paper import cebab
 from ddbias_llm.paper.finetune import finetune, training_set
@@ -100,11 +102,11 @@ def own_table(
     encoding: str = "utf-8",
 ) -> Dataset:
     """Return a table's training rows, without those of the `exclude` tables and the rows in their groups."""
-    grouping, fields = [group] if group else [], settings.fields
-    table, inputs = text.read(path, fields, [label_column, *grouping], encoding)
-    held_out = []
-    for other, rows in (text.read(file, fields, grouping, encoding) for file in exclude):
-        held_out.append(rows)
+    grouping, columns = [group] if group else [], text_columns(text, settings)
+    table = read_table(path, [*columns.values(), label_column, *grouping], encoding)
+    inputs, held_out = table.texts(columns), []
+    for other in (read_table(file, [*columns.values(), *grouping], encoding) for file in exclude):
+        held_out.append(other.texts(columns))
         if group:
             held_out.append(inputs[table.column(group).isin(set(other.column(group)) - {""})])
     return training_set(inputs, table.answers(label_column), held_out, settings.label_reader)

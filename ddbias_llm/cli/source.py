@@ -24,6 +24,8 @@ from ddbias_llm.cli.options import (
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from ddbias_llm.data.columns import InputColumns
     from ddbias_llm.data.tables import Table
     from ddbias_llm.fitted import Fitted
@@ -35,6 +37,15 @@ if TYPE_CHECKING:
 REVISIONS = ("revision", "embedder_revision")
 
 FittedFolder = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
+
+
+def text_columns(text: TextOptions, settings: "PromptSettings", has_scores: bool = False) -> dict[str, str]:
+    """Return the column that fills each field. Texts that have scores are no prompts."""
+    from ddbias_llm.data.tables.table import PromptColumn
+
+    if settings.takes_whole_prompts and not has_scores:
+        return {"text": PromptColumn(text.text_column)}
+    return text.columns(settings.fields)
 
 
 @dataclass(kw_only=True)
@@ -101,7 +112,9 @@ class PipelineFiles:
 
         source = self.source
         scores, covariates = (list(dict.fromkeys(names or [])) for names in (source.score_column, source.covariate))
-        return InputColumns(source.text.columns(self.fields), scores, source.context_column, covariates)
+        return InputColumns(
+            text_columns(source.text, self._layout[0], bool(scores)), scores, source.context_column, covariates
+        )
 
     def fitted_columns(self) -> "InputColumns":
         """Return the columns, with each covariate read as the fit reads it, whatever its cells look like here."""
@@ -224,6 +237,11 @@ class PipelineFiles:
     @property
     def _confounded_columns(self) -> list[str]:
         return [*self.columns.texts.values(), self.source.examples.label_column]
+
+    def read_texts(self, path: Path) -> tuple["Table", "pd.DataFrame"]:
+        """Read a table, and also return its rows under the names of the prompt's fields."""
+        table = self._table(path, list(self.columns.texts.values()))
+        return table, table.texts(self.columns.texts)
 
     @property
     def fields(self) -> tuple[str, ...]:

@@ -51,6 +51,13 @@ def turns(text: str) -> Messages:
     return [{"role": role, "content": content} for role, _, content in parts]
 
 
+def after_system(text: str) -> tuple[Messages, Messages]:
+    """Split a text's `turns` into those of the system, with which they open, and the others."""
+    chat = turns(text)
+    start = next((index for index, turn in enumerate(chat) if turn["role"] in ("user", "assistant")), 0)
+    return chat[:start], chat[start:]
+
+
 def readable(text: str) -> str:
     """Return a chat as a transcript, and any other text as it is."""
     return text.replace(_TURN, "") if is_chat(text) else text
@@ -82,6 +89,8 @@ def cell_as_prompt(cell: Any, name: Any, *, is_json: bool = False) -> Any:
     """Return a cell with its chat, if it holds one, as a text. With `is_json`, a string must spell a chat."""
     if _is_empty(cell):
         return ""
+    if isinstance(cell, str) and is_chat(cell):
+        return cell
     if is_json and isinstance(cell, str):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
@@ -98,9 +107,7 @@ def as_few_shot(text: str, read_answer: Callable[[str], float | None]) -> tuple[
 
     Each of those is a chat of the system's turns and one of the user's. Any other text gives None.
     """
-    chat = turns(text)
-    start = [turn["role"] in ("user", "assistant") for turn in chat].index(True)
-    system, rest = chat[:start], chat[start:]
+    system, rest = after_system(text)
     if len(rest) == 1 or [turn["role"] for turn in rest] != ["user", "assistant"] * (len(rest) // 2) + ["user"]:
         return None
     examples = []

@@ -24,6 +24,7 @@ STOCK_COPIES = 3  # A text with so many copies is a stock answer, such as a refu
 NAMED_ROWS = 8  # A message names no more rows than this.
 
 _ADVICE = "correct it or remove the row."
+_WHOLE_PROMPTS = " With no template and no instruction, a row may be a string or a chat, or have a prompt or messages."
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,31 @@ def as_items(values: Any, what: str) -> pd.Series:
     return pd.Series(np.fromiter(values, dtype=object), dtype=object)
 
 
+def as_prompts(values: Any, what: str) -> pd.Series:
+    """Return one item for each row, where the rows are whole prompts. A chat, also one by itself, becomes a text."""
+    if isinstance(values, list) and values and all(isinstance(turn, Mapping) and _is_turn(turn) for turn in values):
+        values = [values]
+    items = as_items(values, what)
+
+    def whole(item: Any, name: Any) -> Any:
+        if not isinstance(item, Prompt):
+            return chats.as_prompt(item, name)
+        if id(item.examples) not in examples:
+            examples[id(item.examples)] = [pair_of(pair, name) for pair in item.examples]
+        return Prompt(examples[id(item.examples)], chats.as_prompt(item.query, name))
+
+    def pair_of(pair: Any, name: Any) -> Any:
+        is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+        return (chats.as_prompt(pair[0], name), pair[1]) if is_pair else pair
+
+    examples: dict[int, list[Any]] = {}  # Prompts mostly share one list of examples, which is then read once.
+    return pd.Series(np.fromiter(map(whole, items, items.index), object, len(items)), items.index, object)
+
+
+def _is_turn(item: Mapping[str, Any]) -> bool:
+    return "role" in item and "content" in item
+
+
 def as_rows(items: pd.Series, fields: Sequence[str]) -> list[Row]:
     """Return each item as a text for each of the prompt's fields."""
     given, names = items.tolist(), items.index.tolist()
@@ -157,6 +183,7 @@ def _field_values(item: Any, fields: Sequence[str], name: Any) -> list[Any]:
         if missing := [field for field in fields if field not in item]:
             raise InputError(
                 f"Row {name} has no field {missing[0]!r}, which the prompt names; it has {list(item.keys())}."
+                + (_WHOLE_PROMPTS if list(fields) == ["text"] else "")
             )
         values = [item[field] for field in fields]
     else:
@@ -164,7 +191,7 @@ def _field_values(item: Any, fields: Sequence[str], name: Any) -> list[Any]:
     if len(values) != len(fields):
         raise InputError(
             f"The prompt names the fields {list(fields)}, but row {name} has {len(values)} value(s); "
-            "pass dicts or a DataFrame with those fields."
+            "pass dicts or a DataFrame with those fields." + (_WHOLE_PROMPTS if len(fields) == 1 else "")
         )
     return values
 

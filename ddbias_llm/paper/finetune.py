@@ -34,8 +34,16 @@ from ddbias_llm.paper.options import TrainingOptions
 from ddbias_llm.progress import progress
 from ddbias_llm.scorers.local.loading import FINGERPRINT, load_model, was_trained_with_bos
 from ddbias_llm.scorers.local.model import LocalModel
-from ddbias_llm.scorers.local.tokens import AnswerDistribution, NumberTrie, Request, RequestEncoder
-from ddbias_llm.scorers.prompts import RECORD, PromptSettings, find_file
+from ddbias_llm.scorers.local.tokens import (
+    AnswerDistribution,
+    NumberTrie,
+    Request,
+    RequestEncoder,
+    WholeEncoder,
+    by_trie,
+    encoder_for,
+)
+from ddbias_llm.scorers.prompts import RECORD, PromptSettings, UnusablePrompt, find_file
 
 # The default learning rate suits SmolLM2-135M, which has this width. The best rate falls as a model gets wider.
 BASE_RATE = 1.5e-3
@@ -95,7 +103,9 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
         return
 
     local = load_model(model, device=accelerator.device, trainable=True)
-    encoder = RequestEncoder(local.tokenizer, wording, scale, local.window, folder.bos_before_chats)
+    encoder = encoder_for(local.tokenizer, wording, scale, local.window, folder.bos_before_chats)
+    if settings.takes_whole_prompts:
+        _check_prompts(encoder, rows)
     local.packed_reach  # noqa: B018  Reading it decides how prompts are packed, while the model is still untouched.
     torch.manual_seed(options.seed)
     adapted = _add_adapter(local.model, options.rank, options.layers)
@@ -119,6 +129,15 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
     accelerator.end_training()
 
 
+def _check_prompts(encoder: RequestEncoder | WholeEncoder, rows: Dataset) -> None:
+    """Refuse a whole prompt that the model cannot take before training begins, and not when its turn comes."""
+    for name, row in zip(rows["name"][:], rows["row"][:], strict=True):
+        try:
+            encoder.requests([], [tuple(row)])
+        except UnusablePrompt as refusal:
+            raise UnusablePrompt(refusal.fault, name=f"row {name}") from None
+
+
 def _batches(count: int, processes: int, options: TrainingOptions) -> np.ndarray:
     """Return shuffled row indices, as an array [steps, processes, accumulated batches, batch size].
 
@@ -138,6 +157,8 @@ def _fingerprint(model: str, rows: Dataset, settings: PromptSettings, options: T
     """
     decisive = {name: getattr(options, name) for name in ("epochs", "learning_rate", "rank", "layers", "seed")}
     step_rows = options.batch_size * options.gradient_accumulation * processes
+    if settings.takes_whole_prompts:  # The same settings have also stood for the usual request.
+        decisive["whole_prompts"] = True
     digest = hashlib.sha256(json.dumps([model, settings.as_dict(), decisive, step_rows]).encode())
     for batch in rows.iter(1000):
         digest.update(json.dumps([batch["row"], batch["label"]]).encode())
@@ -234,7 +255,7 @@ class _Run:
     accelerator: Accelerator
     folder: RunFolder
     options: TrainingOptions
-    encoder: RequestEncoder
+    encoder: RequestEncoder | WholeEncoder
     rows: Dataset
     targets: torch.Tensor
     shortened: set[int] = field(default_factory=set)  # the rows that were cut to fit, so far
@@ -288,8 +309,9 @@ class Objective(torch.nn.Module):
     def forward(self, requests: Sequence[Request], targets: Tensor) -> Tensor:
         whole = [Request((), request.prefix + request.body) for request in requests]  # checkpointing drops caches
         losses = [
-            reading_loss(self._trie.read(scored.log_probabilities), targets.cpu()[scored.indices], self._trie.scale)
-            for scored in self._local.run(whole, self._trie)
+            reading_loss(trie.read(scored.log_probabilities), targets.cpu()[positions][scored.indices], trie.scale)
+            for trie, positions in by_trie(requests, self._trie).items()
+            for scored in self._local.run([whole[position] for position in positions], trie)
         ]
         return torch.cat(losses).mean().float()
 

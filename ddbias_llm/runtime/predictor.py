@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import pandas as pd
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, create_model
 
+from ddbias_llm.data.chats import PROMPT_COLUMNS, as_prompt
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.errors import InputError
 from ddbias_llm.findings import Diagnostic
 from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.prediction import TERM_PREFIX
+from ddbias_llm.scorers.prompts import Whole
 
 RESULTS = ("first_pass", "correction", "prediction", "lower", "upper")
 
@@ -62,7 +64,8 @@ class Predictor:
         self._pipe, self._passes = pipe, pipe.passes()
         self._terms = [name for name in pipe.result_columns(explain=True) if name.startswith(TERM_PREFIX)]
         self._names = _names_in_a_row(self._passes.prompt.wording.fields, self._passes.schema)
-        self.row = _row_model(self._names)
+        self._takes_prompts = isinstance(self._passes.prompt.wording, Whole)
+        self.row = _row_model(self._names, self._takes_prompts)
         self.result = _result_model(self._terms)
 
     def __call__(self, requests: Sequence[Request]) -> list[list[dict[str, Any]]]:
@@ -82,7 +85,11 @@ class Predictor:
     def _task(self, row: Any, position: int) -> _Task:
         """Check a row's shape, so that it cannot change how the rows beside it are read."""
         try:
+            if self._takes_prompts and isinstance(row, dict):
+                row = _with_prompt_as_text(row, position)
             return _Task(position, self.row.model_validate(row).model_dump(by_alias=True))
+        except InputError as error:
+            return _Task(position, warnings=[str(error)])
         except ValidationError as error:
             return _Task(position, warnings=[_fault_of_shape(error, row, self._names)])
 
@@ -173,8 +180,22 @@ def _names_in_a_row(fields: Sequence[str], schema: Schema) -> dict[str, list[str
     return names
 
 
-def _row_model(names: dict[str, list[str]]) -> type[BaseModel]:
+def _with_prompt_as_text(row: dict[str, Any], position: int) -> dict[str, Any]:
+    """Put a row's whole prompt, under whichever name it came, into its `text`."""
+    given = {name: row[name] for name in (*PROMPT_COLUMNS, "text") if name in row}
+    if len(given) != 1:
+        raise InputError("This fit takes whole prompts, so a row needs just one of `messages`, `prompt` and `text`.")
+    others = {name: value for name, value in row.items() if name not in given}
+    return others | {"text": as_prompt(given, position)}
+
+
+def _row_model(names: dict[str, list[str]], takes_prompts: bool) -> type[BaseModel]:
     fields: dict[str, Any] = {name: (_cells(name, inner) if inner else Cell, ...) for name, inner in names.items()}
+    if takes_prompts:  # Its description shows the chat that a client may send, and which arrives here as a text.
+        described = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "object"}}]})
+        meaning = "A whole prompt: a string, or a chat of roles and contents. It may be named `prompt` or `messages`."
+        text, _ = fields["text"]
+        fields["text"] = Annotated[text, described], Field(description=meaning)
     return create_model("Row", __config__=ConfigDict(strict=True, extra="forbid"), **fields)
 
 

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 
 from ddbias_llm.data.answers import AnswerSpace, Scale
+from ddbias_llm.data.chats import is_chat
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Row, Rows, as_inputs
-from ddbias_llm.findings import Diagnostic
-from ddbias_llm.learner import Array, Inputs, Learner, Output, cross_fit
+from ddbias_llm.findings import Diagnostic, about_rows
+from ddbias_llm.learner import Array, Flags, Inputs, Learner, Output, cross_fit
 from ddbias_llm.progress import progress
-from ddbias_llm.scorers.backend import ROUNDING, Backend, CannotWrite, Job, ReplySettings
+from ddbias_llm.scorers.backend import ROUNDING, AnswerBatch, Backend, CannotWrite, Job, Questioner, ReplySettings
 from ddbias_llm.scorers.base import Scores, by_name
-from ddbias_llm.scorers.prompts import Example, ResolvedPrompt, Wording, escape
+from ddbias_llm.scorers.prompts import Example, ResolvedPrompt, UnusablePrompt, Whole, Wording, escape
 
 RESIDUAL_CODES = Scale(0, 6, 1)
 BY_PROBABILITIES = ReplySettings()
+NO_ANSWER_BELOW = 0.05  # A model that gives the answers less probability than this would write something else.
+MOST_ROWS = 0.5
 
 
 class LanguageModel(ABC):
@@ -48,7 +51,19 @@ class LanguageModel(ABC):
 
 
 def _without_examples(learner: Learner, rows: Rows) -> Output:
-    return learner(as_inputs([]), np.zeros((1, 0)), rows.inputs)
+    with _naming(rows):
+        return learner(as_inputs([]), np.zeros((1, 0)), rows.inputs)
+
+
+@contextmanager
+def _naming(rows: Rows) -> Iterator[None]:
+    """Add the row's name to the refusal of a prompt."""
+    try:
+        yield
+    except UnusablePrompt as refusal:
+        if refusal.row not in rows.texts:
+            raise
+        raise UnusablePrompt(refusal.fault, name=f"row {rows.names[rows.texts.index(refusal.row)]}") from None
 
 
 @dataclass(frozen=True)
@@ -59,12 +74,15 @@ class InContext:
     shown: Examples
 
     def __call__(self, rows: Rows, /) -> Scores:
-        return Scores.of_learner(self.model.learn(self.shown.rows.inputs, self.shown.labels[None], rows.inputs), rows)
+        with _naming(rows):
+            output = self.model.learn(self.shown.rows.inputs, self.shown.labels[None], rows.inputs)
+        return Scores.of_learner(output, rows)
 
 
 def cross_fitted_scores(model: LanguageModel, examples: Examples, seed: int) -> Scores:
     """Score the clean examples as `InContext` scores other rows, each behind the examples of the other folds."""
-    output = cross_fit(model.learn, examples.rows.inputs, examples.labels[None], examples.groups, seed)
+    with _naming(examples.rows):
+        output = cross_fit(model.learn, examples.rows.inputs, examples.labels[None], examples.groups, seed)
     return Scores.of_learner(output, examples.rows)
 
 
@@ -132,8 +150,9 @@ class NumberLearner:
     ) -> None:
         self.scale, self.batch_size, self.features = scale, batch_size, features
         self.label_range = label_range or (scale.low, scale.high)
-        self._questioner = model.questioner(wording, scale, replies)
-        self.prompts = self._questioner.prompts
+        self._wording, self._new_questioner = wording, partial(model.questioner, scale=scale, replies=replies)
+        self._questioners: dict[Wording, Questioner] = {}  # for each form that the wording has taken
+        self.prompts = self._questioner(wording).prompts
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         ends = (self.scale.low, self.scale.high)
@@ -154,18 +173,24 @@ class NumberLearner:
 
     def _read(self, slots: dict[tuple[Example, ...], dict[Row, int]], total: int, features: bool) -> Output:
         """Return an answer for each slot. Where the examples need several contexts, it is the average over those."""
-        jobs, places = [], []
+        jobs, forms, places = [], [], []
         shortened: set[Row] = set()
         for examples, slot_of in slots.items():
-            contexts = self.prompts.contexts(examples)
-            shortened.update(contexts.shortened)
-            for context in contexts.dealt:
-                jobs.append(Job(context, list(slot_of)))
-                places.append((np.array(list(slot_of.values())), len(context) / len(examples) if examples else 1.0))
+            queries_by_form: dict[Wording, list[Row]] = defaultdict(list)
+            for query in slot_of:
+                queries_by_form[self._wording.form(examples, query)].append(query)
+            for form, queries in queries_by_form.items():
+                contexts = self._questioner(form).prompts.contexts(examples)
+                shortened.update(contexts.shortened)
+                for context in contexts.dealt:
+                    jobs.append(Job(context, queries))
+                    forms.append(form)
+                    share = len(context) / len(examples) if examples else 1.0
+                    places.append((np.array([slot_of[query] for query in queries]), share))
         values, mass = np.zeros(total), np.zeros(total)
         states: dict[str, Array] = {}
         rows_by_remark: dict[str, list[Row]] = defaultdict(list)
-        asking = self._questioner.ask(jobs, features=features, batch_size=self.batch_size)
+        asking = self._ask(jobs, forms, features)
         with closing(asking), progress("Reading", total=total, unit="text", unit_scale=True) as bar:
             for answers in asking:
                 where, share = places[answers.job]
@@ -181,7 +206,35 @@ class NumberLearner:
                     rows_by_remark[answers.remark] += [jobs[answers.job].queries[query] for query in answers.queries]
                 bar.update(min(share * len(chosen), total - bar.n))
         diagnostics = [Diagnostic("reply", remark, tuple(rows)) for remark, rows in rows_by_remark.items()]
+        if isinstance(self._wording, Whole):
+            diagnostics += self._diagnose_bare_texts(slots, np.isnan(values) | (mass < NO_ANSWER_BELOW))
         return Output(values, states, mass, shortened=frozenset(shortened), diagnostics=diagnostics)
+
+    def _questioner(self, form: Wording) -> Questioner:
+        if form not in self._questioners:
+            self._questioners[form] = self._new_questioner(form)
+        return self._questioners[form]
+
+    def _ask(self, jobs: Sequence[Job], forms: Sequence[Wording], features: bool) -> Generator[AnswerBatch]:
+        """Give each job to the questioner of its form."""
+        for form in dict.fromkeys(forms):
+            numbers = [number for number, own in enumerate(forms) if own == form]
+            own_jobs = [jobs[number] for number in numbers]
+            with closing(self._questioner(form).ask(own_jobs, features=features, batch_size=self.batch_size)) as asking:
+                for answers in asking:
+                    yield answers._replace(job=numbers[answers.job])
+
+    def _diagnose_bare_texts(
+        self, slots: dict[tuple[Example, ...], dict[Row, int]], is_lost: Flags
+    ) -> list[Diagnostic]:
+        """Say how to ask for an answer, if most rows are strings that the model follows with none."""
+        rows = [row for own in slots.values() for row, slot in own.items() if is_lost[slot] and not is_chat(row[0])]
+        words = (
+            "The model would not go on with an answer in {rows}. With no template and no instruction, each text is "
+            "the whole prompt. End it where the answer comes next, or to have bare texts rated, give "
+            f"instruction={escape(self.scale.request)!r} (--instruction)."
+        )
+        return about_rows("bare texts", words, rows, tolerated=MOST_ROWS, once=True)
 
 
 class ResidualLearner:

@@ -2,7 +2,8 @@
 
 `PromptSettings` are the user's arguments, or those that fine-tuning recorded in a model's folder. They resolve to a
 scale and a `Wording`, which turns rows into the text of a prompt or into a chat. `Prompts` fits rows into a model's
-window. Users' values are only ever pasted in, and stay text.
+window. Users' values are only ever pasted in, and stay text. Without a template or an instruction the wording is
+`Whole`: each row is a prompt that the user wrote, and nothing in it is changed.
 """
 
 import json
@@ -11,6 +12,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cached_property, partial
@@ -19,7 +21,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ddbias_llm.data import chats
 from ddbias_llm.data.answers import AnswerSpace, Choices, Scale, check_range
+from ddbias_llm.data.chats import Messages
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Row
 from ddbias_llm.data.thinking import Thinking, thinking_of
@@ -27,12 +31,13 @@ from ddbias_llm.errors import InputError, require
 from ddbias_llm.learner import Array
 
 Example = tuple[Row, str]  # a row and the number that follows it
-Messages = list[dict[str, str]]
 
 DEFAULT_SCALE = (1, 5)
 YES_OR_NO = (0, 1)  # Labels with only these values are verdicts, whose scale is no guess.
 RECORD = "ddbias_prompt.json"  # the file in which fine-tuning records the settings
-RECORD_FORMAT = 2  # Format 2 adds `choices`. A record without them is written in format 1.
+RECORD_FORMAT = 3  # Format 2 adds `choices`, and format 3 whole prompts. A record has the earliest that holds it.
+# This instruction stands for the request that suits the answers, such as "Rate this text from 1 to 5."
+USUAL_REQUEST = "{the usual request?}"
 # Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
 EXAMPLE_SHARE = 0.75
 PLACEHOLDER = "\ue000"  # This private-use character stands in for a text, to find the text's place in a prompt.
@@ -42,6 +47,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")  # Bytes in another encoding become t
 # Some chat templates print today's date, which would make predictions drift from day to day.
 _TODAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 _FIXED_DAY = date(2025, 1, 1)
+
+
+class UnusablePrompt(InputError):
+    """A model cannot take one whole prompt. A back end knows the `row` only by its text, so a scorer names it."""
+
+    def __init__(self, fault: str, row: Row = (), name: str = "one of the rows") -> None:
+        super().__init__(f"The prompt in {name} {fault}")
+        self.fault, self.row = fault, row
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,8 @@ class PromptSettings:
 
     def as_record(self) -> str:
         """Return the text of a `RECORD` with these settings."""
-        return json.dumps({"format": 1 if self.choices is None else RECORD_FORMAT, **self.as_dict()}, indent=2) + "\n"
+        earliest = 3 if self.takes_whole_prompts else 1 if self.choices is None else 2
+        return json.dumps({"format": earliest, **self.as_dict()}, indent=2) + "\n"
 
     def as_dict(self) -> dict[str, Any]:
         """Return the settings in the form that records, and the digests of unfinished training runs, depend on."""
@@ -80,12 +94,17 @@ class PromptSettings:
     def over(self, defaults: "PromptSettings") -> "PromptSettings":
         """Return these settings, with the wording and the answers each taken from `defaults` if they are not given."""
         settings = self
-        if self.template is None and self.instruction is None:
+        if self.takes_whole_prompts:
             settings = replace(settings, template=defaults.template, instruction=defaults.instruction)
         if self.scale is None and self.choices is None:
             unset = [name for name in ("scale", "step", "label_range", "choices") if getattr(self, name) is None]
             settings = replace(settings, **{name: getattr(defaults, name) for name in unset})
         return settings
+
+    @property
+    def takes_whole_prompts(self) -> bool:
+        """Whether each row is itself the prompt, as it is with no template and no instruction."""
+        return self.template is None and self.instruction is None
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -171,8 +190,7 @@ class ResolvedPrompt(NamedTuple):
 
     def as_settings(self, given: PromptSettings) -> PromptSettings:
         """Return `given` with every default spelled out, since a later release may change the defaults."""
-        worded = given.template is not None or given.instruction is not None
-        instruction = given.instruction if worded else escape(self.wording.header.strip())
+        instruction = escape(self.scale.request) if given.instruction == USUAL_REQUEST else given.instruction
         return replace(given, instruction=instruction, **self.scale.arguments())
 
 
@@ -198,7 +216,9 @@ class Wording:
 
     @classmethod
     def of(cls, template: str | None, instruction: str | None, answers: AnswerSpace) -> "Wording":
-        """Make the wording of a template or an instruction. With neither, it is the usual request for `answers`."""
+        """Make the wording of a template or an instruction. With neither, rows are whole prompts."""
+        if template is None and instruction is None:
+            return Whole()
         if template is not None and instruction is not None:
             raise InputError("Give either template or instruction, not both.")
         for name, text in (("template", template), ("instruction", instruction)):
@@ -210,8 +230,9 @@ class Wording:
             if not parse(template)[1]:
                 raise InputError(f"template={template!r} names no field; put {{text}} where the input belongs.")
             return cls(template.rstrip(" "))
-        literals, names = parse(instruction or escape(answers.request))
-        if instruction and names:
+        assert instruction
+        literals, names = parse(escape(answers.request) if instruction == USUAL_REQUEST else instruction)
+        if names:
             return cls(instruction.strip(), cue=answers.cue)
         return cls("{text}", header=literals[0].strip() + "\n\n", cue=answers.cue)
 
@@ -228,6 +249,19 @@ class Wording:
     @cached_property
     def _parts(self) -> tuple[list[str], list[str]]:
         return parse(self.pattern)
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether the prompt is a chat, where the model takes one."""
+        return bool(self.cue)
+
+    def form(self, examples: Sequence[Example], query: Row) -> "Wording":
+        """Return the wording that these rows take, which only whole prompts can change."""
+        return self
+
+    def cut(self, value: str, length: int) -> str:
+        """Shorten a field to about so many characters."""
+        return value[:length]
 
     def line_openings(self) -> list[str]:
         """List how the prompt's own lines begin. A line of a user's text that began so could pass for an example."""
@@ -246,7 +280,7 @@ class Wording:
         """Return the prompt for a reply in the model's own words, with thinking if that is its habit."""
         if not self.chats_with(tokenizer):
             return self.plain(examples, query)
-        return _chat(tokenizer, self.messages(examples, query, self.cue or "")[:-1])
+        return self.opened(examples, query, partial(_chat, tokenizer))
 
     def thinking(self, tokenizer: Any) -> Thinking:
         """Find how a reply to `render_open` marks its thinking."""
@@ -262,7 +296,7 @@ class Wording:
 
     def chats_with(self, tokenizer: Any) -> bool:
         """Tell whether the prompt goes through this tokenizer's chat template."""
-        return bool(self.cue and tokenizer.chat_template)
+        return bool(self.is_chat and tokenizer.chat_template)
 
     def cued(
         self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str], thinking: Thinking
@@ -272,6 +306,15 @@ class Wording:
         text = apply_template(asked)
         ending = text.rpartition(asked[-1]["content"].strip() or "\n\n")[2]
         return text + thinking.way_to_answer(ending) + answer["content"]
+
+    def opened(self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str]) -> str:
+        """Return the chat as its template writes it, up to where the model's reply begins."""
+        return apply_template(self.sent(examples, query))
+
+    def sent(self, examples: Sequence[Example], query: Row, rule: str = "") -> Messages:
+        """Return the turns that a model is to answer. A `rule` asks for the answer alone, and replaces the cue."""
+        system = [{"role": "system", "content": rule}] if rule else []
+        return [*system, *self.messages(examples, query, "" if rule else self.cue or "")[:-1]]
 
     def plain(self, examples: Sequence[Example], query: Row) -> str:
         """Return the prompt up to the query's number, without a chat template."""
@@ -296,6 +339,79 @@ class Wording:
         values: Mapping[str, str] = dict(zip(self.fields, row, strict=True))
         literals, names = self._parts
         return literals[0] + "".join(values[name] + literal for name, literal in zip(names, literals[1:], strict=True))
+
+
+@dataclass(frozen=True)
+class Whole(Wording):
+    """The wording of prompts that the user wrote whole. Strings stay as they are, and `WholeChat` takes the chats."""
+
+    pattern: str = "{text}"
+
+    def form(self, examples: Sequence[Example], query: Row) -> Wording:
+        texts = [*query, *(text for (text,), _ in examples)]
+        return WholeChat() if any(map(chats.is_chat, texts)) else Whole()
+
+    def cut(self, value: str, length: int) -> str:
+        """Cut out the middle, of each turn in a chat, since a prompt's end leads to the answer."""
+        if chats.is_chat(value):
+            return chats.packed([turn | {"content": self.cut(turn["content"], length)} for turn in chats.turns(value)])
+        return value if len(value) <= length else value[: length // 2] + value[len(value) - (length + 1) // 2 :]
+
+    def sent(self, examples: Sequence[Example], query: Row, rule: str = "") -> Messages:
+        *asked, begun = self.messages(examples, query, "")
+        if begun["content"]:
+            fault = "ends with the assistant's turn, which a chat server cannot continue; end it with the user's."
+            raise UnusablePrompt(fault, query)
+        return asked
+
+    def messages(self, examples: Sequence[Example], query: Row, cue: str) -> Messages:
+        """Put the examples after the query's system turns. The last turn is what the assistant has begun to say."""
+        system, conversation = _system_and_rest(query, "")
+        shown = [turn for row, number in examples for turn in _system_and_rest(row, number)[1]]
+        return [*system, *shown, *conversation]
+
+
+@dataclass(frozen=True)
+class WholeChat(Whole):
+    """The wording of chats that the user wrote whole. One that ends with the assistant's turn is continued."""
+
+    @property
+    def is_chat(self) -> bool:
+        return True
+
+    def render(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
+        with _templating(tokenizer, query):
+            return super().render(tokenizer, examples, query)
+
+    def render_open(self, tokenizer: Any, examples: Sequence[Example], query: Row) -> str:
+        with _templating(tokenizer, query):
+            return super().render_open(tokenizer, examples, query)
+
+    def opened(self, examples: Sequence[Example], query: Row, apply_template: Callable[[Messages], str]) -> str:
+        *asked, begun = self.messages(examples, query, "")
+        return apply_template(asked) + begun["content"]
+
+
+def _system_and_rest(row: Row, number: str) -> tuple[Messages, Messages]:
+    """Split a whole prompt after its system turns, and end it with the assistant's turn that gives the number."""
+    system, rest = chats.after_system(row[0])
+    begun = rest.pop()["content"] if rest[-1]["role"] == "assistant" else ""
+    return system, [*rest, {"role": "assistant", "content": _join(begun, number) if begun else number}]
+
+
+@contextmanager
+def _templating(tokenizer: Any, query: Row) -> Iterator[None]:
+    """Refuse a chat for a model that has no chat template, or whose template objects to it."""
+    from jinja2 import TemplateError
+
+    if not tokenizer.chat_template:
+        fault = "is a chat, but the model has no chat template; pass strings, or choose an instruction-tuned model."
+        raise UnusablePrompt(fault, query)
+    try:
+        yield
+    except TemplateError as error:
+        fault = f"is a chat that the model's template refuses ({error}); change its turns, or pass it as a string."
+        raise UnusablePrompt(fault, query) from error
 
 
 class Contexts(NamedTuple):
@@ -343,8 +459,14 @@ class Prompts(ABC):
         return Contexts([[example] for example in shown], shortened)
 
     def as_text(self, row: Row) -> Row:
-        """Break the spelling of control tokens with a space, and join lines that imitate the prompt's own."""
-        values = (self._control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", value.strip()) for value in row)
+        """Break the spelling of control tokens with a space, and join lines that imitate the prompt's own.
+
+        A whole prompt is the user's own structure, and stays as it is.
+        """
+        if isinstance(self.wording, Whole):
+            return row
+        texts = (chats.readable(value).strip() for value in row)
+        values = (self._control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text) for text in texts)
         return tuple(self._forged_line.sub(" ", value.replace("\r\n", "\n")) for value in values)
 
     def shorten(self, examples: Sequence[Example], query: Row) -> Row:
@@ -352,20 +474,22 @@ class Prompts(ABC):
         return self._cut(examples, self.as_text(query), self.room)
 
     def _cut(self, examples: Sequence[Example], row: Row, room: int) -> Row:
-        """Cut the ends off the longest fields, by as little as makes the prompt fit."""
+        """Cut the longest fields, by as little as makes the prompt fit."""
         fits, too_long = 0, max(map(len, row))
         while too_long - fits > 1:
             length = (fits + too_long) // 2
-            if self.length(examples, tuple(value[:length] for value in row)) <= room:
+            if self.length(examples, tuple(self.wording.cut(value, length) for value in row)) <= room:
                 fits = length
             else:
                 too_long = length
+        if not fits and isinstance(self.wording, Whole):
+            raise UnusablePrompt(f"has too many turns for the model's {self.room} tokens; leave some out.", row)
         if not fits:
             raise InputError(
                 f"The template or instruction leaves no room for the text in the model's {self.room} tokens; "
                 "shorten it, or choose a model with a longer context."
             )
-        return tuple(value[:fits] for value in row)
+        return tuple(self.wording.cut(value, fits) for value in row)
 
 
 def escape(text: str) -> str:

@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ddbias_llm.data.chats import PROMPT_COLUMNS, as_prompt, cell_as_prompt
 from ddbias_llm.data.replies import MISSING
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.errors import InputError
@@ -56,6 +57,15 @@ class Uncomputed(str):
     """A workbook's formula for which no value is stored."""
 
 
+class PromptColumn(str):
+    """The name of a column of whole prompts. Under the name "text", one of the `PROMPT_COLUMNS` is taken first."""
+
+    def among(self, header: Iterable[Any]) -> list[str]:
+        """Return the names under which a table with this header holds the prompts."""
+        keys = set(map(header_key, header))
+        return [name for name in PROMPT_COLUMNS if self == "text" and name in keys] or [str(self)]
+
+
 @dataclass(frozen=True)
 class Originals:
     """The columns of a Parquet file or a dataset in their own types, which Python's objects cannot all give back."""
@@ -86,6 +96,8 @@ class Table:
     def position(self, name: str) -> int:
         """Return the position of a column, or of the column `a` for the nested field `a.b`."""
         headers = list(self.cells.columns)
+        if isinstance(name, PromptColumn):
+            name = name.among(headers)[0]
         if not self.has(name):
             name = name.partition(".")[0]
         exact = [index for index, header in enumerate(headers) if header == name]
@@ -96,6 +108,8 @@ class Table:
 
     def cells_of(self, name: str) -> pd.Series:
         """Return the cells of a column or a nested field, in the types that they had in the file."""
+        if isinstance(name, PromptColumn):
+            return self._prompts(name.among(self.cells.columns))
         cells = self.cells.iloc[:, self.position(name)].astype(object)
         if self.has(name):
             return cells
@@ -103,6 +117,19 @@ class Table:
             inner = [cell.get(key) if isinstance(cell, dict) else None for cell in cells]
             cells = pd.Series(inner, cells.index, object)
         return cells
+
+    def _prompts(self, names: Sequence[str]) -> pd.Series:
+        """Return each row's whole prompt, from whichever of these columns has it."""
+        columns = {header_key(name): self.cells_of(name).tolist() for name in names}
+        prompts = []
+        for place, row in enumerate(self.cells.index):
+            cells = {name: column[place] for name, column in columns.items()}
+            try:
+                is_usual = header_key(names[0]) in PROMPT_COLUMNS
+                prompts.append(as_prompt(cells, row) if is_usual else cell_as_prompt(cells[header_key(names[0])], row))
+            except InputError as error:
+                raise InputError(f"{self.path}: {error}") from None
+        return pd.Series(prompts, self.cells.index, object)
 
     def column(self, name: str) -> pd.Series:
         """Return a column as text."""
@@ -282,7 +309,8 @@ def header_key(header: Any) -> str:
 
 
 def has_columns(row: Sequence[Any], columns: Sequence[str]) -> bool:
-    return set(map(header_key, columns)) <= set(map(header_key, row))
+    names = (name.among(row)[0] if isinstance(name, PromptColumn) else name for name in columns)
+    return set(map(header_key, names)) <= set(map(header_key, row))
 
 
 def find_header(path: Path, rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> int:

@@ -66,7 +66,7 @@ def run_packed(
         logits, states = _run_pack(model, cache, offset, pack, torch.tensor(pack.answers).ravel(), features)
         summary = None
         if features:
-            spans = [path[_pooled_from(len(prefix), offset + len(path)) - offset :] for path in pack.paths]
+            spans = [path[_pooled_from(requests[own]) - offset :] for own, path in zip(batch, pack.paths, strict=True)]
             summary = _summarise(states, 0, spans, [answer[anchor] for answer in pack.answers])
         if not pruning:
             return Scored(batch, trie.select(logits.view(len(batch), len(branches), -1)), summary)
@@ -360,14 +360,14 @@ def _states(model: Any, output: Any) -> list[Tensor]:
     return [state if stream is None or state.ndim == 3 else state[stream] for state in output.hidden_states or ()]
 
 
-def _pooled_from(prefix_length: int, length: int) -> int:
+def _pooled_from(request: Request) -> int:
     """Return where pooling starts. It skips a prompt's first token, whose state is huge and tells nothing."""
-    return min(max(prefix_length, 1), length - 1)
+    return min(max(request.length - request.own_length, 1), request.length - 1)
 
 
 def _summarise_sequence(states: Sequence[Tensor], row: int, request: Request, anchor: Tokens) -> Tensor:
     """Compute the features of a row of the batch that holds one request, followed by the trie's `anchor`."""
-    span = range(_pooled_from(len(request.prefix), request.length), request.length)
+    span = range(_pooled_from(request), request.length)
     return _summarise(states, row, [span], [request.length - 1 + len(anchor)])
 
 

@@ -40,7 +40,7 @@ from ddbias_llm.scorers.local.forward import (
     run_plain,
     run_singly,
 )
-from ddbias_llm.scorers.local.tokens import NumberTrie, Request, RequestEncoder, TokenPrompts, Tokens, pruning_of
+from ddbias_llm.scorers.local.tokens import NumberTrie, Request, TokenPrompts, Tokens, by_trie, encoder_for, pruning_of
 from ddbias_llm.scorers.prompts import Wording
 
 # On a CPU, longer packs lose in the processor's caches what their larger products gain.
@@ -218,7 +218,7 @@ class LocalModel:
         packable = {index for index, request in enumerate(requests) if request.length <= reach}
         pruned: set[int] = set()
         if self.prunes(trie):
-            pruned = {index for index in packable if len(requests[index].body) <= MAX_PRUNED_QUERY_TOKENS}
+            pruned = {index for index in packable if requests[index].own_length <= MAX_PRUNED_QUERY_TOKENS}
             yield partial(run_packed, map_packs=self.map, pruning=pruning_of(trie)), set(pruned)
         yield partial(run_packed, map_packs=self.map), packable - pruned
         yield run_plain if self._is_tokenwise else run_singly, set(range(len(requests))) - packable
@@ -298,7 +298,7 @@ class LocalProbabilityQuestioner:
 
     def __init__(self, local: LocalModel, wording: Wording, scale: AnswerSpace) -> None:
         self._local = local
-        self.prompts = RequestEncoder(local.tokenizer, wording, scale, local.window, local.bos_before_chats)
+        self.prompts = encoder_for(local.tokenizer, wording, scale, local.window, local.bos_before_chats)
 
     def ask(self, jobs: Sequence[Job], *, features: bool, batch_size: int | None) -> Generator[AnswerBatch]:
         small_jobs: list[Iterator[AnswerBatch]] = []
@@ -314,21 +314,24 @@ class LocalProbabilityQuestioner:
                 yield from finished
 
     def _answer(self, number: int, job: Job, features: bool, batch_size: int | None) -> Iterator[AnswerBatch]:
-        trie, width = self.prompts.trie, self._local.config.hidden_size
-        # Pruning bounds the error of the expected value alone, and a coarse scale's numbers stand for many answers.
-        knows_probabilities = not (self._local.prunes(trie) or trie.scale.coarse)
+        width = self._local.config.hidden_size
         requests = self.prompts.requests(job.context, job.queries)
-        for scored in self._local.run(requests, trie, batch_size=batch_size, features=features):
-            distribution = trie.read(scored.log_probabilities)
-            yield AnswerBatch(
-                job=number,
-                queries=np.array(scored.indices),
-                values=distribution.values.numpy(),
-                mass=distribution.mass.numpy(),
-                states={} if scored.features is None else feature_blocks(scored.features, width),
-                probabilities=distribution.shares.numpy() if knows_probabilities else None,
-                shortened=[job.queries[index] for index in scored.indices if requests[index].shortened],
-            )
+        for trie, positions in by_trie(requests, self.prompts.trie).items():
+            # Pruning bounds the error of the expected value alone, and a coarse scale's numbers stand for many answers.
+            knows_probabilities = not (self._local.prunes(trie) or trie.scale.coarse)
+            own = [requests[position] for position in positions]
+            for scored in self._local.run(own, trie, batch_size=batch_size, features=features):
+                distribution = trie.read(scored.log_probabilities)
+                queries = [positions[index] for index in scored.indices]
+                yield AnswerBatch(
+                    job=number,
+                    queries=np.array(queries),
+                    values=distribution.values.numpy(),
+                    mass=distribution.mass.numpy(),
+                    states={} if scored.features is None else feature_blocks(scored.features, width),
+                    probabilities=distribution.shares.numpy() if knows_probabilities else None,
+                    shortened=[job.queries[query] for query in queries if requests[query].shortened],
+                )
 
 
 class LocalReplyQuestioner:

@@ -1,7 +1,8 @@
 """From rows to a prompt's tokens, and from the probabilities of the next tokens to an answer.
 
-`RequestEncoder` tokenises prompts. `NumberTrie` holds every way in which a tokenizer writes a legal answer, be it a
-number or a word that stands for one, and computes the expected answer. `Pruning` finds the unlikely parts of that trie.
+`RequestEncoder` tokenises the prompts of a template, and `WholeEncoder` those that the user wrote. `NumberTrie` holds
+every way in which a tokenizer writes a legal answer, be it a number or a word that stands for one, and computes the
+expected answer. `Pruning` finds the unlikely parts of that trie.
 """
 
 import re
@@ -9,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +19,16 @@ from torch import Tensor
 from ddbias_llm.data.answers import AnswerSpace
 from ddbias_llm.data.rows import Row
 from ddbias_llm.scorers.backend import CannotWrite
-from ddbias_llm.scorers.prompts import PLACEHOLDER, Example, Prompts, Wording, any_of
+from ddbias_llm.scorers.prompts import PLACEHOLDER, Example, Prompts, UnusablePrompt, Whole, Wording, any_of
 
 Tokens = tuple[int, ...]
 
 MAX_PRUNING_ERROR = 0.001  # in a query's expected value, as a share of the scale's range
+POOLED_TOKENS = 64  # A whole prompt does not say where its text begins, so features are pooled over its last tokens.
+MIN_SHARED_TOKENS = 32  # A shorter opening gets no cache of its own, since a pack holds it only once.
 
+_ENDING_CHARACTERS = 24  # So much of a prompt's end decides how an answer after it is tokenised.
+_TRIED_ANSWERS = 12  # Endings are compared on so many of the answers.
 _MIN_LOG_PROBABILITY = -200  # This keeps every probability above zero, so that its logarithm is finite.
 _NORMALISED_ROWS = 16  # More rows at once leave the processor's caches, and cost as much as forming the logits.
 _DIGIT_TOKEN = re.compile(r"(\D*)([0-9]+)")
@@ -35,6 +41,13 @@ class Request(NamedTuple):
     prefix: Tokens
     body: Tokens  # never empty
     shortened: bool = False  # whether the query was cut to fit
+    pooled: int = 0  # how many of the body's last tokens the features are pooled over, if not all
+    trie: "NumberTrie | None" = None  # the answers that may follow, if they are not the encoder's
+
+    @property
+    def own_length(self) -> int:
+        """How many of the last tokens are the query's own. Unlike the split, this depends on no other request."""
+        return self.pooled or len(self.body)
 
     @property
     def length(self) -> int:
@@ -99,6 +112,114 @@ class RequestEncoder(TokenPrompts):
         """Tokenise the prompt as it would be with a number after it, since its last characters may merge with that."""
         prompt = self.wording.render(self.tokenizer, examples, query)
         return self._encode(prompt + self.trie.probe)[: -self.trie.probe_length]
+
+
+class WholeEncoder(TokenPrompts):
+    """Whole prompts as requests. They may end in any way, so each names the trie that suits its ending."""
+
+    def __init__(self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int) -> None:
+        self.trie = NumberTrie(tokenizer, scale, "Answer:")
+        super().__init__(tokenizer, wording, window - self.trie.depth - 1)  # Another ending may split off a sign.
+        self._adds_bos = tokenizer.encode("a")[:1] == [self._bos]
+        self._tries: dict[tuple[Any, ...], NumberTrie | None] = {}  # by how answers are tokenised after an ending
+        self._last_ending: tuple[str, NumberTrie | None] | None = None
+
+    def requests(self, examples: Sequence[Example], queries: Sequence[Row]) -> list[Request]:
+        """Make one request for each query. An opening that several of them share becomes their prefix."""
+        requests = [self._request(examples, query) for query in queries]
+        heads = [request.body[: -request.pooled] for request in requests]
+        return [
+            request._replace(prefix=request.body[:split], body=request.body[split:])
+            for request, split in zip(requests, shared_openings(heads), strict=True)
+        ]
+
+    def _request(self, examples: Sequence[Example], query: Row) -> Request:
+        tokens, trie = self._tokens_and_trie(examples, query)
+        if shortened := len(tokens) > self.room:
+            tokens, trie = self._tokens_and_trie(examples, self.shorten(examples, query))
+        return Request((), tokens, shortened, min(POOLED_TOKENS, len(tokens)), trie)
+
+    def _tokens(self, examples: Sequence[Example], query: Row) -> Tokens:
+        return self._tokens_and_trie(examples, query)[0]
+
+    def _tokens_and_trie(self, examples: Sequence[Example], query: Row) -> tuple[Tokens, "NumberTrie"]:
+        form = self.wording.form(examples, query)
+        prompt = form.render(self.tokenizer, examples, query)
+        if not (trie := self._trie_after(prompt[-_ENDING_CHARACTERS:])):
+            prompt = prompt.rstrip(" ")  # A last space belongs to the token of a word that follows it.
+            trie = self._trie_after(prompt[-_ENDING_CHARACTERS:])
+        if not trie:
+            fault = "ends where this tokenizer cannot write the answers; end it with a word or a colon."
+            raise UnusablePrompt(fault, query)
+        tokens = _encode(self.tokenizer, prompt + trie.probe)[: -trie.probe_length]
+        needs_bos = self._adds_bos and not form.is_chat and tokens[:1] != (self._bos,)
+        return ((self._bos, *tokens) if needs_bos else tokens), trie
+
+    def _trie_after(self, ending: str) -> "NumberTrie | None":
+        """Return the trie for a prompt's ending, or None if an answer would change the tokens before it."""
+        if (last := self._last_ending) and last[0] == ending:
+            return last[1]
+        scale, space = self.trie.scale, "" if ending[-1:].isspace() else " "
+        base = _tokens_before_number(self.tokenizer, ending, space)
+        tried = [*scale.numbers[: _TRIED_ANSWERS - 1], scale.numbers[-1]]
+        texts = ["0", *(text for number in tried for text in scale.spellings(number))]
+        written = (_encode(self.tokenizer, ending + lead + text) for lead in ("", " ") for text in texts)
+        added = [tokens[len(base) :] if tokens[: len(base)] == base else None for tokens in written]
+        if ending.endswith(" ") and None in added[: len(texts)]:
+            return None
+        kind = (space, *added)
+        if kind not in self._tries:
+            try:
+                self._tries[kind] = NumberTrie(self.tokenizer, scale, ending)
+            except CannotWrite:
+                self._tries[kind] = None
+        self._last_ending = ending, self._tries[kind]
+        return self._tries[kind]
+
+
+def encoder_for(
+    tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int, bos_before_chats: bool = False
+) -> RequestEncoder | WholeEncoder:
+    """Make the encoder that suits a wording."""
+    if isinstance(wording, Whole):
+        return WholeEncoder(tokenizer, wording, scale, window)
+    return RequestEncoder(tokenizer, wording, scale, window, bos_before_chats)
+
+
+def by_trie(requests: Sequence[Request], usual: "NumberTrie") -> dict["NumberTrie", list[int]]:
+    """Gather the positions of the requests that have the same trie, since only those can share a forward pass."""
+    positions = defaultdict(list)
+    for position, request in enumerate(requests):
+        positions[request.trie or usual].append(position)
+    return positions
+
+
+def shared_openings(prompts: Sequence[Tokens]) -> list[int]:
+    """Return how many of each prompt's first tokens to compute once for a group of them.
+
+    A group shares all that its prompts have in common, unless dividing it saves more tokens.
+
+    >>> header, examples = (1,) * 40, (2,) * 100
+    >>> shared_openings([(*header, *examples, 7), (*header, 8), (*header, *examples, 9)])
+    [140, 0, 140]
+    """
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    with_next = [shared_length(prompts[first], prompts[second]) for first, second in pairwise(order)]
+
+    def best(start: int, end: int) -> tuple[int, list[int]]:
+        """Return the tokens that are saved among these sorted prompts, and the length of each one's opening."""
+        if end - start <= 1:
+            return 0, [0] * (end - start)
+        common = min(with_next[start : end - 1])
+        cuts = [place for place in range(start + 1, end) if with_next[place - 1] < common + MIN_SHARED_TOKENS]
+        parts = [best(*part) for part in pairwise([start, *cuts, end])]
+        together, apart = common * (end - start - 1), sum(saved for saved, _ in parts)
+        if common >= MIN_SHARED_TOKENS and together >= apart:
+            return together, [common] * (end - start)
+        return apart, [length for _, lengths in parts for length in lengths]
+
+    lengths = dict(zip(order, best(0, len(order))[1], strict=True))
+    return [lengths[index] for index in range(len(prompts))]
 
 
 class Spelling(NamedTuple):

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.chats import Messages
 from ddbias_llm.data.replies import Found
 from ddbias_llm.errors import InputError
 from ddbias_llm.scorers.backend import Reading
-from ddbias_llm.scorers.prompts import Messages
 from ddbias_llm.scorers.served.client import Client, Refused
 
 BYTES_PER_TOKEN = 3  # This stands in where a server counts no tokens. It is few for English, and right for Chinese.

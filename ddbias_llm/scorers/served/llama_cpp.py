@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ddbias_llm.data.chats import Messages
 from ddbias_llm.data.thinking import thinking_of
 from ddbias_llm.learner import Array
-from ddbias_llm.scorers.prompts import Messages
 from ddbias_llm.scorers.served.api import Api, Written, expecting, model_card, split_url, steps_of
 from ddbias_llm.scorers.served.client import Client, Refused
 from ddbias_llm.scorers.served.model import ServedModel

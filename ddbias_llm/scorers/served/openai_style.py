@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ddbias_llm.data.chats import Messages
 from ddbias_llm.learner import Array
-from ddbias_llm.scorers.prompts import Messages
 from ddbias_llm.scorers.served.api import Api, Written, expecting, model_card, split_url, step_of, steps_of
 from ddbias_llm.scorers.served.client import Client, Filtered, Refused, TooLong
 from ddbias_llm.scorers.served.model import ServedModel

@@ -14,6 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.chats import Messages
 from ddbias_llm.data.rows import MAX_PROMPT_TOKENS, Row
 from ddbias_llm.data.thinking import Thinking, thinking_of
 from ddbias_llm.learner import Array
@@ -30,7 +31,7 @@ from ddbias_llm.scorers.backend import (
     opening_answer,
     read_reply,
 )
-from ddbias_llm.scorers.prompts import Example, Messages, Prompts, Wording, thinking_in_chat
+from ddbias_llm.scorers.prompts import Example, Prompts, WholeChat, Wording, thinking_in_chat
 from ddbias_llm.scorers.served.api import (
     DEFAULT_WINDOW,
     AnswerWeigher,
@@ -87,7 +88,8 @@ class Server:
         self, served: ServedModel, reply: str, seeks_probabilities: bool = True, knows_router: bool = True
     ) -> None:
         self.served, self.seeks_probabilities = served, seeks_probabilities
-        self.api = _find_api(served, reply == "probabilities", seeks_probabilities, knows_router)
+        self._needs_probabilities = reply == "probabilities"
+        self.api = _find_api(served, self._needs_probabilities, seeks_probabilities, knows_router)
         self.context = served.window or self.api.context  # for a prompt and its reply together, if it is known
         self.window = served.window or min(self.context or DEFAULT_WINDOW, MAX_PROMPT_TOKENS)
 
@@ -98,6 +100,15 @@ class Server:
             return isinstance(self.api, LlamaCpp) and bool(self.api.hidden_state("1").size)
         except Refused:  # It was started without --embeddings.
             return False
+
+    @cached_property
+    def chat_api(self) -> Api:
+        """The API for a chat that the user wrote. Plain completions take none, so it goes to the same server's chat."""
+        if self.api.chat or isinstance(self.api, LlamaCpp):
+            return self.api
+        chat = OpenAiStyle(self.served, self.api.client, chat=True)
+        chat.try_out(self._needs_probabilities)
+        return chat
 
     def questioner(self, wording: Wording, scale: AnswerSpace, replies: ReplySettings) -> Questioner:
         kind = ServedReplyQuestioner if replies.kind == "text" else ServedProbabilityQuestioner
@@ -110,15 +121,16 @@ class ServedQuestioner(Prompts):
     def __init__(self, server: Server, wording: Wording, scale: AnswerSpace, replies: ReplySettings, room: int) -> None:
         super().__init__(wording, room, _CONTROL)
         self.prompts = self
-        self._server, self._api, self._scale, self._replies = server, server.api, scale, replies
+        self._server, self._scale, self._replies = server, scale, replies
+        self._api = server.chat_api if isinstance(wording, WholeChat) else server.api
         self._template = self._api.chat_template if isinstance(self._api, LlamaCpp) else ""
-        # An instruction goes through the server's chat template, which only llama.cpp lets a client apply.
-        self._templater = self._api if wording.cue and isinstance(self._api, LlamaCpp) else None
+        # A chat goes through the server's chat template, which only llama.cpp lets a client apply.
+        self._templater = self._api if wording.is_chat and isinstance(self._api, LlamaCpp) else None
         self._reader = scale.reader(replies.pattern).with_thinking(self._thinking())
 
     def length(self, examples: Sequence[Example], query: Row) -> int:
         text = self.wording.plain(examples, query)
-        added = TURN_TOKENS * (2 * len(examples) + SPARE_TURNS) if self._api.chat or self.wording.cue else 1
+        added = TURN_TOKENS * (2 * len(examples) + SPARE_TURNS) if self._api.chat or self.wording.is_chat else 1
         # No token is shorter than a byte, so most prompts are known to fit without a request that counts them.
         at_most = len(text.encode()) + added
         return at_most if at_most <= self.room // 2 else self._api.count_tokens(text) + added
@@ -174,13 +186,14 @@ class ServedQuestioner(Prompts):
         row = self.as_text(query)
         if shortened := self.length(examples, row) > self.room:
             row = self.shorten(examples, query)
+        length = max(map(len, row))
         while True:
             try:
                 return send(self._prompt(examples, row)), shortened
             except TooLong:
-                if (length := max(map(len, row)) * 2 // 3) < SHORTEST_CUT:
+                if (length := length * 2 // 3) < SHORTEST_CUT:
                     raise
-                row = tuple(value[:length] for value in row)
+                row = tuple(self.wording.cut(value, length) for value in row)
                 shortened = True
 
 
@@ -198,7 +211,7 @@ class ServedProbabilityQuestioner(ServedQuestioner):
 
     def _prompt(self, examples: Sequence[Example], row: Row) -> str | Messages:
         if self._api.chat:
-            return [{"role": "system", "content": self._scale.rule}, *self.wording.messages(examples, row, "")[:-1]]
+            return self.wording.sent(examples, row, self._scale.rule)
         if self._templater:
             apply_template = partial(self._templater.apply_template, enable_thinking=False)
             return self.wording.cued(examples, row, apply_template, thinking_of(self._template))
@@ -294,10 +307,11 @@ class ServedReplyQuestioner(ServedQuestioner):
         super().__init__(server, wording, scale, replies, room)
 
     def _prompt(self, examples: Sequence[Example], row: Row) -> str | Messages:
-        messages = self.wording.messages(examples, row, self.wording.cue or "")[:-1]
         if self._api.chat:
-            return messages
-        return self._templater.apply_template(messages) if self._templater else self.wording.plain(examples, row)
+            return self.wording.sent(examples, row)
+        if self._templater:
+            return self.wording.opened(examples, row, self._templater.apply_template)
+        return self.wording.plain(examples, row)
 
     def _thinking(self) -> Thinking:
         if self._templater:
