@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.correction.two_passes import Corrector
-from ddbias_llm.data.columns import Schema, _kind
+from ddbias_llm.data.columns import Schema, kind_of_covariate
 from ddbias_llm.data.examples import MAX_CLEAN_EXAMPLES, NO_GROUP, Examples
 from ddbias_llm.data.rows import STOCK_COPIES, as_items, check_within
 from ddbias_llm.errors import InputError
@@ -131,7 +131,7 @@ def _with_schema_of_all(passes: Passes, examples: Examples, first: Output) -> tu
         features["repeats"] = np.where(np.isin(text_digests, stock_texts), text_digests, np.nan)[None, :, None]
     for name in kinds:
         if (numbers := features.get(f"number: {name}")) is not None:
-            kinds[name] = _kind(pd.Series(numbers.ravel()))
+            kinds[name] = kind_of_covariate(pd.Series(numbers.ravel()))
             features[f"category: {name}"] = features.get(f"category: {name}", numbers)
             if kinds[name] == "number":
                 del features[f"category: {name}"]

@@ -22,12 +22,23 @@ from ddbias_llm.correction.intervals import MeanEstimate, check_level
 from ddbias_llm.correction.selection import candidates, most_informative
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.correction.verdict import Cases
-from ddbias_llm.data.chats import as_few_shot, has_turns, is_chat
+from ddbias_llm.data.chats import as_few_shot, has_turns, is_chat, is_one_chat
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.examples import Examples, gather_prompts
-from ddbias_llm.data.rows import Prompt, Rows, as_column, as_items, as_labels, as_prompts, as_table, check_within
+from ddbias_llm.data.rows import (
+    Prompt,
+    Rows,
+    as_column,
+    as_items,
+    as_labels,
+    as_prompts,
+    as_table,
+    check_within,
+    queries_of,
+)
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.evaluation import Evaluation
+from ddbias_llm.extending import Extender
 from ddbias_llm.findings import Diagnostic, summary
 from ddbias_llm.fitted import Fitted, recorded_arguments
 from ddbias_llm.fitting import DEFAULT_NEIGHBOURS, Builder, record_of, take_probe
@@ -38,6 +49,7 @@ from ddbias_llm.scorers.backend import UNRECORDED, ReplyLog
 from ddbias_llm.scorers.prompts import USUAL_REQUEST, PromptSettings, UnusablePrompt, Whole
 
 ROUTED = dict.fromkeys(("scores", "context", "covariates"), True)  # what scikit-learn passes on without being asked
+ROUTED_TO_FIT = {"texts": UNUSED, "labels": UNUSED, "groups": True, "sample_weight": True, **ROUTED}
 
 
 class _Part(NamedTuple):
@@ -55,8 +67,9 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     Parameters
     ----------
     model
-        A Hub name, a folder, a PEFT adapter, a `ServedModel`, or a loaded model, which is left as it is. It may
-        be None where you give `scores`.
+        A Hub name, a folder, a PEFT adapter, a `ServedModel`, or a loaded model or `transformers` pipeline, which is
+        left as it is. It is a causal language model or one with a head, such as a classifier or a reward model. It may
+        also be a function from a list of inputs to numbers, or None where you give `scores`.
     tokenizer
         A tokenizer or its name, where the model's name does not lead to one.
     template
@@ -78,6 +91,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         A regular expression that finds the answer in a reply or a score, in place of the usual forms.
     label_range
         The labels' (low, high), where it is not the scale's. Results are in these units and clipped to them.
+        An end may be infinite, as in (0, math.inf). Answers and scores are then in the labels' units.
     first_pass
         "alone" shows the model no examples; "context" shows the clean ones.
     second_pass
@@ -119,9 +133,10 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     _earlier: tuple[Any, str] | None = None  # the model that came with a saved fit, and the precision of that fit
     _said: frozenset[str] = frozenset()  # the kinds of warning that were given since the fit, and are not repeated
 
-    __metadata_request__fit: ClassVar = {"texts": UNUSED, "labels": UNUSED, "groups": True, "proxy": True, **ROUTED}
+    __metadata_request__fit: ClassVar = {"proxy": True, **ROUTED_TO_FIT}
+    __metadata_request__partial_fit: ClassVar = ROUTED_TO_FIT
     __metadata_request__predict: ClassVar = {"texts": UNUSED, **ROUTED}
-    __metadata_request__score: ClassVar = ROUTED
+    __metadata_request__score: ClassVar = {"sample_weight": True, **ROUTED}
 
     def __init__(
         self,
@@ -190,6 +205,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         context: Any = None,
         covariates: Any = None,
         confounded: tuple[Any, Any] | None = None,
+        sample_weight: Any = None,
     ) -> Self:
         """Learn the correction from clean examples. Rows with the same value in `groups` are held out together.
 
@@ -203,28 +219,57 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         Scores that have no texts are fitted, and then predicted, with `texts=None`.
 
         `confounded` is (texts, labels) that you have in plenty and do not trust. They show which features matter.
+
+        `sample_weight` is one over each row's chance of being labelled, or any multiple of that. A row with a weight
+        of zero is left out.
         """
         builder = self._builder(has_scores=scores is not None)
-        if builder.settings.takes_whole_prompts and isinstance(confounded, list | tuple) and len(confounded) == 2:
-            confounded = as_prompts(confounded[0], "the confounded texts"), confounded[1]
-        if scores is None:
+        if scores is None or not builder.writes_answers:
             texts = self._items(texts)
-        columns = {"scores": scores, "context": context, "covariates": covariates}
+            if isinstance(confounded, list | tuple) and len(confounded) == 2:
+                confounded = self._items(confounded[0], what="the confounded texts"), confounded[1]
+        columns = {"scores": scores, "context": context, "covariates": covariates, "sample_weight": sample_weight}
         examples = builder.examples(texts, labels, groups=groups, proxy=proxy, reference=proxy_reference, **columns)
         passes = builder.fit(examples, confounded)
         self._said = frozenset()
         self._warn(builder.diagnostics)
         return self._adopt(replace(passes, probe=take_probe(passes)))
 
+    def partial_fit(
+        self,
+        texts: Any,
+        labels: Any,
+        *,
+        groups: Any = None,
+        scores: Any = None,
+        context: Any = None,
+        covariates: Any = None,
+        sample_weight: Any = None,
+    ) -> Self:
+        """Add clean examples to the fit, also to a loaded one, and learn the correction again from all of them.
+
+        Only the new rows get a first pass. They need the columns that the fit has. Before any fit, this is `fit`.
+        """
+        columns = {"scores": scores, "context": context, "covariates": covariates, "sample_weight": sample_weight}
+        if self._passes is None:
+            return self.fit(texts, labels, groups=groups, **columns)
+        extender = Extender(self._passes)
+        passes = extender.extend(
+            texts if texts is None else self._items(texts, self._passes), labels, groups=groups, **columns
+        )
+        self._said = frozenset()
+        self._warn(extender.diagnostics)
+        return self._adopt(passes)
+
     def suggest(self, texts: Any, k: int = 10) -> Indices:
         """Return the positions of the `k` texts whose labels would teach the correction most, best first."""
-        passes = self._passes
+        passes, items = self._passes, self._items(texts, self._passes)
         diagnostics: list[Diagnostic] = []
         if passes is None:
             # Where the features do not come from the model, a column of scores stands in for its first pass.
             judges = ["unknown"] if self.model is None or self.embedder is not None else []
-            passes, diagnostics = self._unfitted(Schema(judges))
-        pool = Rows.of(self._items(texts, passes), passes.prompt.wording.fields)
+            passes, diagnostics = self._unfitted(Schema(judges), items)
+        pool = Rows.of(items, passes.prompt.wording.fields)
         labelled = passes.examples.traced().text_digests if passes.examples else np.zeros(0, int)
         chosen = candidates(pool, labelled, k, self.seed)
         read = passes.read(pool.take(chosen))
@@ -358,21 +403,23 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         context: Any = None,
         covariates: Any = None,
         level: float = 0.9,
+        sample_weight: Any = None,
     ) -> Evaluation:
         """Find whether the correction helps: on the clean examples, each held out in turn, or on a test set if given.
 
         `by` has a value for each of those rows, and gives the bias in each of its groups. `level` is the coverage of
-        the intervals, by which the verdict goes.
+        the intervals, by which the verdict goes. `sample_weight` is a test set's; the clean examples keep their own.
         """
         check_level(level)
         passes, clean, fit = self._fitted("evaluate")
         columns = {"groups": groups, "scores": scores, "context": context, "covariates": covariates}
+        columns["sample_weight"] = sample_weight
         if all(given is None for given in (texts, labels, *columns.values())):
             test, cases = clean, Cases.of_clean_set(fit, clean)
         elif texts is None or labels is None:
             raise InputError("A test set needs both texts and labels; groups, scores and the rest describe its rows.")
         else:
-            test = self._builder().examples(self._items(texts, passes), labels, **columns)
+            test = self._builder().keep_fields(passes).examples(self._items(texts, passes), labels, **columns)
             test, first = _read_test_set(passes, clean, test)
             cases = Cases.of_test_set(fit, clean, test, first)
             self._warn([*first.diagnostics, *diagnose_shortening(cases.shortened, passes.window)], len(test.rows))
@@ -469,15 +516,17 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         precision = self._earlier[1] if self._earlier and self._earlier[0] is self.model else None
         arguments, loaded = self.get_params(deep=False), self.__dict__.setdefault("_loaded", {})
         builder = Builder(arguments, loaded, precision)
-        if has_scores and builder.settings.takes_whole_prompts:
+        if has_scores and builder.writes_answers and builder.settings.takes_whole_prompts:
             return Builder(arguments | {"instruction": USUAL_REQUEST}, loaded, precision)
         return builder
 
-    def _items(self, texts: Any, passes: Passes | None = None) -> pd.Series:
+    def _items(self, texts: Any, passes: Passes | None = None, what: str = "texts") -> pd.Series:
         """Return one item for each row, as the `passes` take them, or else as a new fit would."""
-        if isinstance(passes.prompt.wording, Whole) if passes else self.prompt_settings().takes_whole_prompts:
-            return as_prompts(texts, "texts")
-        items = as_items(texts, "texts")
+        builder = None if passes else self._builder()
+        is_whole = isinstance(passes.prompt.wording, Whole) if passes else self.prompt_settings().takes_whole_prompts
+        items = as_items([texts] if is_whole and is_one_chat(texts) else texts, what)
+        if is_whole and (builder is None or builder.name_fields(queries_of(items)).settings.takes_whole_prompts):
+            return as_prompts(items)
         if passes and passes.schema.judges:
             return items
         if names := [name for name, item in items.items() if has_turns(item)]:
@@ -489,7 +538,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
     def _with_few_shot_prompts(self, items: pd.Series) -> pd.Series:
         """Make a `Prompt` of each chat whose earlier assistant turns are all answers."""
-        if not any(isinstance(item, str) and is_chat(item) for item in items):
+        if not (any(isinstance(item, str) and is_chat(item) for item in items) and self._builder().writes_answers):
             return items
         prompt = self.prompt_settings().resolve()
         reader = prompt.score_reader(self.score_pattern)
@@ -508,8 +557,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
         return items.map(as_prompt)
 
-    def _unfitted(self, schema: Schema) -> tuple[Passes, list[Diagnostic]]:
-        builder = self._builder()
+    def _unfitted(self, schema: Schema, items: pd.Series | None = None) -> tuple[Passes, list[Diagnostic]]:
+        builder = self._builder().name_fields(items)
         return builder.unfitted(schema), builder.diagnostics
 
     def _fitted(self, call: str) -> tuple[Passes, Examples, Fit]:
@@ -523,7 +572,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         assert passes.fit
         self._passes, self._record = passes, None
         self.scale_ = passes.prompt.scale.low, passes.prompt.scale.high
-        self.label_range_ = passes.prompt.label_range
+        self.label_range_ = passes.prompt.limits or passes.prompt.label_range
         self.window_, self.dtype_ = passes.window, passes.precision
         weights = {name: float(weight[0]) for name, weight in passes.fit.corrector.weights.items()}
         self.weights_ = dict.fromkeys(("none", "solve", "prompt"), 0.0) | weights
@@ -542,7 +591,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             "context": None if context is None else as_column(context, "values of context", len(items)),
             "covariates": None if covariates is None else as_table(covariates, "covariates", len(items)),
         }
-        queries = pd.Series([item.query if isinstance(item, Prompt) else item for item in items], items.index, object)
+        queries = queries_of(items)
 
         def part(passes: Passes, diagnostics: list[Diagnostic], positions: list[int]) -> _Part:
             own = {name: None if column is None else column.iloc[positions] for name, column in columns.items()}
@@ -554,11 +603,11 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         parts = []
         plain = [position for position, item in enumerate(items) if not isinstance(item, Prompt)]
         if plain or items.empty:
-            passes, diagnostics = (self._passes, []) if self._passes else self._unfitted(Schema())
+            passes, diagnostics = (self._passes, []) if self._passes else self._unfitted(Schema(), queries)
             parts.append(part(passes, diagnostics, plain))
         if len(plain) < len(items):
-            for examples, positions in gather_prompts(items, self._builder().examples_of_pairs):
-                builder = self._builder()
+            for examples, positions in gather_prompts(items, self._builder().name_fields(queries).examples_of_pairs):
+                builder = self._builder().name_fields(queries)
                 try:
                     passes = builder.fit(examples) if examples else builder.unfitted(Schema())
                 except UnusablePrompt as refusal:

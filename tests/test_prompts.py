@@ -18,9 +18,10 @@ from tests.allowed_warnings import allowing
 from tests.scorers.served.conftest import host  # noqa: F401
 from tests.scorers.served.host import warned
 
-pytestmark = allowing(
-    "low mass", "no examples", "no states", "few examples", "suspect label", "far text", "narrow labels"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The model would not go on"),
+    allowing("low mass", "no examples", "no states", "few examples", "suspect label", "far text", "narrow labels"),
+]
 
 SYSTEM = {"role": "system", "content": "Give stars."}
 TEXTS, LABELS = tiny.TEXTS[:12], tiny.LABELS[:12]

@@ -39,12 +39,12 @@ REVISIONS = ("revision", "embedder_revision")
 FittedFolder = Annotated[Path | None, Option(help="In place of --clean: a folder that `ddbias fit` saved.")]
 
 
-def text_columns(text: TextOptions, settings: "PromptSettings", has_scores: bool = False) -> dict[str, str]:
-    """Return the column that fills each field. Texts that have scores are no prompts."""
-    from ddbias_llm.data.tables.table import PromptColumn
+def text_columns(text: TextOptions, settings: "PromptSettings", for_head: bool = False) -> dict[str, str]:
+    """Return the column that fills each field, or that holds the whole prompts."""
+    from ddbias_llm.data.tables.table import ChatColumn, PromptColumn
 
-    if settings.takes_whole_prompts and not has_scores:
-        return {"text": PromptColumn(text.text_column)}
+    if settings.takes_whole_prompts:
+        return {"text": (ChatColumn if for_head else PromptColumn)(text.text_column)}
     return text.columns(settings.fields)
 
 
@@ -112,9 +112,11 @@ class PipelineFiles:
 
         source = self.source
         scores, covariates = (list(dict.fromkeys(names or [])) for names in (source.score_column, source.covariate))
-        return InputColumns(
-            text_columns(source.text, self._layout[0], bool(scores)), scores, source.context_column, covariates
+        # Texts that have scores are no prompts.
+        texts = (
+            source.text.columns(self.fields) if scores else text_columns(source.text, self._layout[0], self._is_head)
         )
+        return InputColumns(texts, scores, source.context_column, covariates)
 
     def fitted_columns(self) -> "InputColumns":
         """Return the columns, with each covariate read as the fit reads it, whatever its cells look like here."""
@@ -250,6 +252,14 @@ class PipelineFiles:
     @property
     def swapped(self) -> bool:
         return self._layout[1]
+
+    @property
+    def _is_head(self) -> bool:
+        from ddbias_llm.scorers.heads import has_head
+
+        if self.fitted:
+            return self._saved.line is not None
+        return has_head(self._loading["model"], self.source.loading.revision)
 
     @property
     def _choices(self) -> list[str]:

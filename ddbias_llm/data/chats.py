@@ -69,6 +69,12 @@ def has_turns(item: Any) -> bool:
     return is_list and any(isinstance(turn, Mapping) for turn in item)
 
 
+def is_one_chat(values: Any) -> bool:
+    """Tell whether a caller passed one chat by itself, in place of a list of rows."""
+    is_list = isinstance(values, list) and bool(values)
+    return is_list and all(isinstance(turn, Mapping) and "role" in turn and "content" in turn for turn in values)
+
+
 def as_prompt(item: Any, name: Any) -> Any:
     """Return a string, a chat, or a table's row that has one, as a text. Messages call the row `name`.
 

@@ -32,7 +32,9 @@ class Schema:
     @classmethod
     def of(cls, clean: Rows) -> Self:
         """Find the columns of the clean examples, and the kind of each."""
-        covariates = {} if clean.covariates is None else {name: _kind(own) for name, own in clean.covariates.items()}
+        covariates = (
+            {} if clean.covariates is None else {name: kind_of_covariate(own) for name, own in clean.covariates.items()}
+        )
         fields = [[value for value in field if value.strip()] for field in zip(*clean.texts, strict=True)]
         numeric = [number for number, values in enumerate(fields) if values and np.isfinite(numbers_in(values)).all()]
         digests, counts = np.unique(clean.text_digests, return_counts=True)
@@ -64,13 +66,13 @@ def diagnose_covariates(clean: Rows) -> list[Diagnostic]:
     """Report each covariate of the clean examples that is like an id."""
     found = []
     for name, column in () if clean.covariates is None else clean.covariates.items():
-        if _kind(column) == "category" and column.map(as_text).nunique() == len(column) > MAX_CODES:
+        if kind_of_covariate(column) == "category" and column.map(as_text).nunique() == len(column) > MAX_CODES:
             words = f"The covariate {name!r} is a different text in every row, like an id, so it says nothing."
             found.append(Diagnostic("covariate like an id", words))
     return found
 
 
-def _kind(column: pd.Series) -> Kind:
+def kind_of_covariate(column: pd.Series) -> Kind:
     """Return a covariate's kind. It goes by the type, so that codes such as postal ones can be passed as text."""
     numeric = ("integer", "floating", "mixed-integer-float", "decimal")
     if pd.api.types.infer_dtype(column) in numeric:

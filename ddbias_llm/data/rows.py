@@ -140,11 +140,13 @@ def as_items(values: Any, what: str) -> pd.Series:
     return pd.Series(np.fromiter(values, dtype=object), dtype=object)
 
 
-def as_prompts(values: Any, what: str) -> pd.Series:
-    """Return one item for each row, where the rows are whole prompts. A chat, also one by itself, becomes a text."""
-    if isinstance(values, list) and values and all(isinstance(turn, Mapping) and _is_turn(turn) for turn in values):
-        values = [values]
-    items = as_items(values, what)
+def queries_of(items: pd.Series) -> pd.Series:
+    """Return the items with each `Prompt`'s query in its place."""
+    return pd.Series([item.query if isinstance(item, Prompt) else item for item in items], items.index, object)
+
+
+def as_prompts(items: pd.Series) -> pd.Series:
+    """Return items that are whole prompts as texts, also within a `Prompt`."""
 
     def whole(item: Any, name: Any) -> Any:
         if not isinstance(item, Prompt):
@@ -159,10 +161,6 @@ def as_prompts(values: Any, what: str) -> pd.Series:
 
     examples: dict[int, list[Any]] = {}  # Prompts mostly share one list of examples, which is then read once.
     return pd.Series(np.fromiter(map(whole, items, items.index), object, len(items)), items.index, object)
-
-
-def _is_turn(item: Mapping[str, Any]) -> bool:
-    return "role" in item and "content" in item
 
 
 def as_rows(items: pd.Series, fields: Sequence[str]) -> list[Row]:

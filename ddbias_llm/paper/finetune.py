@@ -85,7 +85,8 @@ def training_set(
 def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, options: TrainingOptions) -> None:
     """Train an adapter on a `training_set` and leave it in `output`, resuming the same run if it was begun there."""
     labels = np.array(rows["label"][:])
-    wording, scale, label_range = resolved = settings.resolve(labels)
+    resolved = settings.resolve(labels)
+    wording, scale, label_range = resolved.wording, resolved.scale, resolved.label_range
     if remark := settings.guess_remark(labels):
         warn(remark)
     check_within(labels, rows["name"][:], *label_range)

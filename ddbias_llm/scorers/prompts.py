@@ -117,13 +117,21 @@ class PromptSettings:
         return any(given is not None for given in (self.scale, self.choices, self.label_range))
 
     @property
+    def limits(self) -> tuple[float, float] | None:
+        """The `label_range`, if it has an infinite end. Answers and scores are then in the labels' own units."""
+        if self.label_range is None:
+            return None
+        low, high = check_range("label_range", self.label_range, may_be_open=True)
+        return None if math.isfinite(high - low) else (low, high)
+
+    @property
     def label_reader(self) -> ReplyReader:
         """The reader of labels, which knows their range and the words that stand for them."""
         if not self.states_range:
             return ReplyReader()
         prompt = self.resolve()
         words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
-        return ReplyReader(*prompt.label_range, words)
+        return ReplyReader(*prompt.bounds, words)
 
     def resolve(self, labels: Array | None = None) -> "ResolvedPrompt":
         """Check the settings and fill in their defaults. A scale that is not given is guessed from the `labels`."""
@@ -135,6 +143,10 @@ class PromptSettings:
         else:
             raise InputError("choices take the place of scale and step; give one or the other.")
         ends = (scale.low, scale.high)
+        if self.limits:
+            if self.choices is not None:
+                raise InputError("choices are spread over the label_range, so both of its ends must be finite.")
+            return GuessedPrompt(Wording.of(self.template, self.instruction, scale), scale, ends, self.limits)
         label_range = ends if self.label_range is None else check_range("label_range", self.label_range)
         is_yes_or_no = labels is not None and np.isin(labels, YES_OR_NO).all()
         kind = ResolvedPrompt if self.states_range or is_yes_or_no else GuessedPrompt
@@ -149,6 +161,10 @@ class PromptSettings:
 
     def _guess_scale(self, labels: Array | None) -> tuple[tuple[float, float], str]:
         """Return the ends of the scale, and in words where they came from."""
+        if self.limits:
+            known = [*filter(math.isfinite, self.limits), *(DEFAULT_SCALE if labels is None else labels)]
+            low, high = math.floor(min(known)), math.ceil(max(known))
+            return (low, max(high, low + 1)), "by default" if labels is None else "from the labels"
         if self.label_range is not None:
             return check_range("label_range", self.label_range), "from label_range"
         if labels is None:
@@ -165,6 +181,7 @@ class ResolvedPrompt(NamedTuple):
     wording: "Wording"
     scale: AnswerSpace
     label_range: tuple[float, float]
+    limits: tuple[float, float] | None = None  # a stated range with an infinite end; `label_range` is then the scale's
 
     @property
     def open_ended(self) -> bool:
@@ -174,13 +191,13 @@ class ResolvedPrompt(NamedTuple):
     @property
     def bounds(self) -> tuple[float, float]:
         """The least and the greatest value that a label can have."""
-        return (-math.inf, math.inf) if self.open_ended else self.label_range
+        return self.limits or ((-math.inf, math.inf) if self.open_ended else self.label_range)
 
     def score_reader(self, pattern: str | None) -> ReplyReader:
         """Make the reader of a judge's scores, which may hold a choice's value in place of its word."""
         reader = replace(self.scale.reader(pattern), numerals=True)
         # On a scale from 0 to 1, "80%" means 0.8, and a reader for any scale would take it for 80.
-        reads_shares = (self.scale.low, self.scale.high) == YES_OR_NO
+        reads_shares = (self.scale.low, self.scale.high) == YES_OR_NO and not self.limits
         return reader.on_any_scale() if self.open_ended and not reads_shares else reader
 
     def in_label_units(self, scores: Array) -> Array:

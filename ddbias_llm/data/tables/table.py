@@ -58,12 +58,20 @@ class Uncomputed(str):
 
 
 class PromptColumn(str):
-    """The name of a column of whole prompts. Under the name "text", one of the `PROMPT_COLUMNS` is taken first."""
+    """The name of a column of whole prompts. Under the name "text", one of the `usual` columns is taken first."""
+
+    usual: Sequence[str] = PROMPT_COLUMNS
 
     def among(self, header: Iterable[Any]) -> list[str]:
         """Return the names under which a table with this header holds the prompts."""
         keys = set(map(header_key, header))
-        return [name for name in PROMPT_COLUMNS if self == "text" and name in keys] or [str(self)]
+        return [name for name in self.usual if self == "text" and name in keys] or [str(self)]
+
+
+class ChatColumn(PromptColumn):
+    """The name of a column of a head's inputs. Its table's `prompt` may be only one side of a pair."""
+
+    usual = ("messages",)
 
 
 @dataclass(frozen=True)
