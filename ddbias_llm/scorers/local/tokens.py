@@ -146,7 +146,7 @@ class WholeEncoder(TokenPrompts):
         form = self.wording.form(examples, query)
         prompt = form.render(self.tokenizer, examples, query)
         if not (trie := self._trie_after(prompt[-_ENDING_CHARACTERS:])):
-            prompt = prompt.rstrip(" ")  # A last space belongs to the token of a word that follows it.
+            prompt = prompt.rstrip(" ")  # This tokenizer joins the space to the answer.
             trie = self._trie_after(prompt[-_ENDING_CHARACTERS:])
         if not trie:
             fault = "ends where this tokenizer cannot write the answers; end it with a word or a colon."
@@ -165,7 +165,7 @@ class WholeEncoder(TokenPrompts):
         texts = ["0", *(text for number in tried for text in scale.spellings(number))]
         written = (_encode(self.tokenizer, ending + lead + text) for lead in ("", " ") for text in texts)
         added = [tokens[len(base) :] if tokens[: len(base)] == base else None for tokens in written]
-        if ending.endswith(" ") and None in added[: len(texts)]:
+        if ending.endswith(" ") and (None in added[: len(texts)] or base != _encode(self.tokenizer, ending)):
             return None
         kind = (space, *added)
         if kind not in self._tries:
