@@ -158,7 +158,7 @@ def suggest(
 
     files = source.using(fitted)
     check_output(output, [input, *files.paths])
-    table, texts = source.text.read(input, files.fields, [], source.encodings.of_input)
+    table, texts = files.read_texts(input)
     check_writable(table.cells, output)
     pipe = files.pipeline()
     write_table(table.cells.iloc[pipe.suggest(texts, k)], output, not raw_csv, table.originals)

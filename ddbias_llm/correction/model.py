@@ -160,6 +160,7 @@ class Observations(NamedTuple):
     censoring: Array  # 0 where the residual equals the target, 1 where it is at least that, and -1 at most
     weight: Array
     has_free_noise: bool  # whether the noise's deviation is to be found, or is 1
+    worth: float = 1.0  # what a row counts as in finding that deviation, beside one of a simple random sample
 
     @property
     def is_exact(self) -> Flags:
@@ -186,9 +187,10 @@ class Observations(NamedTuple):
         of_targets, with_peaks = products[..., 0, 0], products[..., 0, 1]
         if not self.has_free_noise:
             return np.ones_like(of_targets)
+        count = self.worth * np.maximum(exact_rows, 1)
         # A perfect fit would otherwise have no noise at all.
         of_targets = of_targets.clip(min=0) + 1e-24 + 1e-12 * (self.target**2).sum()
-        return (with_peaks + np.sqrt(with_peaks**2 + 4 * of_targets * np.maximum(exact_rows, 1))) / (2 * of_targets)
+        return (with_peaks + np.sqrt(with_peaks**2 + 4 * of_targets * count)) / (2 * of_targets)
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def _at_likeliest_noise(seen: Observations, products: Array, constant: Array, ex
     """Return the log of each draw's prior times its likelihood, and the deviation of the noise at which that holds."""
     precision = seen.likeliest_precision(products, exact_rows)
     misfit = precision**2 * products[..., 0, 0] - 2 * precision * products[..., 0, 1] + products[..., 1, 1]
-    return constant + exact_rows * np.log(precision) - misfit / 2, 1 / precision
+    return constant + seen.worth * exact_rows * np.log(precision) - misfit / 2, 1 / precision
 
 
 def _hold_out_of_process(

@@ -7,8 +7,8 @@ The fitted model of the bias is applied as far as the labels speak against there
 This is Bayesian model averaging (Hoeting et al. 1999) over two hypotheses. It is done in the labels' units, outside
 the link, so that "no bias" leaves the first pass exactly as it is.
 
-Where rows had unequal chances of a label, each observation's precision is multiplied by its weight, under both
-hypotheses. This is the pseudo-likelihood of survey statistics (Skinner 1989).
+Where rows had unequal chances of a label, each one's likelihood is raised to its weight, under both hypotheses. The
+weights add up to the rows' effective number. This is the pseudo-posterior of Savitsky and Toth (2016).
 
 `Solver` is the second pass, and `fit_additive` fits one problem. That lays the problem out as a `Design`, fits it with
 `posterior.py`, allows for uneven noise with `noise_weights`, and weighs the result with `chance_of_bias`.
@@ -226,10 +226,11 @@ class Design:
         can_tell = len(self.rows) >= MIN_EXAMPLES_FOR_OUTLIERS and self.groups.max() > 0
         limit = self.tuning.outlier if can_tell else np.inf
         mean_weights = np.bincount(self.observation_of, self.weights) / np.bincount(self.observation_of)
+        worth = effective_share(self.weights)
 
         def fit(seen: Observations) -> Posterior:
             """The weights enter only here, since a heavy row's label is as likely to be wrong as any other."""
-            return self.fit(draws, seen._replace(weight=seen.weight * mean_weights))
+            return self.fit(draws, seen._replace(weight=seen.weight * worth * mean_weights, worth=worth))
 
         return fit_robustly(fit, self.seen, self.latent_first_pass, limit)
 
@@ -300,8 +301,7 @@ def chance_of_bias(
         log_factor = biased.evidence.whole - unbiased.whole
         held_out_log_factor = (biased.evidence.held_out - unbiased.held_out)[design.observation_of]
     prior_log_odds = logit(1 - no_bias)
-    worth = effective_share(design.weights)  # Unequal weights leave less evidence than the rows' number suggests.
-    return float(expit(prior_log_odds + worth * log_factor)), expit(prior_log_odds + worth * held_out_log_factor)
+    return float(expit(prior_log_odds + log_factor)), expit(prior_log_odds + held_out_log_factor)
 
 
 def _by_held_out_errors(design: Design, diagnosis: Diagnosis) -> tuple[float, Array]:
@@ -314,6 +314,7 @@ def _by_held_out_errors(design: Design, diagnosis: Diagnosis) -> tuple[float, Ar
     if not groups.any():
         return np.inf, np.full(len(groups), np.inf)
     residuals = design.labels - design.first_pass - diagnosis.proxy_effect
+    worth = effective_share(design.weights)
     before = design.weights * diagnosis.trust * residuals**2
     after = design.weights * diagnosis.trust * (residuals - diagnosis.held_out) ** 2
 
@@ -321,7 +322,7 @@ def _by_held_out_errors(design: Design, diagnosis: Diagnosis) -> tuple[float, Ar
         return values.sum() - np.bincount(groups, values)[groups]
 
     def log_factor(count: Array | int, error_before: Array, error_after: Array) -> Array:
-        return count / 2 * (np.log(error_before.clip(min=TINY)) - np.log(error_after.clip(min=TINY)))
+        return worth * count / 2 * (np.log(error_before.clip(min=TINY)) - np.log(error_after.clip(min=TINY)))
 
     whole = log_factor(len(groups), before.sum(), after.sum())
     others = outside_each_group(np.ones(len(groups)))
