@@ -18,7 +18,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.features.base import placeholders
 from ddbias_llm.findings import summary
 from ddbias_llm.fitted import ReadingSettings
-from ddbias_llm.fitting import Builder, _diagnose_fit
+from ddbias_llm.fitting import Builder, diagnose_fit
 from ddbias_llm.learner import Flags, Inputs, Output
 from ddbias_llm.pairs import Mirrored, Swapped
 from ddbias_llm.prediction import Passes
@@ -51,7 +51,7 @@ class Extender(Builder):
             passes = replace(passes, ordering=_SwappedAsBefore(ordering.sides, ordering.label_range, backward))
         can_be_shown = examples.traces is None  # in a residual prompt
         passes = passes.learn(examples, first, self._second_pass(passes.model if can_be_shown else None))
-        self.diagnostics += summary([*copies, *_diagnose_fit(passes, first)], len(examples.rows))
+        self.diagnostics += summary([*copies, *diagnose_fit(passes, first)], len(examples.rows))
         return replace(passes, ordering=ordering)
 
     def _check_earlier(self) -> None:

@@ -16,8 +16,9 @@ import numpy as np
 
 from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.line import FitOnLine, LabelLine
-from ddbias_llm.correction.priors import BESIDE_STATES, PRIORS, Tuning
+from ddbias_llm.correction.priors import BESIDE_STATES, PRIORS, Prior, Tuning
 from ddbias_llm.correction.prompt import ResidualPrompt
+from ddbias_llm.correction.ratios import InRatios
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import Blend, Corrector, Fit, Screened, State
 from ddbias_llm.data.columns import Schema
@@ -57,7 +58,9 @@ class Fitted:
     @property
     def clean(self) -> CleanSet:
         """The clean examples as a second pass sees them."""
-        clean = self.examples.as_clean_set(self.first, self.prompt.label_range, self.prompt.open_ended)
+        clean = self.examples.as_clean_set(
+            self.first, self.prompt.label_range, self.prompt.open_ended, self.prompt.bounds
+        )
         return replace(clean, narrow=self.narrow)
 
     @property
@@ -218,12 +221,24 @@ def default_tuning() -> Tuning:
     return Tuning(priors, beside_states)
 
 
-def make_second_pass(name: str, *prompts: Corrector) -> Corrector:
+def tuning_for_heads() -> Tuning:
+    """Return the priors for the states of a head or a function, beside a first pass that is a line to the labels.
+
+    The line was fitted to these very labels, which flatters the case of no bias, so that case starts less likely. A
+    head is linear in its states, and what it misses lies outside their leading directions. So the kernel is nearly
+    linear, and does not favour those.
+    """
+    usual = default_tuning()
+    priors = {**usual.priors, "hidden": Prior(4, 1.5)}
+    return replace(usual, priors=priors, width=30.0, no_bias_beside_states=0.1)
+
+
+def make_second_pass(name: str, *prompts: Corrector, tuning: Tuning | None = None) -> Corrector:
     """Make one of the `SECOND_PASSES`. `prompts` has the residual prompt, if the model can read one."""
-    solver = Solver(default_tuning())
+    solver = Solver(tuning or default_tuning())
     if name == "solve":
-        return solver
-    return Screened(solver, *prompts) if name == "prompt" else Blend(solver, *prompts)
+        return InRatios(solver)
+    return InRatios(Screened(solver, *prompts) if name == "prompt" else Blend(solver, *prompts))
 
 
 # Telling one model from another by how it reads some texts, since a name says little about weights.

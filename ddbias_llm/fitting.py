@@ -33,6 +33,7 @@ from ddbias_llm.fitted import (
     ReadingSettings,
     make_second_pass,
     recorded_arguments,
+    tuning_for_heads,
 )
 from ddbias_llm.learner import Array, Output
 from ddbias_llm.pairs import AsGiven, choose_ordering, with_sides
@@ -48,6 +49,7 @@ from ddbias_llm.scorers.base import (
     read_example_scores,
 )
 from ddbias_llm.scorers.heads import (
+    STATES,
     FunctionModel,
     NumericModel,
     OnScale,
@@ -144,7 +146,7 @@ class Builder:
         needs_line = bool(usual) or not (schema.judges or self.writes_answers or self._is_on_scale)
         prompt = self.settings.resolve(examples.labels) if needs_line else self._prompt_for(examples)
         of_scores = in_own_units(prompt, usual) if usual else prompt
-        check_within(examples.labels, examples.rows.names, *prompt.label_range)
+        check_within(examples.labels, examples.rows.names, *prompt.bounds)
         ordering = self._ordering(prompt, schema)
 
         rows, unreadable = schema.conform(examples.rows, of_scores.score_reader(self._given.score_pattern))
@@ -157,15 +159,15 @@ class Builder:
         scored = self._score_examples(examples, of_scores, schema, model).as_output()
         examples, scored = examples.answered(replace(scored, diagnostics=[*unreadable, *copies, *scored.diagnostics]))
 
-        line = LabelLine.of(scored.values[0], examples.labels) if needs_line else None
+        line = LabelLine.of(scored.values[0], examples.labels, examples.weights) if needs_line else None
         passes = self._passes(prompt, schema, ordering, model, examples, scored.values[0], line)
         scored = passes.in_label_units(scored)
         if confounded is not None:
             passes, shortened = self._with_direction(passes, confounded)
             scored = replace(scored, shortened=scored.shortened | shortened)
         first = passes.with_features(examples.rows, scored)
-        passes = passes.learn(examples, first, self._second_pass(model))
-        self.diagnostics += summary(_diagnose_fit(passes, first), len(examples.rows))
+        passes = passes.learn(examples, first, self._second_pass(model, bool(line) and STATES in first.features))
+        self.diagnostics += summary(diagnose_fit(passes, first), len(examples.rows))
         return passes
 
     def restore(self, fitted: Fitted, name: object) -> Passes:
@@ -198,6 +200,8 @@ class Builder:
 
     def _prompt_for(self, examples: Examples) -> ResolvedPrompt:
         labels, scores = examples.labels, examples.rows.scores
+        if self.settings.limits and self._given.model is None:  # No model is asked, so the scale says nothing.
+            return self.settings.resolve(labels)
         if scores is None:
             # A pair is mirrored about the middle of its scale, which other ends would move.
             return self._resolve_prompt(labels if self._given.swap else _with_usual_ends(labels))
@@ -218,9 +222,8 @@ class Builder:
         if scores is None or self._given.swap or not has_range_alone:
             return None
         numbers = ReplyReader(pattern=self._given.score_pattern).column(scores.iloc[:, 0])
-        if not have_other_units(numbers, *settings.resolve(examples.labels).bounds):
-            return None
-        return usual_ends(numbers)
+        bounds = settings.resolve(examples.labels).bounds
+        return usual_ends(numbers) if np.isfinite(bounds).all() and have_other_units(numbers, *bounds) else None
 
     def _worded(self) -> PromptSettings:
         given = self._given
@@ -351,8 +354,10 @@ class Builder:
         direction = ConfoundedDirection.learn(read, plenty.labels[None])
         return replace(passes, featurizers=[*passes.featurizers, direction]), read.shortened
 
-    def _second_pass(self, model: Model | None) -> Corrector:
+    def _second_pass(self, model: Model | None, has_line_and_states: bool = False) -> Corrector:
         given = self._given
+        if has_line_and_states:
+            return make_second_pass(given.second_pass, tuning=tuning_for_heads())
         if model and model.residual_learner and (given.second_pass == "prompt" or not model.has_costly_replies):
             options = {"neighbours": given.neighbours, "balance_signs": True, "seed": given.seed}
             return make_second_pass(given.second_pass, ResidualPrompt(model.residual_learner, **options))
@@ -440,7 +445,7 @@ def _with_usual_ends(labels: Array) -> Array:
     return np.r_[labels, holding[0]] if holding else labels
 
 
-def _diagnose_fit(passes: Passes, first: Output) -> list[Diagnostic]:
+def diagnose_fit(passes: Passes, first: Output) -> list[Diagnostic]:
     """Return what is to be said of the clean examples once they are fitted. `first` is their first pass."""
     assert passes.fit and passes.examples
     corrector, rows = passes.fit.corrector, passes.examples.rows

@@ -42,6 +42,8 @@ def choose_ordering(swap: Sequence[str] | None, prompt: ResolvedPrompt) -> "AsGi
     """Decide whether rows are judged as they are given, or in both orders."""
     if swap is None:
         return AsGiven()
+    if prompt.limits:
+        raise InputError("With swap, a label is mirrored about the middle of label_range, so both ends must be finite.")
     numbers = np.array(prompt.scale.numbers)
     if not (prompt.scale.coarse or np.allclose(numbers + numbers[::-1], numbers[0] + numbers[-1])):
         raise InputError("With swap, the choices' values must mirror each other, as 0, 0.5 and 1 do.")
@@ -291,7 +293,7 @@ class Mirrored(Corrector):
             clean.copies,
         )
         self.clean = replace(clean, narrow=turned.narrow)
-        return replace(turned, open_ended=clean.open_ended)
+        return replace(turned, open_ended=clean.open_ended, weights=clean.weights)
 
     def _mirrored(self, first: Output, signs: Array) -> Output:
         """Mirror the first pass and the features of the rows whose sign is -1."""

@@ -256,7 +256,10 @@ class Passes:
 
     def learn(self, examples: Examples, first: Output, corrector: Corrector) -> Self:
         """Return these passes with the `corrector` fitted to clean examples that have this first pass and features."""
-        clean = examples.as_clean_set(replace(first, diagnostics=()), self.prompt.label_range, self.prompt.open_ended)
+        prompt = self.prompt
+        clean = examples.as_clean_set(
+            replace(first, diagnostics=()), prompt.label_range, prompt.open_ended, prompt.bounds
+        )
         kind = FitOnLine if self.line else Fit
         fit = kind(self.ordering.corrector(corrector).fit(clean), self.ordering.even_noise)
         return replace(self, examples=examples, fit=fit)

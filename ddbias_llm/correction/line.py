@@ -25,8 +25,14 @@ class LabelLine:
     usual: tuple[float, float]
 
     @classmethod
-    def of(cls, numbers: Array, labels: Array) -> Self:
-        return cls(*_least_squares(numbers, labels), usual_ends(numbers))
+    def of(cls, numbers: Array, labels: Array, weights: Array | None = None) -> Self:
+        return cls(*_least_squares(numbers, labels, weights), usual_ends(numbers))
+
+    def refitted(self, first: Output, labels: Array, weights: Array | None) -> tuple[Self, Output]:
+        """Fit the line again, to rows whose first pass this one gave. Also return their new first pass."""
+        further = self.of(first.values[0], labels, weights)
+        intercept = further.intercept + further.slope * self.intercept
+        return replace(self, intercept=intercept, slope=further.slope * self.slope), further(first)
 
     def __call__(self, first: Output) -> Output:
         """Put a first pass into the labels' units."""
@@ -52,24 +58,24 @@ class FitOnLine(Fit):
     @cached_property
     def held_out(self) -> Array:
         clean = self.clean
-        problems = zip(clean.first.values, clean.labels, strict=True)
-        pulls = np.stack([first - _held_out_line(first, labels, clean.groups) for first, labels in problems])
+        pulls = clean.first.values - _held_out_line(clean.first.values[0], clean.labels[0], clean.groups, clean.weights)
         return np.clip(super().held_out - pulls, *clean.bounds)
 
 
-def _held_out_line(numbers: Array, labels: Array, groups: Indices) -> Array:
+def _held_out_line(numbers: Array, labels: Array, groups: Indices, weights: Array | None) -> Array:
     """Predict each group's labels by the line through the other groups. A single group keeps its numbers."""
     predictions = numbers.astype(float)
     for group in np.unique(groups) if groups.any() else ():
-        is_held = groups == group
-        intercept, slope = _least_squares(numbers[~is_held], labels[~is_held])
-        predictions[is_held] = intercept + slope * numbers[is_held]
+        rest = groups != group
+        intercept, slope = _least_squares(numbers[rest], labels[rest], None if weights is None else weights[rest])
+        predictions[~rest] = intercept + slope * numbers[~rest]
     return predictions
 
 
-def _least_squares(numbers: Array, labels: Array) -> tuple[float, float]:
+def _least_squares(numbers: Array, labels: Array, weights: Array | None) -> tuple[float, float]:
     """Return the intercept and the slope. Numbers that do not vary get a level line."""
-    centred = numbers - numbers.mean()
-    varies = centred.std() > ROUNDING * np.abs(numbers).max()
-    slope = centred @ labels / (centred @ centred) if varies else 0.0
-    return float(labels.mean() - slope * numbers.mean()), float(slope)
+    centre, mean_label = np.average([numbers, labels], axis=1, weights=weights)
+    centred = numbers - centre
+    variance, covariance = np.average([centred**2, centred * (labels - mean_label)], axis=1, weights=weights)
+    slope = covariance / variance if np.sqrt(variance) > ROUNDING * np.abs(numbers).max() else 0.0
+    return float(mean_label - slope * centre), float(slope)

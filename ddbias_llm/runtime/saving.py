@@ -6,6 +6,7 @@ so any change to the arrays is noticed. docs/files.md describes the format for u
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -145,7 +146,7 @@ class _Parameters(_Part):
     instruction: str | None
     scale: Ends | None
     step: float | None
-    label_range: Ends | None
+    label_range: tuple[FiniteFloat | None, FiniteFloat | None] | None  # JSON has no infinity, so an open end is null.
     choices: dict[str, float] | None = None
     swap: tuple[str, str] | None = None
     first_pass: Literal["alone", "context"]
@@ -235,6 +236,8 @@ def _arrays_of(fitted: Fitted, examples: Examples) -> Arrays:
         "groups": examples.groups,
         "positions": examples.positions,
         "digests": examples.digests,
+        "weights": examples.weights,
+        "group_digests": examples.group_digests,
         "first_pass": fitted.first.values,
         "narrow": fitted.narrow,
         **(examples.traces._asdict() if examples.traces else {}),
@@ -253,6 +256,8 @@ def _arrays_of(fitted: Fitted, examples: Examples) -> Arrays:
 def _stored_argument(name: str, value: Any) -> Any:
     if isinstance(value, ServedModel):
         return describe(value) | {"own_key": has_own_key(value, name)}
+    if name == "label_range" and value is not None:
+        return [None if math.isinf(float(end)) else end for end in value]
     return None if value is Source.UNNAMED else value
 
 
@@ -320,6 +325,7 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
         raise Damaged("the features do not match the featurizers")
 
     traces = Traces(own["lengths"], own["text_digests"]) if "lengths" in own else None
+    by_row = {name: own.get(name) for name in ("weights", "group_digests")}
     labelled = own["labels"], own["groups"], own["positions"]
     probed_rows = fixed_rows(width, manifest.columns.numeric_fields)
     fitted = Fitted(
@@ -327,7 +333,7 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
         prompt=prompt,
         reading=manifest.reading,
         schema=manifest.columns,
-        examples=Examples(rows, *labelled, manifest.examples.given, digests=own["digests"], traces=traces),
+        examples=Examples(rows, *labelled, manifest.examples.given, digests=own["digests"], traces=traces, **by_row),
         first=Output(own["first_pass"], {name: blocks[name] for name in manifest.features}),
         narrow=own["narrow"],
         coefficients=part("correction.") | manifest.correction.model_dump(),
@@ -346,6 +352,9 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
 def _arguments(manifest: Manifest, folder: Path | None) -> dict[str, Any]:
     """Return the pipeline's arguments. A local model that was moved together with the `folder` is found again."""
     arguments = dict(manifest.parameters)
+    if arguments["label_range"]:
+        low, high = arguments["label_range"]
+        arguments["label_range"] = -math.inf if low is None else low, math.inf if high is None else high
     for name in SOURCES:
         if isinstance(server := arguments[name], _Server):
             arguments[name] = NamedByFit(**dict(server))

@@ -120,6 +120,11 @@ class GivenScores:
 
     def _on_scale(self, scores: Array, names: pd.Index) -> tuple[Array, list[Diagnostic]]:
         """Return the scores with NaN for each that is no score, and the diagnostics of those off the scale."""
+        if self.prompt.limits:  # An estimate may pass a stated end, but a whole number there is a failed call's code.
+            low, high = self.prompt.limits
+            is_code = ((scores < low) | (scores > high)) & (scores % 1 == 0)
+            words = f"The score in {{rows}} is outside the labels' range of {low:g} to {high:g}, and counts as missing."
+            return np.where(is_code, np.nan, scores), about_rows("off scale", words, names[is_code])
         low, high = self.prompt.scale.low, self.prompt.scale.high
         is_lost = is_no_score(scores, *self.ends)
         if self.keeps_high_scores:
