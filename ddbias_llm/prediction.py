@@ -359,7 +359,7 @@ def diagnose_shortening(rows: Iterable[Hashable], window: int | None) -> list[Di
     limit = f"the model's {window} tokens" if window else "the model's context"
     if window == MAX_PROMPT_TOKENS:
         limit = f"this package's cap of {window:,} tokens, which a ServedModel's window (--server-window) lifts"
-    too_long = f"too long for {limit}, so the longest field was shortened at its end."
+    too_long = f"too long for {limit}, so the longest field was shortened at its end, or a whole prompt in its middle."
     return about_rows("shortened", "{count} rows were " + too_long, rows, words_for_one="1 row was " + too_long)
 
 
@@ -367,7 +367,7 @@ def diagnose_mass(masses: pd.Series, each_row: bool = False) -> list[Diagnostic]
     """Say if the model gives the scale's numbers little probability: on average, or else in `each_row`."""
     words = (
         "The model puts only {quote} of its probability on the scale's numbers (numeric_mass), so its first pass may "
-        "mean little. End the template where a number is the natural next word."
+        "mean little. End the template or the prompt where a number is the natural next word."
     )
     if each_row:
         low = masses[masses < LOW_NUMERIC_MASS]

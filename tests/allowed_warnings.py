@@ -3,7 +3,7 @@
 import pytest
 
 KINDS = {
-    "low mass": "The model puts only",
+    "low mass": "The model puts only|The model would not go on with an answer",
     "no examples": "No clean examples were given",
     "no scale": "No scale was given",
     "no states": "The server gives no hidden states",

@@ -24,7 +24,8 @@ from ddbias_llm.learner import Array, Flags, Indices, Output
 from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.prediction import FLAGS
 from ddbias_llm.scorers.base import GivenScores
-from ddbias_llm.scorers.prompts import ResolvedPrompt
+from ddbias_llm.scorers.heads import has_head, is_function
+from ddbias_llm.scorers.prompts import USUAL_REQUEST, ResolvedPrompt
 from ddbias_llm.stats.answers import JudgedRows
 
 MAX_FITTED_LABELS = 2000  # Any others count in the means and the biases alone.
@@ -110,7 +111,11 @@ class Judge:
         chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:MAX_FITTED_LABELS])
         inputs = {name: None if column is None else column.iloc[chosen] for name, column in sheet.inputs().items()}
         inputs["texts"], _ = _filled(inputs["texts"])
-        passes = self._pipeline.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]).passes()
+        pipe = self._pipeline
+        writes = not (is_function(pipe.model) or has_head(pipe.model, pipe.revision))
+        if writes and pipe.prompt_settings().takes_whole_prompts:  # An audit's texts are answers, and no prompts.
+            pipe.set_params(instruction=USUAL_REQUEST)
+        passes = pipe.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]).passes()
         if passes.line:
             raise InputError(
                 "The judge's numbers are not in the labels' units, so its error and its bias mean nothing. Audit them "

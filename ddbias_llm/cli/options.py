@@ -160,7 +160,10 @@ class EncodingOptions:
 
 @dataclass
 class TextOptions:
-    text_column: Annotated[str, Option(help="The column that fills {text}.")] = "text"
+    text_column: Annotated[
+        str,
+        Option(help="The column that fills {text}. With no template or instruction, messages or prompt comes first."),
+    ] = "text"
 
     def read(
         self, path: Path, fields: tuple[str, ...], others: list[str], encoding: str

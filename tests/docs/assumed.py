@@ -17,6 +17,7 @@ import pandas as pd
 import sklearn
 import torch
 from sklearn.model_selection import cross_val_score
+from transformers import AutoModelForSequenceClassification
 
 import ddbias_llm
 from ddbias_llm import DDbiasPipeline, audit
@@ -25,6 +26,7 @@ from tests.docs.pages import ROOT
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", "M")
 ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2",)
+HEADS = ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "cross-encoder/ms-marco-MiniLM-L6-v2")
 FIXTURES = ROOT / "tests" / "fixtures"
 QUESTIONS = 40
 
@@ -42,6 +44,8 @@ def save_model(folder):
         head[:, 0], head[digits, 0], head[tokenizer.eos_token_id, 0] = 0, 3, -3
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    for part in (AutoModelForSequenceClassification.from_config(model.config), tokenizer):
+        part.save_pretrained(folder / "head")
     return folder
 
 
@@ -49,6 +53,7 @@ def lay_out(model):
     """Make the working folder like a clone. A folder of a Hub model's name is loaded in that model's place."""
     links = {name: ROOT / name for name in ("ddbias_llm", "recipes")}
     links |= dict.fromkeys(MODELS, model) | dict.fromkeys(ENCODERS, next(FIXTURES.glob("*/encoder")))
+    links |= dict.fromkeys(HEADS, model / "head")
     for name, target in links.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(target)
