@@ -377,7 +377,7 @@ class Builder:
                 "A model is needed, unless you fit with scores (--score-column) and do not ask for 'prompt'."
             )
         if not self.writes_answers:
-            self._check_numeric_model(schema)
+            self._check_numeric_model()
         if given.model is None or isinstance(given.model, ServedModel):
             for name in (*LOADING, "batch_size"):
                 if getattr(given, name) is not None and not (name == "device" and given.embedder is not None):
@@ -400,7 +400,7 @@ class Builder:
             words = f"neighbours={given.neighbours!r} has no effect with second_pass='solve', which shows no examples."
             self.diagnostics.append(Diagnostic("unused argument", words))
 
-    def _check_numeric_model(self, schema: Schema) -> None:
+    def _check_numeric_model(self) -> None:
         given = self._given
         for_writers = {
             "instruction": given.instruction is not None,
@@ -414,8 +414,6 @@ class Builder:
                 raise InputError(f"{name} applies to a language model, and not to a head or a function; leave it out.")
         if not is_function(given.model):
             return
-        if schema.judges:
-            raise InputError("Give either a function or scores as the first pass. An embedder may give vectors alone.")
         for name in LOADING:
             if getattr(given, name) is not None and not (name == "device" and given.embedder is not None):
                 raise InputError(f"{name} does not apply to a function, which runs its own model; leave it out.")
@@ -427,6 +425,8 @@ class Builder:
                 f"first_pass='context' and neighbours='all' show every clean example, and take at most "
                 f"{MAX_SHOWN_EXAMPLES}; there are {len(examples.rows)}. Use the defaults, or fewer examples."
             )
+        if is_function(given.model) and examples.rows.scores is not None:
+            raise InputError("Give either a function or scores as the first pass. An embedder may give vectors alone.")
         if confounded is not None and given.second_pass == "prompt":
             raise InputError("confounded rows inform 'solve', so they do not apply with second_pass='prompt'.")
 

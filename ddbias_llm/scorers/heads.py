@@ -103,8 +103,13 @@ def template_for(items: pd.Series) -> str | None:
         names = [name for name in dict(first) if name not in UNREAD_COLUMNS]
         if any(name in WHOLE_COLUMNS for name in names):
             names = [name for name in names if name in WHOLE_COLUMNS or _holds_texts(items, name)]
-        if len(names) == 1 and names[0] in WHOLE_COLUMNS:
+        if "messages" in names or (len(names) == 1 and names[0] in WHOLE_COLUMNS):
             return None
+        if nested := [name for name in names if not pd.api.types.is_scalar(first[name]) and first[name] is not None]:
+            raise InputError(
+                f"The column {nested[0]!r} holds lists or objects, and a field is a text. If those are chats, pass "
+                "that column alone, or name it 'messages'."
+            )
     elif isinstance(first, list | tuple | np.ndarray) and len(first) > 1 and not isinstance(first[0], Mapping):
         names = _by_position(len(first))
     else:
