@@ -29,6 +29,8 @@ class LightSettings:
     phrases: Sequence[int] = (1, 2, 4)  # of words, by which a text overlaps its context
 
     def __post_init__(self) -> None:
+        for name in ("style", "grams", "phrases"):  # A saved fit gives lists, which would equal no tuple.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         sizes = (*self.grams, *self.phrases, self.bits)
         known = set(self.style) <= set(STYLE) and set(sizes) <= set(SIZES)
         if not (known and self.style and self.grams and self.phrases):
