@@ -53,10 +53,13 @@ def test_every_example_is_tested_here_or_is_a_command_of_ci():
 
 
 def test_the_opening_example_has_five_lines_and_ranks_its_reviews():
-    (example,) = examples("ddbias-llm", "python")
-    assert len([line for line in example.splitlines() if line]) == 5
-    good, bad = run_python("ddbias-llm")["stars"]
-    assert 5 >= good > bad >= 1
+    opening, with_chats = examples("ddbias-llm", "python")
+    assert len([line for line in opening.splitlines() if line]) == 5
+    names = {}
+    for example in (opening, with_chats):
+        exec(example, names)
+        good, bad = names["stars"]
+        assert 5 >= good > bad >= 1
 
 
 def test_the_recipe_leaves_a_model_that_a_pipeline_opens(clone):
