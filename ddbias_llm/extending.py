@@ -13,16 +13,18 @@ import pandas as pd
 from ddbias_llm.correction.two_passes import Corrector
 from ddbias_llm.data.columns import Schema, kind_of_covariate
 from ddbias_llm.data.examples import MAX_CLEAN_EXAMPLES, NO_GROUP, Examples
-from ddbias_llm.data.rows import STOCK_COPIES, as_items, check_within
+from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_items, check_within
 from ddbias_llm.errors import InputError
 from ddbias_llm.features.base import placeholders
 from ddbias_llm.findings import summary
 from ddbias_llm.fitted import ReadingSettings
-from ddbias_llm.fitting import Builder, diagnose_fit
-from ddbias_llm.learner import Flags, Inputs, Output
+from ddbias_llm.fitting import Builder, diagnose_fit, take_probe
+from ddbias_llm.learner import VIEW_KINDS, Flags, Inputs, Output, kind_of
 from ddbias_llm.pairs import Mirrored, Swapped
 from ddbias_llm.prediction import Passes
 from ddbias_llm.scorers.base import GivenScores, read_example_scores
+from ddbias_llm.scorers.heads import STATES
+from ddbias_llm.scorers.language_model import LanguageModel
 
 
 class Extender(Builder):
@@ -41,8 +43,12 @@ class Extender(Builder):
         more, first = self._read(passes, more)
         examples, copies = self._known.followed_by(more)
         self._check_fit(examples, None)
-        passes, first = _with_schema_of_all(passes, examples, self._after_earlier(first))
-        if isinstance(passes.scorer, GivenScores):
+        passes, first = _with_schema_of_all(passes, examples, self._after_earlier(first), more.rows)
+        if passes.line:
+            line, first = passes.line.refitted(first, examples.labels, examples.weights)
+            passes = replace(passes, line=line)
+            passes = replace(passes, probe=take_probe(passes))  # It holds numbers that went through the line.
+        elif isinstance(passes.scorer, GivenScores):
             passes = replace(passes, scorer=replace(passes.scorer, seen=first.values[0]))
 
         ordering = passes.ordering
@@ -50,7 +56,10 @@ class Extender(Builder):
             backward = self._fit.corrector.state()["backward"]
             passes = replace(passes, ordering=_SwappedAsBefore(ordering.sides, ordering.label_range, backward))
         can_be_shown = examples.traces is None  # in a residual prompt
-        passes = passes.learn(examples, first, self._second_pass(passes.model if can_be_shown else None))
+        corrector = self._second_pass(
+            passes.model if can_be_shown else None, bool(passes.line) and STATES in first.features
+        )
+        passes = passes.learn(examples, first, corrector)
         self.diagnostics += summary([*copies, *diagnose_fit(passes, first)], len(examples.rows))
         return replace(passes, ordering=ordering)
 
@@ -59,6 +68,8 @@ class Extender(Builder):
             raise _refusal("an earlier release made it, and its examples lack today's features")
         if self._given.first_pass == "context":
             raise _refusal("with first_pass='context', more examples would change the first pass of the earlier ones")
+        if self._earlier.line and self._earlier.line.slope == 0:
+            raise _refusal("its line to the labels is level, so its examples' own numbers are not known")
         if self._known.proxy is not None or self._fit.corrector.proxy_effect.any():
             raise _refusal("it was made with a proxy, whose levels a fit does not keep")
 
@@ -87,20 +98,21 @@ class Extender(Builder):
         return more
 
     def _rescaled(self, more: Examples) -> Passes:
-        """Guess the scale again from all labels, unless a model or the mirroring of pairs depends on it."""
+        """Guess the scale again from all labels, unless a prompt or the mirroring of pairs depends on it."""
         passes = self._earlier
-        if not passes.prompt.open_ended or passes.model or self._given.swap:
+        if not passes.prompt.open_ended or isinstance(passes.model, LanguageModel) or self._given.swap:
             return passes
         guess = self.settings.resolve(np.r_[self._known.labels, more.labels])
         prompt = passes.prompt._replace(scale=guess.scale, label_range=guess.label_range)
-        assert isinstance(passes.scorer, GivenScores)
+        if passes.line or not isinstance(passes.scorer, GivenScores):
+            return replace(passes, prompt=prompt)
         return replace(passes, prompt=prompt, scorer=replace(passes.scorer, prompt=prompt))
 
     def _read(self, passes: Passes, more: Examples) -> tuple[Examples, Output]:
         """Return those of the further examples that have a first pass, and that pass with their features."""
         rows, unreadable = passes.conform(more.rows)
         more, _ = passes.ordering.with_copies_together(replace(more, rows=rows))
-        if passes.schema.judges:
+        if passes.schema.judges and not passes.line:
             is_stated = self.settings.states_range
             scored = read_example_scores(rows, passes.prompt, passes.schema.stand_ins, is_stated).as_output()
         else:
@@ -121,25 +133,27 @@ def _refusal(cause: str) -> InputError:
     return InputError(f"This fit cannot be extended: {cause}. Fit again on all the examples.")
 
 
-def _with_schema_of_all(passes: Passes, examples: Examples, first: Output) -> tuple[Passes, Output]:
-    """Find again which texts are stock answers and which covariates are codes, and change the features to match."""
+def _with_schema_of_all(passes: Passes, examples: Examples, first: Output, some: Rows) -> tuple[Passes, Output]:
+    """Find again which texts are stock answers and which covariates are codes, and change the features to match.
+
+    `some` are any rows that have all their columns. They show which blocks of features there are, and in which order.
+    """
     text_digests = examples.traced().text_digests
     distinct, counts = np.unique(text_digests, return_counts=True)
     stock_texts, kinds = distinct[counts >= STOCK_COPIES].tolist(), dict(passes.schema.covariates)
-    features = dict(first.features)
-    if stock_texts and not isinstance(passes.ordering, Swapped):
-        features["repeats"] = np.where(np.isin(text_digests, stock_texts), text_digests, np.nan)[None, :, None]
+    blocks = dict(first.features)
+    blocks["repeats"] = np.where(np.isin(text_digests, stock_texts), text_digests, np.nan)[None, :, None]
     for name in kinds:
-        if (numbers := features.get(f"number: {name}")) is not None:
-            kinds[name] = kind_of_covariate(pd.Series(numbers.ravel()))
-            features[f"category: {name}"] = features.get(f"category: {name}", numbers)
-            if kinds[name] == "number":
-                del features[f"category: {name}"]
+        if (numbers := blocks.get(f"number: {name}")) is not None:
+            kinds[name], blocks[f"category: {name}"] = kind_of_covariate(pd.Series(numbers.ravel())), numbers
 
     schema = replace(passes.schema, stock_texts=stock_texts, covariates=kinds)
     light = [passes.ordering.featurizer(one) for one in passes.reading.make_featurizers(schema)]
-    passes = replace(passes, schema=schema, featurizers=[*light, *passes.featurizers[len(light) :]])
-    return passes, replace(first, features=features)
+    featurizers = [*light, *passes.featurizers[len(light) :]]
+    row, states = np.arange(1), [name for name in first.features if kind_of(name) in VIEW_KINDS]
+    names = [name for featurizer in featurizers for name in featurizer(some.take(row), first.take(row))]
+    features = {name: blocks[name] for name in [*states, *names]}
+    return replace(passes, schema=schema, featurizers=featurizers), replace(first, features=features)
 
 
 @dataclass(frozen=True)
