@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ddbias_llm.correction.clean_set import Geometry
+from ddbias_llm.correction.clean_set import NO_BOUNDS, Geometry
 from ddbias_llm.correction.two_passes import Fit
 from ddbias_llm.correction.verdict import (
     FIRST_PASS,
@@ -100,7 +100,7 @@ class Evaluation:
     def sentence(self) -> str:
         clean = self._fit.clean
         sentences = [words.in_full(self.judgement)]
-        if is_off_scale(self._cases.first.values[0], *clean.label_range):
+        if clean.limits == NO_BOUNDS and is_off_scale(self._cases.first.values[0], *clean.label_range):
             sentences.insert(0, off_scale_warning(*clean.label_range))
         if self._cases.cross_fitted and clean.narrow[0] and not self.judgement.is_one_sided:
             sentences.append(words.reach(clean.labels.min(), clean.labels.max()))

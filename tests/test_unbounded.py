@@ -58,6 +58,17 @@ def test_ratings_and_even_noise_stay_in_their_units():
     assert is_in_ratios(fit(rows, label_range=None))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_further_judge_counts_in_ratios_too(tmp_path):
+    rows = prices(140)
+    scores = rows[["guess"]].assign(other=rows["label"] * np.random.default_rng(1).lognormal(2, 0.05, 140))
+    DDbiasPipeline(None, label_range=POSITIVE).fit(rows["text"][:40], rows["label"][:40], scores=scores[:40]).save(
+        tmp_path
+    )
+    predictions = DDbiasPipeline.load(tmp_path).predict(rows["text"][40:], scores=scores[40:])
+    assert np.abs(np.log(predictions / rows["label"][40:])).mean() < 0.1
+
+
 @pytest.mark.filterwarnings("ignore:The other examples contradict")
 def test_counts_may_be_zero():
     rows = prices(260).eval("label = label // 25").eval("guess = guess // 15")

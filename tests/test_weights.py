@@ -77,6 +77,7 @@ def test_evaluation_is_weighted_and_saved(tmp_path):
     bias = np.average(clean["score"] - clean["label"], weights=clean["weight"])
     assert loaded.evaluate(by=["all"] * 30).groups.loc["all", "before"] == pytest.approx(bias)
     on_test.save_report(tmp_path / "report.html")
+    assert f"{error:.1f}" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_line_among_the_baselines_is_the_weighted_one():

@@ -19,6 +19,7 @@ from ddbias_llm.findings import Diagnostic
 from ddbias_llm.learner import Array, Flags, Inputs, Output
 from ddbias_llm.variance import effective_share
 
+JUDGES = "judges"  # the block of features that has the further judges' scores
 MIN_LABELS = 5
 LOG_PRIOR_ODDS = -1.0  # of ratios against differences
 OFFSET_QUANTILE = 0.1  # of the positive labels, which for most counts is 1
@@ -69,6 +70,13 @@ def choose_logs(clean: CleanSet) -> Logs | None:
     return logs if LOG_PRIOR_ODDS + effective_share(weights) * (in_logs - in_units) > 0 else None
 
 
+def _logs_of_judges(first: Output) -> list[Logs]:
+    """Return a logarithm for each further judge. There are none unless all have positive scores and no negative one."""
+    columns = [column[~np.isnan(column)] for column in first.features[JUDGES][0].T] if JUDGES in first.features else []
+    are_positive = all(column.any() and column.min() >= 0 for column in columns)
+    return [Logs.of(column, column) for column in columns] if are_positive else []
+
+
 def _look_like_amounts(labels: Array) -> bool:
     is_wide = labels.max() > MIN_RATIO_OF_AMOUNTS * labels[labels > 0].min()
     is_like_shares = labels.max() <= 1
@@ -88,26 +96,29 @@ class InRatios(Corrector):
 
     inner: Corrector
     logs: Logs | None = None
+    of_judges: Sequence[Logs] = ()  # for the further judges' scores, if none of those is negative
 
     def fit(self, clean: CleanSet) -> Self:
         self.clean, self.logs = clean, choose_logs(clean)
+        self.of_judges = _logs_of_judges(clean.first) if self.logs else []
         self.inner.fit(self._converted(clean))
         return self
 
     def restore(self, clean: CleanSet, state: State) -> Self:
-        self.clean, self.logs = clean, Logs(*state["ratios"]) if "ratios" in state else None
+        stored = [Logs(*pair) for pair in state.get("ratios", [])]
+        self.clean, self.logs, self.of_judges = clean, next(iter(stored), None), stored[1:]
         self.inner.restore(self._converted(clean), state)
         return self
 
     def state(self) -> State:
-        return {**self.inner.state(), **({"ratios": np.array(self.logs)} if self.logs else {})}
+        return {**self.inner.state(), **({"ratios": np.array([self.logs, *self.of_judges])} if self.logs else {})}
 
     def explain(self, queries: Inputs, first: Output) -> Explanation:
         """In ratios, each term gets the share of the change that it has in the logarithm."""
         if not self.logs:
             return self.inner.explain(queries, first)
         start = self.logs(first.values)
-        explanation = self.inner.explain(queries, replace(first, values=start))
+        explanation = self.inner.explain(queries, self._in_logs(first))
         total = sum(explanation.terms.values(), np.zeros(start.shape))
         per_log = np.exp(start) * np.divide(np.expm1(total), total, out=np.ones(start.shape), where=total != 0)
         terms = {name: per_log * part for name, part in explanation.terms.items()}
@@ -154,13 +165,20 @@ class InRatios(Corrector):
         first_pass = self.clean.first.values
         return self.to_label_units(self.to_own_units(first_pass) + in_logs) - first_pass
 
+    def _in_logs(self, first: Output) -> Output:
+        features = dict(first.features)
+        if self.of_judges:
+            columns = [logs(features[JUDGES][..., number]) for number, logs in enumerate(self.of_judges)]
+            features[JUDGES] = np.stack(columns, axis=-1)
+        return replace(first, values=self.to_own_units(first.values), features=features)
+
     def _converted(self, clean: CleanSet) -> CleanSet:
         if not (logs := self.logs):
             return clean
         labels = logs(clean.labels)
         return replace(
             clean,
-            first=replace(clean.first, values=logs(clean.first.values)),
+            first=self._in_logs(clean.first),
             labels=labels,
             label_range=(-np.inf, np.inf),
             limits=(float(logs(clean.bounds[0])), np.inf),

@@ -213,8 +213,8 @@ def _as_weights(given: Any, names: pd.Index) -> Array:
     weights = numbers_in(items)
     if len(faulty := np.flatnonzero(~(weights >= 0))):
         raise InputError(
-            f"The sample_weight in row {names[faulty[0]]} is {items.tolist()[faulty[0]]!r:.60}; give a finite number that "
-            "is not negative, such as one over the row's chance of being labelled."
+            f"The sample_weight in row {names[faulty[0]]} is {items.tolist()[faulty[0]]!r:.60}; give a finite "
+            "number that is not negative, such as one over the row's chance of being labelled."
         )
     if not weights.any():
         raise InputError("Every sample_weight is zero, which leaves no labelled row.")
