@@ -142,8 +142,9 @@ def test_a_fit_that_shows_its_examples_in_the_first_pass_is_refused(make_pipe):
 
 
 def test_fits_of_earlier_releases_are_extended_as_far_as_they_can_be():
+    oldest = DDbiasPipeline.load(FIXTURES / "format-1" / "solve", model=str(FIXTURES / "format-1" / "model"))
     with pytest.raises(InputError, match="lack today's features"):
-        DDbiasPipeline.load(FIXTURES / "format-1" / "solve").partial_fit(ROWS["text"], ROWS["label"])
+        oldest.partial_fit(ROWS["text"], ROWS["label"])
     pipe = DDbiasPipeline.load(FIXTURES / "format-3" / "yes-or-no")
     more = plain(ROWS[SECOND]) | {"labels": ROWS["label"][SECOND] > 2, "scores": ROWS["judge"][SECOND] / 5}
     with pytest.raises(InputError, match="which groups"):
