@@ -92,7 +92,7 @@ def _rmse(values: Any, labels: Any) -> float:
 @app.command()
 def amounts(yelp: Path | None = None, draws: int = 60) -> None:
     """Errors are mean absolute ones, relative to that of a fit to logarithms that were taken by hand."""
-    cases = {
+    cases: dict[str, Callable[[Generator], pd.DataFrame]] = {
         "prices, biased guesses": partial(_prices, slope=0.7, noise=0.4),
         "prices, noisy": partial(_prices, slope=0.7, noise=0.8),
         "prices, nothing to correct": partial(_prices, slope=1, noise=0.4),
@@ -148,7 +148,7 @@ def _prices(rng: Generator, slope: float, noise: float) -> pd.DataFrame:
 def _counts(rng: Generator) -> pd.DataFrame:
     """Negative binomial counts, whose mean is half the guess."""
     means = rng.lognormal(1.5, 1, LABELS + TEST_ROWS)
-    return _table(rng, rng.poisson(means * rng.gamma(4, 1 / 4, len(means))), 2 * means)
+    return _table(rng, 1.0 * rng.poisson(means * rng.gamma(4, 1 / 4, len(means))), 2 * means)
 
 
 def _even_noise(rng: Generator) -> pd.DataFrame:

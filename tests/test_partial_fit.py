@@ -146,7 +146,7 @@ def test_fits_of_earlier_releases_are_extended_as_far_as_they_can_be():
     with pytest.raises(InputError, match="lack today's features"):
         oldest.partial_fit(ROWS["text"], ROWS["label"])
     pipe = DDbiasPipeline.load(FIXTURES / "format-3" / "yes-or-no")
-    more = plain(ROWS[SECOND]) | {"labels": ROWS["label"][SECOND] > 2, "scores": ROWS["judge"][SECOND] / 5}
+    more = plain(ROWS[SECOND]) | {"scores": ROWS[["judge", "second"]][SECOND]}
     with pytest.raises(InputError, match="which groups"):
         pipe.partial_fit(**more, groups=ROWS["group"][SECOND])
     count = len(pipe.fitted_.examples.labels)

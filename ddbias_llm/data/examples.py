@@ -82,11 +82,10 @@ class Examples:
         numbers = as_labels(as_column(labels, "labels", len(rows)).set_axis(items.index), reader)
         check_filled(rows.texts, items.index, "labelled rows")
         weights = None if sample_weight is None else _as_weights(sample_weight, items.index)
-        codes, group_digests = np.arange(len(rows)), np.full(len(rows), NO_GROUP)
+        group_digests = np.full(len(rows), NO_GROUP)
         if groups is not None:
             names = map(as_text, as_column(groups, "groups", len(rows)))
             group_digests = np.array([digest(name) if name else NO_GROUP for name in names])
-            codes = _group_codes(group_digests)
         offsets = None
         if proxy is not None:
             encoded = Proxy(proxy, len(rows))
@@ -95,7 +94,7 @@ class Examples:
                 offsets = offsets - np.average(offsets, axis=0, weights=weights)
         elif reference is not None:
             raise InputError("proxy_reference is a level of the proxy, but no proxy was given.")
-        labelled = rows, numbers, codes, np.arange(len(rows)), len(rows)
+        labelled = rows, numbers, _group_codes(group_digests), np.arange(len(rows)), len(rows)
         examples = cls(*labelled, offsets, weights=weights, group_digests=group_digests)
         return examples if weights is None else examples.take(np.flatnonzero(weights))
 
