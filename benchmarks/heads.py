@@ -59,7 +59,7 @@ def read_with_biased_reward(cebab: Path, texts: list[str]) -> tuple[Array, Array
     optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     for start in range(0, TRAINING_ROWS, BATCH_ROWS):
         batch = train.iloc[start : start + BATCH_ROWS]
-        rewards = torch.tensor((batch["label"] - train["label"].mean()).to_numpy(), dtype=torch.float32)
+        rewards, reward_states = torch.tensor((batch["label"] - train["label"].mean()).to_numpy(), dtype=torch.float32)
         model(**tokenizer(list(batch["text"]), padding=True, return_tensors="pt"), labels=rewards).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -76,13 +76,15 @@ def cases(data: Path, cache: Memory) -> Iterator[Case]:
     answers = answers.drop_duplicates(["context", "text"]).sample(ANSWERS, random_state=1)
     pairs = list(zip(answers["context"], answers["text"], strict=True))
     joined = list(map("\n".join, pairs))
-    yield Case("reranker", joined, *cache.cache(read)(RERANKER, pairs), answers["label"].to_numpy(), (0, 1))
+    relevance, pair_states = cache.cache(read)(RERANKER, pairs)
+    yield Case("reranker", joined, relevance, pair_states, answers["label"].to_numpy(), (0, 1))
 
     rewards = cache.cache(read_with_biased_reward)(data / "cebab/CEBaB-v1.1.zip", texts)
-    yield Case("biased reward", texts, *rewards, stars, (1, 5))
+    yield Case("biased reward", texts, rewards, reward_states, stars, (1, 5))
 
     asked = [("Was the restaurant good?", text) for text in texts]
-    yield Case("unsuited reranker", texts, *cache.cache(read)(RERANKER, asked), stars, (1, 5))
+    relevance, pair_states = cache.cache(read)(RERANKER, asked)
+    yield Case("unsuited reranker", texts, relevance, pair_states, stars, (1, 5))
 
     on_a_line = 3 + 0.5 * logits / logits.std() + np.random.default_rng(0).normal(0, 0.4, len(texts))
     yield Case("nothing to correct", texts, logits, states, on_a_line.clip(1, 5), (1, 5))

@@ -274,3 +274,11 @@ def test_failed_calls_are_no_other_units():
 def test_an_audit_needs_the_judge_s_scale():
     with pytest.raises(InputError, match="not in the labels' units"):
         audit(pd.DataFrame({"text": TEXTS, "judge": 20 * LABELS, "label": LABELS}), label_range=(1, 5))
+
+
+def test_the_line_follows_the_weights_and_further_examples():
+    weights, numbers = np.arange(1.0, 25), log_length(TEXTS)
+    pipe = DDbiasPipeline(log_length, label_range=(1, 5)).fit(TEXTS[:12], LABELS[:12], sample_weight=weights[:12])
+    pipe.partial_fit(TEXTS[12:], LABELS[12:], sample_weight=weights[12:])
+    expected = np.polyval(np.polyfit(numbers, LABELS, 1, w=np.sqrt(weights)), numbers)
+    np.testing.assert_allclose(pipe.predict_details(TEXTS)["first_pass"], expected)

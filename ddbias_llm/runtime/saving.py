@@ -325,7 +325,7 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
         raise Damaged("the features do not match the featurizers")
 
     traces = Traces(own["lengths"], own["text_digests"]) if "lengths" in own else None
-    by_row = {name: own.get(name) for name in ("weights", "group_digests")}
+    by_row: dict[str, Any] = {name: own.get(name) for name in ("weights", "group_digests")}
     labelled = own["labels"], own["groups"], own["positions"]
     probed_rows = fixed_rows(width, manifest.columns.numeric_fields)
     fitted = Fitted(
