@@ -59,7 +59,7 @@ def read_with_biased_reward(cebab: Path, texts: list[str]) -> tuple[Array, Array
     optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     for start in range(0, TRAINING_ROWS, BATCH_ROWS):
         batch = train.iloc[start : start + BATCH_ROWS]
-        rewards, reward_states = torch.tensor((batch["label"] - train["label"].mean()).to_numpy(), dtype=torch.float32)
+        rewards = torch.tensor((batch["label"] - train["label"].mean()).to_numpy(), dtype=torch.float32)
         model(**tokenizer(list(batch["text"]), padding=True, return_tensors="pt"), labels=rewards).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -79,7 +79,7 @@ def cases(data: Path, cache: Memory) -> Iterator[Case]:
     relevance, pair_states = cache.cache(read)(RERANKER, pairs)
     yield Case("reranker", joined, relevance, pair_states, answers["label"].to_numpy(), (0, 1))
 
-    rewards = cache.cache(read_with_biased_reward)(data / "cebab/CEBaB-v1.1.zip", texts)
+    rewards, reward_states = cache.cache(read_with_biased_reward)(data / "cebab/CEBaB-v1.1.zip", texts)
     yield Case("biased reward", texts, rewards, reward_states, stars, (1, 5))
 
     asked = [("Was the restaurant good?", text) for text in texts]

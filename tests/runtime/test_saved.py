@@ -21,11 +21,12 @@ from tests.format_1 import count_letters
 pytestmark = allowing("low mass", "copies", "stand-in")
 
 CLEAN, LABELS, NEW = tiny.TEXTS[:16], tiny.LABELS[:16], tiny.TEXTS[40:44]
+REQUEST = "Rate this text from 1 to 5."
 
 
 @pytest.fixture
 def saved(model_folder, tmp_path):
-    pipe = DDbiasPipeline(model_folder, template=tiny.TEMPLATE, scale=(1, 5)).fit(CLEAN, LABELS)
+    pipe = DDbiasPipeline(model_folder, instruction=REQUEST, scale=(1, 5)).fit(CLEAN, LABELS)
     pipe.save(tmp_path / "fit")
     return pipe, tmp_path / "fit"
 
@@ -94,7 +95,7 @@ def test_scores_and_an_embedder_without_a_name(tmp_path):
 
 def test_a_fit_finds_a_model_that_was_moved_with_it(tmp_path):
     model = tiny.save(tmp_path / "project" / "model")
-    pipe = DDbiasPipeline(model, template=tiny.TEMPLATE, scale=(1, 5), second_pass="solve").fit(CLEAN, LABELS)
+    pipe = DDbiasPipeline(model, instruction=REQUEST, scale=(1, 5), second_pass="solve").fit(CLEAN, LABELS)
     pipe.save(tmp_path / "project" / "fit")
     moved = (tmp_path / "project").rename(tmp_path / "moved")
     np.testing.assert_allclose(DDbiasPipeline.load(moved / "fit").predict(NEW), pipe.predict(NEW), atol=1e-6)
