@@ -522,13 +522,13 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
 
     def _items(self, texts: Any, passes: Passes | None = None, what: str = "texts") -> pd.Series:
         """Return one item for each row, as the `passes` take them, or else as a new fit would."""
-        builder = None if passes else self._builder()
-        is_whole = isinstance(passes.prompt.wording, Whole) if passes else self.prompt_settings().takes_whole_prompts
+        if self.model is None or (passes and passes.schema.judges):
+            return as_items(texts, what)  # Texts that have scores are no prompts.
+        builder = self._builder()
+        is_whole = isinstance(passes.prompt.wording, Whole) if passes else builder.settings.takes_whole_prompts
         items = as_items([texts] if is_whole and is_one_chat(texts) else texts, what)
-        if is_whole and (builder is None or builder.name_fields(queries_of(items)).settings.takes_whole_prompts):
+        if is_whole and (passes or builder.name_fields(queries_of(items)).settings.takes_whole_prompts):
             return as_prompts(items)
-        if passes and passes.schema.judges:
-            return items
         if names := [name for name, item in items.items() if has_turns(item)]:
             raise InputError(
                 f"Row {names[0]} is a chat, which is a whole prompt, but there is a template or an instruction, given "
@@ -555,7 +555,7 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
             examples, query = few_shot
             return Prompt(lists.setdefault(tuple(examples), examples), query)
 
-        return items.map(as_prompt)
+        return pd.Series([as_prompt(item) for item in items], items.index, object)
 
     def _unfitted(self, schema: Schema, items: pd.Series | None = None) -> tuple[Passes, list[Diagnostic]]:
         builder = self._builder().name_fields(items)

@@ -17,11 +17,11 @@ from tests import tiny
 from tests.allowed_warnings import allowing
 from tests.scorers.served.conftest import host  # noqa: F401
 from tests.scorers.served.host import warned
+from tests.scorers.served.test_llama_cpp import serve
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:The model would not go on"),
-    allowing("low mass", "no examples", "no states", "few examples", "suspect label", "far text", "narrow labels"),
-]
+pytestmark = allowing(
+    "low mass", "no examples", "no states", "few examples", "suspect label", "far text", "narrow labels"
+)
 
 SYSTEM = {"role": "system", "content": "Give stars."}
 TEXTS, LABELS = tiny.TEXTS[:12], tiny.LABELS[:12]
@@ -228,6 +228,26 @@ def test_a_server_gets_prompts_as_they_were_written(host, api, reply):  # noqa: 
     assert pipe.predict([[*SHOTS, user("Fine.")]]) != 2
     with pytest.raises(InputError, match="row 0 ends with the assistant's turn"):
         pipe.predict([[*chat, assistant("Stars:")]])
+
+
+@pytest.mark.parametrize("reply", ["probabilities", "text"])
+def test_llama_cpp_applies_its_template_to_a_chat_and_continues_it(host, reply):  # noqa: F811
+    serve(host, ["4"])
+    rows = [STRINGS[0], CHATS[0], [*CHATS[0], assistant("Stars:")]]
+    assert list(host.pipeline(None, instruction=None, reply=reply).predict(rows)) == [4, 4, 4]
+    rendered = tiny.tokenizer(chat=tiny.CHAT).apply_chat_template(CHATS[0], tokenize=False, add_generation_prompt=True)
+    sent = {request.text for request in host.seen if request.route == "/completion"}
+    assert sent == {STRINGS[0], rendered, rendered + "Stars:"}
+
+
+def test_half_a_surrogate_pair_is_replaced_in_a_chat_too():
+    broken, replaced = pipeline().predict([[user("a\ud800")], [user("a?")]])
+    assert broken == replaced
+
+
+def test_without_a_model_a_table_gives_its_texts_and_not_its_prompts():
+    pipe = DDbiasPipeline(None, scale=(1, 5))
+    assert list(pipe.suggest(pd.DataFrame({"text": TEXTS, "prompt": "Why?"}), 3)) == list(pipe.suggest(TEXTS, 3))
 
 
 def test_the_command_line_finds_the_column_of_prompts(ddbias, folder, tmp_path):

@@ -112,10 +112,9 @@ class PipelineFiles:
 
         source = self.source
         scores, covariates = (list(dict.fromkeys(names or [])) for names in (source.score_column, source.covariate))
-        # Texts that have scores are no prompts.
-        texts = (
-            source.text.columns(self.fields) if scores else text_columns(source.text, self._layout[0], self._is_head)
-        )
+        are_prompts = not scores and (self.fitted or self._loading["model"] is not None)
+        settings = self._layout[0]
+        texts = text_columns(source.text, settings, self._is_head) if are_prompts else source.text.columns(self.fields)
         return InputColumns(texts, scores, source.context_column, covariates)
 
     def fitted_columns(self) -> "InputColumns":
