@@ -104,7 +104,7 @@ def test_changed_labels_replace_those_that_an_audit_wrote(ddbias, sheet):
 
 DIES_WHILE_WRITING = """
 import os, pathlib
-from ddbias_llm.io.files import replacing
+from ddbias_llm.data.files import replacing
 with replacing(pathlib.Path("out.csv")) as draft:
     draft.write_text("half")
     os._exit(1)

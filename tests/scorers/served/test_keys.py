@@ -108,8 +108,9 @@ def test_a_folder_cannot_choose_the_variable(host, folder, monkeypatch):
     manifest["parameters"]["model"]["api_key_env"] = "OTHER_KEY"
     (folder / "pipeline.json").write_text(json.dumps(manifest))
     monkeypatch.setenv("DDBIAS_KEY_HOSTS", "127.0.0.1")
-    DDbiasPipeline.load(folder)
-    assert keys_at(host) == set(KEYS.values())
+    with pytest.raises(InputError, match=r"damaged \(parameters\.model"):
+        DDbiasPipeline.load(folder)
+    assert "third-secret" not in keys_at(host)
 
 
 @pytest.mark.parametrize("pasted", ["sk-pasted-123", "gsk_AbCdEf0123456789AbCdEf0123"])
