@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -159,7 +159,7 @@ class BothOrders(LanguageModel):
         both = self._model.learn(inputs, labels, both_orders)
         # What is said of a pair in one order holds for it in the other.
         diagnostics = [
-            replace(one, rows=(*one.rows, *map(self._sides.exchanged, one.rows))) for one in both.diagnostics
+            replace(one, rows=(*one.rows, *map(self._sides.exchanged, _rows_of(one)))) for one in both.diagnostics
         ]
         return replace(self._combined(both), diagnostics=diagnostics)
 
@@ -241,7 +241,9 @@ class Mirrored(Corrector):
         given = self.inner.explain(queries, first)
         exchanged = self.inner.explain(self.exchange(queries), self._mirrored(first, -np.ones(first.values.shape)))
         terms = {name: (given.terms[name] - exchanged.terms[name]) / 2 for name in given.terms}
-        turned_back = [replace(one, rows=tuple(self.exchange(as_inputs(one.rows))[0])) for one in exchanged.diagnostics]
+        turned_back = [
+            replace(one, rows=tuple(self.exchange(as_inputs(_rows_of(one)))[0])) for one in exchanged.diagnostics
+        ]
         return Explanation(terms, given.shortened | exchanged.shortened, [*given.diagnostics, *turned_back])
 
     def state(self) -> State:
@@ -297,3 +299,8 @@ class Mirrored(Corrector):
         """Mirror the first pass and the features of the rows whose sign is -1."""
         features = {name: block * signs[..., None].astype(block.dtype) for name, block in first.features.items()}
         return Output(self._middle + signs * (first.values - self._middle), features)
+
+
+def _rows_of(diagnostic: Diagnostic) -> tuple[Row, ...]:
+    """A learner's diagnostics name rows by their texts."""
+    return cast(tuple[Row, ...], diagnostic.rows)

@@ -19,6 +19,7 @@ from benchmarks.llama_cpp import Running
 from benchmarks.speed import openvino_peer
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.data.rows import as_inputs
+from ddbias_llm.scorers.language_model import LanguageModel
 from ddbias_llm.scorers.prompts import Wording
 
 TEMPLATE = "Review: {text}\nScore: "
@@ -127,7 +128,9 @@ def ddbias(work: Work, dtype: str | None = "float32", second_pass: str = "solve"
         return pipe.predict(work.queries)
     texts, labels = zip(*work.clean, strict=True)
     # No public call makes this pass alone: first_pass="context" makes a second one, for the hidden states.
-    return pipe.passes().model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
+    model = pipe.passes().model
+    assert isinstance(model, LanguageModel)
+    return model.learn(_inputs(texts), np.array([labels]), _inputs(work.queries)).values
 
 
 def default_precision(work: Work) -> str | None:
