@@ -28,7 +28,7 @@ from ddbias_llm.data.rows import (
 )
 from ddbias_llm.errors import InputError
 from ddbias_llm.findings import Diagnostic, about_rows, summary
-from ddbias_llm.learner import Array, Flags, Indices, Output
+from ddbias_llm.learner import Array, Flags, Indices, Output, group_codes
 from ddbias_llm.variance import relative_weights
 
 MAX_CLEAN_EXAMPLES = 5000
@@ -223,7 +223,8 @@ def _as_weights(given: Any, names: pd.Index) -> Array:
 def _group_codes(group_digests: Indices) -> Indices:
     """Number the groups in the order in which they first occur. A row without a group is related to no other."""
     count = len(group_digests)
-    return np.where(group_digests == NO_GROUP, count + np.arange(count), pd.factorize(group_digests)[0])
+    codes = np.where(group_digests == NO_GROUP, count + np.arange(count), pd.factorize(group_digests)[0])
+    return group_codes(codes, count)
 
 
 def _linked(groups: Indices, partners: Indices) -> Indices:
