@@ -107,7 +107,7 @@ def members_by_size(groups: Indices) -> list[Indices]:
 
 def cross_fit(learner: Learner, inputs: Inputs, labels: Array, groups: Indices, seed: int) -> Output:
     """Predict each example from a context that lacks its fold."""
-    count = min(FOLDS, int(groups.max()) + 1)
+    count = min(FOLDS, len(np.unique(groups)))
     if count == 1:
         return learner(inputs[:, :0], labels[:, :0], inputs)
     splits = list(GroupKFold(count, shuffle=True, random_state=seed).split(groups, groups=groups))
