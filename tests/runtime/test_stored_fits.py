@@ -11,6 +11,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from ddbias_llm import DDbiasPipeline, InputError, ServedModel
+from ddbias_llm.scorers.prompts import PromptSettings
 from tests import format_1, judged, tiny
 from tests.allowed_warnings import allowing
 from tests.format_1 import count_letters
@@ -170,3 +171,26 @@ def test_fitting_again_drops_that_bos():
     without = DDbiasPipeline(MODEL, tokenizer=chat_tokenizer(False), **options)
     again, right = (pipe.fit(tiny.TEXTS[:8], tiny.LABELS[:8]).predict(tiny.TEXTS[8:10]) for pipe in (earlier, without))
     assert again == pytest.approx(right, abs=1e-4)
+
+
+def logit_of_length(texts):
+    return np.array([len(text) / 10 - 8 for text in texts])
+
+
+def test_format_4_with_weights_and_ratios(as_stored_and_saved_again):
+    for pipe in as_stored_and_saved_again("format-4/prices"):
+        check(
+            pipe.predict_details(tiny.DEMO["text"][60:].tolist(), scores=np.geomspace(5, 900, 12)),
+            "format-4/prices",
+            EXACT,
+        )
+
+
+def test_format_4_with_a_line_to_the_labels(as_stored_and_saved_again):
+    for pipe in as_stored_and_saved_again("format-4/line", model=logit_of_length):
+        check(pipe.predict_details(tiny.DEMO["text"][60:].tolist()), "format-4/line", EXACT)
+
+
+def test_a_folder_that_was_tuned_on_whole_prompts_keeps_its_settings():
+    settings = PromptSettings.recorded(FIXTURES / "prompt-3")
+    assert settings.takes_whole_prompts and tuple(settings.scale) == (0, 10)
