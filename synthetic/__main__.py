@@ -7,7 +7,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
+import joblib
+import torch
 import typer
+
+from synthetic.lab import Lab
+from synthetic.presets import PRESETS
 
 Experiment = Literal[
     "lemma1", "pretraining-bias", "prediction-bias", "debias", "instruments", "nonlinear", "contamination", "all"
@@ -24,12 +29,6 @@ def main(
     workers: Annotated[int | None, typer.Option(min=1, help="By default one for each core, or one on a GPU.")] = None,
 ) -> None:
     """Check a claim of the paper on synthetic transformers. Writes a CSV, a figure and the settings; resumes."""
-    import joblib
-    import torch
-
-    from synthetic.lab import Lab
-    from synthetic.presets import PRESETS
-
     device = "cuda" if torch.cuda.is_available() else "cpu"  # MPS lacks the float64 that scoring uses
     folder = out or Path("runs", "synthetic", preset)
     lab = Lab(PRESETS[preset], folder, device, workers or (joblib.cpu_count() if device == "cpu" else 1))

@@ -10,6 +10,7 @@ from numpy.random import Generator
 from scipy.special import softmax
 from scipy.stats import ortho_group
 
+from ddbias_llm.errors import InputError, check_count
 from ddbias_llm.learner import Array
 
 DIMENSIONS = 5
@@ -58,6 +59,12 @@ class World:
     link: Link = "linear"
     zero_sum: bool = False  # r sums to zero, and keeps its length
     noise_free: bool = False  # the labels lack ε, which still moves x
+    dimensions: int = DIMENSIONS
+
+    def __post_init__(self) -> None:
+        check_count("dimensions", self.dimensions)
+        if self.dimensions == 1 and (self.zero_sum or self.distribution == "correlated"):
+            raise InputError("zero_sum and correlated features need two dimensions or more.")
 
     @cached_property
     def direction(self) -> Array:
@@ -73,9 +80,9 @@ class World:
     def sigma(self) -> Array:
         """The covariance of κ, and the precision of the weights."""
         if self.distribution != "correlated":
-            return np.eye(DIMENSIONS)
-        rotation = ortho_group.rvs(DIMENSIONS, random_state=self.seed)
-        return rotation.T @ np.diag(SPECTRUM) @ rotation
+            return np.eye(self.dimensions)
+        rotation = ortho_group.rvs(self.dimensions, random_state=self.seed)
+        return rotation.T @ np.diag(np.resize(SPECTRUM, self.dimensions)) @ rotation
 
     @property
     def omitted_variable_bias(self) -> Array:
@@ -83,14 +90,15 @@ class World:
         return np.linalg.solve(self.sigma + NOISE_VARIANCE * np.outer(self.r, self.r), NOISE_VARIANCE * self.r)
 
     def functions(self, batch: int, rng: Generator) -> Function:
+        shape = (batch, self.dimensions)
         if self.family == "linear":
-            return Linear(rng.normal(size=(batch, DIMENSIONS)) @ np.linalg.inv(np.linalg.cholesky(self.sigma)))
+            return Linear(rng.normal(size=shape) @ np.linalg.inv(np.linalg.cholesky(self.sigma)))
         first, second = np.random.default_rng([self.seed, 1]).uniform(0.5, 1, 2)
         if self.family == "poly":
-            slope, curve = Linear(rng.normal(0, first, (batch, DIMENSIONS))), rng.normal(0, second, (batch, 1))
+            slope, curve = Linear(rng.normal(0, first, shape)), rng.normal(0, second, (batch, 1))
             return lambda x: slope(x) + curve * (x**2).sum(-1)
         inner, shift = (
-            rng.normal(0, first, (batch, DIMENSIONS, HIDDEN_UNITS)),
+            rng.normal(0, first, (*shape, HIDDEN_UNITS)),
             rng.normal(0, 0.1, (batch, 1, HIDDEN_UNITS)),
         )
         outer, offset = Linear(rng.normal(0, second, (batch, HIDDEN_UNITS))), rng.normal(0, 0.1, (batch, 1))
@@ -104,7 +112,7 @@ class World:
         Clean rows have 0, so their x is distributed like that of confounded ones.
         """
         in_x, apart = (np.sqrt(NOISE_VARIANCE) * self._standard(shape, rng) for _ in range(2))
-        kappa = self._standard((*shape, DIMENSIONS), rng) @ np.linalg.cholesky(self.sigma).T
+        kappa = self._standard((*shape, self.dimensions), rng) @ np.linalg.cholesky(self.sigma).T
         x = LINKS[self.link](in_x)[..., None] * self.r + kappa
         truth = function(x)
         noise = _blend(in_x, apart, confounding)
@@ -112,12 +120,18 @@ class World:
 
     @cached_property
     def _draw(self) -> Array:
-        return np.random.default_rng([self.seed, 0]).uniform(size=DIMENSIONS)
+        return np.random.default_rng([self.seed, 0]).uniform(size=self.dimensions)
 
     def _standard(self, shape: tuple[int, ...], rng: Generator) -> Array:
         if self.distribution == "gamma":
             return (rng.gamma(GAMMA_SHAPE, size=shape) - GAMMA_SHAPE) / np.sqrt(GAMMA_SHAPE)
         return rng.standard_normal(shape)
+
+
+def check_dimensions(queries: Array, dimensions: int) -> None:
+    """Refuse rows that are not as long as those on which a transformer was trained."""
+    if queries.shape[-1] != dimensions:
+        raise InputError(f"The transformer takes rows of {dimensions} numbers, and these have {queries.shape[-1]}.")
 
 
 def mixed(n: int, share: float) -> Array:

@@ -14,7 +14,7 @@ from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from ddbias_llm import __version__
-from synthetic.generators import DIMENSIONS, Function, Rows, World
+from synthetic.generators import Function, Rows, World
 from synthetic.linear import LinearTransformer
 from synthetic.nonlinear import NonlinearTransformer
 from synthetic.presets import NonlinearCase, Preset
@@ -75,7 +75,7 @@ class Lab:
             return model.state_dict(), model.unit, use
 
         state, unit, use = self._kept("models", (case, schedule, seed), train)
-        model = NonlinearTransformer(DIMENSIONS, case.layers, case.activation, schedule.width, unit)
+        model = NonlinearTransformer(world.dimensions, case.layers, case.activation, schedule.width, unit)
         model.load_state_dict(state)
         return world, model.to(self.device), use
 

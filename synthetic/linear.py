@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ddbias_llm.learner import Array, Inputs, Output
+from synthetic.generators import check_dimensions
 
 
 class LinearTransformer(torch.nn.Module):
@@ -39,6 +40,7 @@ class LinearTransformer(torch.nn.Module):
     @torch.no_grad()
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         """The model as a `Learner`."""
+        check_dimensions(queries, self.value.shape[-1] - 1)
         x, y, query = (torch.as_tensor(part).to(self.value) for part in (inputs, labels, queries))
         return Output((query @ self(gram_of(x, y))[..., None])[..., 0].cpu().numpy(), {"hidden": queries})
 

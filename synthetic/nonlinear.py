@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ddbias_llm.learner import Array, Inputs, Output
+from synthetic.generators import check_dimensions
 
 Activation = Literal["relu", "elu"]
 
@@ -58,6 +59,7 @@ class NonlinearTransformer(nn.Module):
     @torch.no_grad()
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         """The model as a `Learner`."""
+        check_dimensions(queries, self.embed.in_features - 2)
         parts = (
             torch.as_tensor(part).to(self.read.weight).split(PROMPTS_AT_ONCE) for part in (inputs, labels, queries)
         )

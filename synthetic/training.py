@@ -9,7 +9,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from ddbias_llm.learner import Array
-from synthetic.generators import CONTEXT, DIMENSIONS, World
+from synthetic.generators import CONTEXT, World
 from synthetic.linear import LinearTransformer, gram_of
 from synthetic.nonlinear import Activation, NonlinearTransformer
 
@@ -102,7 +102,7 @@ def train_nonlinear(
     rng = np.random.default_rng([world.seed, 3])
     torch.manual_seed(world.seed)
     unit = float(world.rows(world.functions(1000, rng), (1000, CONTEXT), rng).y.std())
-    model = NonlinearTransformer(DIMENSIONS, layers, activation, schedule.width, unit).to(device)
+    model = NonlinearTransformer(world.dimensions, layers, activation, schedule.width, unit).to(device)
     for _ in range(schedule.rounds):
         optimise = _optimiser(model, 0.16 / schedule.width, schedule.steps, clip=1.0)
         for _ in range(schedule.steps):
