@@ -64,10 +64,10 @@ class Extender(Builder):
         return replace(passes, ordering=ordering)
 
     def _check_earlier(self) -> None:
-        if not set(ReadingSettings().featurizers) <= set(self._earlier.reading.featurizers):
-            raise _refusal("an earlier release made it, and its examples lack today's features")
         if self._given.first_pass == "context":
             raise _refusal("with first_pass='context', more examples would change the first pass of the earlier ones")
+        if not set(ReadingSettings().featurizers) <= set(self._earlier.reading.featurizers):
+            raise _refusal("an earlier release made it, and its examples lack today's features")
         if self._earlier.line and self._earlier.line.slope == 0:
             raise _refusal("its line to the labels is level, so its examples' own numbers are not known")
         if self._known.proxy is not None or self._fit.corrector.proxy_effect.any():

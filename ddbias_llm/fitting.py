@@ -23,6 +23,7 @@ from ddbias_llm.data.rows import as_items, check_within, name_rows, numbers_in
 from ddbias_llm.data.scores import find_conversions, have_other_units
 from ddbias_llm.errors import InputError, check_choice, check_count
 from ddbias_llm.features.base import WITHOUT_TEXTS, placeholders
+from ddbias_llm.features.light import GivenColumns
 from ddbias_llm.features.vectors import ConfoundedDirection, load_embedder
 from ddbias_llm.findings import Diagnostic, summary
 from ddbias_llm.fitted import (
@@ -38,6 +39,7 @@ from ddbias_llm.fitted import (
 from ddbias_llm.learner import Array, Output
 from ddbias_llm.pairs import AsGiven, choose_ordering, with_sides
 from ddbias_llm.prediction import Passes, diagnose_mass, diagnose_shortening
+from ddbias_llm.scorers.arrays import ArrayModel, arguments_for_arrays, takes_arrays
 from ddbias_llm.scorers.backend import Backend, ReplyLog, ReplySettings
 from ddbias_llm.scorers.base import (
     NUMERIC_MASS,
@@ -80,10 +82,13 @@ class Builder:
     """
 
     def __init__(self, arguments: Mapping[str, Any], loaded: dict[Hashable, Any], precision: str | None = None) -> None:
+        self._reading = ReadingSettings()
+        if takes_arrays(arguments["model"]):
+            arguments = arguments_for_arrays(arguments)
+            self._reading = ReadingSettings(featurizers=(GivenColumns.__name__,))  # A vector has no style or spelling.
         self._given = given = SimpleNamespace(**arguments)
         given.model, given.tokenizer = out_of_pipeline(given.model, given.tokenizer)
         self._loaded, self._precision = loaded, precision
-        self._reading = ReadingSettings()
         self._is_worded = given.template is not None or given.instruction is not None
         self.diagnostics: list[Diagnostic] = []
 
@@ -183,7 +188,11 @@ class Builder:
         model = self._model(fitted.prompt, ordering)
         examples, first_pass = fitted.examples, fitted.first.values[0]
         passes = self._passes(fitted.prompt, fitted.schema, ordering, model, examples, first_pass, fitted.line)
-        if probe := fitted.probe_to_check():
+        if isinstance(model, ArrayModel):  # It answers only behind examples, so their first pass is the probe.
+            again = cross_fitted_scores(model, examples, self._given.seed).as_output()
+            own = Probe(examples.rows, fitted.first.vectors, fitted.first.values)
+            fitted.check_model(name, own, passes.with_features(examples.rows, again), passes.rounding)
+        elif probe := fitted.probe_to_check():
             fitted.check_model(name, probe, passes.read(probe.rows), passes.rounding)
         if fitted.direction is not None:
             passes = replace(passes, featurizers=[*passes.featurizers, ConfoundedDirection(fitted.direction)])
@@ -200,7 +209,7 @@ class Builder:
 
     def _prompt_for(self, examples: Examples) -> ResolvedPrompt:
         labels, scores = examples.labels, examples.rows.scores
-        if self.settings.limits and self._given.model is None:  # No model is asked, so the scale says nothing.
+        if self.settings.limits and isinstance(self._given.model, ArrayModel | None):  # No model writes on the scale.
             return self.settings.resolve(labels)
         if scores is None:
             # A pair is mirrored about the middle of its scale, which other ends would move.
@@ -273,7 +282,9 @@ class Builder:
         featurizers = [ordering.featurizer(one) for one in reading.make_featurizers(schema)]
 
         arguments = vars(given) | asdict(prompt.as_settings(self.settings))
-        if prompt.open_ended:
+        if isinstance(model, ArrayModel):
+            arguments |= {"scale": None, "step": None, "choices": None}
+        elif prompt.open_ended:
             arguments["scale"] = None  # A loaded fit would take the guess for a stated scale.
         elif line and self.settings.scale is None and self.settings.choices is None:
             arguments |= {"scale": None, "step": None, "label_range": self.settings.label_range or prompt.label_range}

@@ -45,6 +45,7 @@ from ddbias_llm.fitting import DEFAULT_NEIGHBOURS, Builder, record_of, take_prob
 from ddbias_llm.learner import Array, Indices, Output
 from ddbias_llm.prediction import FLAGGED_KINDS, FLAGS, TERM_PREFIX, Passes, Prediction, diagnose_shortening
 from ddbias_llm.runtime import saving
+from ddbias_llm.scorers.arrays import takes_arrays, vector_as_text
 from ddbias_llm.scorers.backend import UNRECORDED, ReplyLog
 from ddbias_llm.scorers.prompts import USUAL_REQUEST, PromptSettings, UnusablePrompt, Whole
 
@@ -69,7 +70,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
     model
         A Hub name, a folder, a PEFT adapter, a `ServedModel`, or a loaded model or `transformers` pipeline, which is
         left as it is. It is a causal language model or one with a head, such as a classifier or a reward model. It may
-        also be a function from a list of inputs to numbers, or None where you give `scores`.
+        also be a function from a list of inputs to numbers, or None where you give `scores`. A model with a method
+        `learn`, such as a transformer of `synthetic`, takes arrays in place of texts.
     tokenizer
         A tokenizer or its name, where the model's name does not lead to one.
     template
@@ -524,6 +526,8 @@ class DDbiasPipeline(RegressorMixin, BaseEstimator):
         """Return one item for each row, as the `passes` take them, or else as a new fit would."""
         if self.model is None or (passes and passes.schema.judges):
             return as_items(texts, what)  # Texts that have scores are no prompts.
+        if takes_arrays(self.model):
+            return as_prompts(as_items(texts, what), vector_as_text)
         builder = self._builder()
         is_whole = isinstance(passes.prompt.wording, Whole) if passes else builder.settings.takes_whole_prompts
         items = as_items([texts] if is_whole and is_one_chat(texts) else texts, what)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,19 +145,19 @@ def queries_of(items: pd.Series) -> pd.Series:
     return pd.Series([item.query if isinstance(item, Prompt) else item for item in items], items.index, object)
 
 
-def as_prompts(items: pd.Series) -> pd.Series:
-    """Return items that are whole prompts as texts, also within a `Prompt`."""
+def as_prompts(items: pd.Series, to_text: Callable[[Any, Any], Any] = chats.as_prompt) -> pd.Series:
+    """Return items that are whole inputs as texts, also within a `Prompt`. `to_text` takes an item and its name."""
 
     def whole(item: Any, name: Any) -> Any:
         if not isinstance(item, Prompt):
-            return chats.as_prompt(item, name)
+            return to_text(item, name)
         if id(item.examples) not in examples:
             examples[id(item.examples)] = [pair_of(pair, name) for pair in item.examples]
-        return Prompt(examples[id(item.examples)], chats.as_prompt(item.query, name))
+        return Prompt(examples[id(item.examples)], to_text(item.query, name))
 
     def pair_of(pair: Any, name: Any) -> Any:
         is_pair = isinstance(pair, list | tuple) and len(pair) == 2
-        return (chats.as_prompt(pair[0], name), pair[1]) if is_pair else pair
+        return (to_text(pair[0], name), pair[1]) if is_pair else pair
 
     examples: dict[int, list[Any]] = {}  # Prompts mostly share one list of examples, which is then read once.
     return pd.Series(np.fromiter(map(whole, items, items.index), object, len(items)), items.index, object)
