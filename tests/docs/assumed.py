@@ -140,6 +140,7 @@ def variables(block, server_url):
         **{"model": MODELS[0], "template": tiny.TEMPLATE, "url": server_url, "ask_people": ask_people},
         **{"answers": CLEAN["text"], "grades": CLEAN["label"], "judge_scores": CLEAN["judge"]},
         **{"clean_texts": CLEAN["text"], "clean_labels": CLEAN["label"], "cities": CLEAN["city"]},
+        "clean": list(zip(CLEAN["text"][:5], CLEAN["label"][:5], strict=True)),
         **{"new_answers": NEW["text"], "new_scores": NEW["judge"]},
         **{"texts": POOL["text"][10:40], "labels": POOL["label"][10:40], "scores": POOL["judge"][10:40]},
         **{"features": POOL[["food", "service"]], "proxy": POOL["city"]},
