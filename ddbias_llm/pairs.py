@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, cast
 import numpy as np
 
 from ddbias_llm.correction.clean_set import CleanSet
-from ddbias_llm.correction.two_passes import EVEN_NOISE, Corrector, Explanation, State
+from ddbias_llm.correction.two_passes import EVEN_NOISE, Converting, Corrector, Explanation, State
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Row, Rows, as_inputs, digest, text_key
 from ddbias_llm.errors import InputError
@@ -219,7 +219,7 @@ class Difference(Featurizer):
 
 
 @dataclass(eq=False)
-class Mirrored(Corrector):
+class Mirrored(Converting):
     """A second pass whose correction changes its sign when the two sides are exchanged, as its features do.
 
     The `inner` corrector sees each clean pair once, since both orders would count its label twice. It sees the pairs
@@ -227,7 +227,6 @@ class Mirrored(Corrector):
     Then a clean set with the winner always first teaches as much as any.
     """
 
-    inner: Corrector
     exchange: Callable[[Inputs], Inputs]
     backward: Callable[[Inputs], Flags]
 
@@ -252,28 +251,8 @@ class Mirrored(Corrector):
         return {**self.inner.state(), "backward": self._signs < 0}
 
     @property
-    def terms(self) -> list[str]:
-        return self.inner.terms
-
-    @property
     def held_out(self) -> Array:
         return self._signs * self.inner.held_out
-
-    @property
-    def weights(self) -> Mapping[str, Array]:
-        return self.inner.weights
-
-    @property
-    def suspect(self) -> Flags:
-        return self.inner.suspect
-
-    @property
-    def shortened(self) -> frozenset[Any]:
-        return self.inner.shortened
-
-    @property
-    def diagnostics(self) -> Sequence[Diagnostic]:
-        return self.inner.diagnostics
 
     @property
     def proxy_effect(self) -> Array:

@@ -7,16 +7,15 @@ labels better than one of differences is decided by their likelihood, as in Box 
 transformations".
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ddbias_llm.correction.clean_set import CleanSet
-from ddbias_llm.correction.two_passes import Corrector, Explanation, State
-from ddbias_llm.findings import Diagnostic
-from ddbias_llm.learner import Array, Flags, Inputs, Output
+from ddbias_llm.correction.two_passes import Converting, Explanation, State
+from ddbias_llm.learner import Array, Inputs, Output
 from ddbias_llm.variance import effective_share
 
 JUDGES = "judges"  # the block of features that has the further judges' scores
@@ -91,10 +90,9 @@ def _log_likelihood(labels: Array, first_pass: Array, weights: Array) -> float:
 
 
 @dataclass(eq=False)
-class InRatios(Corrector):
+class InRatios(Converting):
     """A second pass whose `inner` corrector sees the logarithms of the labels and of the first pass, if those suit."""
 
-    inner: Corrector
     logs: Logs | None = None
     of_judges: Sequence[Logs] = ()  # for the further judges' scores, if none of those is negative
 
@@ -139,26 +137,6 @@ class InRatios(Corrector):
     def proxy_effect(self) -> Array:
         inner = self.inner
         return self._change(inner.held_out + inner.proxy_effect) - self.held_out if self.logs else inner.proxy_effect
-
-    @property
-    def terms(self) -> list[str]:
-        return self.inner.terms
-
-    @property
-    def weights(self) -> Mapping[str, Array]:
-        return self.inner.weights
-
-    @property
-    def suspect(self) -> Flags:
-        return self.inner.suspect
-
-    @property
-    def shortened(self) -> frozenset[Any]:
-        return self.inner.shortened
-
-    @property
-    def diagnostics(self) -> Sequence[Diagnostic]:
-        return self.inner.diagnostics
 
     def _change(self, in_logs: Array) -> Array:
         """Return by how much the clean examples' first pass changes if its logarithm changes by so much."""

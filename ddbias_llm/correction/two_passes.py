@@ -107,6 +107,33 @@ class Corrector(ABC):
         return values
 
 
+@dataclass(eq=False)
+class Converting(Corrector):
+    """A second pass whose `inner` corrector sees the rows in another form. It reports whatever that one does."""
+
+    inner: Corrector
+
+    @property
+    def terms(self) -> list[str]:
+        return self.inner.terms
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        return self.inner.weights
+
+    @property
+    def suspect(self) -> Flags:
+        return self.inner.suspect
+
+    @property
+    def shortened(self) -> frozenset[Any]:
+        return self.inner.shortened
+
+    @property
+    def diagnostics(self) -> Sequence[Diagnostic]:
+        return self.inner.diagnostics
+
+
 def two_passes(
     first_pass: Callable[[Inputs], Output], corrector: Corrector, inputs: Inputs, labels: Array, queries: Inputs
 ) -> Array:
