@@ -62,14 +62,17 @@ def arguments_for_arrays(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def vector_as_text(item: Any, name: Any) -> str:
     """Return the text that carries a vector without loss. Messages call the row `name`."""
-    refusal = InputError(f"Row {name} is no vector of finite numbers; pass an array of the shape [rows, dimensions].")
     try:
         vector = np.asarray(item.tolist() if hasattr(item, "tolist") else item, dtype=float)
     except (TypeError, ValueError):
-        raise refusal from None
+        raise _no_vector(name) from None
     if vector.ndim != 1 or not vector.size or not np.isfinite(vector).all():
-        raise refusal
+        raise _no_vector(name)
     return json.dumps(vector.tolist())
+
+
+def _no_vector(name: Any) -> InputError:
+    return InputError(f"Row {name} is no vector of finite numbers; pass an array of the shape [rows, dimensions].")
 
 
 def _vectors(inputs: Inputs) -> Array:
