@@ -7,7 +7,7 @@ worker. `runtime.saving` writes it to a folder or to bytes, and reads it back.
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -66,7 +66,7 @@ class Fitted:
     @property
     def prompt_settings(self) -> PromptSettings:
         """The arguments from which the prompt was made."""
-        return PromptSettings(**{own.name: self.arguments[own.name] for own in fields(PromptSettings)})
+        return PromptSettings.among(self.arguments)
 
     @property
     def shows_examples(self) -> bool:

@@ -4,7 +4,7 @@ Torch is imported last, so that no mistake in the arguments waits for it.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from types import SimpleNamespace
@@ -281,7 +281,7 @@ class Builder:
             embedder = ordering.embedder(self._load(load_embedder, given.embedder, **options))
         featurizers = [ordering.featurizer(one) for one in reading.make_featurizers(schema)]
 
-        arguments = vars(given) | asdict(prompt.as_settings(self.settings))
+        arguments = vars(given) | prompt.as_settings(self.settings).arguments()
         if isinstance(model, ArrayModel):
             arguments |= {"scale": None, "step": None, "choices": None}
         elif prompt.open_ended:

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +147,7 @@ class Benchmark:
         """`reader` answers the residual prompts, which are barred without one. `given` goes to the pipeline's `fit`."""
         model = copy.copy(self.model)
         model.residual_learner = reader
-        pipe = DDbiasPipeline(model, **asdict(self.task.settings), **options)
+        pipe = DDbiasPipeline(model, **self.task.settings.arguments(), **options)
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return pipe.fit(clean["text"], clean["label"], groups=clean["original_id"], **(given or {}))
 

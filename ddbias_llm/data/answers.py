@@ -1,5 +1,6 @@
-"""The answers that a model may give: the numbers of a `Scale`, or the words of `Choices`."""
+"""The answers that a model may give: the numbers of a `Scale`, the words of `Choices`, or the names of `Classes`."""
 
+import difflib
 import math
 import re
 from abc import ABC, abstractmethod
@@ -7,19 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from string import capwords
 from typing import Any, ClassVar
 
-from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.data.statements import word_key
+import numpy as np
+
+from ddbias_llm.data.replies import ClassReader, ReplyReader, distinct_texts, without_zero_decimals
+from ddbias_llm.data.statements import name_key, word_key
 from ddbias_llm.errors import InputError
+from ddbias_llm.learner import Array
 
 MAX_EXACT_NUMBERS = 201  # A scale with more numbers than this is coarse.
 MAX_ROUND_STEPS = 25  # A coarse scale is weighed at no more evenly spaced numbers than about this many.
 MAX_DIGITS = 12
 MAX_CHOICES = 100
 MAX_CHOICE_CHARACTERS = 100
+MAX_CLASSES = 1000
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
 _PART_OF_NUMBER = re.compile(r"-?(\d[\d,]*)?(\.\d*)?", re.ASCII)
@@ -276,6 +281,142 @@ class Choices(AnswerSpace):
     def _listed(self) -> str:
         *others, last = (word for word, _ in self.values)
         return f"{', '.join(others)} or {last}"
+
+
+@dataclass(frozen=True)
+class Classes(AnswerSpace):
+    """Answers that have no order, such as topics. A class's value is its position among the sorted `names`.
+
+    >>> topics = Classes.of(["other", "card_lost", "bug"])
+    >>> topics.names, topics.positions(["Card lost", "bug"]).tolist()
+    (('bug', 'card_lost', 'other'), [1, 0])
+    """
+
+    cue = "Answer:"
+
+    low: float
+    high: float
+    listed: tuple[Any, ...]  # the names in the user's order, which is that of the prompt
+    descriptions: tuple[str, ...]  # in the same order, and empty for a class that has none
+
+    @classmethod
+    def of(cls, given: Any) -> "Classes":
+        """Check a user's classes: a list of names, or a dict of names and their descriptions for the prompt.
+
+        The names are all strings, all whole numbers or all booleans. A list may also hold [name, description] pairs.
+        """
+        if isinstance(given, Classes):
+            return given
+        if isinstance(given, str | bytes | Iterator) or not isinstance(given, Iterable):
+            raise InputError(
+                f"classes={given!r:.80} must be a list such as ['billing', 'bug'], or a dict of names and descriptions."
+            )
+        entries = list(given.items() if isinstance(given, Mapping) else given)
+        if len(entries) > MAX_CLASSES:
+            raise InputError(f"There are {len(entries):,} classes; the limit is {MAX_CLASSES:,}.")
+        if len(entries) < 2:
+            raise InputError(f"classes={entries!r:.80} needs at least two names.")
+        if isinstance(given, Set):  # Its order, and so the prompt, would differ from run to run.
+            entries.sort(key=str)
+        pairs = [entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, None) for entry in entries]
+        names = tuple(_class_name(name) for name, _ in pairs)
+        if odd := [name for name in names if type(name) is not type(names[0])]:
+            raise InputError(
+                f"The classes {names[0]!r} and {odd[0]!r} differ in type; use only strings, whole numbers or booleans."
+            )
+        first_with_key: dict[str, int] = {}
+        for index, name in enumerate(names):
+            if (first := first_with_key.setdefault(name_key(str(name)), index)) != index:
+                raise InputError(
+                    f"The classes {names[first]!r} and {name!r} are the same; case and spacing do not tell two apart."
+                )
+        for name, description in pairs:
+            if not isinstance(description, str | None):
+                raise InputError(f"The description of the class {name!r} is {description!r:.40}, and must be a text.")
+        return cls(0.0, len(names) - 1.0, names, tuple(" ".join((text or "").split()) for _, text in pairs))
+
+    @cached_property
+    def names(self) -> tuple[Any, ...]:
+        """The names in sorted order, which is that of every array's columns."""
+        return tuple(sorted(self.listed))
+
+    @cached_property
+    def numbers(self) -> tuple[float, ...]:
+        return tuple(map(float, range(len(self.listed))))
+
+    @property
+    def request(self) -> str:
+        return "Classify this text."
+
+    @property
+    def rule(self) -> str:
+        return "Answer with the name of one class, and nothing else."
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the classes in the user's order. Described ones are pairs, since JSON's keys are unordered strings."""
+        if not any(self.descriptions):
+            return {"classes": list(self.listed)}
+        return {"classes": [list(pair) for pair in zip(self.listed, self.descriptions, strict=True)]}
+
+    def reader(self, pattern: str | None = None) -> ReplyReader:
+        return ClassReader(self.low, self.high, tuple(zip(map(str, self.names), self.numbers, strict=True)), pattern)
+
+    def positions(self, labels: Any, row_names: Iterable[Any] | None = None) -> Array:
+        """Return the position of each label among the `names`, and refuse a label that is missing or is no class."""
+        codes, texts = distinct_texts(labels)
+        found = [self.read(text) for text in texts]
+        positions = np.array([*(-1 if value is None else value for value in found), -1], dtype=int)[codes]
+        if not len(wrong := np.flatnonzero(positions < 0)):
+            return positions
+        first = int(wrong[0])
+        row = first if row_names is None else list(row_names)[first]
+        others = f" {len(wrong):,} of the {len(codes):,} labels are no class." if len(wrong) > 1 else ""
+        if codes[first] < 0:
+            raise InputError(f"The label in row {row} is missing.{others}")
+        label = texts[codes[first]]
+        raise InputError(
+            f"The label {label!r:.80} in row {row} is no class; the nearest is {self.nearest(label)!r}.{others}"
+        )
+
+    def nearest(self, text: str) -> Any:
+        """Return the name that is spelled most like a text."""
+        (key,) = difflib.get_close_matches(name_key(text[:MAX_CHOICE_CHARACTERS]), self._by_key, n=1, cutoff=0)
+        return self.names[int(self._by_key[key])]
+
+    def spellings(self, number: float) -> list[str]:
+        name = self.write(number)
+        return list(dict.fromkeys(case(name) for case in _LETTER_CASES))
+
+    def write(self, value: float) -> str:
+        return str(self.names[round(min(max(value, self.low), self.high))]).strip()
+
+    def read(self, text: str) -> float | None:
+        return self._by_key.get(name_key(text), self._by_key.get(without_zero_decimals(text)))
+
+    def unbroken(self, text: str) -> bool:
+        return bool(re.fullmatch(r"\w+", text))
+
+    def completed(self, opening: str, written: str) -> float | None:
+        values = [value for key, value in self._by_key.items() if key.startswith(name_key(opening))]
+        return values[0] if len(values) == 1 and len(opening) > 1 else None
+
+    @cached_property
+    def _by_key(self) -> dict[str, float]:
+        return {name_key(str(name)): number for name, number in zip(self.names, self.numbers, strict=True)}
+
+
+def _class_name(name: Any) -> str | int | bool:
+    """Return a class's name in a type of Python's own, or refuse it."""
+    if isinstance(name, bool | np.bool_):
+        return bool(name)
+    if isinstance(name, Integral) or (isinstance(name, Real) and float(name).is_integer()):
+        return int(name)  # type: ignore[call-overload]
+    if not isinstance(name, str):
+        raise InputError(f"The class {name!r:.40} must be a string, a whole number or a boolean.")
+    text = str.__str__(name)
+    if not name_key(text) or len(text) > MAX_CHOICE_CHARACTERS or len(text.strip().splitlines()) > 1:
+        raise InputError(f"The class {text!r:.40} must be one line of 1 to {MAX_CHOICE_CHARACTERS} characters.")
+    return text
 
 
 def check_range(name: str, pair: Any, *, may_be_open: bool = False) -> tuple[float, float]:

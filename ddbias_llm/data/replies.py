@@ -24,13 +24,16 @@ import pandas as pd
 
 from ddbias_llm.data.statements import (
     BOOKKEEPING,
+    CLASS_KEY,
     CLOSE,
     FINAL,
     IS,
     KEY,
+    LONGEST_WORD,
     OPEN,
     PLAIN,
     VERDICT,
+    ClassNames,
     Prose,
     Rank,
     Statement,
@@ -44,7 +47,7 @@ from ddbias_llm.learner import Array
 
 MISSING = ("", "NA", "N/A", "#N/A", "NAN", "NULL")  # A cell that is one of these in upper case is empty.
 
-_LONGEST_WORD = 200  # Only so many characters of a reply are compared with the words.
+_NAMES_SHOWN = 12  # A message lists no more classes than this.
 
 
 class Found(NamedTuple):
@@ -145,7 +148,7 @@ class ReplyReader:
         return self._vocabulary.values.get(f"{number:.12g}", number) if math.isfinite(number) else math.nan
 
     def _read_text(self, text: str) -> float:
-        key = word_key(text[:_LONGEST_WORD])
+        key = word_key(text[:LONGEST_WORD])
         words = self._vocabulary.values
         try:
             number = words[key] if key in words else float(text.replace("_", " "))  # 2_4 is not 24.
@@ -166,8 +169,8 @@ class ReplyReader:
         return found[0] if len({one.value for one in found}) == 1 else None
 
     def _find_by_rules(self, text: str, cut: bool, thinking: str = "") -> Found | None:
-        if (key := word_key(text[:_LONGEST_WORD])) in self._vocabulary.values:
-            return Found(self._vocabulary.values[key], 0, len(text))
+        if (value := self._vocabulary.whole(text)) is not None:
+            return Found(value, 0, len(text))
         return _decide(self._statements(text, cut, thinking))
 
     def _statements(self, text: str, cut: bool, thinking: str = "") -> list[Statement]:
@@ -186,7 +189,7 @@ class ReplyReader:
         def read(written: str) -> Found | None:
             return None if "{" in written else self._find_by_rules(written, cut=False)
 
-        for key, written, is_named in _verdict_fields(fields, lambda written: read(written) is not None):
+        for key, written, is_named in _verdict_fields(fields, lambda text: read(text) is not None, self._keys):
             found = read(written)
             value, first, last = found or Found(math.nan, 0, 0)
             answer = re.compile(re.escape(written[first:last]), re.I)
@@ -197,13 +200,79 @@ class ReplyReader:
             unnamed_rank = Rank.PASSING if is_bare else Rank.LOOSE
             yield Statement(value, *span, Rank.VERDICT if is_named else unnamed_rank)
 
+    @property
+    def _keys(self) -> Sequence[re.Pattern[str]]:
+        return _VERDICT_KEYS
+
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def _vocabulary(self) -> Vocabulary | ClassNames:
         return Vocabulary(self.low, self.high, self.words, self.numerals)
 
     @cached_property
     def _prose(self) -> Prose:
         return Prose(self._vocabulary)
+
+
+@dataclass(frozen=True)
+class ClassReader(ReplyReader):
+    """Reads which of the `words` a reply names. They are classes, so no number or synonym stands for one.
+
+    >>> reader = ClassReader(0, 1, [("card", 0), ("card_lost", 1)])
+    >>> reader.column(["Card.", "**Topic:** card lost", "card or card_lost", "card fee", 1]).tolist()
+    [0.0, 1.0, nan, nan, nan]
+    """
+
+    numerals: bool = False
+
+    def __str__(self) -> str:
+        names = [word for word, _ in self.words]
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        return f"one of the classes {', '.join(names[:_NAMES_SHOWN])}{more}"
+
+    def column(self, items: Any) -> Array:
+        """Return the position of the class that each item names, or NaN if it names none."""
+        codes, texts = distinct_texts(items)
+        return np.array([*map(self._read_text, texts), math.nan], dtype=float)[codes]
+
+    def _read_text(self, text: str) -> float:
+        if (value := self._vocabulary.whole(text)) is None:
+            value = self._vocabulary.whole(without_zero_decimals(text))
+        if value is None:
+            return found.value if (found := self.find(text)) else math.nan
+        return value
+
+    @property
+    def _keys(self) -> Sequence[re.Pattern[str]]:
+        return _CLASS_KEYS
+
+    @cached_property
+    def _vocabulary(self) -> ClassNames:
+        return ClassNames(self.words)
+
+
+def distinct_texts(items: Any) -> tuple[Array, list[str]]:
+    """Return the distinct items as texts, after each item's position among them, which is -1 if it is missing.
+
+    A whole number has no decimals, since a column of them that has a gap is read as one of floats.
+
+    >>> distinct_texts([2.0, None, "bug", "2.0"])
+    (array([ 0, -1,  1,  2]), ['2', 'bug', '2.0'])
+    """
+    column = pd.Series(items, dtype=object if isinstance(items, list | tuple) else None)
+    if column.dtype == object and pd.api.types.infer_dtype(column) != "string":
+        column = column.map(_as_text, na_action="ignore")  # A dict has no hash, and True has that of 1.
+    codes, distinct = pd.factorize(column)
+    return codes, [_as_text(item) for item in distinct]
+
+
+def without_zero_decimals(text: str) -> str:
+    """Return "2" for "2.0", as a file may hold it, and any other text as it is."""
+    return match[1] if (match := re.fullmatch(r"\s*(-?\d+)\.0+\s*", text)) else text
+
+
+def _as_text(item: Any) -> str:
+    is_whole = isinstance(item, float | np.floating) and float(item).is_integer()
+    return str(int(item) if is_whole else item)
 
 
 def _decide(statements: Sequence[Statement]) -> Found | None:
@@ -236,6 +305,10 @@ _VERDICT_KEYS = [
     re.compile(rf"(?!{BOOKKEEPING} ).* {VERDICT}"),
     re.compile(rf"(?:final )?{KEY}"),
 ]
+_CLASS_KEYS = [
+    re.compile(rf"(?:final|overall) {CLASS_KEY}"),
+    re.compile(rf"(?:(?:predicted|primary|main) )?(?!type|code){CLASS_KEY}"),  # Those two may be a server's.
+]
 _MAXIMUM_KEY = re.compile(r"out of|max(?:imum)?(?: score)?")
 _ERROR_KEY = re.compile(r"(?:is )?(?:error|exception|traceback)(?: (?:message|msg|code))?")
 _ERROR_KINDS = ("error", "timeout")
@@ -266,10 +339,12 @@ def _closing_object(text: str) -> tuple[int, dict[Any, Any]] | None:
     return None
 
 
-def _verdict_fields(fields: dict[Any, Any], has_answer: Callable[[str], bool], depth: int = 0) -> list[_Field]:
+def _verdict_fields(
+    fields: dict[Any, Any], has_answer: Callable[[str], bool], forms: Sequence[re.Pattern[str]], depth: int = 0
+) -> list[_Field]:
     """Return the fields with the plainest name of a verdict, or failing those, any that may be a criterion.
 
-    >>> _verdict_fields({"score": 4, "clarity": 2}, str.isdigit)
+    >>> _verdict_fields({"score": 4, "clarity": 2}, str.isdigit, _VERDICT_KEYS)
     [_Field(key='score', written='4', is_named=True)]
     """
     names = {key: _key_in_words(str(key)) for key in fields}
@@ -279,11 +354,11 @@ def _verdict_fields(fields: dict[Any, Any], has_answer: Callable[[str], bool], d
 
     def answers_under(key: Any, is_named: bool) -> list[_Field]:
         if isinstance(content := fields[key], dict):
-            return _verdict_fields(content, has_answer, depth + 1)
+            return _verdict_fields(content, has_answer, forms, depth + 1)
         written = f"{content}{out_of if type(content) in (int, float) else ''}".strip()
-        return [_Field(str(key), written, is_named)] if has_answer(written) else []
+        return [_Field(str(key), written, is_named)] if content is not None and has_answer(written) else []
 
-    for form in _VERDICT_KEYS:
+    for form in forms:
         keys = [key for key in fields if form.fullmatch(names[key])]
         if found := [field for key in keys for field in answers_under(key, is_named=True)]:
             return found

@@ -1,14 +1,16 @@
 """Finding the places at which a reply's prose states an answer, and how firmly it does so.
 
-`Vocabulary` says what one answer looks like. `_Notices` and `Quotations` mark the words that are not the judge's own.
-`Prose` puts these together, and `replies.py` decides among the statements that it finds.
+`Vocabulary` says what one answer looks like, and `ClassNames` does so for classes. `_Notices` and `Quotations` mark the
+words that are not the judge's own. `Prose` puts these together, and `replies.py` decides among its statements.
 The patterns bound their repetitions, or the text that they search, so that the time is linear in a reply's length.
 """
 
 import math
 import re
+import unicodedata
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -26,6 +28,8 @@ CLOSE = r"""[*"'`\])}]{0,6}"""
 # The phrase ends here, unlike that of "4 errors".
 _PHRASE_ENDS = r"(?![ \t]{1,4}(?!(?:because|since|as|but|for|overall|stars?|points?|out of)\b)\w)"
 _IS_BETTER = r" is (?:the |a |much |far |slightly |clearly )?be(?:tter|st)\b"
+
+LONGEST_WORD = 200  # Only so many characters of a reply are compared with the words.
 
 _TRUTH_WORDS = {0.0: ("no", "false", "fail", "failed"), 1.0: ("yes", "true", "pass", "passed")}
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
@@ -70,6 +74,15 @@ class Vocabulary:
         listed = rf"{CLOSE} ?[,;|] ?[\"'\[(]{{0,2}}(?P<next>{either}){_PHRASE_ENDS}(?! ?/| out of)"
         more = rf"(?P<more>{_FRACTION}|{_OPEN_ENDED}|(?:{_RANGE}) ?{either}|{listed}| {numeral}\])"
         self.pattern = rf"(?>(?P<answer>(?P<word>{word})|{numeral})(?:{unit})?(?:{compared}|{more})?)"
+
+    @property
+    def forms(self) -> Mapping["Rank", Sequence[str]]:
+        """The forms in which prose states such an answer."""
+        return _FORMS
+
+    def whole(self, text: str) -> float | None:
+        """Return the value of a text that is one of the words and nothing more, or else None."""
+        return self.values.get(word_key(text[:LONGEST_WORD]))
 
     def value(self, match: re.Match[str]) -> float:
         """Return the value of a match. It is NaN for a list, a range, "not 4", or an answer on another scale."""
@@ -375,11 +388,11 @@ _REPLY_ENDS = re.compile(r"""[\s*"'`\])}.!]{0,16}\Z""")
 class Prose:
     """Finds the statements in a reply that give one of a vocabulary's answers."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: "Vocabulary | ClassNames") -> None:
         self._vocabulary = vocabulary
         self._forms = [
             (rank, re.compile(form.replace("@", vocabulary.pattern), re.I | re.M))
-            for rank, forms in _FORMS.items()
+            for rank, forms in vocabulary.forms.items()
             for form in forms
         ]
 
@@ -439,3 +452,89 @@ class Prose:
 def _is_bookkeeping(text: str, start: int) -> bool:
     """Say whether the number at `start` is about the run, as in "Confidence: 5" and unlike in "Perfect: 5/5"."""
     return bool(_BOOKKEEPING_LABEL.search(text[max(start - _LONGEST_LABEL, 0) : start]))
+
+
+# The ways to name a class, and the forms in which prose states one.
+
+CLASS_KEY = (
+    r"(?:class|classification|category|topic|intent|label|type|tag|code|sentiment|emotion|stance"
+    r"|answer|verdict|decision|judge?ment|result|choice|prediction)"
+)
+# A name's pieces are its words and marks. A hyphen is one only as a sign, as in -1, or at the end, as in A-.
+_NAME_PIECE = re.compile(r"(?<![^\W_])-(?=\d)|[^\W_]+|[^\s_-]|-(?=-{0,9}\Z)")
+_AROUND_NAME = " \t\n*\"'`[](){}.!"
+_FINAL_CLASS = rf"\[\[ ?|<{CLASS_KEY}>|\b(?:final|overall)[ _]{CLASS_KEY}{IS}"
+_STATED_CLASS = (
+    rf"(?<![a-z]){CLASS_KEY}{_COLON}|\\boxed\{{(?:\\text\{{)?|\bI(?:'d|'ll| would| will)? "
+    r"(?:(?:classify|categori[sz]e|label|code|tag)(?: it| this| (?:the|this) \w{1,20})? as|choose|pick|select)"
+    rf"{_ARTICLE} "
+)
+_CLASS_IN_PASSING = (
+    rf"\b{CLASS_KEY}{IS}|^{OPEN}\w[\w ]{{0,30}}{CLOSE}:|\b(?:wait|actually),? "
+    r"|(?:\b(?:is|is about|(?:classified|categori[sz]ed|labell?ed) as|falls under|belongs (?:to|in))|(?<=\w)'s)"
+    rf"(?: the(?= ))?{_ARTICLE}(?: {CLASS_KEY}(?: of)?)? "
+)
+# A name that runs on into other words, as "billing" does in "billing address", is part of another name.
+_NAME_ENDS = (
+    rf"(?:{CLOSE} (?:{CLASS_KEY}|issue|problem|request|report))?"
+    r"(?![ \t]{1,4}(?!(?:because|since|as|but)\b)\w)"
+)
+_CLASS_FORMS = {
+    Rank.FINAL: (rf"(?:{_FINAL_CLASS}){OPEN}@{_NAME_ENDS}",),
+    Rank.VERDICT: (rf"(?:{_STATED_CLASS}){OPEN}@{_NAME_ENDS}",),
+    Rank.PASSING: (
+        # "Answer:" is a key even where "answer" is a class, and "bug: 0.1" or "bug: no" chooses nothing.
+        rf"^(?:- )?{OPEN}(?!{CLASS_KEY}{CLOSE}:)@(?!{CLOSE}:{OPEN}(?:\d|no\b|false\b))"
+        rf"(?={CLOSE}(?:[ \t]{{0,16}}$|[.!]| ?[,;:(]| - | (?:because|since)\b))",
+        rf"(?:{_CLASS_IN_PASSING}){OPEN}@{_NAME_ENDS}",
+    ),
+    Rank.OTHER: (rf"(?:[:.!?\"'`\xbb]|\bnot)\s{OPEN}@{CLOSE}[.!]?\Z",),
+}
+
+
+def name_key(name: str) -> str:
+    """Return the form in which the names of classes are compared, without letter case and spacing.
+
+    >>> name_key("Card_arrival"), name_key("Sci / Tech"), name_key("-1"), name_key("1-2"), name_key("A-")
+    ('cardarrival', 'sci/tech', '-1', '1 2', 'a-')
+    """
+    spaced = " ".join(_name_pieces(unicodedata.normalize("NFC", name).casefold()))
+    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
+
+
+def _name_pieces(name: str) -> list[str]:
+    return _NAME_PIECE.findall(name.translate(PLAIN).strip())
+
+
+class ClassNames:
+    """The ways to write the name of a class, and their values. Nothing but its name stands for a class.
+
+    `pattern` matches the longest name at a place, with any second name that makes a list of it.
+    """
+
+    forms = _CLASS_FORMS
+
+    def __init__(self, names: Sequence[tuple[str, float]]) -> None:
+        # A name such as "lost card?" may be written without its last mark, unless that makes it another name.
+        shortened = [(name.rstrip("?!."), value) for name, value in names]
+        counts = Counter(name_key(name) for name, _ in shortened)
+        known = [*((name, value) for name, value in shortened if name and counts[name_key(name)] == 1), *names]
+        self.values = {name_key(name): value for name, value in known}
+        longest_first = sorted({name for name, _ in known}, key=lambda name: (-len(name_key(name)), name))
+        spelled = "|".join(r"[ _-]{0,3}".join(map(re.escape, _name_pieces(name))) for name in longest_first)
+        name = rf"(?:{spelled})(?![\w+#]|['-]\w|(?<=\d)[.,]\d)"
+        second = rf"{CLOSE}(?: ?[,;|/&+] ?|,? (?:or|and|and/or|vs\.?) )(?:(?:maybe|perhaps|possibly|an?) ){{0,2}}{OPEN}"
+        self.pattern = rf"(?>(?P<answer>{name})(?P<more>{second}{name}| ?/ ?\w)?)"
+
+    def whole(self, text: str) -> float | None:
+        """Return the value of a text that is a name with nothing but marks around it, or else None."""
+        if len(text) > LONGEST_WORD:
+            return None
+        exact = self.values.get(name_key(text))
+        if exact is not None or re.match(r"\s*\.\d", text):
+            return exact
+        return self.values.get(name_key(text.strip(_AROUND_NAME)))
+
+    def value(self, match: re.Match[str]) -> float:
+        """Return the value of a match, which is NaN for a list."""
+        return math.nan if match["more"] else self.values.get(name_key(match["answer"]), math.nan)

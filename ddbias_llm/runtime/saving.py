@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -367,7 +367,7 @@ def _arguments(manifest: Manifest, folder: Path | None) -> dict[str, Any]:
 
 def _prompt(arguments: Mapping[str, Any], guessed_scale: tuple[float, float] | None) -> ResolvedPrompt:
     """Settle the prompt as it was at the fit, where the scale was either stated or guessed."""
-    settings = PromptSettings(**{field.name: arguments[field.name] for field in fields(PromptSettings)})
+    settings = PromptSettings.among(arguments)
     if guessed_scale:
         return GuessedPrompt(*replace(settings, scale=guessed_scale).resolve())
     if not settings.states_range:

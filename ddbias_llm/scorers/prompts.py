@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddbias_llm.data import chats
-from ddbias_llm.data.answers import AnswerSpace, Choices, Scale, check_range
+from ddbias_llm.data.answers import AnswerSpace, Choices, Classes, Scale, check_range
 from ddbias_llm.data.chats import Messages
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Row
@@ -35,13 +35,14 @@ Example = tuple[Row, str]  # a row and the number that follows it
 DEFAULT_SCALE = (1, 5)
 YES_OR_NO = (0, 1)  # Labels with only these values are verdicts, whose scale is no guess.
 RECORD = "ddbias_prompt.json"  # the file in which fine-tuning records the settings
-RECORD_FORMAT = 3  # Format 2 adds `choices`, and format 3 whole prompts. A record has the earliest that holds it.
+RECORD_FORMAT = 4  # Format 2 adds `choices`, 3 whole prompts, and 4 `classes`. A record has the earliest that holds it.
 # This instruction stands for the request that suits the answers, such as "Rate this text from 1 to 5."
 USUAL_REQUEST = "{the usual request?}"
 # Examples leave the rest of the window to the query, so that no query's context depends on the other queries.
 EXAMPLE_SHARE = 0.75
 PLACEHOLDER = "\ue000"  # This private-use character stands in for a text, to find the text's place in a prompt.
 
+_NUMERIC_SETTINGS = ("scale", "step", "label_range", "choices")
 _BRACES = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}|[{}]")  # an escaped brace, a field, or a stray brace
 _SURROGATE = re.compile("[\ud800-\udfff]")  # Bytes in another encoding become these on the command line.
 # Some chat templates print today's date, which would make predictions drift from day to day.
@@ -59,7 +60,7 @@ class UnusablePrompt(InputError):
 
 @dataclass(frozen=True)
 class PromptSettings:
-    """The arguments of `DDbiasPipeline` that decide the prompt and the scale, under the same names."""
+    """The arguments of an estimator that decide the prompt and the answers, under the same names."""
 
     template: str | None = None
     instruction: str | None = None
@@ -67,6 +68,18 @@ class PromptSettings:
     step: float | None = None
     label_range: tuple[float, float] | None = None
     choices: Any = None
+    classes: Any = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "PromptSettings":
+        """Pick the settings from an estimator's arguments, which have either a scale or classes."""
+        return cls(**{name: arguments.get(name) for name in vars(cls())})
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the settings as the arguments of a pipeline or, if they have classes, of a classifier."""
+        if self.classes is not None:
+            return {"template": self.template, "instruction": self.instruction, "classes": self.classes}
+        return {name: value for name, value in asdict(self).items() if name != "classes"}
 
     @classmethod
     def recorded(cls, model: Any, revision: str | None = None) -> "PromptSettings":
@@ -85,19 +98,20 @@ class PromptSettings:
     def as_record(self) -> str:
         """Return the text of a `RECORD` with these settings."""
         earliest = 3 if self.takes_whole_prompts else 1 if self.choices is None else 2
+        earliest = earliest if self.classes is None else 4
         return json.dumps({"format": earliest, **self.as_dict()}, indent=2) + "\n"
 
     def as_dict(self) -> dict[str, Any]:
         """Return the settings in the form that records, and the digests of unfinished training runs, depend on."""
-        return {name: value for name, value in asdict(self).items() if name != "choices" or value is not None}
+        return {name: value for name, value in self.arguments().items() if name != "choices" or value is not None}
 
     def over(self, defaults: "PromptSettings") -> "PromptSettings":
         """Return these settings, with the wording and the answers each taken from `defaults` if they are not given."""
         settings = self
         if self.takes_whole_prompts:
             settings = replace(settings, template=defaults.template, instruction=defaults.instruction)
-        if self.scale is None and self.choices is None:
-            unset = [name for name in ("scale", "step", "label_range", "choices") if getattr(self, name) is None]
+        if self.scale is None and self.choices is None and self.classes is None:
+            unset = [name for name in (*_NUMERIC_SETTINGS, "classes") if getattr(self, name) is None]
             settings = replace(settings, **{name: getattr(defaults, name) for name in unset})
         return settings
 
@@ -114,7 +128,7 @@ class PromptSettings:
     @property
     def states_range(self) -> bool:
         """Whether the user stated the range of the labels, which is otherwise guessed."""
-        return any(given is not None for given in (self.scale, self.choices, self.label_range))
+        return any(given is not None for given in (self.scale, self.choices, self.label_range, self.classes))
 
     @property
     def limits(self) -> tuple[float, float] | None:
@@ -130,13 +144,19 @@ class PromptSettings:
         if not self.states_range:
             return ReplyReader()
         prompt = self.resolve()
+        if self.classes is not None:
+            return prompt.scale.reader()
         words = [(word, float(prompt.in_label_units(np.array(value)))) for word, value in prompt.scale.reader().words]
         return ReplyReader(*prompt.bounds, words)
 
     def resolve(self, labels: Array | None = None) -> "ResolvedPrompt":
         """Check the settings and fill in their defaults. A scale that is not given is guessed from the `labels`."""
         scale: AnswerSpace
-        if self.choices is None:
+        if self.classes is not None:
+            if given := [name for name in _NUMERIC_SETTINGS if getattr(self, name) is not None]:
+                raise InputError(f"classes have no order, so they take no {given[0]}; give one or the other.")
+            scale = Classes.of(self.classes)
+        elif self.choices is None:
             scale = Scale.of(self._guess_scale(labels)[0] if self.scale is None else self.scale, self.step)
         elif self.scale is None and self.step is None:
             scale = Choices.of(self.choices)
@@ -154,7 +174,7 @@ class PromptSettings:
 
     def guess_remark(self, labels: Array | None = None) -> str:
         """Say which scale `resolve` takes where none was given, and why. The text is empty if one was given."""
-        if self.scale is not None or self.choices is not None:
+        if self.scale is not None or self.choices is not None or self.classes is not None:
             return ""
         (low, high), origin = self._guess_scale(labels)
         return f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."

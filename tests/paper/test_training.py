@@ -184,6 +184,6 @@ def test_format_1_of_the_record_opens_and_arguments_override_it(tmp_path):
     assert PromptSettings().over(recorded) == PromptSettings("{a}: ", None, [0, 9], 0.5)
     given = PromptSettings(instruction="Rate.", scale=(1, 5))
     assert given.over(recorded) == given
-    (tmp_path / RECORD).write_text(json.dumps(record | {"format": 4}))
+    (tmp_path / RECORD).write_text(json.dumps(record | {"format": 5}))
     with pytest.raises(InputError, match="newer"):
         PromptSettings.recorded(tmp_path)

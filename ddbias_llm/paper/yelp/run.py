@@ -6,7 +6,6 @@ The trained model and its answers are kept in the task's folder, so a run resume
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -126,7 +125,7 @@ class Methods:
 
     def corrected(self, clean: pd.DataFrame, queries: pd.DataFrame, *, adjusted: bool = False, **options: Any) -> Array:
         """Fit a pipeline with these `options` on a clean set, and predict the queries."""
-        pipe = DDbiasPipeline(self._model, **asdict(self._settings), **options)
+        pipe = DDbiasPipeline(self._model, **self._settings.arguments(), **options)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table is the judge here.
             return pipe.fit(clean, clean["label"], proxy=clean[LOCATION] if adjusted else None).predict(queries)
 
