@@ -2,6 +2,7 @@
 
 A `Corrector` is a second pass, which learns residuals. `Fit` turns a fitted one into predictions and intervals for
 labels. `Blend` weighs several second passes: the solver of `solver.py` and the residual prompt of `prompt.py`.
+`Screened` runs the prompt alone, and scales its answers by what they earn on held-out examples.
 """
 
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, logit, logsumexp, softmax
 
 from ddbias_llm.correction.clean_set import CleanSet, Reach
 from ddbias_llm.correction.intervals import Intervals, MeanEstimate, powered_mean, unseen_error
@@ -306,22 +307,6 @@ class Blend(Corrector):
         return [other for name, other in self._others.items() if np.any(self._weights.get(name, 0))]
 
 
-class Screened(Blend):
-    """The `prompt` second pass: one other corrector has all the weight, and the solver only screens its labels."""
-
-    def fit(self, clean: CleanSet) -> Self:
-        (self._only,) = self._others.values()
-        self.clean = clean
-        screened = self._solver.fit(clean).screened
-        self._weights = self._only.fit(screened).weights
-        return self
-
-    @cached_property
-    def _held_out(self) -> Array:  # type: ignore[override]
-        """This is put off until it is needed, since a residual prompt has to run the model for it."""
-        return self._only.held_out
-
-
 def _blend(
     candidates: Mapping[str, tuple[Array, Array]], residuals: Array, groups: Indices, row_weights: Array | None
 ) -> tuple[dict[str, Array], Array]:
@@ -330,14 +315,12 @@ def _blend(
     `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used.
     """
     predictions, prior = (np.stack(part) for part in zip(*candidates.values(), strict=True))
-    counts = np.ones(len(groups)) if row_weights is None else row_weights * effective_share(row_weights)
+    counts = _counts(groups, row_weights)
     errors = counts * (residuals - predictions) ** 2  # [candidates, batch, n]
     total = errors.sum(-1, keepdims=True)
     weights = dict(zip(candidates, _weigh(total, counts.sum(), prior)[..., 0], strict=True))
     # Choosing weights is part of the fit, so each example is scored under weights chosen without its group.
-    by_group = np.apply_along_axis(lambda row_errors: np.bincount(groups, row_errors), -1, errors)
-    other_rows = counts.sum() - np.bincount(groups, counts)
-    nested = _weigh(total - by_group, other_rows, prior)[..., groups]
+    nested = _weigh(_without_each_group(errors, groups), _without_each_group(counts, groups), prior)[..., groups]
     return weights, (nested * predictions).sum(0)
 
 
@@ -347,3 +330,114 @@ def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
         weights = softmax(np.log(prior)[..., None] - count / 2 * np.log(total_error.clip(min=1e-300)), axis=0)
     weights[weights < MIN_WEIGHT] = 0
     return weights / weights.sum(0)
+
+
+def _counts(groups: Indices, row_weights: Array | None) -> Array:
+    """Return for how many rows each example counts in a likelihood."""
+    return np.ones(len(groups)) if row_weights is None else row_weights * effective_share(row_weights)
+
+
+def _without_each_group(values: Array, groups: Indices) -> Array:
+    """Add up values [..., n] over the examples outside each group, which gives an array [..., groups]."""
+    by_group = np.apply_along_axis(lambda row: np.bincount(groups, row), -1, values)
+    return values.sum(-1, keepdims=True) - by_group
+
+
+# One second pass alone, as far as it earns its place.
+
+STEPS = np.linspace(0, 1.5, 16)  # A reader may also fall short, as one step of gradient descent does.
+SHIFT_VARIANCES = np.array([0.0, 1.0])  # in units of the noise's: the answers are right on average, or they are not
+LEAST_CHANCE_OF_BIAS = 0.01  # The solver cannot rule out a bias that its features do not show.
+
+
+class Screened(Blend):
+    """The `prompt` second pass: one other corrector answers, and its answers are scaled by what they earn.
+
+    The solver screens the labels, and its probability of no bias is the prior one here. The rival hypothesis is
+
+        residual = shift + step * held-out answer + normal noise,
+
+    with even priors over the `STEPS` and the `SHIFT_VARIANCES`, and Jeffreys's on the noise. The correction is the
+    posterior mean over both hypotheses (Hoeting et al. 1999), so answers that predict nothing add next to nothing.
+    """
+
+    _scaling: "Scaling"
+
+    def fit(self, clean: CleanSet) -> Self:
+        self.clean = clean
+        screened = self._solver.fit(clean).screened
+        answers = self._only.fit(screened).held_out
+        self._scaling, self._held_out = _scale(answers, screened, self._solver.weights["none"])
+        self._weights = {self._only.name: self._scaling.chance_of_bias}
+        return self
+
+    def explain(self, queries: Inputs, first: Output) -> Explanation:
+        answered = self._only.explain(queries, first)
+        nothing = np.zeros(first.values.shape)
+        terms = dict.fromkeys(self._solver.terms, nothing)
+        terms["shift"] = nothing + self._scaling.shift[:, None]
+        terms |= {name: self._scaling.step[:, None] * part for name, part in answered.terms.items()}
+        return answered._replace(terms=terms)
+
+    def state(self) -> State:
+        return {**super().state(), "scaling.step": self._scaling.step, "scaling.shift": self._scaling.shift}
+
+    def restore(self, clean: CleanSet, state: State) -> Self:
+        """A fit that was saved without a scaling adds the answers whole."""
+        super().restore(clean, state)
+        weight = self._weights[self._only.name]
+        self._scaling = Scaling(weight, state.get("scaling.step", weight), state.get("scaling.shift", 0 * weight))
+        return self
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        return {**super().weights, "none": 1 - self._scaling.chance_of_bias}
+
+    @property
+    def _only(self) -> Corrector:
+        (only,) = self._others.values()
+        return only
+
+
+class Scaling(NamedTuple):
+    """How answers become a correction, which is `shift + step * answer`. Both already allow for the chance of bias."""
+
+    chance_of_bias: Array
+    step: Array
+    shift: Array
+
+
+def _scale(answers: Array, clean: CleanSet, no_bias: Array) -> tuple[Scaling, Array]:
+    """Fit the scaling [batch] of held-out `answers` [batch, n], given the prior probability of no bias [batch].
+
+    Also return the answers as they are scaled without their own group.
+    """
+    residuals = clean.residuals if clean.bounded is None else clean.bounded
+    steps = STEPS[:, None] * answers.any(1)  # [steps, batch]; an answer that could not be held out earns nothing
+    errors = residuals - steps[..., None] * answers
+    moments = _counts(clean.groups, clean.weights) * np.stack([np.ones_like(errors), errors, errors**2])
+    prior = np.maximum(1 - no_bias, LEAST_CHANCE_OF_BIAS)[:, None]
+
+    whole = _posterior_scaling(moments.sum(-1, keepdims=True), steps, prior)
+    nested = _posterior_scaling(_without_each_group(moments, clean.groups), steps, prior)
+    held_out = nested.shift[:, clean.groups] + nested.step[:, clean.groups] * answers
+    return Scaling(*(part[:, 0] for part in whole)), held_out
+
+
+def _posterior_scaling(moments: Array, steps: Array, prior: Array) -> Scaling:
+    """Return the scaling [batch, sets] that each set of examples gives, from the `prior` chance of a bias.
+
+    `moments` [3, steps, batch, sets] has the number of the errors that each step leaves, their sum, and their sum of
+    squares. The first step is zero.
+    """
+    count, total, squares = moments
+    variances = SHIFT_VARIANCES[:, None, None, None]
+    shifts = total * variances / (1 + count * variances)  # [variances, steps, batch, sets]
+    unexplained = (squares - shifts * total).clip(min=1e-300)
+    log_evidence = -(np.log1p(count * variances) + count * np.log(unexplained)) / 2
+
+    lines = (0, 1)  # the axes of the variances and the steps
+    log_factor = logsumexp(log_evidence - log_evidence[0, 0], lines) - np.log(len(SHIFT_VARIANCES) * len(STEPS))
+    chance = expit(logit(prior) + log_factor)
+    posterior = chance * softmax(log_evidence, lines)
+    return Scaling(chance, (posterior * steps[..., None]).sum(lines), (posterior * shifts).sum(lines))

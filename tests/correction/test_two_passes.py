@@ -73,7 +73,7 @@ def test_sign_balancing_cancels_a_taste_for_some_answers():
         return Output(context_mean(*arguments).values + 7)
 
     def predict(learner, balance):
-        return two_passes(fixed, prompt(learner, balance_signs=balance), x, y, queries)
+        return two_passes(fixed, ResidualPrompt(learner, balance_signs=balance), x, y, queries)
 
     np.testing.assert_allclose(predict(partisan, True), predict(context_mean, False))
     np.testing.assert_allclose(predict(partisan, False), predict(context_mean, False) + 7)
@@ -120,7 +120,7 @@ def test_neighbours_come_nearest_last():
         seen.append(inputs[0, :, 0].tolist())
         return context_mean(inputs, labels, queries)
 
-    two_passes(fixed, prompt(spy, neighbours=3), x, x[..., 0], np.array([[[6.0]]]))
+    two_passes(fixed, ResidualPrompt(spy, neighbours=3), x, x[..., 0], np.array([[[6.0]]]))
     assert seen == [[1, 3, 7]]
 
 
