@@ -1,7 +1,7 @@
 """A local model whose answers are kept on disk, so that a long comparison can resume."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from joblib import Memory
 
 from ddbias_llm.data.rows import Row, Rows
 from ddbias_llm.learner import Array, Inputs, Learner, Output
-from ddbias_llm.scorers.language_model import LanguageModel, PromptedModel
+from ddbias_llm.scorers.language_model import LanguageModel, PromptedModel, ResidualLearner
 from ddbias_llm.scorers.local.loading import load_model
 from ddbias_llm.scorers.prompts import PromptSettings
 
@@ -22,17 +22,30 @@ class CachedModel(LanguageModel):
     """A model to pass to a pipeline that has the same `settings`.
 
     The `known` rows are read once, at the start, and only those can be asked about without examples.
+
+    A residual prompt names each field of a row on a line of its own. With `as_text`, it shows that one text instead.
     """
 
     gives_states = True
 
-    def __init__(self, name: str, settings: PromptSettings, known: Sequence[Row], folder: Path) -> None:
-        local = load_model(name)
+    def __init__(
+        self,
+        name: str,
+        settings: PromptSettings,
+        known: Sequence[Row],
+        folder: Path,
+        *,
+        dtype: str | None = None,
+        as_text: Callable[[Row], str] | None = None,
+    ) -> None:
+        local = load_model(name, dtype=dtype)
         model = PromptedModel(local, settings.resolve())
-        identity = [weights_of(name), settings, str(local.model.dtype)]
+        identity = [weights_of(name), settings, dtype or str(local.model.dtype)]
         assert model.residual_learner
         self.window, self.rounding = model.window, model.rounding
-        self.residual_learner = remembering(model.residual_learner, folder, [*identity, "residuals"])
+        reader = ResidualLearner(local, ["text"]) if as_text else model.residual_learner
+        remembered = remembering(reader, folder, [*identity, "residuals"])
+        self.residual_learner = _on_texts(remembered, as_text) if as_text else remembered
         self._learn = remembering(model.learn, folder, identity)
 
         rows = list(dict.fromkeys(known))
@@ -56,6 +69,12 @@ def remembering(learner: Learner, folder: Path, identity: list[Any]) -> Learner:
         return ask(hashlib.sha256(key.encode()).hexdigest(), partial(learner, inputs, labels, queries))
 
     return read
+
+
+def _on_texts(learner: Learner, as_text: Callable[[Row], str]) -> Learner:
+    """Wrap a learner of single texts so that it takes rows of several fields."""
+    convert = np.frompyfunc(lambda row: (as_text(row),), 1, 1)
+    return lambda inputs, labels, queries: learner(convert(inputs), labels, convert(queries))
 
 
 def weights_of(model: str) -> list[str] | str:

@@ -25,7 +25,7 @@ from ddbias_llm.paper.cached import CachedModel
 from ddbias_llm.paper.finetune import finetune, training_set
 from ddbias_llm.paper.options import ComparisonOptions, TrainingOptions
 from ddbias_llm.paper.yelp.aspects import SCORES
-from ddbias_llm.paper.yelp.task import DECILES, LOCATION, SIZES, YelpTask, random_sets, selected_sets
+from ddbias_llm.paper.yelp.task import DECILES, LOCATION, SIZES, YelpTask, as_profile, random_sets, selected_sets
 from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.progress import progress
 from ddbias_llm.scorers.prompts import PromptSettings
@@ -77,7 +77,9 @@ class Methods:
     def __init__(self, task: YelpTask, model: str, cache: Path, options: ComparisonOptions) -> None:
         self._task, self._queries = task, task.test[: options.test_rows]
         self._settings = PromptSettings.recorded(model)
-        self._model = CachedModel(model, self._settings, self._rows(task.unseen).texts, cache)
+        known = self._rows(task.unseen).texts
+        as_text = as_profile if self._settings.fields == DECILES else None
+        self._model = CachedModel(model, self._settings, known, cache, dtype=options.dtype, as_text=as_text)
         self._selected = selected_sets(task, options.clean_sets)
         self._prompted = self._selected[: options.prompted_sets]  # for methods that run the model again
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,11 @@ class YelpTask:
     def unseen(self) -> pd.DataFrame:
         """The restaurants that no model of this task is trained on."""
         return pd.concat([self.clean, self.test])
+
+
+def as_profile(deciles: Sequence[str]) -> str:
+    """Write a restaurant's `DECILES` as the model knows them, in a third of the tokens that their names would take."""
+    return _PROFILE.format_map(dict(zip(DECILES, deciles, strict=True)))
 
 
 def load_task(name: str, folder: Path, *, biased: bool = False) -> YelpTask:
