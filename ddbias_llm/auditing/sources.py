@@ -19,6 +19,7 @@ from ddbias_llm.errors import InputError, warn
 from ddbias_llm.findings import Finding
 from ddbias_llm.importers import QUESTION_GROUP, Log, choose_metric, read_log, sheet_of
 from ddbias_llm.labels.arguments import StackedTable, TypedTable
+from ddbias_llm.labels.blind_sheet import advice_on_words
 from ddbias_llm.labels.columns import SYSTEM, SheetColumns, as_keys
 from ddbias_llm.learner import Indices
 
@@ -43,7 +44,8 @@ def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_la
     """
     scores = np.concatenate([ReplyReader(pattern=pattern).column(table.answers(score)) for table in tables])
     if np.isnan(scores).all():
-        raise InputError(f"The column {score!r} has no number. Give its --scale, or its words with --choices.")
+        advice = advice_on_words(pd.concat([table.cells_of(score) for table in tables], ignore_index=True))
+        raise InputError(f"The column {score!r} has no number. {advice or 'Give its --scale, or a --score-pattern.'}")
     low, high = math.floor(np.nanmin(scores)), math.ceil(np.nanmax(scores))
     if SHARES[0] <= low and high <= SHARES[1]:
         return SHARES

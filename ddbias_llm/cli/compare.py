@@ -95,6 +95,12 @@ def read_contest(
     from ddbias_llm.auditing.sources import guess_scale, read_sources
     from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, as_filled_sheets
 
+    if reading.scale.classes is not None:
+        raise InputError(
+            "Classes have no order, so no system is better than another. `ddbias audit` with the same --classes gives "
+            "the difference between two systems in each class's share. For a decision, score and label each row with "
+            "a number, such as 1 for the class that you want and 0 for the others, and give --scale 0 1."
+        )
     if decision.baseline is None or decision.candidate is None:
         raise InputError("A decision needs both --baseline and --candidate.")
     sheet, scale, encodings = reading.sheet, reading.scale, reading.encodings

@@ -14,10 +14,8 @@ from ddbias_llm.cli.options import MAX_PORT, Criteria, DecisionOptions, Output, 
 from ddbias_llm.errors import InputError, warn
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from ddbias_llm.labels.draw import EvenDraw
-    from ddbias_llm.labels.page.app import Buttons, Labelling
+    from ddbias_llm.labels.page.app import Buttons, ClassButtons, Labelling
     from ddbias_llm.labels.page.desk import Desk
     from ddbias_llm.report.commands import Command
 
@@ -89,6 +87,8 @@ def label(*, request: LabelRequest, page: PageOptions, decision: DecisionOptions
     check_unfilled(request.output)
     drawn = request.draw(request.reading.scale)
     asked = drawn.draw.record.task.criteria
+    if not options and (words := _words_found(drawn, request)):
+        warn(words)
     write_blind_sheet(drawn.draw.blind_sheet(), request.output, options or used_options(drawn.known_labels), asked)
 
     columns = f"column{'s' * (len(asked) > 1)} {', '.join(map(repr, asked))}"
@@ -130,7 +130,7 @@ def _for_a_draw(request: LabelRequest, output: Path, page: PageOptions) -> tuple
     scale = request.reading.scale
     drawn = request.draw(scale)
     if not any(scale.of_labels()):
-        scale = _usual_scale(drawn.known_labels)
+        scale = _usual_scale(drawn, request)
         request = replace(request, reading=replace(request.reading, scale=scale))
         drawn = request.draw(scale)
     criteria, sides = drawn.draw.record.task.criteria, drawn.columns.sides
@@ -190,21 +190,34 @@ def _read_rubric(path: Path | None) -> str:
         raise InputError(f"{path} is not UTF-8 text; save it as that.") from error
 
 
-def _usual_scale(known_labels: "pd.Series") -> ScaleOptions:
+def _usual_scale(drawn: "EvenDraw", request: LabelRequest) -> ScaleOptions:
     """Return the whole numbers that a workbook's drop-down would offer."""
     from ddbias_llm.labels.blind_sheet import used_options
 
-    numbers = [option for option in used_options(known_labels) if not isinstance(option, str)]
-    if not numbers:
-        raise InputError("The labels so far are words; list them from worst to best, as in --choices no,yes.")
-    warn(f"The page offers --scale {min(numbers):g} {max(numbers):g}. For other labels, give --scale or --choices.")
+    numbers = [option for option in used_options(drawn.known_labels) if not isinstance(option, str)]
+    if (words := _words_found(drawn, request)) or not numbers:
+        raise InputError(words or "The labels so far are no numbers; give their --scale, or list them as --classes.")
+    warn(f"The page offers --scale {min(numbers):g} {max(numbers):g}. For other labels, give --scale or --classes.")
     return ScaleOptions(scale=(min(numbers), max(numbers)), step=1)
 
 
-def _buttons(scale: ScaleOptions, sides: int) -> "Buttons":
-    from ddbias_llm.labels.page.app import Buttons
+def _words_found(drawn: "EvenDraw", request: LabelRequest) -> str:
+    """Say what to do if the labels so far are words or, where there are none, the judge's answers are."""
+    from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN
+    from ddbias_llm.labels.blind_sheet import advice_on_words
 
-    return Buttons.of(*scale.of_labels(), is_pair=sides == 2)
+    table, score = drawn.draw.table, (request.reading.sheet.score_column or [DEFAULT_SCORE_COLUMN])[0]
+    what, cells = "labels so far", drawn.known_labels
+    if not len(cells) and table.has(score):
+        what, cells = f"answers in {score!r}", table.cells_of(score).iloc[drawn.draw.rows]
+    advice = advice_on_words(cells)
+    return advice and f"The {what} are words. {advice}"
+
+
+def _buttons(scale: ScaleOptions, sides: int) -> "Buttons | ClassButtons":
+    from ddbias_llm.labels.page.app import make_buttons
+
+    return make_buttons(*scale.of_labels(), is_pair=sides == 2)
 
 
 def _progress_in_words(desk: "Desk") -> str:

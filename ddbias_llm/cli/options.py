@@ -86,10 +86,18 @@ class ScaleOptions:
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None
     label_range: Annotated[Ends, Option(metavar="LOW HIGH", help="The labels' range, if it is not the scale.")] = None
     choices: Annotated[
-        str | None, Option(help="In place of a scale, words: no,yes counts 0 and 1; poor=1,fair=2 gives the values.")
+        str | None, Option(help="In place of a scale, words in order: no,yes counts 0 and 1; poor=1,fair=2 as given.")
     ] = None
+    classes: Annotated[str | None, Option(help="In place of a scale, names without an order: billing,bug,other.")] = (
+        None
+    )
 
     def arguments(self) -> dict[str, Any]:
+        """Return the arguments of a pipeline or, with --classes, those of a classifier."""
+        if self.classes is not None:
+            for flag in flags_of(ScaleOptions(self.scale, self.step, self.label_range, self.choices)):
+                raise InputError(f"--classes have no order, so they take no {flag}; give one or the other.")
+            return {"classes": column_names([self.classes])}
         return {
             "choices": None if self.choices is None else parse_choices(self.choices),
             "scale": self.scale,
@@ -97,11 +105,12 @@ class ScaleOptions:
             "label_range": self.label_range,
         }
 
-    def of_labels(self) -> tuple[Ends, float | None, Any]:
-        """Return the scale, step and choices that raters get. Labels with a range of their own are numbers."""
+    def of_labels(self) -> tuple[Ends, float | None, Any, Names]:
+        """Return the scale, step, choices and classes that raters get. Labels with a range of their own are numbers."""
+        arguments = self.arguments()
         if self.label_range:
-            return self.label_range, None, None
-        return self.scale, self.step, self.arguments()["choices"]
+            return self.label_range, None, None, None
+        return self.scale, self.step, arguments.get("choices"), arguments.get("classes")
 
 
 @dataclass

@@ -74,8 +74,8 @@ def choose_metric(answers: Sequence[Answer], wanted: str | None) -> tuple[str, l
         if words := unknown_words.get(metric):
             raise InputError(
                 f"The metric {metric!r} grades with {words[:_MAX_LISTED_GRADES]}, and the log does not say what "
-                "those are worth. Have its scorer give numbers, or put them in a sheet and name them with "
-                f"--choices.{others}"
+                "those are worth. Have its scorer give numbers, or put them in a sheet and audit them as "
+                f"--classes.{others}"
             )
         raise InputError(f"The metric {metric!r} gave no score to any row.{others}")
     return metric, [name for name in scored if name != metric]

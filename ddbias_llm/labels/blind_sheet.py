@@ -2,19 +2,21 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.styles import Alignment, Font
 from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from ddbias_llm.data.answers import Choices, Scale
+from ddbias_llm.data.answers import Choices, Classes, Scale
 from ddbias_llm.data.files import is_stream, replacing
-from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.replies import MISSING, ReplyReader
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.data.tables import Table, check_writable, read_table, workbook, write_table
 from ddbias_llm.data.tables.table import header_key
@@ -35,6 +37,16 @@ _MAX_TEXT_WIDTH = 90
 
 USUAL_SCALE = (1, 5)
 MAX_WORDS = 21  # that are taken from existing labels
+MAX_WORD_CHARACTERS = 60  # A longer text is a reply, and no name of an answer.
+# The words whose order is plain. Any others are taken to be classes.
+KNOWN_ORDERS = (
+    ("no", "yes"),
+    ("fail", "pass"),
+    ("false", "true"),
+    ("incorrect", "correct"),
+    ("low", "medium", "high"),
+    ("terrible", "bad", "poor", "fair", "good", "very good", "excellent"),
+)
 
 Options = list[str | float]
 
@@ -74,24 +86,54 @@ def check_unfilled(output: Path | None) -> None:
         )
 
 
-def label_reader(
-    scale: tuple[float, float] | None, step: float | None, choices: Sequence[str] | Mapping[str, float] | None
-) -> ReplyReader:
-    """Return the reader of the labels that are asked for, which takes any number if nothing was said."""
-    if (scale and choices is not None) or (step is not None and not scale):
-        raise InputError("Give either --scale, with --step if you like, or --choices.")
+def asked_answers(
+    scale: tuple[float, float] | None, step: float | None, choices: Any, classes: Any
+) -> Scale | Choices | Classes | None:
+    """Return the labels that are asked for, or None if nothing was said."""
+    if sum([bool(scale), choices is not None, classes is not None]) > 1 or (step is not None and not scale):
+        raise InputError("Give either --scale, with --step if you like, or --choices, or --classes.")
+    if classes is not None:
+        return Classes.of(classes)
     if choices is not None:
-        return Choices.of(choices).reader()
-    space = Scale.of(scale, step) if scale else None
-    return ReplyReader(space.low, space.high) if space else ReplyReader()
+        return Choices.of(choices)
+    return Scale.of(scale, step) if scale else None
 
 
-def asked_options(
-    scale: tuple[float, float] | None, step: float | None, choices: Sequence[str] | Mapping[str, float] | None
-) -> Options:
-    """Return the numbers of a scale or the words of some choices, or none if neither was given."""
-    reader = label_reader(scale, step, choices)
-    return [word for word, _ in reader.words] or (list(Scale.of(scale, step).numbers) if scale else [])
+def label_reader(scale: tuple[float, float] | None, step: float | None, choices: Any, classes: Any) -> ReplyReader:
+    """Return the reader of the labels that are asked for, which takes any number if nothing was said."""
+    answers = asked_answers(scale, step, choices, classes)
+    return answers.reader() if answers else ReplyReader()
+
+
+def asked_options(scale: tuple[float, float] | None, step: float | None, choices: Any, classes: Any) -> Options:
+    """Return the numbers of a scale, or the words of choices or classes as they were listed, or else none."""
+    answers = asked_answers(scale, step, choices, classes)
+    if isinstance(answers, Classes):
+        return list(map(str, answers.listed))
+    if isinstance(answers, Choices):
+        return [word for word, _ in answers.values]
+    return list(answers.numbers) if answers else []
+
+
+def advice_on_words(cells: pd.Series) -> str:
+    """Say how to name the words that most of some labels or scores are. The text is empty if they are no words.
+
+    >>> advice_on_words(pd.Series(["Good", "poor"])), advice_on_words(pd.Series([1, 2, "?"]))
+    ('Give their order with choices (--choices poor,good).', '')
+    """
+    texts = pd.Series([as_text(cell).strip() for cell in cells.dropna()], dtype=object)
+    texts = texts[~texts.str.upper().isin(MISSING)]
+    is_word = texts.str[:1].str.isalpha() & (texts.str.len() <= MAX_WORD_CHARACTERS)
+    words = texts[is_word & np.isnan(ReplyReader().column(texts))]
+    if len(words) <= len(texts) / 2:
+        return ""
+    spellings = {word.casefold(): word for word in words.unique()[::-1]}
+    for order in KNOWN_ORDERS:
+        if set(spellings) <= set(order):
+            seen = [word for word in order if word in spellings]
+            return f"Give their order with choices (--choices {','.join(seen if len(seen) > 1 else order)})."
+    names = ",".join(sorted(spellings.values())) if 1 < len(spellings) <= MAX_WORDS else "a,b,c"
+    return f"List all that there may be as classes (--classes {shlex.quote(names)})."
 
 
 def used_options(known_labels: pd.Series) -> Options:
@@ -126,7 +168,8 @@ def _is_as_drawn(file: Table) -> bool:
 def _fill(book: Any, frame: pd.DataFrame, options: Sequence[str | float], asked: Sequence[str]) -> None:
     sheet = book.create_sheet("to label")
     letters = {name: get_column_letter(number) for number, name in enumerate(frame.columns, 1)}
-    widths = _WIDTHS | {name: max(_LEAST_LABEL_WIDTH, len(name) + _FILTER_BUTTON_WIDTH) for name in asked}
+    label_width = max([_LEAST_LABEL_WIDTH, *(len(as_text(option)) for option in options)])
+    widths = _WIDTHS | {name: max(label_width, len(name) + _FILTER_BUTTON_WIDTH) for name in asked}
     text_width = min(_MAX_TEXT_WIDTH, _WIDTH_OF_ALL_TEXTS // (len(letters) - len(widths)))
     for name, letter in letters.items():
         sheet.column_dimensions[letter].width = widths.get(name, text_width)

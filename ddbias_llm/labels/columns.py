@@ -148,6 +148,18 @@ class SheetColumns(InputColumns):
         about_labels = [*self.chosen_raters, *filter(None, [self.rater])]
         return self.unlabelled if has_filled_sheets else [*self.unlabelled, *about_labels]
 
+    def check_for_classes(self) -> None:
+        """Refuse pairs and criteria, which are for scores."""
+        if self.sides == 2:
+            raise InputError(
+                "Classes are for one text and one system in a row. Give a second text as context (--context-column)."
+            )
+        if self.criteria:
+            raise InputError(
+                "Classes are for one question at a time. In place of criteria (--criterion), name one question's "
+                "columns with score and label (--score-column, --label-column)."
+            )
+
     def with_usual_columns(self, tables: Sequence[Table]) -> Self:
         """Give the system, the context and the group their usual columns, where the user named none.
 

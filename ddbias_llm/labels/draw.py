@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.replies import ClassReader, ReplyReader
 from ddbias_llm.data.tables import Table
 from ddbias_llm.data.tables.table import header_key
 from ddbias_llm.errors import InputError, check_count, warn
@@ -38,6 +38,7 @@ def draw_labels(
     criteria: CriteriaArgument | None = None,
     scale: tuple[float, float] | None = None,
     choices: Sequence[str] | Mapping[str, float] | None = None,
+    classes: Sequence[Any] | Mapping[Any, str] | None = None,
 ) -> pd.DataFrame:
     """Draw rows for people to label, in a shuffled sheet that hides the scores and the systems.
 
@@ -66,7 +67,7 @@ def draw_labels(
     criteria
         As in `audit_criteria`. The sheet then has a column under each criterion's name in place of `label`, and any
         row may be drawn that lacks a label for one of them.
-    scale, choices
+    scale, choices, classes
         What the raters will be asked for. An audit on another scale then refuses their labels.
     """
     if not (isinstance(seed, Integral) and int(seed) >= 0):
@@ -77,7 +78,8 @@ def draw_labels(
     columns = SheetColumns.of(texts, systems, context=context, **about_labels)
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
-    return draw_evenly(table, columns, filled_sheets, label_reader(scale, None, choices), k, seed).draw.blind_sheet()
+    reader = label_reader(scale, None, choices, classes)
+    return draw_evenly(table, columns, filled_sheets, reader, k, seed).draw.blind_sheet()
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,8 @@ def draw_evenly(
         raise InputError("Raters need texts to read; name their column with text (--text-column).")
     if columns.criteria and columns.chosen_raters:
         raise InputError("Each criterion names its own labels, so leave out label (--label-column).")
+    if isinstance(reader, ClassReader):
+        columns.check_for_classes()
     raters = [name for chosen in columns.asked.values() for name in chosen or [LABEL] if table.has(name)]
     named = [table.position(name) for name in (*columns.shown, *filter(None, columns.systems), *raters)]
     if len(set(named)) < len(named):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.replies import ClassReader, ReplyReader
 from ddbias_llm.data.tables import Table
 from ddbias_llm.data.tables.table import header_key
 from ddbias_llm.errors import InputError, warn
@@ -50,6 +50,12 @@ class Request(NamedTuple):
     @property
     def words(self) -> list[str]:
         return [word for word, _ in self.reader.words]
+
+    def labels_in(self, table: Table, column: str) -> pd.Series:
+        """Return a column of labels. A class such as 01 is a name, and is not read as a number."""
+        if isinstance(self.reader, ClassReader):
+            return table.cells_of(column)
+        return table.answers(column, choices=self.words)
 
 
 class File(NamedTuple):
@@ -117,7 +123,7 @@ def _in_sheet(table: Table, positions: Indices, request: Request) -> Iterator[pd
     for column in filter(table.has, request.columns or [LABEL]):
         filled = np.flatnonzero(table.filled(column, request.words))
         if len(filled):
-            labels = table.answers(column, choices=request.words).iloc[filled]
+            labels = request.labels_in(table, column).iloc[filled]
             names = _names(Table(table.path, table.cells.iloc[filled]), request.rater_column)
             yield _labels(labels, column, position=positions[filled], person="" if names is None else names.to_numpy())
 
@@ -243,7 +249,7 @@ def _could_be_labels(filled: Table, name: str, own: Sequence[str], request: Requ
 
 
 def _typed_labels(filled: Table, column: str, request: Request) -> pd.Series:
-    labels = filled.answers(column, choices=request.words)[filled.filled(column, request.words)]
+    labels = request.labels_in(filled, column)[filled.filled(column, request.words)]
     for number, label in labels.items():
         if isinstance(label, date | time):
             raise InputError(

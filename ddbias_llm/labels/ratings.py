@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy.stats import hypergeom
 
-from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.answers import Classes
+from ddbias_llm.data.replies import ClassReader, ReplyReader
 from ddbias_llm.data.rows import as_labels, as_text, check_within, name_rows
 from ddbias_llm.data.tables import Table
 from ddbias_llm.data.tables.table import header_key
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.findings import Finding
-from ddbias_llm.labels.blind_sheet import LABEL
+from ddbias_llm.labels.blind_sheet import LABEL, advice_on_words
 from ddbias_llm.labels.columns import SheetColumns
 from ddbias_llm.labels.criteria import sheets_about, warn_of_mixed_criteria
 from ddbias_llm.labels.filled import describe_skips, name_key
@@ -27,6 +28,7 @@ MAX_RATERS = 1000
 MAX_CELLS = 100_000_000  # of rows times raters, which take 8 bytes each
 UNNAMED_RATER = "(no name)"
 WRITTEN_BY_AN_AUDIT = ("first_pass", "prediction")  # the columns that mark a sheet as an audit's output
+VOTE = ["position", "value"]
 SAME_LABEL = 1e-4  # Labels that differ by less were only rounded in a file.
 SAME_CHANCE = 1.2  # Pools whose chances differ by no more than this factor, as rounding makes them, are also one pool.
 SINGLED_OUT = 0.05  # the p-value below which answers are taken to have been changed because of their labels
@@ -39,6 +41,7 @@ class Ratings:
     notes: list[Finding]  # on the labels that count for less than they might seem to
     remarks: dict[int, list[str]]  # that the raters wrote, by the rows' positions
     next_round: int
+    votes: pd.DataFrame  # each label's `position` and `value`, for classes, of which no mean can be taken
 
     @property
     def notes_for_a_decision(self) -> list[Finding]:
@@ -79,7 +82,8 @@ def read_ratings(
     pools = [*_assumed_pools(current, joined, len(table.cells)), *(one for one in recorded if isinstance(one, Pool))]
     notes += [one for one in recorded if isinstance(one, Finding)]
     noted = current[current["note"] != ""]
-    return Ratings(ratings, pools, notes, noted.groupby("position")["note"].agg(list).to_dict(), joined.next_round)
+    remarks = noted.groupby("position")["note"].agg(list).to_dict()
+    return Ratings(ratings, pools, notes, remarks, joined.next_round, current[VOTE])
 
 
 def _values(joined: Joined, reader: ReplyReader) -> Array:
@@ -87,12 +91,28 @@ def _values(joined: Joined, reader: ReplyReader) -> Array:
     values = np.full(len(joined.labels), np.nan)
     for (number, column), given in joined.labels[joined.labels["skip"] == ""].groupby(["file", "column"], sort=False):
         file, labels = joined.files[number], given["label"].set_axis(given["row"]).infer_objects()
-        if file.rows is None:
+        if isinstance(reader, ClassReader):
+            values[given.index] = _read_classes(file, given["label"].set_axis(given["row"]), reader)
+        elif not reader.words and (advice := advice_on_words(labels)):
+            raise InputError(
+                f"{file.path}, row {labels.index[0]}: {column} is {as_text(labels.iloc[0])!r:.60}, and most of the "
+                f"labels are words. {advice}"
+            )
+        elif file.rows is None:
             values[given.index] = _read_filled(file, column, labels, reader)
         else:
             values[given.index] = as_labels(labels, reader, LABEL if column == LABEL else f"{column!r} label")
             check_within(values[given.index], labels.index, reader.low, reader.high)
     return values
+
+
+def _read_classes(file: File, labels: pd.Series, reader: ClassReader) -> Array:
+    """Read labels that are each a class's name and nothing more."""
+    try:
+        Classes.of([name for name, _ in reader.words]).positions(labels, labels.index)
+    except InputError as error:
+        raise InputError(f"{file.path}: {error}") from error
+    return reader.column(labels)
 
 
 def _read_filled(file: File, column: str, labels: pd.Series, reader: ReplyReader) -> Array:
@@ -147,7 +167,9 @@ def _without_outdated_copies(labels: pd.DataFrame, files: Sequence[File], column
             copied = newer if is_written else newer[newer["column"].map(header_key) == header_key(column)]
         new_values = own["position"].map(copied.groupby("position")["value"].mean())
         outdated += own.index[new_values.notna()].tolist()
-        if len(changed := own.loc[(new_values - own["value"]).abs() > SAME_LABEL, "row"]):
+        is_changed = (new_values - own["value"]).abs() > SAME_LABEL
+        is_one_of_them = pd.MultiIndex.from_frame(own[VOTE]).isin(pd.MultiIndex.from_frame(copied[VOTE]))
+        if len(changed := own.loc[is_changed & ~is_one_of_them, "row"]):
             paths = ", ".join(str(files[other].path) for other in copied["file"].unique())
             where = f"the column {column!r} of {files[number].path}, {name_rows(list(changed))}"
             warn(f"The labels of {paths} replace other ones in {where}.")

@@ -8,6 +8,7 @@ so that a rater learns nothing from it. RECORD is compressed JSON in Base64. doc
 import json
 import math
 import re
+import shlex
 import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.data.replies import ReplyReader
+from ddbias_llm.data.replies import ClassReader, ReplyReader
 from ddbias_llm.data.statements import word_key
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError
@@ -40,15 +41,18 @@ _CELL = re.compile(r"draw-([0-9a-f]{8})-([0-9a-f]{16})(?:-([\w=-]+))?", re.ASCII
 
 
 class Task(NamedTuple):
-    """What the raters were asked. A draw that was told neither a scale nor choices has neither."""
+    """What the raters were asked. A draw that was told no scale, choices or classes has none."""
 
     criteria: Sequence[str]  # the columns to fill in
     scale: tuple[float, float] | None = None
     choices: Sequence[str] = ()  # from the lowest value to the highest
+    classes: Sequence[str] = ()
 
     @classmethod
     def of(cls, criteria: Sequence[str], reader: ReplyReader) -> "Task":
         """Describe the labels that a reader takes."""
+        if isinstance(reader, ClassReader):
+            return cls(criteria, classes=[name for name, _ in reader.words])
         if reader.words:
             return cls(criteria, choices=[word for word, _ in sorted(reader.words, key=lambda choice: choice[1])])
         is_bounded = math.isfinite(reader.low) and math.isfinite(reader.high)
@@ -56,6 +60,13 @@ class Task(NamedTuple):
 
     def check(self, reader: ReplyReader, path: Path) -> None:
         """Refuse a file's labels if they were given on another scale, or among other choices, than the reader's."""
+        if isinstance(reader, ClassReader):
+            return  # A name means the same beside any other classes, and one that is no class is refused later.
+        if self.classes and not reader.words:
+            raise InputError(
+                f"The raters of {path} were asked for classes, which have no order. Give them as classes "
+                f"(--classes {shlex.quote(','.join(self.classes))}), or leave that file out."
+            )
         if not self._fits(reader):
             raise InputError(
                 f"The raters of {path} were asked for {self}, and this command takes {reader}. Give the --scale, "
@@ -174,7 +185,8 @@ class Record:
                 return None
             version = int(fields["format"])
             if version <= FORMAT:
-                task = Task(fields["criteria"], fields["scale"] and tuple(fields["scale"]), fields["choices"])
+                scale = fields["scale"] and tuple(fields["scale"])
+                task = Task(fields["criteria"], scale, fields["choices"], fields.get("classes", ()))
                 pools = [RecordedPool.from_json(pool) for pool in fields["pools"]]
                 return cls(fields["shown"], task, pools, fields["seed"], int(fields["round"]))
         except (ValueError, TypeError, KeyError, zlib.error):
@@ -184,7 +196,9 @@ class Record:
     @cached_property
     def _json(self) -> bytes:
         about = {"format": FORMAT, "seed": self.seed, "round": self.round, "shown": self.shown}
-        return json.dumps(about | self.task._asdict() | {"pools": [pool.as_json() for pool in self.pools]}).encode()
+        task = {name: asked for name, asked in self.task._asdict().items() if asked or name != "classes"}
+        pools = [pool.as_json() for pool in self.pools]
+        return json.dumps(about | task | {"pools": pools}).encode()
 
 
 class Mark(NamedTuple):

@@ -8,15 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Request, Response, status
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, StrictFloat, StringConstraints
 from starlette.types import ASGIApp
 
-from ddbias_llm.data.answers import MAX_DIGITS, Choices, Scale
+from ddbias_llm.data.answers import MAX_DIGITS, Choices, Classes, Scale
 from ddbias_llm.errors import InputError
+from ddbias_llm.labels.blind_sheet import asked_answers
 from ddbias_llm.labels.filled import Label
 from ddbias_llm.labels.page.desk import Desk
 from ddbias_llm.web import guard
@@ -56,15 +57,6 @@ class Buttons:
                     "Pairs are shown in either order, so each of the --choices needs an opposite, "
                     "as in A=0,tie=0.5,B=1."
                 )
-
-    @classmethod
-    def of(cls, scale: tuple[float, float] | None, step: float | None, choices: Any, is_pair: bool) -> Self:
-        """Take the `choices`, or else the scale. Pairs on a scale from 0 to 1 get a win, a tie and a loss."""
-        if choices is not None:
-            return cls(Choices.of(choices), is_pair)
-        if is_pair and step is None and scale == (0, 1):
-            step = TIE
-        return cls(Scale.of(scale, step), is_pair)
 
     def for_page(self) -> dict[str, Any]:
         """Return the buttons, and the ends of the scale if its numbers are typed since they have no keys."""
@@ -111,6 +103,36 @@ class Buttons:
         ]
 
 
+@dataclass(frozen=True)
+class ClassButtons:
+    """The same for classes, which have no opposites. Where they are too many for keys, raters type to find one."""
+
+    names: Sequence[str]
+
+    def for_page(self) -> dict[str, Any]:
+        has_keys = len(self.names) <= len(KEYS)
+        key_of = dict(zip(self.names, KEYS if has_keys else "", strict=False))
+        buttons = [{"label": name, "caption": name, "key": key_of.get(name)} for name in self.names]
+        return {"buttons": buttons, "typed": None, "searched": not has_keys}
+
+    def allows(self, label: Label) -> bool:
+        return label in self.names
+
+    def turned(self, labels: Mapping[str, Label], is_swapped: bool) -> dict[str, Label]:
+        return dict(labels)
+
+
+def make_buttons(
+    scale: tuple[float, float] | None, step: float | None, choices: Any, classes: Any, is_pair: bool
+) -> Buttons | ClassButtons:
+    """Offer the labels that are asked for. Pairs on a scale from 0 to 1 get a win, a tie and a loss."""
+    if is_pair and step is None and scale == (0, 1):
+        step = TIE
+    answers = asked_answers(scale, step, choices, classes)
+    assert answers
+    return ClassButtons(list(map(str, answers.listed))) if isinstance(answers, Classes) else Buttons(answers, is_pair)
+
+
 class Visit(BaseModel):
     rater: Annotated[str, StringConstraints(strip_whitespace=True, max_length=80, pattern=r"\w")]
     id: str | None = None  # of the row that the request is about
@@ -127,7 +149,7 @@ class Labelling:
     """What the raters are asked, and the desk that hands them the rows."""
 
     desk: Desk
-    buttons: Buttons
+    buttons: Buttons | ClassButtons
     criteria: Sequence[str]
     rubric: str
 

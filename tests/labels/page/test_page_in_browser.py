@@ -126,3 +126,22 @@ def test_a_number_on_a_long_scale_is_typed(serve, page, tmp_path):
     press(page, ["7", "3", "Enter"], "Saved: 73")
     press(page, ["5", "Enter"], "Saved: 5")
     assert [entry.labels["label"] for entry in saved(tmp_path, "rater 1")] == [73, 5]
+
+
+def test_one_of_many_classes_is_found_by_typing(serve, chromium, page, tmp_path):
+    names = ["card_not_working", "card", "<b>sbnr", *(f"topic {number}" for number in range(74))]
+    _, link = serve("--classes " + ",".join(names).replace(" ", "_"))
+    enter(page, link, "rater 1")
+    press(page, ["Enter", *"zzz", "Enter", "Escape", *"Card", "Enter"], "Saved: card")
+    press(page, [*"work car", "Enter"], "Saved: card_not_working")
+    press(page, [*"sbnr", "Enter"], "Saved: <b>sbnr")
+    press(page, ["ArrowLeft"], "Your row 3: <b>sbnr")
+    press(page, [*"topic 7", "ArrowDown", "Enter"], "Saved: topic_17")
+    press(page, ["Escape", "s", "1"], "Saved: skipped (Cannot judge it)")
+    with chromium.new_page(**PHONE) as phone:
+        enter(phone, link, "rater 2")
+        assert phone.evaluate(SPILLING, True) == []
+        phone.get_by_role("button", name="topic_73").tap()
+        expect(phone.locator("#status")).to_have_text("Saved: topic_73")
+    labels = [entry.labels.get("label") for entry in saved(tmp_path, "rater 1")]
+    assert labels == ["card", "card_not_working", "topic_17", None]

@@ -74,6 +74,7 @@ function show(next) {
 
 function firstHint() {
   if (!HAS_KEYBOARD || !screen.row || screen.before) return "";
+  if (task.searched) return "Type part of a class's name, and press Enter. Escape frees the other keys.";
   return task.typed ? "Type a number, and press Enter." : "Press a label's key to save it and go on.";
 }
 
@@ -165,7 +166,7 @@ function actionFor(key) {
     r: () => (byId("rubric").open = !byId("rubric").open),
   };
   if (!screen.row) return anywhere[key];
-  const onRow = { ...anywhere, n: openNote, s: toggleSkipping };
+  const onRow = { ...anywhere, n: openNote, s: toggleSkipping, ...(task.searched && { "/": awaitKeys }) };
   if (!byId("skipping").hidden) {
     const reason = SKIP_REASONS[Number(key) - 1];
     return reason ? () => skip(reason) : { ...onRow, escape: toggleSkipping }[key];
@@ -184,6 +185,10 @@ function onKey(event) {
     event.preventDefault();
     awaitKeys();
     return;
+  }
+  if (event.target.matches(".search input")) {
+    if (event.key === "Escape" && !event.target.value) byId("main").focus();
+    if (event.target.value || !["ArrowLeft", "ArrowRight"].includes(event.key)) return;
   }
   const action = actionFor(event.key.toLowerCase());
   if (!action) return;

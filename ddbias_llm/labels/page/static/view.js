@@ -29,7 +29,8 @@ export function buildQuestions(task, choose) {
     const title = name === "label" ? [] : [element("h2", {}, name)];
     const buttons = task.buttons.map(({ caption, key, label }) => button(caption, key, () => choose(number, label)));
     const box = task.typed ? [numberBox(task.typed, name, label => choose(number, label))] : [];
-    return element("div", { className: "question", role: "group", ariaLabel: name }, ...title, ...buttons, ...box);
+    const parts = task.searched ? withSearch(buttons) : [...buttons, ...box];
+    return element("div", { className: "question", role: "group", ariaLabel: name }, ...title, ...parts);
   });
   byId("questions").replaceChildren(...lines);
 }
@@ -44,6 +45,53 @@ function numberBox({ low, high }, name, choose) {
   return element("form", { onsubmit }, box);
 }
 
+const wordsOf = text => text.toLowerCase().normalize("NFKC").split(/[\s_-]+/).filter(Boolean);
+
+/** Put a box above many buttons. Typing leaves those that match, and Enter presses the one that is marked. */
+function withSearch(buttons) {
+  const placeholder = `Find one of ${buttons.length} classes`;
+  const box = element("input", { type: "search", placeholder, ariaLabel: placeholder, autocomplete: "off" });
+  const list = element("div", { className: "classes" }, ...buttons);
+  const names = new Map(buttons.map(one => [one, wordsOf(one.textContent).join(" ")]));
+  let matches = buttons;
+  let marked;
+
+  function mark(one) {
+    marked?.classList.remove("marked");
+    marked = one;
+    marked?.classList.add("marked");
+    marked?.scrollIntoView({ block: "nearest" });
+  }
+
+  function filter() {
+    const words = wordsOf(box.value);
+    const typed = words.join(" ");
+    matches = buttons.filter(one => words.every(word => names.get(one).includes(word)));
+    for (const one of buttons) one.hidden = !matches.includes(one);
+    list.classList.toggle("none", !matches.length);
+    const best = matches.find(one => names.get(one) === typed) ?? matches.find(one => names.get(one).startsWith(typed));
+    mark(typed ? (best ?? matches[0]) : undefined);
+  }
+
+  box.oninput = filter;
+  box.onkeydown = event => {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (!step || !matches.length) return;
+    event.preventDefault();
+    mark(marked ? matches.at((matches.indexOf(marked) + step) % matches.length) : matches[0]);
+  };
+  list.onclick = event => {
+    if (!event.target.matches("button")) return;
+    box.value = "";
+    filter();
+  };
+  const onsubmit = event => {
+    event.preventDefault();
+    marked?.click();
+  };
+  return [element("form", { className: "search", onsubmit }, box), list];
+}
+
 /** Mark the labels that are chosen, and the criterion that the next key answers. */
 export function showLabels(task, labels, current) {
   task.criteria.forEach((name, number) => {
@@ -52,7 +100,8 @@ export function showLabels(task, labels, current) {
     line.querySelectorAll("button").forEach((shown, place) => {
       shown.ariaPressed = task.buttons[place].label === labels.get(name);
     });
-    const box = line.querySelector("input");
+    line.querySelector(".classes [aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
+    const box = line.querySelector("input[type=number]");
     if (box) box.value = labels.get(name) ?? "";
   });
 }
