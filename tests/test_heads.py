@@ -89,7 +89,7 @@ def test_ordered_labels_give_their_expected_value(names, choices, values):
 @pytest.mark.parametrize(
     ("settings", "arguments", "inputs", "cause"),
     [
-        ({"labels": ["billing", "bug", "other"]}, {}, NEW, "no known order.*choices"),
+        ({"labels": ["billing", "bug", "other"]}, {}, NEW, "no known order.*--classes"),
         ({"labels": 3}, {}, NEW, "no known order"),
         ({"problem_type": "multi_label_classification"}, {}, NEW, "separate outputs"),
         ({}, {"instruction": "Rate it."}, NEW, "instruction applies to a language model"),

@@ -58,6 +58,25 @@ class AnswerSpace(ABC):
     def rule(self) -> str:
         """The sentence that tells a chat model to write the answer alone."""
 
+    @property
+    def listing(self) -> str:
+        """The paragraph that tells a model the answers, where an instruction cannot be expected to."""
+        return ""
+
+    @property
+    def is_described(self) -> bool:
+        """Whether the user wrote a part of the `listing`, so that even a template needs it."""
+        return False
+
+    @property
+    def width(self) -> int:
+        """How many `outputs` a first pass has for each row."""
+        return 1
+
+    def outputs(self, values: Array, probabilities: Array | None) -> Array:
+        """Return a first pass [rows, width] from the expected answers, and any distributions over `numbers`."""
+        return values[:, None]
+
     @abstractmethod
     def arguments(self) -> dict[str, Any]:
         """Return the arguments of a pipeline that give these answers, in JSON's types."""
@@ -83,8 +102,17 @@ class AnswerSpace(ABC):
         """Say whether a text is still a single number or word, which further tokens might make into an answer."""
 
     @abstractmethod
-    def completed(self, opening: str, written: str) -> float | None:
-        """Return the likeliest answer that starts with `opening`, for a model that in fact wrote `written`."""
+    def completed(self, opening: str, written: str) -> list[float]:
+        """List the likeliest answers that start with `opening`, for a model that in fact wrote `written`."""
+
+    def begins(self, text: str) -> bool:
+        """Say whether a longer spelling of one of the `numbers` begins with this text."""
+        return text in self._openings
+
+    @cached_property
+    def _openings(self) -> frozenset[str]:
+        spellings = [text for number in self.numbers for text in self.spellings(number)]
+        return frozenset(text[:end] for text in spellings for end in range(len(text)))
 
 
 @dataclass(frozen=True)
@@ -177,11 +205,11 @@ class Scale(AnswerSpace):
     def unbroken(self, text: str) -> bool:
         return bool(_PART_OF_NUMBER.fullmatch(text))
 
-    def completed(self, opening: str, written: str) -> float | None:
+    def completed(self, opening: str, written: str) -> list[float]:
         """End `opening` as the written number ends, unless another count of digits brings it nearer to that number.
 
         >>> [Scale.of((0, 100)).completed(opening, "95") for opening in "81"]
-        [85.0, 100.0]
+        [[85.0], [100.0]]
         """
         number = match[0] if (match := _NUMBER.match(written)) else ""
         same_ending = opening + number[len(opening) :]
@@ -193,7 +221,7 @@ class Scale(AnswerSpace):
             guesses += [self.read(opening.ljust(length, "0")) for length in other_lengths]
         target = float(number.replace(",", "") or 0)
         on_scale = [guess for guess in guesses if guess is not None]
-        return min(on_scale, key=lambda guess: abs(guess - target), default=None)
+        return sorted(on_scale, key=lambda guess: abs(guess - target))[:1]
 
     def _at_step(self, index: int) -> float:
         return round(self.low + index * self.step, self.places) + 0.0  # Adding zero turns -0.0 into 0.0.
@@ -268,10 +296,10 @@ class Choices(AnswerSpace):
     def unbroken(self, text: str) -> bool:
         return bool(re.fullmatch(r"\w+", text))
 
-    def completed(self, opening: str, written: str) -> float | None:
+    def completed(self, opening: str, written: str) -> list[float]:
         values = {value for word, value in self._by_word.items() if word.startswith(opening.casefold())}
         # A single letter shows too little: "I" begins much besides "impolite".
-        return values.pop() if len(values) == 1 and len(opening) > 1 else None
+        return list(values) if len(values) == 1 and len(opening) > 1 else []
 
     @cached_property
     def _by_word(self) -> dict[str, float]:
@@ -345,16 +373,45 @@ class Classes(AnswerSpace):
         return tuple(map(float, range(len(self.listed))))
 
     @property
+    def as_listed(self) -> list[int]:
+        """The position of each class among the `names`, in the user's order."""
+        return [int(self._by_key[name_key(str(name))]) for name in self.listed]
+
+    @property
     def request(self) -> str:
-        return "Classify this text."
+        return "Which class does this text belong to?"
 
     @property
     def rule(self) -> str:
         return "Answer with the name of one class, and nothing else."
 
+    @property
+    def listing(self) -> str:
+        names = [str(name).strip() for name in self.listed]
+        if not (self.is_described or any("," in name for name in names)):
+            return f"Classes: {', '.join(names)}\n\n"
+        lines = [
+            f"- {name}: {text}" if text else f"- {name}" for name, text in zip(names, self.descriptions, strict=True)
+        ]
+        return "\n".join(["Classes:", *lines, "\n"])
+
+    @property
+    def is_described(self) -> bool:
+        return any(self.descriptions)
+
+    @property
+    def width(self) -> int:
+        return len(self.listed)
+
+    def outputs(self, values: Array, probabilities: Array | None) -> Array:
+        """Return each class's probability. Without any, an answer has all of it, and a row with no answer is NaN."""
+        if probabilities is not None:
+            return probabilities
+        return np.where(np.isnan(values[:, None]), np.nan, values[:, None] == np.arange(self.width))
+
     def arguments(self) -> dict[str, Any]:
         """Return the classes in the user's order. Described ones are pairs, since JSON's keys are unordered strings."""
-        if not any(self.descriptions):
+        if not self.is_described:
             return {"classes": list(self.listed)}
         return {"classes": [list(pair) for pair in zip(self.listed, self.descriptions, strict=True)]}
 
@@ -384,8 +441,13 @@ class Classes(AnswerSpace):
         return self.names[int(self._by_key[key])]
 
     def spellings(self, number: float) -> list[str]:
+        return list(dict.fromkeys(self.styles(number)))
+
+    def styles(self, number: float) -> list[str]:
+        """Write a name in each of the same styles, the likeliest first. Several may give the same text."""
         name = self.write(number)
-        return list(dict.fromkeys(case(name) for case in _LETTER_CASES))
+        in_words = re.sub(r"(?<=[^\W\d])[_-](?=\w)", " ", name)
+        return [name, name.capitalize(), name.lower(), in_words, *(case(in_words) for case in _LETTER_CASES[1:])]
 
     def write(self, value: float) -> str:
         return str(self.names[round(min(max(value, self.low), self.high))]).strip()
@@ -396,9 +458,22 @@ class Classes(AnswerSpace):
     def unbroken(self, text: str) -> bool:
         return bool(re.fullmatch(r"\w+", text))
 
-    def completed(self, opening: str, written: str) -> float | None:
-        values = [value for key, value in self._by_key.items() if key.startswith(name_key(opening))]
-        return values[0] if len(values) == 1 and len(opening) > 1 else None
+    def completed(self, opening: str, written: str) -> list[float]:
+        """List every class that begins with `opening`, unless that is a name itself, or a single letter."""
+        if self.read(opening) is not None or (len(opening) == 1 and opening.isascii() and opening.isalpha()):
+            return []
+        return self._by_opening.get(name_key(opening.rstrip("-")), [])
+
+    def begins(self, text: str) -> bool:
+        return text in self._openings or ("\n" not in text and name_key(text.rstrip("-")) in self._by_opening)
+
+    @cached_property
+    def _by_opening(self) -> dict[str, list[float]]:
+        values: dict[str, list[float]] = {}
+        for key, value in self._by_key.items():
+            for end in range(1, len(key)):
+                values.setdefault(key[:end], []).append(value)
+        return values
 
     @cached_property
     def _by_key(self) -> dict[str, float]:

@@ -47,6 +47,7 @@ from ddbias_llm.learner import Array
 
 MISSING = ("", "NA", "N/A", "#N/A", "NAN", "NULL")  # A cell that is one of these in upper case is empty.
 
+_BEFORE_NAME, _AFTER_NAME = " \n*\"'`[({", " \n*\"'`])}.!"
 _NAMES_SHOWN = 12  # A message lists no more classes than this.
 
 
@@ -240,6 +241,13 @@ class ClassReader(ReplyReader):
         if value is None:
             return found.value if (found := self.find(text)) else math.nan
         return value
+
+    def _find_by_rules(self, text: str, cut: bool, thinking: str = "") -> Found | None:
+        """Take a name with nothing but marks around it at once, even one such as "Timeout." that may be a notice."""
+        for bare in (text, text.lstrip(_BEFORE_NAME).rstrip(_AFTER_NAME)):
+            if (value := self._vocabulary.whole(bare)) is not None:
+                return Found(value, text.index(bare), text.index(bare) + len(bare))
+        return super()._find_by_rules(text, cut, thinking)
 
     @property
     def _keys(self) -> Sequence[re.Pattern[str]]:

@@ -462,7 +462,6 @@ CLASS_KEY = (
 )
 # A name's pieces are its words and marks. A hyphen is one only as a sign, as in -1, or at the end, as in A-.
 _NAME_PIECE = re.compile(r"(?<![^\W_])-(?=\d)|[^\W_]+|[^\s_-]|-(?=-{0,9}\Z)")
-_AROUND_NAME = " \t\n*\"'`[](){}.!"
 _FINAL_CLASS = rf"\[\[ ?|<{CLASS_KEY}>|\b(?:final|overall)[ _]{CLASS_KEY}{IS}"
 _STATED_CLASS = (
     rf"(?<![a-z]){CLASS_KEY}{_COLON}|\\boxed\{{(?:\\text\{{)?|\bI(?:'d|'ll| would| will)? "
@@ -527,13 +526,8 @@ class ClassNames:
         self.pattern = rf"(?>(?P<answer>{name})(?P<more>{second}{name}| ?/ ?\w)?)"
 
     def whole(self, text: str) -> float | None:
-        """Return the value of a text that is a name with nothing but marks around it, or else None."""
-        if len(text) > LONGEST_WORD:
-            return None
-        exact = self.values.get(name_key(text))
-        if exact is not None or re.match(r"\s*\.\d", text):
-            return exact
-        return self.values.get(name_key(text.strip(_AROUND_NAME)))
+        """Return the value of a text that is a name and nothing more, or else None."""
+        return self.values.get(name_key(text)) if len(text) <= LONGEST_WORD else None
 
     def value(self, match: re.Match[str]) -> float:
         """Return the value of a match, which is NaN for a list."""

@@ -65,8 +65,8 @@ class AnswerBatch(NamedTuple):
         Named blocks of hidden states, each [queries, width]. There are none unless they were asked for.
     probabilities
         The distribution over `AnswerSpace.numbers` whose mean is `values`, as [queries, numbers]. It is None for a
-        written reply, on a coarse scale, and where the endings of answers were guessed at. A server shows only its
-        likeliest tokens, so any other answer has 0, and an opening with under 0.5% may have a guessed ending.
+        written reply and on a coarse scale. A server shows only its likeliest tokens, so any other answer has 0.
+        Where the endings of answers were guessed at, it includes the guesses.
     remark
         What the user should know about these queries, such as why a reply has no answer.
     shortened

@@ -87,7 +87,7 @@ def cross_fitted_scores(model: LanguageModel, examples: Examples, seed: int) -> 
 
 
 class PromptedModel(LanguageModel):
-    """A model whose answer is the expected one, under the probabilities of its next tokens."""
+    """A model whose next tokens' probabilities give its expected answer, or the probability of each class."""
 
     def __init__(
         self,
@@ -135,6 +135,7 @@ class NumberLearner:
 
     Labels and values are in the units of `label_range`, which is mapped linearly onto the scale. With `features`, it
     gives hidden states too, but only behind no examples: those behind different examples are not comparable.
+    Where the answers are classes, a label is a class's position, and a problem has a row of values for each class.
     """
 
     def __init__(
@@ -168,11 +169,11 @@ class NumberLearner:
         read = self._read(slots, total, self.features and not labels.shape[1])
         assert read.confidence is not None
         states = {name: block[order] for name, block in read.features.items()}
-        values = np.interp(read.values, ends, self.label_range)[order]
+        values = np.concatenate(np.interp(read.values, ends, self.label_range)[order].swapaxes(1, 2))
         return Output(values, states, read.confidence[order], shortened=read.shortened, diagnostics=read.diagnostics)
 
     def _read(self, slots: dict[tuple[Example, ...], dict[Row, int]], total: int, features: bool) -> Output:
-        """Return an answer for each slot. Where the examples need several contexts, it is the average over those."""
+        """Return the outputs of each slot. Where the examples need several contexts, they are averaged over those."""
         jobs, forms, places = [], [], []
         shortened: set[Row] = set()
         for examples, slot_of in slots.items():
@@ -187,7 +188,7 @@ class NumberLearner:
                     forms.append(form)
                     share = len(context) / len(examples) if examples else 1.0
                     places.append((np.array([slot_of[query] for query in queries]), share))
-        values, mass = np.zeros(total), np.zeros(total)
+        values, mass = np.zeros((total, self.scale.width)), np.zeros(total)
         states: dict[str, Array] = {}
         rows_by_remark: dict[str, list[Row]] = defaultdict(list)
         asking = self._ask(jobs, forms, features)
@@ -195,7 +196,7 @@ class NumberLearner:
             for answers in asking:
                 where, share = places[answers.job]
                 chosen = where[answers.queries]
-                values[chosen] += share * answers.values
+                values[chosen] += share * self.scale.outputs(answers.values, answers.probabilities)
                 mass[chosen] += share * answers.mass
                 for name, block in answers.states.items():
                     if name not in states:
@@ -207,7 +208,7 @@ class NumberLearner:
                 bar.update(min(share * len(chosen), total - bar.n))
         diagnostics = [Diagnostic("reply", remark, tuple(rows)) for remark, rows in rows_by_remark.items()]
         if isinstance(self._wording, Whole):
-            diagnostics += self._diagnose_bare_texts(slots, np.isnan(values) | (mass < NO_ANSWER_BELOW))
+            diagnostics += self._diagnose_bare_texts(slots, np.isnan(values[:, 0]) | (mass < NO_ANSWER_BELOW))
         return Output(values, states, mass, shortened=frozenset(shortened), diagnostics=diagnostics)
 
     def _questioner(self, form: Wording) -> Questioner:

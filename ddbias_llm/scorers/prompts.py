@@ -179,6 +179,19 @@ class PromptSettings:
         (low, high), origin = self._guess_scale(labels)
         return f"No scale was given, so it is {low:.12g} to {high:.12g}, {origin}. Set scale to be sure."
 
+    @property
+    def order_remark(self) -> str:
+        """Say which order was assumed for a list of three or more `choices`. For any other answers it is empty."""
+        if self.choices is None or isinstance(self.choices, Mapping):
+            return ""
+        words = [word for word, _ in Choices.of(self.choices).values]
+        if len(words) < 3:
+            return ""
+        return (
+            f"The choices count 0 to {len(words) - 1} in the order given, {' < '.join(words)}. If they have no order, "
+            "give them as classes (--classes). If they have, giving each its value ends this message."
+        )
+
     def _guess_scale(self, labels: Array | None) -> tuple[tuple[float, float], str]:
         """Return the ends of the scale, and in words where they came from."""
         if self.limits:
@@ -245,6 +258,7 @@ class Wording:
 
     A template has no `cue`, and the number follows its pattern directly. An instruction has one, such as "Rating:".
     Its pattern is a request that the cue and the number answer, in the model's chat format if it has one.
+    A list of classes opens the header, where a model computes it once for all rows.
     """
 
     pattern: str
@@ -266,12 +280,12 @@ class Wording:
         if template is not None:
             if not parse(template)[1]:
                 raise InputError(f"template={template!r} names no field; put {{text}} where the input belongs.")
-            return cls(template.rstrip(" "))
+            return cls(template.rstrip(" "), header=answers.listing if answers.is_described else "")
         assert instruction
         literals, names = parse(escape(answers.request) if instruction == USUAL_REQUEST else instruction)
         if names:
-            return cls(instruction.strip(), cue=answers.cue)
-        return cls("{text}", header=literals[0].strip() + "\n\n", cue=answers.cue)
+            return cls(instruction.strip(), header=answers.listing, cue=answers.cue)
+        return cls("{text}", header=answers.listing + literals[0].strip() + "\n\n", cue=answers.cue)
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
@@ -370,9 +384,10 @@ class Wording:
         """Give each example's request and number, and then the query's request with an empty number."""
         for index, (row, number) in enumerate([*examples, (query, "")]):
             header = self.header if index == 0 else ""
-            yield header + self._fill(row), number
+            yield header + self.fill(row), number
 
-    def _fill(self, row: Row) -> str:
+    def fill(self, row: Row) -> str:
+        """Paste a row's values into the pattern."""
         values: Mapping[str, str] = dict(zip(self.fields, row, strict=True))
         literals, names = self._parts
         return literals[0] + "".join(values[name] + literal for name, literal in zip(names, literals[1:], strict=True))

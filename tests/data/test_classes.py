@@ -110,3 +110,9 @@ def test_settings_resolve_to_classes_and_take_no_scale():
     assert "classes" not in PromptSettings(scale=(1, 5)).arguments()
     with pytest.raises(InputError, match="take no scale"):
         PromptSettings(classes=["a", "b"], scale=(1, 5)).resolve()
+
+
+def test_a_list_of_three_choices_states_the_order_that_it_assumes():
+    assert "poor < fair < good" in PromptSettings(choices=["poor", "fair", "good"]).order_remark
+    for choices in (["no", "yes"], {"poor": 1, "fair": 2, "good": 4}, None):
+        assert not PromptSettings(choices=choices).order_remark

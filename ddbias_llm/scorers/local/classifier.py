@@ -3,8 +3,9 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,17 @@ import torch
 from scipy.special import softmax
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from ddbias_llm.data.answers import AnswerSpace, Classes
 from ddbias_llm.data.chats import unpacked
 from ddbias_llm.data.rows import MAX_PROMPT_TOKENS, Row, Rows
 from ddbias_llm.data.statements import word_key
 from ddbias_llm.errors import InputError, first_line
-from ddbias_llm.learner import Array
+from ddbias_llm.findings import Diagnostic
+from ddbias_llm.learner import Array, Indices
 from ddbias_llm.progress import progress
 from ddbias_llm.scorers.backend import ROUNDING
 from ddbias_llm.scorers.base import Scores
-from ddbias_llm.scorers.heads import STATES, NumericModel, filled, only_names_fields
+from ddbias_llm.scorers.heads import STATES, NumericModel, are_unnamed, only_names_fields
 from ddbias_llm.scorers.local.adapters import unwrapped, virtual_tokens
 from ddbias_llm.scorers.local.forward import input_device
 from ddbias_llm.scorers.local.loading import choose_device, loading
@@ -57,7 +60,7 @@ class Head(NumericModel):
         model: Any,
         tokenizer: Any,
         wording: Wording,
-        choices: Mapping[str, float],
+        answers: AnswerSpace | Mapping[str, float],
         *,
         states: bool = True,
         batch_size: int | None = None,
@@ -68,7 +71,7 @@ class Head(NumericModel):
                 "those columns that it should read, or a template that makes one text of them."
             )
         self._model, self._tokenizer, self._wording = model, tokenizer, wording
-        self._label_values = label_values(model.config, choices)
+        self._outputs, self._diagnostics = _reading_of(model.config, answers)
         self._control = any_of(tokenizer.all_special_tokens)
         self._batch_size = batch_size or BATCH_TEXTS
         self.gives_states = states
@@ -91,20 +94,14 @@ class Head(NumericModel):
                 f"The model's numbers are not finite in {self.precision}; check its weights and its dtype."
             )
         shortened = frozenset(row for row, one in encoded.items() if one.shortened)
-        return Scores(self._number(logits)[:, None], {STATES: states} if self.gives_states else {}, {}, shortened)
-
-    def _number(self, logits: Array) -> Array:
-        """Return the only logit, the difference of two, or the expected value of several ordered labels."""
-        logits = logits.astype(float)
-        if logits.shape[1] > 2:
-            return softmax(logits, axis=1) @ self._label_values
-        return logits @ self._label_values
+        blocks = {STATES: states} if self.gives_states else {}
+        return Scores(self._outputs(logits.astype(float)), blocks, {}, shortened, self._diagnostics)
 
     def _encode(self, row: Row, name: Any) -> Encoded:
         tokenizer = self._tokenizer
         if not only_names_fields(self._wording):
             as_text = tuple(self._control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", value) for value in row)
-            row = (filled(self._wording, as_text),)
+            row = (self._wording.fill(as_text),)
         elif not isinstance(chat := unpacked(row[0]), str):
             return self._encode_chat(chat, name)
         # A chat that the user has rendered already begins with the token that would be added.
@@ -201,6 +198,59 @@ def _window(model: Any, tokenizer: Any) -> int:
     return int(min(limit for limit in limits if limit > 0)) - virtual_tokens(model)
 
 
+def _reading_of(
+    config: Any, answers: AnswerSpace | Mapping[str, float]
+) -> tuple[Callable[[Array], Array], list[Diagnostic]]:
+    """Return the function from a head's logits to a first pass [rows, outputs], and what it had to assume."""
+    if not isinstance(answers, Classes):
+        choices = answers if isinstance(answers, Mapping) else answers.arguments().get("choices", {})
+        return partial(_numbers, label_values(config, choices)), []
+    labels = [str(config.id2label[number]) for number in range(config.num_labels)]
+    if len(labels) > 1:
+        return partial(_probabilities, np.argsort(class_positions(labels, config.problem_type, answers))), []
+    if answers.width != 2:
+        raise InputError(f"This head has one output, which can tell two classes apart, and not {answers.width}.")
+    high, diagnostics = answers.read(labels[0]), []
+    if high is None and isinstance(answers.names[1], str):
+        high = answers.as_listed[1]
+        words = (
+            f"This head's one output has no class's name, so a high one is taken to mean {answers.listed[1]!r}. "
+            "If it means the other class, list that one last in classes (--classes)."
+        )
+        diagnostics = [Diagnostic("one output", words, once=True)]
+    return partial(_probabilities, np.array([1, 0] if high == 0 else [0, 1])), diagnostics
+
+
+def _numbers(values: Array, logits: Array) -> Array:
+    """Return the only logit, the difference of two, or the expected value of several ordered labels."""
+    return ((softmax(logits, axis=1) if logits.shape[1] > 2 else logits) @ values)[:, None]
+
+
+def _probabilities(columns: Indices, logits: Array) -> Array:
+    """Return the softmax of the logits, in the order of these `columns`. A single logit follows one of zero."""
+    if logits.shape[1] == 1:
+        logits = np.hstack([np.zeros_like(logits), logits])
+    return softmax(logits, axis=1)[:, columns]
+
+
+def class_positions(labels: Sequence[str], problem_type: str | None, classes: Classes) -> list[float | None]:
+    """Return the position of each of a head's labels among the classes, or refuse labels that are not the classes."""
+    if problem_type in ("regression", "multi_label_classification"):
+        raise InputError(
+            f"This head has {len(labels)} separate outputs, {labels!r:.200}, and does not choose one class among them. "
+            "Pass a function that runs it and returns the probabilities of the classes."
+        )
+    positions = [classes.read(label) for label in labels]
+    if are_unnamed(labels) and classes.names == tuple(range(len(labels))):
+        return list(classes.numbers)
+    if len(positions) == classes.width and set(positions) == set(classes.numbers):
+        return positions
+    raise InputError(
+        f"The classes {list(classes.listed)!r:.200} are not this head's, {labels!r:.200}. Use its names, give it yours "
+        "as id2label in its config, or pass a function that runs it and returns the probabilities of your classes."
+    )
+
+
 def label_values(config: Any, choices: Mapping[str, float]) -> Array:
     """Return what each of a head's outputs counts for, or refuse a head whose outputs have no order.
 
@@ -222,8 +272,8 @@ def label_values(config: Any, choices: Mapping[str, float]) -> Array:
         if all(word_key(name) in value_of for name in names):
             return np.array([value_of[word_key(name)] for name in names], dtype=float)
     raise InputError(
-        f"This head's classes, {names!r:.200}, have no known order, and unordered classes cannot be corrected. If they "
-        "have one, give every class a value with choices (--choices), as a list in rising order or as a dict."
+        f"This head's classes, {names!r:.200}, have no known order, so they give no number. Correct them as "
+        "classes (--classes), with DDbiasClassifier."
     )
 
 

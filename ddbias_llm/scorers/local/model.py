@@ -317,8 +317,6 @@ class LocalProbabilityQuestioner:
         width = self._local.config.hidden_size
         requests = self.prompts.requests(job.context, job.queries)
         for trie, positions in by_trie(requests, self.prompts.trie).items():
-            # Pruning bounds the error of the expected value alone, and a coarse scale's numbers stand for many answers.
-            knows_probabilities = not (self._local.prunes(trie) or trie.scale.coarse)
             own = [requests[position] for position in positions]
             for scored in self._local.run(own, trie, batch_size=batch_size, features=features):
                 distribution = trie.read(scored.log_probabilities)
@@ -329,7 +327,7 @@ class LocalProbabilityQuestioner:
                     values=distribution.values.numpy(),
                     mass=distribution.mass.numpy(),
                     states={} if scored.features is None else feature_blocks(scored.features, width),
-                    probabilities=distribution.shares.numpy() if knows_probabilities else None,
+                    probabilities=None if trie.scale.coarse else distribution.shares.numpy(),
                     shortened=[job.queries[query] for query in queries if requests[query].shortened],
                 )
 

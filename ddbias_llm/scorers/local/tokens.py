@@ -2,12 +2,12 @@
 
 `RequestEncoder` tokenises the prompts of a template, and `WholeEncoder` those that the user wrote. `NumberTrie` holds
 every way in which a tokenizer writes a legal answer, be it a number or a word that stands for one, and computes the
-expected answer. `Pruning` finds the unlikely parts of that trie.
+expected answer. `NameTrie` does so for classes. `Pruning` finds the unlikely parts of that trie.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.answers import AnswerSpace, Classes
 from ddbias_llm.data.rows import Row
 from ddbias_llm.scorers.backend import CannotWrite
 from ddbias_llm.scorers.prompts import PLACEHOLDER, Example, Prompts, UnusablePrompt, Whole, Wording, any_of
@@ -26,7 +26,9 @@ Tokens = tuple[int, ...]
 MAX_PRUNING_ERROR = 0.001  # in a query's expected value, as a share of the scale's range
 POOLED_TOKENS = 64  # A whole prompt does not say where its text begins, so features are pooled over its last tokens.
 MIN_SHARED_TOKENS = 32  # A shorter opening gets no cache of its own, since a pack holds it only once.
+MAX_STYLE_BRANCHES = 16  # Other spellings of the names of classes may add so many branches to the trie.
 
+_STEM_CHARACTERS = 200  # Names are tokenised behind so much of a prompt's end.
 _ENDING_CHARACTERS = 24  # So much of a prompt's end decides how an answer after it is tokenised.
 _TRIED_ANSWERS = 12  # Endings are compared on so many of the answers.
 _MIN_LOG_PROBABILITY = -200  # This keeps every probability above zero, so that its logarithm is finite.
@@ -94,7 +96,7 @@ class RequestEncoder(TokenPrompts):
         self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int, bos_before_chats: bool = False
     ) -> None:
         sample_prompt = wording.render(tokenizer, [], ("text",) * len(wording.fields))
-        self.trie = NumberTrie(tokenizer, scale, sample_prompt)
+        self.trie = trie_for(tokenizer, scale, sample_prompt)
         super().__init__(tokenizer, wording, window - self.trie.depth, bos_before_chats)
 
     def requests(self, examples: Sequence[Example], queries: Sequence[Row]) -> list[Request]:
@@ -118,7 +120,7 @@ class WholeEncoder(TokenPrompts):
     """Whole prompts as requests. They may end in any way, so each names the trie that suits its ending."""
 
     def __init__(self, tokenizer: Any, wording: Wording, scale: AnswerSpace, window: int) -> None:
-        self.trie = NumberTrie(tokenizer, scale, "Answer:")
+        self.trie = trie_for(tokenizer, scale, "Answer:")
         super().__init__(tokenizer, wording, window - self.trie.depth - 1)  # Another ending may split off a sign.
         self._adds_bos = tokenizer.encode("a")[:1] == [self._bos]
         self._tries: dict[tuple[Any, ...], NumberTrie | None] = {}  # by how answers are tokenised after an ending
@@ -170,7 +172,7 @@ class WholeEncoder(TokenPrompts):
         kind = (space, *added)
         if kind not in self._tries:
             try:
-                self._tries[kind] = NumberTrie(self.tokenizer, scale, ending)
+                self._tries[kind] = trie_for(self.tokenizer, scale, ending)
             except CannotWrite:
                 self._tries[kind] = None
         self._last_ending = ending, self._tries[kind]
@@ -270,7 +272,7 @@ class NumberTrie:
         self.scale = scale
         space = "" if stem[-1:].isspace() else " "
         base = _tokens_before_number(tokenizer, stem, space)
-        self.spellings = spellings = _spell(tokenizer, scale, stem, base)
+        self.spellings = spellings = self._kept(_spell(tokenizer, scale, stem, base), stem)
         self.probe = space + "0"
         probe_tokens = _encode(tokenizer, stem + self.probe)[len(base) :]
         self.probe_length = len(probe_tokens)
@@ -279,15 +281,15 @@ class NumberTrie:
         self.edges = sorted(paths)
         self.branches: list[Tokens] = sorted({edge[:-1] for edge in self.edges})
         self.depth = max(map(len, self.branches))
-        before_digit = probe_tokens[:-1]
-        self.anchor = self.branches.index(before_digit) if before_digit in self.branches else 0
+        branch_index = {branch: index for index, branch in enumerate(self.branches)}
+        self.anchor = branch_index.get(self._before_choice(probe_tokens, stem), 0)
 
         edge_index = {edge: index for index, edge in enumerate(self.edges)}
         options = [_Option(edge, edge[-1], 0) for edge in self.edges]
         if scale.coarse:
             options += _unround_options(tokenizer, self.edges)
         self.option_edge = torch.tensor([edge_index[option.edge] for option in options])
-        self.option_branch = torch.tensor([self.branches.index(option.edge[:-1]) for option in options])
+        self.option_branch = torch.tensor([branch_index[option.edge[:-1]] for option in options])
         self.option_token = torch.tensor([option.token for option in options])
         self._option_excess = torch.tensor([option.excess for option in options], dtype=torch.float64)
 
@@ -319,6 +321,54 @@ class NumberTrie:
     def sum_by_edge(self, by_option: Tensor) -> Tensor:
         """Add up the options of each edge, from [queries, options] to [queries, edges]."""
         return by_option.new_zeros(len(by_option), len(self.edges)).index_add(1, self.option_edge, by_option)
+
+    def _kept(self, spellings: list[Spelling], stem: str) -> list[Spelling]:
+        """Return the spellings that are weighed."""
+        return spellings
+
+    def _before_choice(self, probe_tokens: Tokens, stem: str) -> Tokens:
+        """Return the tokens that the model writes before it begins to choose an answer."""
+        return probe_tokens[:-1]
+
+
+class NameTrie(NumberTrie):
+    """The trie of the names of classes.
+
+    Each name is weighed as the user wrote it. Every branch costs a query as much as a token of its own, so further
+    styles, such as a capital letter, count only while they add few branches. A style counts for all names or for none.
+    """
+
+    scale: Classes
+
+    def __init__(self, tokenizer: Any, scale: Classes, stem: str) -> None:
+        super().__init__(tokenizer, scale, stem[-_STEM_CHARACTERS:])  # The rest, which lists the classes, may be long.
+
+    def _kept(self, spellings: list[Spelling], stem: str) -> list[Spelling]:
+        kept = set(self._usual(spellings, stem))
+        most = _count_branches(kept) + MAX_STYLE_BRANCHES
+        styles = [self.scale.styles(number) for number in self.scale.numbers]
+        for lead in _leads_after(stem):
+            for style in zip(*styles, strict=True):
+                more = kept | {one for one in spellings if one.text == lead + style[one.number]}
+                kept = more if _count_branches(more) <= most else kept
+        return [one for one in spellings if one in kept]
+
+    def _before_choice(self, probe_tokens: Tokens, stem: str) -> Tokens:
+        paths = [one.tokens for one in self._usual(self.spellings, stem)]
+        return paths[0][: shared_length(min(paths), max(paths))]
+
+    def _usual(self, spellings: list[Spelling], stem: str) -> list[Spelling]:
+        """Return each name as the user wrote it, or failing that in the first way that the tokenizer can write it."""
+        lead, usual = _leads_after(stem)[0], {}
+        for one in spellings:
+            if one.number not in usual or one.text == lead + self.scale.write(one.number):
+                usual[one.number] = one
+        return list(usual.values())
+
+
+def trie_for(tokenizer: Any, scale: AnswerSpace, stem: str) -> NumberTrie:
+    """Make the trie that suits a kind of answer."""
+    return NameTrie(tokenizer, scale, stem) if isinstance(scale, Classes) else NumberTrie(tokenizer, scale, stem)
 
 
 class Pruning:
@@ -399,6 +449,15 @@ def _probabilities(log_probabilities: Tensor) -> Tensor:
 def _normalisers(logits: Tensor) -> Tensor:
     """Return what must be subtracted from each row of logits to give log-probabilities."""
     return torch.cat([rows.logsumexp(-1) for rows in logits.split(_NORMALISED_ROWS)])
+
+
+def _leads_after(stem: str) -> tuple[str, str]:
+    """Return the two things that may come between a prompt and a word, a space and nothing, the likelier first."""
+    return ("", " ") if re.search(r"""[\s"'`(\[{<>=]\Z""", stem) else (" ", "")
+
+
+def _count_branches(spellings: Iterable[Spelling]) -> int:
+    return len({one.tokens[:end] for one in spellings for end in range(len(one.tokens))})
 
 
 def _is_prefix(starts: list[Tokens], paths: list[Tokens]) -> Tensor:

@@ -177,7 +177,6 @@ class AnswerWeigher:
     def __init__(self, answers: AnswerSpace) -> None:
         self.answers = answers
         spellings = [text for number in answers.numbers for text in answers.spellings(number)]
-        self._openings = {text[:end] for text in spellings for end in range(len(text))}
         self.longest = 1 + max(len(text.encode()) for text in spellings)  # the most tokens that an answer can take
 
     def value(self, text: str) -> float | None:
@@ -189,7 +188,7 @@ class AnswerWeigher:
         text = text.removeprefix(" ")
         if self.answers.coarse:
             return len(text) < self.longest - 1 and self.answers.unbroken(text)
-        return text in self._openings
+        return self.answers.begins(text)
 
     def read(self, written: Sequence[Step], follow: Callable[[str], Sequence[Step]] | None) -> Reading:
         """Weigh the answers that the steps show. Without any, the value is NaN and the mass 0.
@@ -204,23 +203,23 @@ class AnswerWeigher:
         groups_digits = any(len(token) > 1 and token.isdigit() for token in map(str.strip, first))
         waiting = [_Opening(1.0, "", None)]
         chances: dict[float, float] = defaultdict(float)
-        follow_ups, has_guess = 0, False
+        follow_ups = 0
         while waiting:
             waiting.sort(key=lambda opening: opening.probability)
             reached, text, value = waiting.pop()
+            values = [] if value is None else [value]
             if text and self.may_grow(text) and text not in next_tokens:
                 if follow and follow_ups < MAX_FOLLOW_UPS and reached >= MIN_SHARE_TO_FOLLOW * first_mass:
                     next_tokens = _next_tokens(text, follow(text)) | next_tokens
                     follow_ups += 1
                 elif text.strip() and not (groups_digits and value is not None):
-                    guess = self._guess_ending(text, written, can_follow=follow is not None)
-                    value = value if guess is None else guess
-                    has_guess |= guess is not None and reached >= MIN_SHARE_TO_FOLLOW * first_mass
+                    values = self._guess_ending(text, written, can_follow=follow is not None) or values
             longer, goes_on = self._continuations(_Opening(reached, text, value), next_tokens.get(text, {}))
             waiting += longer
-            if value is not None and reached - goes_on > NEGLIGIBLE:
-                chances[value] += reached - goes_on
-        return self._summarise(chances, has_guess)
+            if reached - goes_on > NEGLIGIBLE:
+                for one in values:
+                    chances[one] += (reached - goes_on) / len(values)
+        return self._summarise(chances)
 
     def _continuations(self, opening: _Opening, alternatives: Mapping[str, float]) -> tuple[list[_Opening], float]:
         """Return the longer openings to which the next token leads, and the probability that the text goes on at all.
@@ -239,24 +238,21 @@ class AnswerWeigher:
                 longer.append(_Opening(opening.probability * share, text, opening.value if value is None else value))
         return longer, goes_on
 
-    def _guess_ending(self, text: str, written: Sequence[Step], can_follow: bool) -> float | None:
-        """Guess the answer that an opening would become, from the scale and the answer that was written."""
+    def _guess_ending(self, text: str, written: Sequence[Step], can_follow: bool) -> list[float]:
+        """Guess the answers that an opening would become, from the scale and the answer that was written."""
         opening, whole = text.removeprefix(" "), spelled(written).removeprefix(" ")
         if can_follow:  # The follow-ups ran out, so there are many openings, and none is drawn to the written number.
             whole = opening + whole[len(opening) :]
         return self.answers.completed(opening, whole)
 
-    def _summarise(self, chances: Mapping[float, float], has_guess: bool) -> Reading:
-        """Make a reading from each value's probability.
-
-        It has a distribution only if every value is one of the scale's numbers, and no likely ending was guessed.
-        """
+    def _summarise(self, chances: Mapping[float, float]) -> Reading:
+        """Make a reading from each value's probability. It has a distribution if all are among the `numbers`."""
         mass = sum(chances.values())
         if not mass:
             return Reading(mass=0.0)
         expected = sum(value * chance for value, chance in chances.items()) / mass
         probabilities = None
-        if not (has_guess or self.answers.coarse) and chances.keys() <= set(self.answers.numbers):
+        if not self.answers.coarse and chances.keys() <= set(self.answers.numbers):
             probabilities = np.array([chances.get(number, 0.0) for number in self.answers.numbers]) / mass
         return Reading(expected, min(mass, 1.0), probabilities=probabilities)
 

@@ -211,7 +211,8 @@ class ServedProbabilityQuestioner(ServedQuestioner):
 
     def _prompt(self, examples: Sequence[Example], row: Row) -> str | Messages:
         if self._api.chat:
-            return self.wording.sent(examples, row, self._scale.rule)
+            listing = "" if self.wording.header else self._scale.listing  # A header has it already.
+            return self.wording.sent(examples, row, listing + self._scale.rule)
         if self._templater:
             apply_template = partial(self._templater.apply_template, enable_thinking=False)
             return self.wording.cued(examples, row, apply_template, thinking_of(self._template))

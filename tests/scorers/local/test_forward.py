@@ -137,7 +137,8 @@ def test_the_expected_value_is_the_mean_of_the_probabilities_beside_it(scale):
     np.testing.assert_allclose(batch.probabilities @ scale.numbers, batch.values)
 
 
-def test_there_are_no_probabilities_where_some_would_be_guesses():
+def test_probabilities_agree_with_the_value_and_a_coarse_scale_has_none():
     local = load_model(tiny.model(), tokenizer=tiny.tokenizer())
     assert answer_batch(local, Scale.of((0, 1000))).probabilities is None
-    assert (answer_batch(local, Scale.of((0, 100))).probabilities is None) == local.tuned
+    pruned = answer_batch(local, Scale.of((0, 100)))
+    np.testing.assert_allclose(pruned.probabilities @ np.arange(101), pruned.values)

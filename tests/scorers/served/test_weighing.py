@@ -65,12 +65,16 @@ def test_the_answers_that_were_shown_come_with_their_probabilities():
 @pytest.mark.parametrize(
     ("ends", "model"),
     [
-        ((0, 100), {"": {"8": 0.6, "7": 0.4}, "8": {"5": 1}}),
         ((1, 5), {"": {"3": 1}, "3": {".": 1}, "3.": {"5": 1}}),
         ((0, 1000), {"": {"500": 1}, "500": {"\n": 1}}),
     ],
-    ids=["a guessed ending", "between two steps", "a coarse scale"],
+    ids=["between two steps", "a coarse scale"],
 )
 def test_no_distribution_is_made_up(ends, model):
     reading, _ = weigh(ends, model, follow=False)
     assert reading.mass == pytest.approx(1) and reading.probabilities is None
+
+
+def test_a_distribution_has_the_guessed_endings_that_its_mean_has():
+    reading, _ = weigh((0, 100), {"": {"8": 0.6, "7": 0.4}, "8": {"5": 1}}, follow=False)
+    assert reading.probabilities[[75, 85]] == pytest.approx([0.4, 0.6]) and reading.value == pytest.approx(81)
