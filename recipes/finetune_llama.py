@@ -1,7 +1,8 @@
-"""Fine-tune any causal LM with LoRA to write a number, on a built task or on your own table.
+"""Fine-tune any causal LM with LoRA to write a number or a class, on a built task or on your own table.
 
 accelerate launch recipes/finetune_llama.py --task planted --output runs/planted
 accelerate launch recipes/finetune_llama.py --train all.csv --exclude clean.csv --scale 1 5 --output runs/mine
+accelerate launch recipes/finetune_llama.py --train all.csv --classes billing,bug,other --output runs/topics
 """
 
 import sys
@@ -12,9 +13,10 @@ import pandas as pd
 from datasets import Dataset
 from typer import Option
 
-from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
+from ddbias_llm.cli.options import PromptOptions, TextOptions, column_names, with_groups
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.cli.source import text_columns
+from ddbias_llm.data.answers import Classes
 from ddbias_llm.data.tables import read_table
 from ddbias_llm.errors import InputError, check_choice
 from ddbias_llm.paper import cebab
@@ -26,12 +28,12 @@ from ddbias_llm.scorers.prompts import PromptSettings
 app = new_app()
 
 
-@app.command(help="Fine-tune a causal LM with LoRA to write a number. Run it again to resume.")
+@app.command(help="Fine-tune a causal LM with LoRA to write a number or a class. Run it again to resume.")
 @with_groups
 def main(
     *,
     model: Annotated[str, Option(help="Hub name or folder of a causal language model.")] = DEFAULT_MODEL,
-    output: Annotated[Path, Option(help="Folder for the adapter, which DDbiasPipeline then loads.")],
+    output: Annotated[Path, Option(help="Folder for the adapter, which DDbiasPipeline or DDbiasClassifier loads.")],
     task: Annotated[str | None, Option(help="A built task: planted, diner, rpi or ror.")] = None,
     data: Annotated[
         Path | None, Option(help="CEBaB's zip (by default from the Hub), or the folder of `ddbias yelp build`.")
@@ -46,11 +48,14 @@ def main(
     label_column: Annotated[str, Option(help="The training table's labels.")] = "label",
     group: Annotated[str | None, Option(help="Column that marks related rows, which are excluded together.")] = None,
     encoding: Annotated[str, Option(help="The input files' encoding, such as cp1252 or utf-16.")] = "utf-8",
+    classes: Annotated[str | None, Option(help="In place of a scale, classes with no order: billing,bug.")] = None,
     text: TextOptions,
     prompt: PromptOptions,
     training: TrainingOptions,
 ) -> None:
-    settings = PromptSettings(**prompt.arguments())
+    settings = PromptSettings(**prompt.arguments(), classes=None if classes is None else column_names([classes]))
+    if task and settings.classes is not None:
+        raise InputError("The built tasks have numbers for labels; --classes applies to a --train table.")
     if biased_sample and task not in yelp.TASKS:
         raise InputError("--biased-sample applies to --task rpi and --task ror only.")
     if task and not train:
@@ -109,6 +114,9 @@ def own_table(
         held_out.append(other.texts(columns))
         if group:
             held_out.append(inputs[table.column(group).isin(set(other.column(group)) - {""})])
+    if settings.classes is not None:
+        positions = Classes.of(settings.classes).positions(table.column(label_column), inputs.index)
+        return training_set(inputs, pd.Series(positions, inputs.index), held_out)
     return training_set(inputs, table.answers(label_column), held_out, settings.label_reader)
 
 

@@ -1,4 +1,4 @@
-"""Fine-tuning a causal LM with LoRA to write a number, on one process or several.
+"""Fine-tuning a causal LM with LoRA to write a number or a class, on one process or several.
 
 `training_set` checks the rows, and `finetune` trains on them. The loss is taken on the very reading that the pipeline
 makes, through the same forward passes.
@@ -25,7 +25,7 @@ from torch import Tensor
 from transformers import get_cosine_schedule_with_warmup
 from transformers.pytorch_utils import Conv1D
 
-from ddbias_llm.data.answers import AnswerSpace
+from ddbias_llm.data.answers import AnswerSpace, Classes
 from ddbias_llm.data.files import replacing
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_items, as_labels, as_rows, check_filled, check_within, text_key
@@ -87,7 +87,7 @@ def finetune(model: str, rows: Dataset, settings: PromptSettings, output: Path, 
     labels = np.array(rows["label"][:])
     resolved = settings.resolve(labels)
     wording, scale, label_range = resolved.wording, resolved.scale, resolved.label_range
-    if remark := settings.guess_remark(labels):
+    if remark := settings.guess_remark(labels) or settings.order_remark:
         warn(remark)
     check_within(labels, rows["name"][:], *label_range)
     if find_file(model, "adapter_config.json"):
@@ -318,11 +318,16 @@ class Objective(torch.nn.Module):
 
 
 def reading_loss(reading: AnswerDistribution, targets: Tensor, scale: AnswerSpace) -> Tensor:
-    """Return the cross-entropy on the two numbers around each target, plus the expected value's squared error."""
+    """Return the cross-entropy on the two numbers around each target, plus the expected value's squared error.
+
+    A class is one of the numbers, and has no distance from another, so its loss is the cross-entropy alone.
+    """
     numbers = torch.tensor(scale.numbers, dtype=torch.float64)
     above = torch.searchsorted(numbers, targets).clamp(1, len(numbers) - 1)
     nearness = (targets - numbers[above - 1]) / (numbers[above] - numbers[above - 1])
     log_probability = (reading.shares * reading.mass[:, None]).log().gather(1, torch.stack([above - 1, above], 1))
     cross_entropy = -(log_probability * torch.stack([1 - nearness, nearness], 1)).sum(1)
+    if isinstance(scale, Classes):
+        return cross_entropy
     error = (reading.values - targets) * ERROR_UNITS_PER_SCALE / (scale.high - scale.low)
     return cross_entropy + error**2

@@ -1,6 +1,7 @@
-"""Fine-tuning a model to answer in words."""
+"""Fine-tuning a model to answer in words, or with a class."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -8,7 +9,11 @@ from accelerate.state import AcceleratorState
 from typer.testing import CliRunner
 
 from ddbias_llm import DDbiasPipeline
-from ddbias_llm.scorers.prompts import RECORD
+from ddbias_llm.data.rows import Rows
+from ddbias_llm.errors import InputError
+from ddbias_llm.scorers.language_model import PromptedModel
+from ddbias_llm.scorers.local.loading import load_model
+from ddbias_llm.scorers.prompts import RECORD, PromptSettings
 from recipes import finetune_llama
 from tests import tiny
 from tests.allowed_warnings import allowing
@@ -44,3 +49,22 @@ def test_without_choices_the_record_is_one_that_earlier_releases_read(recipe, mo
     record = recipe(model_folder, ["1/5", "Score: 5"], "--scale", 1, 5)
     prompt = {"template": tiny.TEMPLATE, "instruction": None, "scale": [1, 5], "step": 1, "label_range": None}
     assert record == {"format": 1, **prompt}
+
+
+def test_the_folder_alone_gives_the_trained_classes(recipe, tmp_path):
+    base = tiny.save(tmp_path / "base", hidden_size=128)
+    options = "--classes", "food and wine,NA,food", "--epochs", 30, "--learning-rate", 0.005
+    record = recipe(base, ["NA", "Food_and_wine"], *options)
+    assert (record["format"], record["classes"]) == (4, ["food and wine", "NA", "food"])
+    model = PromptedModel(load_model(tmp_path / "out"), PromptSettings.recorded(tmp_path / "out").resolve())
+    assert model(Rows.of_texts([(text,) for text in TEXTS])).values.argmax(1).tolist() == [0, 2]
+
+
+def test_a_training_label_that_is_no_class_is_refused(recipe, model_folder):
+    with pytest.raises(InputError, match=r"'bgu' in row 3 is no class; the nearest is 'bug'"):
+        recipe(model_folder, ["billing", "bgu"], "--classes", "billing,bug")
+
+
+def test_format_4_of_the_record_opens():
+    settings = PromptSettings().over(PromptSettings.recorded(Path(__file__).parents[1] / "fixtures" / "prompt-4"))
+    assert settings == PromptSettings("Ticket: {text}\nTopic:", classes=["other", "billing", "bug"])
