@@ -1,0 +1,168 @@
+"""A classifier that learned a shortcut in fine-tuning, and what a few clean labels recover.
+
+python -m benchmarks.shortcut CEBAB_ZIP FOLDER
+
+FOLDER keeps the two adapters and their first passes, so a second run takes seconds. data_cards/cebab.md gives the rule
+of the shortcut and the protocol.
+"""
+
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import ddbias_llm
+from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.data.rows import Rows
+from ddbias_llm.learner import Array, Indices, Inputs, Output
+from ddbias_llm.paper.cebab import load_split
+from ddbias_llm.scorers.language_model import LanguageModel, PromptedModel
+from ddbias_llm.scorers.local.loading import load_model
+from ddbias_llm.scorers.prompts import PromptSettings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+WIDTH = 576  # of its states
+TEMPLATE = "Review: {text}\nSentiment:"
+CLASSES = ["negative", "neutral", "positive"]
+# For each class, the share of its training rows that judge the service.
+SERVICE_SHARES = {"skewed": (0.95, 0.5, 0.05), "even": (0.5, 0.5, 0.5)}
+ROWS_PER_CLASS, TEST_ROWS = 400, 800
+MAX_CHARACTERS = 160
+SIZES, DRAWS = (15, 30, 60), 40
+
+app = new_app()
+
+
+def reviews(split: str, cebab: Path) -> pd.DataFrame:
+    """Return a split's short reviews of which the crowd agreed whether they judge the service, with their classes."""
+    table = load_split(split, cebab).drop_duplicates("text")
+    is_known = table["service_aspect"].isin(["Positive", "Negative", "unknown"])
+    table = table[is_known & (table["text"].str.len() < MAX_CHARACTERS)]
+    return table.assign(label=np.digitize(table["label"], [2.5, 3.5]))
+
+
+def training_sample(train: pd.DataFrame, service_shares: tuple[float, ...]) -> pd.DataFrame:
+    """Draw equally many rows of each class. Every label is true, and only the choice of rows makes a shortcut pay."""
+    shuffled, parts = train.sample(frac=1, random_state=0), []
+    for label, share in enumerate(service_shares):
+        own, count = shuffled[shuffled["label"] == label], round(share * ROWS_PER_CLASS)
+        parts += [own[own["service"]][:count], own[~own["service"]][: ROWS_PER_CLASS - count]]
+    sample = pd.concat(parts)
+    assert len(sample) == len(CLASSES) * ROWS_PER_CLASS
+    return pd.DataFrame({"text": sample["text"], "label": np.array(CLASSES)[sample["label"]]})
+
+
+class FirstPass(LanguageModel):
+    """A fine-tuned model's stored probabilities and states, which stand in for it."""
+
+    gives_states = True
+
+    def __init__(self, stored: Any) -> None:
+        self.probabilities = stored["probabilities"]
+        self.states = {name: stored[name] for name in stored if name.startswith("hidden")}
+        self.texts = stored["texts"]
+        self._position = {text: position for position, text in enumerate(self.texts)}
+
+    @classmethod
+    def of(cls, sample: pd.DataFrame, texts: list[str], folder: Path) -> "FirstPass":
+        """Fine-tune on the sample with the recipe and read the texts, unless the folder has the result."""
+        if not (stored := folder.with_suffix(".npz")).exists():
+            sample.to_csv(table := folder.with_suffix(".csv"), index=False)
+            flags = ["--model", MODEL, "--train", table, "--template", TEMPLATE, "--classes", ",".join(CLASSES)]
+            subprocess.run([sys.executable, "-m", "recipes.finetune_llama", *flags, "--output", folder], check=True)
+            model = PromptedModel(load_model(folder), PromptSettings.recorded(folder).resolve())
+            scores = model(Rows.of_texts([(text,) for text in texts]))
+            np.savez(stored, texts=texts, probabilities=scores.values, **scores.states)
+        return cls(np.load(stored))
+
+    def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
+        rows = [self._position[text] for (text,) in queries[0]]
+        states = {name: block[None, rows] for name, block in self.states.items()}
+        return Output(self.probabilities[rows].T, states, np.ones((1, len(rows))))
+
+
+# Each method predicts the `test` rows from the labels of the `clean` ones.
+Method = Callable[[FirstPass, Indices, Indices, Indices], Indices]
+
+
+def as_it_is(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
+    return first.probabilities[test].argmax(1)
+
+
+def batch_calibration(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
+    """Divide by each class's mean probability over the test rows (Zhou et al., arXiv:2309.17249)."""
+    return (first.probabilities[test] / first.probabilities[test].mean(0)).argmax(1)
+
+
+def on_first_pass(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
+    logits = np.log(first.probabilities)
+    return LogisticRegression(max_iter=1000).fit(logits[clean], labels).predict(logits[test])
+
+
+def last_layer(first: FirstPass, clean: Indices, labels: Indices, test: Indices, **options: Any) -> Indices:
+    states = first.states["hidden: answer"][:, -WIDTH:]
+    regression = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000, **options))
+    return regression.fit(states[clean], labels).predict(states[test])
+
+
+def corrected(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
+    classifier = ddbias_llm.DDbiasClassifier(first, classes=CLASSES, template=TEMPLATE)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        classifier.fit(first.texts[clean].tolist(), np.array(CLASSES)[labels])
+        return classifier.predict_proba(first.texts[test].tolist()).argmax(1)
+
+
+METHODS: dict[str, Method] = {
+    "the first pass": as_it_is,
+    "batch calibration": batch_calibration,
+    "logistic regression on the first pass": on_first_pass,
+    "the last layer retrained": last_layer,
+    "the same, with C = 0.01 and classes weighted alike": partial(last_layer, C=0.01, class_weight="balanced"),
+    "`DDbiasClassifier`": corrected,
+}
+
+
+def compare(first: FirstPass, pool: pd.DataFrame, test: pd.DataFrame) -> pd.DataFrame:
+    """Score every method on each draw of clean labels. The first pass has the rows of the pool, and then the test's."""
+    rows, results = len(pool) + np.arange(len(test)), []
+    for draw in range(DRAWS):
+        order = np.random.default_rng(draw).permutation(len(pool))
+        for size in SIZES:
+            clean = order[:size]
+            for name, method in METHODS.items():
+                is_right = test["label"] == method(first, clean, pool["label"].to_numpy()[clean], rows)
+                groups = is_right.groupby([test["label"], test["service"]]).mean()
+                scores = {"accuracy": is_right.mean(), "worst group": groups.min(), **groups}
+                results.append({"method": name, "labels": size, "draw": draw, **scores})
+    return pd.DataFrame(results)
+
+
+@app.command()
+def main(cebab: Path, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    train = reviews("train_inclusive", cebab)
+    pool = reviews("dev", cebab).sample(frac=1, random_state=0).drop_duplicates("original_id")
+    test = reviews("test", cebab).sample(TEST_ROWS, random_state=0)
+    texts = [*pool["text"], *test["text"]]
+    train = train[~train["text"].isin(texts)]
+    pd.concat({"pool": pool, "test": test}, names=["part", "row"]).to_csv(folder / "rows.csv")
+    passes = {
+        name: FirstPass.of(training_sample(train, shares), texts, folder / name)
+        for name, shares in SERVICE_SHARES.items()
+    }
+    results = {name: compare(first, pool, test) for name, first in passes.items()}
+    for name, table in results.items():
+        print(name, table.groupby(["method", "labels"], sort=False).mean().round(3), sep="\n")
+
+
+if __name__ == "__main__":
+    run(app)
