@@ -1,10 +1,15 @@
-"""The predictors that the experiments compare, and how they are scored."""
+"""The predictors that the experiments compare, and how they are scored.
 
+`pipeline` makes the calls that users make. `ddbias` and `solved` run the same second passes on many prompts at once.
+"""
+
+import warnings
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ddbias_llm import DDbiasPipeline
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import two_passes
@@ -14,14 +19,28 @@ from synthetic.generators import NOISE_VARIANCE, Linear, Rows
 BIASED, ONE_PASS, TWO_PASSES = "biased", "clean examples, one pass", "DDbias"
 UNBALANCED = "DDbias, signs not balanced"  # as the paper writes it
 FIVE_PASSES, SOLVED, RIDGE = "DDbias, five passes", "DDbias, solve", "ridge on the clean examples"
+PIPELINES: dict[str, dict[str, Any]] = {
+    "the pipeline": {},
+    "the pipeline, prompt": {"second_pass": "prompt", "neighbours": "all"},
+}
 
 
 def one_pass(learner: Learner, context: Rows, queries: Array) -> Array:
     return learner(context.x, context.y, queries).values
 
 
+def pipeline(model: Any, clean: Rows, queries: Array, **options: Any) -> Array:
+    """Fit a pipeline on each prompt's clean examples, and predict its queries."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of single prompts
+        prompts = zip(clean.x, clean.y, queries, strict=True)
+        return np.stack([DDbiasPipeline(model, **options).fit(x, y).predict(asked) for x, y, asked in prompts])
+
+
 def ddbias(learner: Learner, clean: Rows, queries: Array, *, balance_signs: bool = True, **options: Any) -> Array:
-    """Two passes, sign-balanced as for language models. Residuals are in sample: these models do not copy labels."""
+    """The paper's two passes, whose second is added whole, with the signs balanced as for language models.
+
+    Residuals are in sample, since these models do not copy labels. A pipeline cross-fits them, and scales the answers.
+    """
     prompt = ResidualPrompt(learner, balance_signs=balance_signs, in_sample=True, **options)
     return two_passes(partial(learner, clean.x, clean.y), prompt, clean.x, clean.y, queries)
 

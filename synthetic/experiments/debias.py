@@ -14,14 +14,16 @@ from synthetic.generators import CONTEXT, Distribution, World
 from synthetic.lab import Lab, Record, Trial
 
 MANY_CONFOUNDED = 200
-# The solver fits one prompt at a time, so it is run on few sizes of the clean set and on an eighth of the prompts.
+# The solver fits one prompt at a time, so it is run on few sizes of the clean set and on a share of the prompts.
 SOLVED_SIZES = (20, 60)
 SOLVED_SHARE = 1 / 8
+PIPELINE_SHARE = 1 / 20
 
 
 def study(lab: Lab, seed: int, layers: int, case: tuple[Distribution, float]) -> Iterator[Record]:
     world = World(seed, strength=case[1], distribution=case[0])
-    trial, learner = Trial(world, lab.preset.prompts), lab.linear(world, layers)[0].learn
+    trial, model = Trial(world, lab.preset.prompts), lab.linear(world, layers)[0]
+    learner = model.learn
     kinds = {"clean": trial.queries, "confounded": trial.rows(trial.queries.x.shape[1], confounding=1)}
     queries = np.concatenate([rows.x for rows in kinds.values()], axis=1)
     biased = methods.one_pass(learner, trial.rows(CONTEXT, confounding=1), queries)
@@ -40,6 +42,9 @@ def study(lab: Lab, seed: int, layers: int, case: tuple[Distribution, float]) ->
             few = math.ceil(SOLVED_SHARE * lab.preset.prompts)
             confounded = trial.rows(MANY_CONFOUNDED, confounding=1)
             predictions[methods.SOLVED] = methods.solved(learner, confounded.head(few), clean.head(few), queries[:few])
+            fewer = math.ceil(PIPELINE_SHARE * lab.preset.prompts)
+            for method, options in methods.PIPELINES.items():
+                predictions[method] = methods.pipeline(model, clean.head(fewer), queries[:fewer], **options)
         for method, values in predictions.items():
             on_clean, on_confounded = np.split(values, 2, axis=1)
             prompts = len(values)
@@ -65,6 +70,7 @@ def summary(records: pd.DataFrame) -> pd.DataFrame:
 
 def plot(records: pd.DataFrame) -> Figure:
     figure, grid = panels("Theorem 3: squared error and bias on clean queries", 2, 3)
+    records = records[~records["method"].isin(methods.PIPELINES)]  # The summary has those; the panels are full.
     for row, (layers, own) in zip(grid, records.query("distribution == 'isotropic'").groupby("layers"), strict=True):
         at_60, depth = own.query("`clean examples` == 60"), f"{layers} layer{'s' * (layers != 1)}"
         at_1 = own.query("strength == 1")

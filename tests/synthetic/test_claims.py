@@ -17,7 +17,7 @@ from synthetic.experiments import (
     pretraining_bias,
 )
 from synthetic.lab import Lab
-from synthetic.methods import BIASED, FIVE_PASSES, ONE_PASS, RIDGE, SOLVED, TWO_PASSES, UNBALANCED
+from synthetic.methods import BIASED, FIVE_PASSES, ONE_PASS, PIPELINES, RIDGE, SOLVED, TWO_PASSES, UNBALANCED
 from synthetic.presets import PRESETS, NonlinearCase
 from synthetic.training import MIN_CONTEXT_USE, LinearSchedule, NonlinearSchedule
 
@@ -84,6 +84,10 @@ def test_two_passes_remove_the_bias_and_at_one_layer_need_balanced_signs(lab):
     for case in [(1, 1.0), (3, 1.0)]:
         assert error.loc[case, RIDGE] < error.loc[case, SOLVED] < 0.3 * error.loc[case, BIASED]
         assert abs(bias.loc[case, SOLVED]) < 0.4 * bias.loc[case, BIASED]
+        # So does a user's pipeline, with either second pass.
+        for method in PIPELINES:
+            assert error.loc[case, method] < 0.25 * error.loc[case, BIASED]
+            assert abs(bias.loc[case, method]) < 0.25 * bias.loc[case, BIASED]
 
 
 def test_the_bias_grows_with_contamination_and_stays_under_its_bound(lab):

@@ -37,7 +37,7 @@ def test_every_experiment_writes_its_files_and_a_second_run_trains_nothing(tmp_p
     assert tables() == first
 
 
-def test_it_takes_only_the_correction_and_the_errors_from_the_package():
+def test_it_takes_only_the_correction_and_the_errors_from_inside_the_package():
     trees = [ast.parse(path.read_text(encoding="utf-8")) for path in Path(synthetic.__file__).parent.rglob("*.py")]
     modules = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     taken = {module.split(".")[1] for module in modules if module.startswith("ddbias_llm.")}

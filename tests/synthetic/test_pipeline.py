@@ -1,11 +1,22 @@
 """The synthetic transformers, and a researcher's own model, as the model of a pipeline."""
 
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from ddbias_llm import DDbiasPipeline, InputError, Prompt
-from synthetic import LinearSchedule, NonlinearSchedule, World, regression_prompts, train_linear, train_nonlinear
+from synthetic import (
+    LinearSchedule,
+    NonlinearSchedule,
+    World,
+    methods,
+    regression_prompts,
+    train_linear,
+    train_nonlinear,
+)
 
 WORLD = World(dimensions=3)
 
@@ -43,6 +54,46 @@ def test_the_first_pass_is_the_transformers_own_and_the_second_lowers_its_error(
         before.append(np.mean((own - truth) ** 2))
         after.append(np.mean((details["prediction"] - truth) ** 2))
     assert np.mean(after) < 0.6 * np.mean(before)
+
+
+class Behind:
+    """A transformer whose first pass is always behind one `context`. It reads any other labels as they are shown."""
+
+    def __init__(self, transformer, context, labels):
+        self.transformer, self.context, self.labels = transformer, context, labels
+
+    def learn(self, x, y, queries):
+        if np.isin(y, self.labels).all():
+            x, y = self.context
+        return self.transformer.learn(x, y, queries)
+
+
+def prompts(count=3):
+    """Return the confounded rows, the clean rows and the queries of some prompts."""
+    rng = np.random.default_rng(0)
+    functions = WORLD.functions(count, rng)
+    return [WORLD.rows(functions, (count, n), rng, confounding) for n, confounding in [(200, 1), (40, 0), (20, 0)]]
+
+
+def test_the_experiments_batched_solver_equals_the_pipeline(transformer):
+    confounded, clean, queries = prompts()
+    batched = methods.solved(transformer.learn, confounded, clean, queries.x)
+    for number, expected in enumerate(batched):
+        model = Behind(transformer, (confounded.x[[number]], confounded.y[[number]]), clean.y)
+        pipe = DDbiasPipeline(model).fit(clean.x[number], clean.y[number])
+        np.testing.assert_allclose(pipe.predict(queries.x[number]), expected, atol=1e-4)
+
+
+def test_the_experiments_batched_prompt_is_the_pipelines_before_it_is_scaled(transformer):
+    _, clean, queries = prompts()
+    first_pass = methods.one_pass(transformer.learn, clean, queries.x)
+    second_pass = methods.ddbias(transformer.learn, clean, queries.x) - first_pass
+    for number, expected in enumerate(second_pass):
+        model = Behind(transformer, (clean.x[[number]], clean.y[[number]]), clean.y)
+        pipe = DDbiasPipeline(model, second_pass="prompt", neighbours="all").fit(clean.x[number], clean.y[number])
+        (step,) = pipe.fitted_.coefficients["scaling.step"]
+        assert step > 0
+        np.testing.assert_allclose(pipe.explain(queries.x[number])["prompt"] / step, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("dimensions", [1, 12])
@@ -84,6 +135,20 @@ def test_a_fit_on_arrays_is_saved_and_loaded(transformer, tmp_path):
     np.testing.assert_allclose(loaded.predict(queries), pipe.predict(queries), atol=1e-6)
     with pytest.raises(InputError, match="another model"):
         DDbiasPipeline.load(tmp_path / "fit", model=ShortStep())
+
+
+@pytest.mark.filterwarnings("ignore:.* holds the clean")
+@pytest.mark.parametrize("name", ["arrays", "arrays-scaled-prompt"])
+def test_stored_fits_on_arrays_predict_as_they_did(name, tmp_path, retune):
+    retune()
+    folder = Path(__file__).parents[1] / "fixtures/format-4"
+    expected = pd.read_csv(folder / f"{name}.csv")
+    queries = np.stack([expected.pop("x1"), expected.pop("x2")], axis=1)
+    stored = DDbiasPipeline.load(folder / name, model=ShortStep())
+    stored.save(tmp_path)
+    for pipe in (stored, DDbiasPipeline.load(tmp_path, model=ShortStep())):
+        details = pipe.predict_details(queries, 0.8, flag_far=True, explain=True)
+        pd.testing.assert_frame_equal(details, expected, rtol=0, atol=1e-6, check_dtype=False)
 
 
 def test_what_cannot_be_used_is_refused_with_its_cause(transformer):
