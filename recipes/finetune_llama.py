@@ -13,7 +13,7 @@ import pandas as pd
 from datasets import Dataset
 from typer import Option
 
-from ddbias_llm.cli.options import PromptOptions, TextOptions, column_names, with_groups
+from ddbias_llm.cli.options import PromptOptions, TextOptions, with_groups
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.cli.source import text_columns
 from ddbias_llm.data.answers import Classes
@@ -48,12 +48,11 @@ def main(
     label_column: Annotated[str, Option(help="The training table's labels.")] = "label",
     group: Annotated[str | None, Option(help="Column that marks related rows, which are excluded together.")] = None,
     encoding: Annotated[str, Option(help="The input files' encoding, such as cp1252 or utf-16.")] = "utf-8",
-    classes: Annotated[str | None, Option(help="In place of a scale, classes with no order: billing,bug.")] = None,
     text: TextOptions,
     prompt: PromptOptions,
     training: TrainingOptions,
 ) -> None:
-    settings = PromptSettings(**prompt.arguments(), classes=None if classes is None else column_names([classes]))
+    settings = PromptSettings(**prompt.arguments())
     if task and settings.classes is not None:
         raise InputError("The built tasks have numbers for labels; --classes applies to a --train table.")
     if biased_sample and task not in yelp.TASKS:

@@ -320,7 +320,7 @@ class Classes(AnswerSpace):
     (('bug', 'card_lost', 'other'), [1, 0])
     """
 
-    cue = "Answer:"
+    cue = "Class:"  # After "Answer:", a small model would rather write a sentence.
 
     low: float
     high: float
