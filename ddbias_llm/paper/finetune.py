@@ -309,9 +309,10 @@ class Objective(torch.nn.Module):
 
     def forward(self, requests: Sequence[Request], targets: Tensor) -> Tensor:
         whole = [Request((), request.prefix + request.body) for request in requests]  # checkpointing drops caches
+        groups = [(trie.in_full, positions) for trie, positions in by_trie(requests, self._trie).items()]
         losses = [
             reading_loss(trie.read(scored.log_probabilities), targets.cpu()[positions][scored.indices], trie.scale)
-            for trie, positions in by_trie(requests, self._trie).items()
+            for trie, positions in groups
             for scored in self._local.run([whole[position] for position in positions], trie)
         ]
         return torch.cat(losses).mean().float()

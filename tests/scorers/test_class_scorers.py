@@ -63,6 +63,18 @@ def test_a_style_counts_for_every_name_or_for_none():
     assert len(many.spellings) < sum(len(many.scale.spellings(number)) for number in many.scale.numbers)
 
 
+def test_many_names_are_weighed_up_to_the_word_that_tells_them_apart(monkeypatch):
+    monkeypatch.setattr(tokens, "MAX_NAME_BRANCHES", 3)
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    words = {"food was cold today": " food was cold", "food was late": " food was late", "zucchini_soup": " zucchini"}
+    chances = np.array([chance_of(model, tokenizer, f"{TEXTS[0]} Topic:", opening) for opening in words.values()])
+    prompt = prompt_for(list(words), template="{text} Topic:")
+    scores = PromptedModel(load_model(model, tokenizer=tokenizer), prompt)(ROWS)
+    np.testing.assert_allclose(scores.values[0], chances / chances.sum(), rtol=1e-3)
+    trained_on = tokens.trie_for(tokenizer, prompt.scale, "Topic:").in_full
+    assert [tokenizer.decode(one.tokens).strip() for one in trained_on.spellings] == list(words)
+
+
 @pytest.mark.parametrize("instruction", ["Which topic?", "Which topic has {text}?"])
 def test_the_list_of_classes_is_in_the_prefix_that_rows_share(instruction):
     tokenizer = tiny.tokenizer(chat=tiny.CHAT)

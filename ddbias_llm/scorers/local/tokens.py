@@ -6,10 +6,10 @@ expected answer. `NameTrie` does so for classes. `Pruning` finds the unlikely pa
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ Tokens = tuple[int, ...]
 MAX_PRUNING_ERROR = 0.001  # in a query's expected value, as a share of the scale's range
 POOLED_TOKENS = 64  # A whole prompt does not say where its text begins, so features are pooled over its last tokens.
 MIN_SHARED_TOKENS = 32  # A shorter opening gets no cache of its own, since a pack holds it only once.
+MAX_NAME_BRANCHES = 48  # Names of classes that need more are weighed by their first words.
 MAX_STYLE_BRANCHES = 16  # Other spellings of the names of classes may add so many branches to the trie.
 
 _STEM_CHARACTERS = 200  # Names are tokenised behind so much of a prompt's end.
@@ -298,6 +299,11 @@ class NumberTrie:
         self._number = torch.tensor([spelling.number for spelling in spellings])
         self._value = torch.tensor(scale.numbers, dtype=torch.float64)[self._number]
 
+    @cached_property
+    def in_full(self) -> "NumberTrie":
+        """The trie in which no answer is cut short, on which a model is trained."""
+        return self
+
     def select(self, logits: Tensor) -> Tensor:
         """Turn logits [queries, branches, vocabulary] into the log-probabilities [queries, options] for `read`."""
         logits = logits.float()
@@ -336,15 +342,28 @@ class NameTrie(NumberTrie):
 
     Each name is weighed as the user wrote it. Every branch costs a query as much as a token of its own, so further
     styles, such as a capital letter, count only while they add few branches. A style counts for all names or for none.
+    Where the names alone need more than `MAX_NAME_BRANCHES`, each ends at the word that tells it from the others.
     """
 
     scale: Classes
 
-    def __init__(self, tokenizer: Any, scale: Classes, stem: str) -> None:
-        super().__init__(tokenizer, scale, stem[-_STEM_CHARACTERS:])  # The rest, which lists the classes, may be long.
+    def __init__(self, tokenizer: Any, scale: Classes, stem: str, may_cut: bool = True) -> None:
+        self._tokenizer, self._may_cut = tokenizer, may_cut
+        self._stem = stem[-_STEM_CHARACTERS:]  # The rest, which lists the classes, may be long.
+        self._longest = 0  # the tokens of the longest name, where the names need too many branches
+        super().__init__(tokenizer, scale, self._stem)
+        self.depth = max(self.depth, self._longest - 1)  # A prompt leaves room for the trie `in_full`.
+
+    @cached_property
+    def in_full(self) -> NumberTrie:
+        return NameTrie(self._tokenizer, self.scale, self._stem, may_cut=False) if self._longest else self
 
     def _kept(self, spellings: list[Spelling], stem: str) -> list[Spelling]:
-        kept = set(self._usual(spellings, stem))
+        usual = self._usual(spellings, stem)
+        if _count_branches(usual) > MAX_NAME_BRANCHES:
+            self._longest = max(len(one.tokens) for one in usual)
+            return _telling_words(self._tokenizer, usual) if self._may_cut else usual
+        kept = set(usual)
         most = _count_branches(kept) + MAX_STYLE_BRANCHES
         styles = [self.scale.styles(number) for number in self.scale.numbers]
         for lead in _leads_after(stem):
@@ -454,6 +473,21 @@ def _normalisers(logits: Tensor) -> Tensor:
 def _leads_after(stem: str) -> tuple[str, str]:
     """Return the two things that may come between a prompt and a word, a space and nothing, the likelier first."""
     return ("", " ") if re.search(r"""[\s"'`(\[{<>=]\Z""", stem) else (" ", "")
+
+
+def _telling_words(tokenizer: Any, spellings: list[Spelling]) -> list[Spelling]:
+    """Cut each spelling after its fewest whole words with which no other begins."""
+    sharing = Counter(one.tokens[:end] for one in spellings for end in range(1, len(one.tokens) + 1))
+
+    def tells(opening: Tokens, name: str) -> bool:
+        words = tokenizer.decode(opening, clean_up_tokenization_spaces=False).strip()
+        return sharing[opening] == 1 and bool(re.match(rf"\s*{re.escape(words)}(?<=[^\W_])[\W_]", name))
+
+    cut = []
+    for one in spellings:
+        openings = (one.tokens[:end] for end in range(1, len(one.tokens)))
+        cut.append(one._replace(tokens=next((own for own in openings if tells(own, one.text)), one.tokens)))
+    return cut
 
 
 def _count_branches(spellings: Iterable[Spelling]) -> int:
