@@ -1,4 +1,4 @@
-"""Correct a language model's biased numeric predictions with a few labels you trust."""
+"""Correct a language model's biased predictions, of numbers or of classes, with a few labels you trust."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from ddbias_llm.errors import InputError
 if TYPE_CHECKING:
     from ddbias_llm.auditing.criteria import audit_criteria
     from ddbias_llm.auditing.result import Audit, audit
+    from ddbias_llm.classifier import DDbiasClassifier
     from ddbias_llm.correction.selection import select_unbiased
     from ddbias_llm.data.rows import Prompt
     from ddbias_llm.labels.draw import draw_labels
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.5.0"
 __all__ = [
     "Audit",
+    "DDbiasClassifier",
     "DDbiasPipeline",
     "InputError",
     "Prompt",
@@ -30,6 +32,7 @@ __all__ = [
 # Imported on first use, so that `ddbias --help` starts at once.
 _HOMES = {
     "Audit": "auditing.result",
+    "DDbiasClassifier": "classifier",
     "DDbiasPipeline": "pipeline",
     "Prompt": "data.rows",
     "ServedModel": "scorers.served.model",

@@ -82,7 +82,7 @@ class Extender(Builder):
             index = as_items(columns["scores"], "scores").index
             numbered = placeholders(fields, range(known.given + len(index)), numbered=True)
             texts = numbered.iloc[known.given :].set_axis(index)
-        more = Examples.of(texts, labels, fields, self.settings.label_reader, **columns)
+        more = Examples.of(texts, labels, fields, self.label_reader, **columns)
         check_within(more.labels, more.rows.names, *self._earlier.prompt.bounds)
         if (count := len(known.rows) + len(more.rows)) > MAX_CLEAN_EXAMPLES:
             raise InputError(f"The fit would have {count:,} labelled rows; the limit is {MAX_CLEAN_EXAMPLES:,}.")
@@ -112,7 +112,7 @@ class Extender(Builder):
         """Return those of the further examples that have a first pass, and that pass with their features."""
         rows, unreadable = passes.conform(more.rows)
         more, _ = passes.ordering.with_copies_together(replace(more, rows=rows))
-        if passes.schema.judges and not passes.line:
+        if isinstance(passes.scorer, GivenScores) and not passes.line:
             is_stated = self.settings.states_range
             scored = read_example_scores(rows, passes.prompt, passes.schema.stand_ins, is_stated).as_output()
         else:

@@ -1,4 +1,4 @@
-"""A fit as plain data: all that `DDbiasPipeline.fit` learned, apart from the model that it corrects.
+"""A fit as plain data: all that an estimator learned, apart from the model that it corrects.
 
 A `Fitted` holds arrays, names and settings. It holds no model, scorer or learner, so it pickles small and can go to a
 worker. `runtime.saving` writes it to a folder or to bytes, and reads it back.
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ddbias_llm.correction.classes import ClassFit
 from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.line import FitOnLine, LabelLine
 from ddbias_llm.correction.priors import BESIDE_STATES, PRIORS, Prior, Tuning
@@ -21,6 +22,7 @@ from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.ratios import InRatios
 from ddbias_llm.correction.solver import Solver
 from ddbias_llm.correction.two_passes import Blend, Corrector, Fit, Screened, State
+from ddbias_llm.data.answers import Classes
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.examples import Examples
 from ddbias_llm.data.rows import Rows
@@ -50,7 +52,7 @@ class Fitted:
     coefficients: State  # what the second pass learned, with its held-out predictions, from which intervals follow
     even_noise: float  # the prior probability that one width of interval suits all rows
     rounding: float  # how far the first pass and the features may move between runs, relative to their size
-    direction: Array | None = None  # in which the features predicted confounded labels, if any were given
+    direction: Array | None = None  # in which the features predict confounded labels, or unlabelled rows' first pass
     precision: str | None = None  # in which a local model read the examples
     probe: "Probe | None" = None  # how the model read the fixed texts, if it could
     line: LabelLine | None = None  # from the scorer's numbers to the labels, where those numbers have no units
@@ -79,8 +81,7 @@ class Fitted:
 
         A residual prompt within the corrector brings its learner along, which is first used to predict.
         """
-        kind = FitOnLine if self.line else Fit
-        return kind(corrector.restore(self.clean, self.coefficients), self.even_noise)
+        return kind_of_fit(self.prompt, self.line)(corrector.restore(self.clean, self.coefficients), self.even_noise)
 
     def arguments_with(self, **given: Any) -> dict[str, Any]:
         """Return the pipeline's arguments, in which those that are `given` and not None replace the recorded ones."""
@@ -111,7 +112,7 @@ class Fitted:
 
         `name` is what messages call the fit, and `rounding` is that of the model in hand.
         """
-        span = float(np.ptp(self.prompt.label_range))
+        span = float(np.ptp(self.clean.label_range))
         distance = probe.distance(now, span) / max(self.rounding, rounding)
         if distance > ANOTHER_MODEL:
             raise AnotherModel(
@@ -231,6 +232,13 @@ def tuning_for_heads() -> Tuning:
     usual = default_tuning()
     priors = {**usual.priors, "hidden": Prior(4, 1.5)}
     return replace(usual, priors=priors, width=30.0, no_bias_beside_states=0.1)
+
+
+def kind_of_fit(prompt: ResolvedPrompt, line: LabelLine | None) -> type[Fit]:
+    """Return what turns a fitted second pass into predictions for these answers."""
+    if isinstance(prompt.scale, Classes):
+        return ClassFit
+    return FitOnLine if line else Fit
 
 
 def make_second_pass(name: str, *prompts: Corrector, tuning: Tuning | None = None) -> Corrector:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from ddbias_llm.correction.two_passes import Corrector, Fit
 from ddbias_llm.data.columns import Schema, diagnose_covariates
 from ddbias_llm.data.examples import Confounded, Examples
 from ddbias_llm.data.replies import ReplyReader
-from ddbias_llm.data.rows import as_items, check_within, name_rows, numbers_in
+from ddbias_llm.data.rows import LabelReader, as_items, check_columns, check_within, name_rows, numbers_in
 from ddbias_llm.data.scores import find_conversions, have_other_units
 from ddbias_llm.errors import InputError, check_choice, check_count
 from ddbias_llm.features.base import WITHOUT_TEXTS, placeholders
@@ -52,9 +52,9 @@ from ddbias_llm.scorers.base import (
 )
 from ddbias_llm.scorers.heads import (
     STATES,
-    FunctionModel,
     NumericModel,
     OnScale,
+    function_model,
     has_head,
     is_function,
     out_of_pipeline,
@@ -81,6 +81,10 @@ class Builder:
     `loaded` keeps the models between calls. A local model takes the `precision` of a saved fit, if one is given.
     """
 
+    plentiful_rows: ClassVar = "confounded"  # what the rows without trusted labels are called
+    _passes_kind: ClassVar[type[Passes]] = Passes
+    _direction_kind: ClassVar[type[ConfoundedDirection]] = ConfoundedDirection
+
     def __init__(self, arguments: Mapping[str, Any], loaded: dict[Hashable, Any], precision: str | None = None) -> None:
         self._reading = ReadingSettings()
         if takes_arrays(arguments["model"]):
@@ -95,7 +99,18 @@ class Builder:
     @cached_property
     def settings(self) -> PromptSettings:
         """The prompt's arguments, with what the model's folder records in place of those that were not given."""
-        return with_sides(self._worded(), self._given.swap)
+        settings = with_sides(self._worded(), self._given.swap)
+        if settings.classes is not None:
+            raise InputError("This model was fine-tuned on classes, so DDbiasClassifier is what corrects it.")
+        return settings
+
+    @property
+    def label_reader(self) -> LabelReader:
+        return self.settings.label_reader
+
+    def as_label(self, answer: float) -> Any:
+        """Return the label that stands for an answer which was read from a reply."""
+        return float(self.settings.resolve().in_label_units(np.array(answer)))
 
     @cached_property
     def writes_answers(self) -> bool:
@@ -128,11 +143,11 @@ class Builder:
             texts = placeholders(self.settings.fields, columns["scores"], numbered=True)
         elif not self.writes_answers:
             self.name_fields(texts := as_items(texts, "texts"))
-        return Examples.of(texts, labels, self.settings.fields, self.settings.label_reader, **columns)
+        return Examples.of(texts, labels, self.settings.fields, self.label_reader, **columns)
 
     def examples_of_pairs(self, pairs: Sequence[Any]) -> Examples:
         """Check and read the (text, label) pairs of a `Prompt`."""
-        return Examples.of_pairs(pairs, self.settings.fields, self.settings.label_reader)
+        return Examples.of_pairs(pairs, self.settings.fields, self.label_reader)
 
     def unfitted(self, schema: Schema) -> Passes:
         """Make the passes that give the first pass alone."""
@@ -195,7 +210,7 @@ class Builder:
         elif probe := fitted.probe_to_check():
             fitted.check_model(name, probe, passes.read(probe.rows), passes.rounding)
         if fitted.direction is not None:
-            passes = replace(passes, featurizers=[*passes.featurizers, ConfoundedDirection(fitted.direction)])
+            passes = replace(passes, featurizers=[*passes.featurizers, self._direction_kind(fitted.direction)])
         return replace(passes, fit=fitted.restore(ordering.corrector(self._second_pass(model))), probe=fitted.probe)
 
     # The prompt and its scale.
@@ -205,6 +220,8 @@ class Builder:
         prompt = self.settings.resolve(labels)
         if guess := self.settings.guess_remark(labels):
             self.diagnostics.append(Diagnostic("no scale", guess, once=True))
+        if order := self.settings.order_remark:
+            self.diagnostics.append(Diagnostic("order of choices", order, once=True))
         return prompt
 
     def _prompt_for(self, examples: Examples) -> ResolvedPrompt:
@@ -263,8 +280,7 @@ class Builder:
         given, reading = self._given, self._reading
         scorer: Scorer
         if schema.judges:
-            of_scores = in_own_units(prompt, line.usual) if line else prompt
-            scorer = GivenScores(of_scores, schema.stand_ins, first_pass, reading.keeps_high_scores)
+            scorer = self._given_scores(in_own_units(prompt, line.usual) if line else prompt, schema, first_pass)
         elif isinstance(model, LanguageModel) and examples and given.first_pass == "context":
             scorer = InContext(model, examples)
         else:
@@ -291,7 +307,15 @@ class Builder:
         if not self.writes_answers:
             arguments["instruction"] = None
         parts = model, embedder, featurizers, examples
-        return Passes(prompt, scorer, arguments, reading, schema, ordering, *parts, line=line)
+        return self._passes_kind(prompt, scorer, arguments, reading, schema, ordering, *parts, line=line)
+
+    def _given_scores(self, prompt: ResolvedPrompt, schema: Schema, first_pass: Array) -> Scorer:
+        return GivenScores(prompt, schema.stand_ins, first_pass, self._reading.keeps_high_scores)
+
+    @property
+    def _wants_states(self) -> bool:
+        """Whether the model's own states are features. An embedder takes their place."""
+        return self._given.embedder is None
 
     def _model(self, prompt: ResolvedPrompt, ordering: AsGiven) -> Model | None:
         given = self._given
@@ -304,21 +328,21 @@ class Builder:
         backend = self._backend()
         if backend.remarks:
             self.diagnostics.append(Diagnostic("loading", " ".join(backend.remarks), once=True))
-        states = given.embedder is None and (backend.has_states or self._reading.answer_as_state)
+        states = self._wants_states and (backend.has_states or self._reading.answer_as_state)
         model = MODELS[given.reply](backend, prompt, self._replies(), states=states, batch_size=given.batch_size)
         return ordering.model(model)
 
     def _numeric_model(self, prompt: ResolvedPrompt) -> NumericModel:
-        given, states = self._given, self._given.embedder is None
+        given, states = self._given, self._wants_states
         if is_function(given.model):
-            function = FunctionModel(given.model, prompt.wording, states, given.batch_size)
+            options = {"batch_size": given.batch_size, "pattern": given.score_pattern}
+            function = function_model(given.model, prompt, states=states, **options)
             return OnScale(function, prompt) if self._is_on_scale else function
         from ddbias_llm.scorers.local.classifier import Head
         from ddbias_llm.scorers.local.loading import load_head
 
         model, tokenizer = self._load(load_head, given.model, **{name: getattr(given, name) for name in LOADING})
-        choices = prompt.scale.arguments().get("choices", {})
-        return Head(model, tokenizer, prompt.wording, choices, states=states, batch_size=given.batch_size)
+        return Head(model, tokenizer, prompt.wording, prompt.scale, states=states, batch_size=given.batch_size)
 
     def _backend(self) -> Backend:
         given, reading = self._given, self._reading
@@ -381,6 +405,8 @@ class Builder:
     def _check(self, schema: Schema) -> None:
         """Refuse arguments that are wrong, or that do not go with each other or with the rows' columns."""
         given = self._given
+        if schema.further_judges:
+            check_columns([schema.judges[0], *schema.further_judges], "scores")
         if schema.judges and given.first_pass == "context":
             raise InputError("first_pass='context' does not apply where your own scores are the first pass.")
         if given.model is None and (not schema.judges or given.second_pass == "prompt"):
@@ -499,7 +525,7 @@ def take_probe(passes: Passes) -> Probe | None:
         read = passes.read(rows)
         probe = Probe(rows, read.vectors, read.values)
         if is_function(passes.arguments.get("model")):  # One that draws its numbers would never pass the check.
-            moved = probe.distance(passes.read(rows), float(np.ptp(passes.prompt.label_range)))
+            moved = probe.distance(passes.read(rows), passes.span)
             return probe if moved <= passes.rounding else None
     except Exception:
         return None

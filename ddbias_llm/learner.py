@@ -26,7 +26,8 @@ VIEW_KINDS = ("hidden", "embedding")  # the kinds of features by which two rows 
 class Output:
     """A pass over the m rows of each problem in a batch.
 
-    A block of features is named after its kind, as in "embedding" or "hidden: answer".
+    A block of features is named after its kind, as in "embedding" or "hidden: answer". Where the problems are the
+    outputs of one scorer, as classes are, they share their features and notes, which then have a batch of one.
     """
 
     values: Array  # [batch, m]
@@ -68,7 +69,7 @@ class Output:
 
     def of_problem(self, number: int) -> tuple[Array, dict[str, Array]]:
         """Return the values and the features of one problem of the batch."""
-        features = {name: np.asarray(block[number]) for name, block in self.features.items()}
+        features = {name: np.asarray(block[number % len(block)]) for name, block in self.features.items()}
         return self.values[number].astype(float), features
 
 

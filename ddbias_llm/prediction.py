@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from ddbias_llm.correction.intervals import examples_needed
-from ddbias_llm.correction.line import FitOnLine, LabelLine
+from ddbias_llm.correction.line import LabelLine
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.two_passes import Corrector, Explanation, Fit
 from ddbias_llm.data.columns import Schema
@@ -20,7 +20,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.features.base import WITHOUT_TEXTS, Featurizer, placeholders
 from ddbias_llm.features.vectors import VectorSource
 from ddbias_llm.findings import Diagnostic, about_rows
-from ddbias_llm.fitted import Probe, ReadingSettings, fixed_rows
+from ddbias_llm.fitted import Probe, ReadingSettings, fixed_rows, kind_of_fit
 from ddbias_llm.learner import Array, Flags, Indices, Output
 from ddbias_llm.pairs import AsGiven
 from ddbias_llm.scorers.backend import ROUNDING
@@ -61,6 +61,11 @@ class Passes:
     fit: Fit | None = None
     probe: Probe | None = None  # how the model read the fixed texts when it was fitted
     line: LabelLine | None = None  # from the scorer's numbers to the labels, where those numbers have no units
+
+    _too_few: ClassVar = (
+        "A {percent:g}% interval needs at least {needed} clean examples and there are {count}, so the interval is the "
+        "whole scale."
+    )
 
     # From what a caller passes to rows.
 
@@ -114,7 +119,15 @@ class Passes:
     def columns(self, explain: bool = False) -> list[str]:
         """Return the names of the columns that `predict` gives."""
         terms = self.fit.corrector.terms if self.fit and explain else []
-        return [*COLUMNS, *self.ordering.columns, *FLAGS, *(TERM_PREFIX + term for term in terms)]
+        return [*self._own_columns, *FLAGS, *(TERM_PREFIX + term for term in terms)]
+
+    @property
+    def _own_columns(self) -> list[str]:
+        return [*COLUMNS, *self.ordering.columns]
+
+    def present(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Turn a table that `predict` gave, which holds only numbers and flags, into the one that users get."""
+        return table
 
     def _correct_in_chunks(
         self,
@@ -178,10 +191,8 @@ class Passes:
 
     def with_features(self, rows: Rows, first: Output) -> Output:
         """Add the rows' features to their first pass. Hidden states cost a pass unless the first brought them."""
-        source = self.embedder
-        if source is None and self.model and self.model.gives_states and not first.views:
-            source = self.model
-        if source is not None:
+        lacks_states = self.model and self.model.gives_states and not first.views
+        for source in filter(None, [self.model if lacks_states else None, self.embedder]):
             read = source.read(rows)
             self._check_width(read)
             first = replace(
@@ -207,22 +218,29 @@ class Passes:
         values = fit.corrected(first, explanation.terms) if fit else first.values
         shortened = first.shortened | explanation.shortened
         columns: dict[str, Any] = {
-            "first_pass": first.values,
-            "correction": values - first.values,
-            "prediction": values,
-            "far": fit.reach.far(first) if fit else False,
+            "far": fit.reach.far(first)[0] if fit else False,
             "shortened": [row in shortened for row in rows.texts],
-            **first.notes,
-            **{TERM_PREFIX + name: part for name, part in explanation.terms.items()},
+            **{name: note[0] for name, note in first.notes.items()},
+            **self._results(first, values, explanation.terms, level),
         }
-        if level is not None:
-            columns["lower"], columns["upper"] = fit.interval(first, values, level) if fit else self.prompt.bounds
-
         diagnostics = by_name(explanation.diagnostics, rows)
         if self.examples and shortened.intersection(self.examples.rows.texts).difference(rows.texts):
             words = "Some clean examples were shortened to fit the prompts that show them."
             diagnostics.append(Diagnostic("shortened examples", words, once=True))
-        return {name: np.broadcast_to(column, values.shape)[0] for name, column in columns.items()}, diagnostics
+        return columns, diagnostics
+
+    def _results(self, first: Output, values: Array, terms: Mapping[str, Array], level: float | None) -> dict[str, Any]:
+        """Return the columns that follow from some rows' corrected `values`, and from the `terms` of the correction."""
+        columns: dict[str, Any] = {
+            "first_pass": first.values,
+            "correction": values - first.values,
+            "prediction": values,
+            **{TERM_PREFIX + name: part for name, part in terms.items()},
+        }
+        if level is not None:
+            bounds = self.fit.interval(first, values, level) if self.fit else self.prompt.bounds
+            columns["lower"], columns["upper"] = bounds
+        return {name: np.broadcast_to(column, values.shape)[0] for name, column in columns.items()}
 
     def _diagnose_examples(self, level: float | None) -> list[Diagnostic]:
         """Say if there are no clean examples, or too few for an interval."""
@@ -232,10 +250,7 @@ class Passes:
         count = len(self.examples.rows)
         if level is None or count >= examples_needed(level):
             return []
-        words = (
-            f"A {level * 100:g}% interval needs at least {examples_needed(level)} clean examples and there are "
-            f"{count}, so the interval is the whole scale."
-        )
+        words = self._too_few.format(percent=level * 100, needed=examples_needed(level), count=count)
         return [Diagnostic("few examples", words)]
 
     def _diagnose_reach(self, first_pass: pd.Series, each_row: bool) -> list[Diagnostic]:
@@ -260,7 +275,7 @@ class Passes:
         clean = examples.as_clean_set(
             replace(first, diagnostics=()), prompt.label_range, prompt.open_ended, prompt.bounds
         )
-        kind = FitOnLine if self.line else Fit
+        kind = kind_of_fit(prompt, self.line)
         fit = kind(self.ordering.corrector(corrector).fit(clean), self.ordering.even_noise)
         return replace(self, examples=examples, fit=fit)
 
@@ -296,6 +311,11 @@ class Passes:
     def rounding(self) -> float:
         """How far the first pass and the features may move between runs, relative to their size."""
         return max([ROUNDING["float32"], *(source.rounding for source in (self.model, self.embedder) if source)])
+
+    @property
+    def span(self) -> float:
+        """The width of the range of a first pass."""
+        return float(np.ptp(self.prompt.label_range))
 
     @property
     def has_costly_replies(self) -> bool:
@@ -364,10 +384,10 @@ def diagnose_shortening(rows: Iterable[Hashable], window: int | None) -> list[Di
 
 
 def diagnose_mass(masses: pd.Series, each_row: bool = False) -> list[Diagnostic]:
-    """Say if the model gives the scale's numbers little probability: on average, or else in `each_row`."""
+    """Say if the model gives the legal answers little probability: on average, or else in `each_row`."""
     words = (
-        "The model puts only {quote} of its probability on the scale's numbers (numeric_mass), so its first pass may "
-        "mean little. End the template or the prompt where a number is the natural next word."
+        "The model puts only {quote} of its probability on the legal answers (numeric_mass), so its first pass may "
+        "mean little. End the template or the prompt where an answer is the natural next word."
     )
     if each_row:
         low = masses[masses < LOW_NUMERIC_MASS]

@@ -33,6 +33,11 @@ def examples_needed(level: float) -> int:
     return max(1, math.ceil(level / (1 - level) - ROUNDING))  # The quotient may be a hair over a whole number.
 
 
+def conformal_position(ranks: Array, level: float) -> int:
+    """Return which of some sorted scores a new one stays within, with probability `level`. `ranks` may be weighted."""
+    return min(int(np.searchsorted(ranks, (ranks[-1] + 1) * level - ROUNDING)), len(ranks) - 1)
+
+
 class _Noise(NamedTuple):
     """The posterior of the noise. Each part is an array [bands, cases], and logs are of a ratio to the common noise."""
 
@@ -86,13 +91,11 @@ class Intervals:
 
     def half_widths(self, axes: Array, level: float) -> Array:
         """Return the half-width for each query, which is infinite where the errors are too few."""
-        count = len(self._scores)
-        if count < examples_needed(level):
+        if len(self._scores) < examples_needed(level):
             return np.full(axes.shape[1], np.inf)
         weights, log_inside, log_outside = self._noise
         log_noise = (weights * (log_inside - log_outside)).T @ self._inside(axes) + (weights * log_outside).sum()
-        position = np.searchsorted(self._ranks, (self._ranks[-1] + 1) * level - ROUNDING)
-        return np.exp(log_noise[0]) * self._scores[min(int(position), count - 1)]
+        return np.exp(log_noise[0]) * self._scores[conformal_position(self._ranks, level)]
 
     def _inside(self, axes: Array) -> Array:
         """Return 1 where a row is in a band and 0 elsewhere, as an array [bands, rows]."""

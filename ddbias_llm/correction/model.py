@@ -9,7 +9,7 @@ term may be, and `solver.py` fits them all. Arrays here belong to one problem, a
 Saved fits use the names of the bases, of the links and of their fields, so those must not change.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self, get_args
 
@@ -46,6 +46,13 @@ class Line:
         varies = deviation > ROUNDING * (1 + np.abs(centre))
         per_unit = np.divide(1, deviation, out=np.zeros_like(deviation), where=varies)
         return cls(centre, per_unit, limit, np.eye(len(centre)) / np.sqrt(max(varies.sum(), 1)))
+
+    @classmethod
+    def in_one_unit(cls, block: Array) -> Self:
+        """Scale all features alike, so that one which seldom varies, such as a rare answer, counts for little."""
+        deviation, width = np.sqrt(block.var(0).sum()), block.shape[1]
+        per_unit = 1 / deviation if deviation > ROUNDING else 0.0
+        return cls(block.mean(0), np.full(width, per_unit), np.inf, np.eye(width))
 
     @classmethod
     def pooled(cls, block: Array, limit: float) -> Self:
@@ -110,13 +117,35 @@ class Smooth:
         return (_rbf(block, self.centre, self.anchors, self.reach) - self.mean) @ self.projection
 
 
-Basis = Line | Levels | Smooth
+@dataclass(frozen=True)
+class Opinions:
+    """What several judges say of each class, as a block [rows, classes, judges]. A judge has one slope for all."""
+
+    centre: Array  # [classes, judges]
+    per_unit: float
+
+    @classmethod
+    def as_given(cls, block: Array) -> Self:
+        """Take opinions that are probabilities or answers."""
+        return cls(np.zeros(block.shape[1:]), 1.0)
+
+    @classmethod
+    def standardised(cls, block: Array) -> Self:
+        """Take an opinion in any units, and let it vary between rows by as much as a judge's answers may."""
+        deviation = np.sqrt(block.var(0).sum())
+        return cls(block.mean(0), 1 / deviation if deviation > ROUNDING else 0.0)
+
+    def __call__(self, block: Array) -> Array:
+        return (block - self.centre) * self.per_unit
+
+
+Basis = Line | Levels | Smooth | Opinions
 
 
 def effect(basis: Basis, block: Array, coefficients: Array) -> Array:
     """Return the columns times their coefficients. A kernel's many columns are never formed."""
     if not len(coefficients):  # The block was the same in all examples.
-        return np.zeros(len(block))
+        return np.zeros((len(block), *coefficients.shape[1:]))
     if isinstance(basis, Smooth):
         return replace(basis, projection=basis.projection @ coefficients)(block)
     return basis(block) @ coefficients
@@ -277,6 +306,14 @@ class Probit:
 Link = Censored | Probit
 
 
+@dataclass(frozen=True)
+class Softmax:
+    """The label is one of several classes, and the latent number of each is an estimate of its indicator."""
+
+    accuracy: float  # the probability that a bare answer is right
+    is_seen: Flags  # [classes], whether any clean label is of that class
+
+
 # Which terms a fit has: one or two for each block of features, by the block's kind.
 
 FIRST_PASS = "first pass"  # the name of its block
@@ -321,14 +358,14 @@ def kept_slope(latent: Array, link: Link, tuning: Tuning) -> Iterator[tuple[str,
 
 
 def make_terms(
-    blocks: Mapping[str, Array], link: Link, tuning: Tuning, first_pass_terms: FirstPassTerms
+    blocks: Mapping[str, Array], tuning: Tuning, own_terms: Mapping[str, Iterable[tuple[str, Term]]]
 ) -> Iterator[tuple[str, Term]]:
-    """Give each block its terms, each with the name of its prior."""
+    """Give each block its terms, each with the name of its prior. Some blocks, as the first pass, have `own_terms`."""
     categories = sum(kind_of(name) == "category" for name in blocks)
     for name, block in blocks.items():
         kind = kind_of(name)
-        if name == FIRST_PASS:
-            yield from first_pass_terms(block, link, tuning)
+        if name in own_terms:
+            yield from own_terms[name]
         elif kind in (*VIEW_KINDS, "content"):
             yield name if name in tuning.priors else kind, Term(kind, name, Smooth.of(block, tuning.width))
         elif kind == "judges":
@@ -357,7 +394,7 @@ def _covariate(block: str, tuning: Tuning) -> str:
     return f"covariate {name}" if name in built_in else name
 
 
-_PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link))}
+_PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link), Softmax)}
 
 
 @dataclass(frozen=True)

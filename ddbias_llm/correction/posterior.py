@@ -5,9 +5,10 @@ With the noise's deviation as the unit, the model is
     latent residual = columns @ coefficients + Normal(0, 1 / weight),   coefficients ~ Normal(means, variances).
 
 `fit_averaged` suits few examples, and `fit_point` many. `fit_robustly` repeats either with wrong labels weighed down.
+`fit_outputs` is `fit_averaged` for a residual with one output for each class.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -85,7 +86,7 @@ def fit_averaged(columns: Array, seen: Observations, draws: Draws, groups: Indic
 
 def _fit_process(columns: Array, seen: Observations, draws: Draws) -> _Process:
     """Find each draw's likeliest errors by Newton's method. Without censored labels one step is exact."""
-    kernels = (columns * draws.variances[:, None]) @ columns.T
+    kernels = _kernels(columns, draws.variances)
     prior_mean = draws.means @ columns.T
     errors = np.zeros_like(prior_mean)
     for _ in range(NEWTON_STEPS):
@@ -103,6 +104,11 @@ def _fit_process(columns: Array, seen: Observations, draws: Draws) -> _Process:
     return _Process(prior_mean, parabolas, covariance, observed, solved, products, dual)
 
 
+def _kernels(columns: Array, variances: Array) -> Array:
+    """Return each draw's covariance of the terms' sum between the rows, as an array [draws, n, n]."""
+    return (columns * variances[:, None]) @ columns.T
+
+
 def _at_likeliest_noise(seen: Observations, products: Array, constant: Array, exact_rows: Array) -> tuple[Array, Array]:
     """Return the log of each draw's prior times its likelihood, and the deviation of the noise at which that holds."""
     precision = seen.likeliest_precision(products, exact_rows)
@@ -114,15 +120,11 @@ def _hold_out_of_process(
     process: _Process, seen: Observations, constant: Array, by_row: Array, groups: Indices
 ) -> tuple[Array, Array, Array]:
     """Return each row's prediction without its group, the deviation of its error, and the other rows' evidence."""
-    inverse = np.linalg.inv(process.covariance)
     predictions, deviations, evidence = np.zeros((3, len(groups)))
-    for rows in members_by_size(groups):  # All groups of one size go together, as an array [groups, size].
-        block = inverse[:, rows[:, :, None], rows[:, None]]
-        error_covariance = np.linalg.inv(block)  # [draws, groups, size, size]
+    for rows, error_covariance, log_volume in _each_group(np.linalg.inv(process.covariance), groups):
         errors = error_covariance @ process.solved[:, rows]
-
         products = process.products[:, None] - process.solved[:, rows].mT @ errors
-        others_constant = constant[:, None] - by_row[:, rows].sum(-1) - np.linalg.slogdet(block).logabsdet / 2
+        others_constant = constant[:, None] - by_row[:, rows].sum(-1) + log_volume / 2
         exact_rows = seen.is_exact.sum() - seen.is_exact[rows].sum(-1)
         log_joint, noise = _at_likeliest_noise(seen, products, others_constant, exact_rows)
         evidence[rows] = logsumexp(log_joint, axis=0)[:, None]
@@ -135,6 +137,81 @@ def _hold_out_of_process(
         predictions[rows] = (weights * means).sum(0)
         deviations[rows] = np.sqrt((weights * (variances + (means - predictions[rows]) ** 2)).sum(0))
     return predictions, deviations, evidence
+
+
+def _each_group(inverse: Array, groups: Indices) -> Iterator[tuple[Indices, Array, Array]]:
+    """Yield the rows [groups, size] of all the groups of one size, with what holding each group out takes.
+
+    That is the covariance [draws, groups, size, size] of its rows' errors given all other rows, and the log of that
+    matrix's determinant. `inverse` is that of each draw's covariance between all rows.
+    """
+    for rows in members_by_size(groups):
+        block = inverse[:, rows[:, :, None], rows[:, None]]
+        yield rows, np.linalg.inv(block), -np.linalg.slogdet(block).logabsdet
+
+
+# Several outputs.
+
+
+class Outputs(NamedTuple):
+    """Residuals that have several outputs, with the features whose slope is the same for all of those."""
+
+    targets: Array  # [n, outputs], less what the slopes' prior means account for
+    shared: Array  # [n, outputs, slopes]
+    slope_variances: Array  # [slopes], in units of the noise's
+    weight: Array  # [n]
+    worth: float  # how many independent outputs those of one row count as in the evidence
+
+    def take(self, rows: Indices) -> "Outputs":
+        return self._replace(targets=self.targets[rows], shared=self.shared[rows], weight=self.weight[rows])
+
+
+class JointPosterior(NamedTuple):
+    """What a fit of several outputs gives."""
+
+    coefficients: Array  # [columns, outputs]
+    slopes: Array
+    held_out: Array  # [n, outputs], each target as predicted without its group
+    draw_weights: Array
+
+
+def fit_outputs(columns: Array, seen: Outputs, draws: Draws, groups: Indices) -> JointPosterior:
+    """Fit `columns` [n, width] to every output, by the same Gaussian processes as `fit_averaged`.
+
+    Each output has its own coefficients under one prior, so one factorisation serves them all. The shared slopes are
+    explicit basis functions with a normal prior, as in section 2.7 of Rasmussen and Williams (2006).
+    """
+    count, outputs = seen.targets.shape
+    covariance = _kernels(columns, draws.variances) + np.diag(1 / seen.weight)
+    inverse = np.linalg.inv(covariance)
+    observed = np.concatenate([seen.targets[..., None], seen.shared], axis=-1)  # [n, outputs, 1 + slopes]
+    solved = inverse @ observed.reshape(count, -1)  # [draws, n, outputs * (1 + slopes)]
+    width = observed.shape[-1]
+    products = observed.reshape(-1, width).T @ solved.reshape(len(solved), -1, width)
+    log_volume = np.linalg.slogdet(covariance).logabsdet
+
+    def conclude(products: Array, log_volume: Array, rows: int) -> tuple[Array, Array]:
+        """Return the weights of the draws, and under each the multiples of the observed that make up the errors."""
+        precision = products[..., 1:, 1:] + np.diag(1 / seen.slope_variances)
+        slopes = np.linalg.solve(precision, products[..., 1:, :1])[..., 0]
+        misfit = (products[..., 0, 0] - np.vecdot(slopes, products[..., 1:, 0])).clip(min=1e-12)
+        log_likelihood = -(seen.worth * (log_volume + rows * np.log(misfit)) + np.linalg.slogdet(precision)[1]) / 2
+        weights = softmax(log_likelihood.T + draws.log_weights, axis=-1).T
+        return weights, np.concatenate([np.ones_like(misfit)[..., None], -slopes], axis=-1)
+
+    held_out = np.zeros((count, outputs))
+    for rows, error_covariance, own_volume in _each_group(inverse, groups):
+        own = solved[:, rows]  # [draws, groups, size, outputs * (1 + slopes)]
+        errors = (error_covariance @ own).reshape(*own.shape[:2], -1, width)
+        others = products[:, None] - own.reshape(errors.shape).mT @ errors
+        weights, multiples = conclude(others, log_volume[:, None] - own_volume, count - rows.shape[1])
+        mean_errors = (errors @ (weights[..., None] * multiples)[..., None]).sum(0)
+        held_out[rows] = seen.targets[rows] - mean_errors.reshape(*rows.shape, outputs)
+
+    weights, multiples = conclude(products, log_volume, count)
+    duals = (solved.reshape(len(solved), -1, width) @ multiples[..., None]).reshape(len(solved), count, outputs)
+    coefficients = np.einsum("d,dw,dwk->wk", weights, draws.variances, columns.T @ duals)
+    return JointPosterior(coefficients, -weights @ multiples[:, 1:], held_out, weights)
 
 
 # Many examples.

@@ -25,6 +25,7 @@ from scipy.special import expit, logit
 
 from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.model import (
+    FIRST_PASS,
     AdditiveModel,
     Censored,
     FirstPassTerms,
@@ -179,12 +180,13 @@ class Design:
         seen, rows, observation_of = _merge_copies(link.observe(labels, first_pass), clean.copies, weights)
 
         blocks = first_pass_blocks(link.latent(first_pass)) | features
-        blocks["group"] = _shared_groups(clean)
+        blocks["group"] = shared_groups(clean)
         proxy = None if clean.proxy is None else clean.proxy[problem]
         if proxy is not None:  # Copies may differ in it, so it is averaged like their labels.
             blocks["proxy"] = pd.DataFrame(proxy).groupby(observation_of).transform("mean").to_numpy()
         blocks = {name: block[rows] for name, block in blocks.items()}
-        kinds, terms = map(list, zip(*make_terms(blocks, link, tuning, first_pass_terms), strict=True))
+        of_first_pass = {FIRST_PASS: first_pass_terms(blocks[FIRST_PASS], link, tuning)}
+        kinds, terms = map(list, zip(*make_terms(blocks, tuning, of_first_pass), strict=True))
         return cls(
             tuning,
             link,
@@ -256,7 +258,7 @@ class Design:
         return AdditiveModel(terms, [coefficients[number] for number in kept], self.link, deviation), diagnosis
 
 
-def _shared_groups(clean: CleanSet) -> Array:
+def shared_groups(clean: CleanSet) -> Array:
     """Return each example's group, or NaN for a group that is only the copies of one row.
 
     What such copies show should be kept for that row, and not be put down to their group.

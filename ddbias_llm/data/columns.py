@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.data.answers import Classes
 from ddbias_llm.data.proxy import MAX_CODES
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_numbers, as_text, numbers_in, unread
@@ -16,6 +18,11 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.findings import Diagnostic, about_rows
 
 Kind = Literal["number", "category", "code"]  # A code is both: a whole number with few values.
+
+PROBABILITY_PREFIX = "probability_"  # of the column of each class in results, which may be given as scores again
+MIN_COLUMNS_OF_CLASSES = 2  # A lone column that is named like a class is a judge's.
+ROUNDING = 1e-6  # by which a probability may pass 1
+_OTHER_WORDS = "choices (--choices) names words that have an order, and classes (--classes) those that have none. "
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Schema:
     numeric_fields: Sequence[int] = ()  # the positions of the prompt's fields that hold numbers
     stock_texts: Sequence[int] = ()  # the digests of the texts that several clean examples have
     stand_ins: Sequence[Conversion] = ()  # for each further judge; without any, their scores stand in as they are
+    probabilities: int = 0  # how many of the first columns of scores hold the probabilities of classes, in their order
 
     @classmethod
     def of(cls, clean: Rows) -> Self:
@@ -41,14 +49,44 @@ class Schema:
         judges = [] if clean.scores is None else list(clean.scores)
         return cls(judges, clean.context is not None, covariates, numeric, digests[counts >= STOCK_COPIES].tolist())
 
+    def with_probabilities(self, scores: pd.DataFrame, classes: Classes) -> Self:
+        """Find the columns of the clean examples' `scores` that hold the classes' probabilities, and put those first.
+
+        They are named after the classes. Columns without names are in the order in which the classes were listed.
+        """
+        names = {name: classes.read(name.removeprefix(PROBABILITY_PREFIX)) for name in scores}
+        if list(scores) == [str(position) for position in range(scores.shape[1])]:
+            numbers = scores.apply(numbers_in).dropna()
+            are_answers = (numbers % 1 == 0).all(axis=None) and not (numbers.sum(axis=1) == 1).all()
+            if scores.shape[1] != len(classes.names) or numbers.empty or are_answers:
+                return self
+            if None in names.values():
+                names = {name: classes.names.index(own) for name, own in zip(scores, classes.listed, strict=True)}
+        column_of = {position: name for name, position in names.items() if position is not None}
+        if len(column_of) < MIN_COLUMNS_OF_CLASSES:
+            return self
+        if missing := [name for position, name in enumerate(classes.names) if position not in column_of]:
+            raise InputError(f"The scores have a column of probabilities for some classes, but not for {missing[0]!r}.")
+        own = [column_of[position] for position in sorted(column_of)]
+        return replace(self, judges=[*own, *(name for name in scores if name not in own)], probabilities=len(own))
+
+    @property
+    def further_judges(self) -> Sequence[str]:
+        """The columns of scores that are no part of the first pass."""
+        return self.judges[max(self.probabilities, 1) :]
+
     def conform(self, rows: Rows, reader: ReplyReader) -> tuple[Rows, list[Diagnostic]]:
-        """Give the rows their columns in the fit's order and kinds. The `reader` reads the first judge's replies."""
+        """Give the rows their columns in the fit's order and kinds. The `reader` reads the judges' replies."""
         _check_given("scores", "--score-column", bool(self.judges), rows.scores is not None)
         _check_given("context", "--context-column", self.context, rows.context is not None)
         _check_given("covariates", "--covariate", bool(self.covariates), rows.covariates is not None)
         diagnostics: list[Diagnostic] = []
         if rows.scores is not None:
-            scores, diagnostics = _read_scores(_matched(rows.scores, self.judges, "scores"), reader)
+            given = _matched(rows.scores, self.judges, "scores")
+            scores, diagnostics = _read_scores(given.iloc[:, self.probabilities :], reader)
+            if self.probabilities:
+                probabilities, unreadable = _read_probabilities(given.iloc[:, : self.probabilities])
+                scores, diagnostics = pd.concat([probabilities, scores], axis=1), unreadable + diagnostics
             rows = replace(rows, scores=scores)
         if rows.covariates is not None:
             given = _matched(rows.covariates, list(self.covariates), "covariates")
@@ -83,22 +121,37 @@ def kind_of_covariate(column: pd.Series) -> Kind:
 
 def _read_scores(scores: pd.DataFrame, reader: ReplyReader) -> tuple[pd.DataFrame, list[Diagnostic]]:
     """Return the number in each judge's replies, which is NaN where there is none, and report those that have none."""
-    columns, diagnostics = [], []
-    for name, replies in scores.items():
-        numbers = reader.column(replies)
-        columns.append(numbers)
+    columns, diagnostics = np.empty(scores.shape, order="F"), []
+    for position, (name, replies) in enumerate(scores.items()):
+        columns[:, position] = numbers = reader.column(replies)
         if np.isnan(numbers).any():
             lost = unread(replies, numbers)
             whose = f" of {name!r}" if scores.shape[1] > 1 else ""
             words = (
                 f"The score{whose} cannot be read in {{rows}}, and counts as missing: "
                 f"{{quote}} has no answer, two different ones, or one that is not {reader}. "
-                "choices (--choices) names words, and score_pattern (--score-pattern) another form."
+                f"{_OTHER_WORDS * (not reader.words)}score_pattern (--score-pattern) finds an answer in another form."
             )
             quotes = tuple(f"{reply!r:.60}" for reply in lost.to_numpy())
             diagnostics += about_rows("unreadable score", words, lost.index, quotes=quotes)
         reader = reader.on_any_scale()  # Further judges may be on any scale.
-    return pd.DataFrame(np.stack(columns).T, scores.index, scores.columns, copy=False), diagnostics
+    return pd.DataFrame(columns, scores.index, scores.columns, copy=False), diagnostics
+
+
+def _read_probabilities(table: pd.DataFrame) -> tuple[pd.DataFrame, list[Diagnostic]]:
+    """Scale each row's probabilities to a sum of one. A row in which any is no probability is missing, and reported."""
+    columns = [own if pd.api.types.is_float_dtype(own) else numbers_in(own) for _, own in table.items()]
+    numbers = np.array(columns, dtype=float).T
+    is_read = ((numbers >= 0) & (numbers <= 1 + ROUNDING)).all(1) & numbers.any(1)
+    numbers /= np.where(is_read, numbers.sum(1), np.nan)[:, None]
+    lost = table[~is_read].dropna(how="all")
+    words = (
+        "The probabilities cannot be read in {rows}, and count as missing: each class needs a number from 0 to 1, "
+        "and one such row has {quote}. Divide percentages by 100, and take the softmax of logits."
+    )
+    quotes = tuple(f"{row.tolist()!r:.60}" for row in lost.to_numpy())
+    diagnostics = about_rows("unreadable score", words, lost.index, quotes=quotes)
+    return pd.DataFrame(numbers, table.index, table.columns, copy=False), diagnostics
 
 
 def _check_given(what: str, flag: str, fitted: bool, given: bool) -> None:
@@ -131,6 +184,7 @@ class InputColumns:
     context: str | None = None
     covariates: Sequence[str] = ()
     kinds: Mapping[str, str] = field(default_factory=dict)  # of the covariates in a fit; else their cells decide
+    words: Sequence[str] = ()  # the legal answers, of which one may look like a missing value
 
     @property
     def names(self) -> list[str]:
@@ -142,8 +196,9 @@ class InputColumns:
 
     def arguments(self, table: Table, marks: Mapping[str, set[str]] | None = None) -> dict[str, Any]:
         """Return the arguments of `predict`. A part of a file needs the whole file's notations of numbers (`marks`)."""
+        answers = partial(table.answers, choices=self.words)
         numbers = {
-            name: (table.answers if name in self.scores else table.numbers)(name, marks[name] if marks else None)
+            name: (answers if name in self.scores else table.numbers)(name, marks[name] if marks else None)
             for name in self.numeric
         }
         covariates = {

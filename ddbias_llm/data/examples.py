@@ -14,6 +14,7 @@ from ddbias_llm.data.proxy import Proxy
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import (
     STOCK_COPIES,
+    LabelReader,
     Prompt,
     Rows,
     as_column,
@@ -64,7 +65,7 @@ class Examples:
         texts: Any,
         labels: Any,
         fields: Sequence[str],
-        reader: ReplyReader,
+        reader: LabelReader,
         groups: Any = None,
         proxy: Any = None,
         reference: Any = None,
@@ -99,7 +100,7 @@ class Examples:
         return examples if weights is None else examples.take(np.flatnonzero(weights))
 
     @classmethod
-    def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str], reader: ReplyReader) -> "Examples":
+    def of_pairs(cls, pairs: Sequence[Any], fields: Sequence[str], reader: LabelReader) -> "Examples":
         """Check and read the (text, label) pairs of a `Prompt`."""
         for index, pair in enumerate(pairs):
             if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
@@ -113,7 +114,14 @@ class Examples:
         open_ended: bool = False,
         bounds: tuple[float, float] = NO_BOUNDS,
     ) -> CleanSet:
-        """Return the examples, with this first pass, as a second pass takes them."""
+        """Return the examples, with this first pass, as a second pass takes them.
+
+        A first pass with several outputs has the probabilities of classes. Each label then becomes their indicators.
+        """
+        if (classes := len(first.values)) > 1:
+            indicators = self.labels == np.arange(classes)[:, None]
+            clean = CleanSet.of(self.rows.inputs, first, indicators, self.groups, (0, 1), copies=self.digests)
+            return replace(clean, narrow=np.zeros(classes, bool), weights=relative_weights(self.weights))
         proxy = None if self.proxy is None else self.proxy[None]
         clean = CleanSet.of(self.rows.inputs, first, self.labels[None], self.groups, label_range, proxy, self.digests)
         return replace(clean, open_ended=open_ended, weights=relative_weights(self.weights)).within(bounds)

@@ -11,15 +11,17 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.data import chats
+from ddbias_llm.data.answers import MAX_CLASSES, Classes
 from ddbias_llm.data.replies import MISSING, ReplyReader
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Flags, Indices, Inputs
 
 Row = tuple[str, ...]  # It has one value for each of a prompt's fields.
+LabelReader = ReplyReader | Classes  # The label of a class is read as its position among the sorted names.
 
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_PROMPT_TOKENS = 8192
-MAX_COLUMNS = 50  # The scores may have so many, and so may the covariates.
+MAX_COLUMNS = 50  # There may be so many judges, and so many covariates.
 STOCK_COPIES = 3  # A text with so many copies is a stock answer, such as a refusal.
 NAMED_ROWS = 8  # A message names no more rows than this.
 
@@ -254,9 +256,14 @@ def as_table(values: Any, what: str, count: int) -> pd.DataFrame:
         raise InputError(f"There are {count} texts but {len(values)} rows of {what}; give one for each.")
     given = values.columns.tolist()
     names = [str(name) for name in given]
-    if not 0 < len(set(names)) == len(names) <= MAX_COLUMNS:
-        raise InputError(f"{what} has {len(names)} columns; give 1 to {MAX_COLUMNS}, each with a name of its own.")
+    check_columns(names, what, MAX_COLUMNS + MAX_CLASSES * (what == "scores"))  # Each class may have its probability.
     return values if names == given else values.set_axis(names, axis=1)
+
+
+def check_columns(names: Sequence[str], what: str, most: int = MAX_COLUMNS) -> None:
+    """Refuse a table that has no columns, too many, or two of one name."""
+    if not 0 < len(set(names)) == len(names) <= most:
+        raise InputError(f"{what} has {len(names)} columns; give 1 to {MAX_COLUMNS}, each with a name of its own.")
 
 
 def as_inputs(rows: Iterable[Row]) -> Inputs:
@@ -288,8 +295,10 @@ def as_numbers(items: pd.Series, what: str) -> Array:
     return numbers
 
 
-def as_labels(items: pd.Series, reader: ReplyReader, what: str = "label") -> Array:
+def as_labels(items: pd.Series, reader: LabelReader, what: str = "label") -> Array:
     """Read labels as numbers. They are few and cost work, so one that cannot be read is refused and not skipped."""
+    if isinstance(reader, Classes):
+        return reader.positions(items, items.index).astype(float)
     numbers = reader.column(items)
     faulty = items[np.isnan(numbers)]
     if faulty.empty:

@@ -170,8 +170,8 @@ class GivenColumns(Featurizer):
         if self.schema.stock_texts:
             digests = rows.text_digests
             blocks["repeats"] = [np.where(np.isin(digests, self.schema.stock_texts), digests, np.nan)]
-        if rows.scores is not None and rows.scores.shape[1] > 1:
-            blocks["judges"] = rows.scores.to_numpy().T[1:]
+        if rows.scores is not None and self.schema.further_judges:
+            blocks["judges"] = rows.scores[list(self.schema.further_judges)].to_numpy().T
         if rows.covariates is not None:
             for name, kind in self.schema.covariates.items():
                 column = rows.covariates[name]

@@ -1,4 +1,4 @@
-"""Texts as vectors, from a user's function, a server or a sentence encoder; and what confounded rows teach of them."""
+"""Texts as vectors, from a user's function, a server or a sentence encoder; and what plentiful rows teach of them."""
 
 import os
 from abc import ABC, abstractmethod
@@ -28,6 +28,7 @@ BATCH_TEXTS = 32  # in one request to a server
 SHORTEST_CUT = 20  # characters, below which a text that a server refuses is shortened no further
 PENALTIES = np.logspace(-2, 2, 9)  # of the ridge on confounded rows, for features of unit total variance
 LATER_VIEW_SHARE = 0.3  # of that variance, for all blocks of vectors after the first
+POOL_FOLDS = 5
 
 
 class VectorSource(Protocol):
@@ -174,15 +175,47 @@ class ConfoundedDirection(Featurizer):
     @classmethod
     def learn(cls, confounded: Output, labels: Array) -> Self:
         """Find it by ridge regression on labels [batch, rows] in any units."""
-        views = views_of(confounded)
-        later = views[1:]
-        shares = [1 - LATER_VIEW_SHARE, *(LATER_VIEW_SHARE / len(later) for _ in later)]
-        scales = [
-            np.repeat(np.sqrt(share / view.var(1).sum(-1).clip(min=1e-18))[:, None], view.shape[-1], 1)
-            for share, view in zip(shares, views, strict=True)
-        ]
-        problems = zip(np.concatenate(views, -1), np.concatenate(scales, -1), labels, strict=True)
+        problems = zip(*_with_scales(confounded), labels, strict=True)
         return cls(np.stack([scale * RidgeCV(PENALTIES).fit(rows * scale, y).coef_ for rows, scale, y in problems]))
 
     def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
         return {"confounded": first.vectors @ self.direction[..., None]}
+
+
+class SimilarTexts(ConfoundedDirection):
+    """What the first pass says of similar texts, as a further opinion on each class.
+
+    It is a ridge regression of the first pass on the vectors of unlabelled rows, which averages a judge's slips away.
+    A text's digest puts it in a fold, and it is read by the regression that has not seen that fold. So a labelled row,
+    an unlabelled one and a new one all get the same kind of opinion. The `direction` is [folds, classes, h + 1].
+    """
+
+    @classmethod
+    def of_pool(cls, rows: Rows, first: Output) -> Self:
+        """Learn it from some rows' first pass and vectors."""
+        (vectors,), (scale,) = _with_scales(first)
+        folds = rows.text_digests % POOL_FOLDS
+        directions = []
+        for fold in range(POOL_FOLDS):
+            ridge = RidgeCV(PENALTIES).fit(vectors[folds != fold] * scale, first.values.T[folds != fold])
+            directions.append(np.c_[scale * ridge.coef_, ridge.intercept_])
+        return cls(np.array(directions, dtype=np.float32))
+
+    def __call__(self, rows: Rows, first: Output) -> Mapping[str, Array]:
+        folds, vectors = rows.text_digests % len(self.direction), first.vectors[0]
+        opinion = np.zeros((len(rows), self.direction.shape[1]))
+        for fold, direction in enumerate(self.direction.astype(float)):
+            opinion[folds == fold] = vectors[folds == fold] @ direction[:, :-1].T + direction[:, -1]
+        return {"opinion: similar texts": opinion[None]}
+
+
+def _with_scales(output: Output) -> tuple[Array, Array]:
+    """Return the vectors [batch, rows, h], and the factors [batch, h] that give each view its share of the variance."""
+    views = views_of(output)
+    later = views[1:]
+    shares = [1 - LATER_VIEW_SHARE, *(LATER_VIEW_SHARE / len(later) for _ in later)]
+    scales = [
+        np.repeat(np.sqrt(share / view.var(1).sum(-1).clip(min=1e-18))[:, None], view.shape[-1], 1)
+        for share, view in zip(shares, views, strict=True)
+    ]
+    return np.concatenate(views, -1), np.concatenate(scales, -1)

@@ -20,8 +20,10 @@ import safetensors.numpy
 from filelock import SoftFileLock, Timeout
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError
 
+from ddbias_llm.correction.classes import ClassSolver
 from ddbias_llm.correction.line import LabelLine
 from ddbias_llm.correction.solver import Solver
+from ddbias_llm.data.answers import Classes
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.data.examples import Examples, Traces
 from ddbias_llm.data.files import check_permitted, replacing
@@ -41,7 +43,8 @@ from ddbias_llm.runtime.migrations import Arrays, migrate
 from ddbias_llm.scorers.prompts import GuessedPrompt, PromptSettings, ResolvedPrompt
 from ddbias_llm.scorers.served.model import NamedByFit, ServedModel, describe, has_own_key
 
-FORMAT = 4
+FORMAT = 5
+FORMAT_WITHOUT_CLASSES = 4  # A fit of numbers needs no more, and is written in this one.
 MANIFEST = "pipeline.json"
 ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 LOCK = ".saving"
@@ -148,6 +151,7 @@ class _Parameters(_Part):
     step: float | None
     label_range: tuple[FiniteFloat | None, FiniteFloat | None] | None  # JSON has no infinity, so an open end is null.
     choices: dict[str, float] | None = None
+    classes: list[Any] | None = None  # the names, or each with its description
     swap: tuple[str, str] | None = None
     first_pass: Literal["alone", "context"]
     second_pass: Literal["auto", "prompt", "solve"]
@@ -161,8 +165,8 @@ class _Parameters(_Part):
 class _Correction(_Part):
     """The part of the second pass's state that is not arrays."""
 
-    terms: list[tuple[str, str, Literal["Line", "Levels", "Smooth"]]]  # each one's name, block and basis
-    link: Literal["Censored", "Probit"]
+    terms: list[tuple[str, str, Literal["Line", "Levels", "Smooth", "Opinions"]]]  # a name, a block and a basis
+    link: Literal["Censored", "Probit", "Softmax"]
     deviation: PositiveFloat
     no_bias: Share
     applied: Share
@@ -207,9 +211,10 @@ def _encode(fitted: Fitted, folder: Path | None) -> tuple[dict[str, Any], bytes]
     examples = fitted.examples if fitted.shows_examples else fitted.examples.without_texts()
     arrays = safetensors.numpy.save(_arrays_of(fitted, examples))
     scale = fitted.prompt.scale
+    has_classes = isinstance(scale, Classes)
     manifest = Manifest.model_validate(
         {
-            "format": FORMAT,
+            "format": FORMAT if has_classes else FORMAT_WITHOUT_CLASSES,
             "arrays": _name_of_arrays(arrays),
             "parameters": {name: _stored_argument(name, value) for name, value in fitted.arguments.items()},
             "unnamed": [name for name in SOURCES if fitted.arguments[name] is Source.UNNAMED],
@@ -226,7 +231,8 @@ def _encode(fitted: Fitted, folder: Path | None) -> tuple[dict[str, Any], bytes]
             "line": fitted.line,
         }
     )
-    return manifest.model_dump(by_alias=True, exclude=None if fitted.line else {"line"}), arrays
+    unused: dict[str, Any] = {} if has_classes else {"parameters": {"classes"}, "columns": {"probabilities"}}
+    return manifest.model_dump(by_alias=True, exclude=unused if fitted.line else unused | {"line": True}), arrays
 
 
 def _arrays_of(fitted: Fitted, examples: Examples) -> Arrays:
@@ -292,7 +298,7 @@ def _decode(text: bytes, read_arrays: Callable[[str], bytes], name: object, fold
             if _name_of_arrays(content) != header.arrays:
                 raise Damaged(f"{header.arrays} has changed")
             arrays = safetensors.numpy.load(content)
-            if header.format < FORMAT:
+            if header.format < FORMAT_WITHOUT_CLASSES:
                 manifest, arrays = migrate(manifest, arrays)
             return _fitted(Manifest.model_validate(manifest), arrays, folder)
     except ValidationError as error:
@@ -345,13 +351,16 @@ def _fitted(manifest: Manifest, arrays: Arrays, folder: Path | None) -> Fitted:
         line=manifest.line,
     )
     # Terms that do not suit the features fail here, and not in the middle of a long run.
-    fitted.restore(Solver()).predict(rows.inputs[:, :1], fitted.first.take(np.arange(1)))
+    has_classes = isinstance(prompt.scale, Classes)
+    fit = fitted.restore(ClassSolver() if has_classes else Solver())
+    if not (has_classes and fitted.shows_examples):  # Those terms need the answers of a residual prompt.
+        fit.predict(rows.inputs[:, :1], fitted.first.take(np.arange(1)))
     return fitted
 
 
 def _arguments(manifest: Manifest, folder: Path | None) -> dict[str, Any]:
     """Return the pipeline's arguments. A local model that was moved together with the `folder` is found again."""
-    arguments = dict(manifest.parameters)
+    arguments = {name: value for name, value in manifest.parameters if name != "classes" or value is not None}
     if arguments["label_range"]:
         low, high = arguments["label_range"]
         arguments["label_range"] = -math.inf if low is None else low, math.inf if high is None else high

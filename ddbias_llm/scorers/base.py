@@ -60,12 +60,7 @@ class Scores:
 
     def as_output(self) -> Output:
         """Return them as a second pass takes them: a batch with a problem for each output, all with the same states."""
-        outputs = self.values.shape[1]
-
-        def for_each_output(arrays: Mapping[str, Array]) -> dict[str, Array]:
-            return {name: np.stack([array] * outputs) for name, array in arrays.items()}
-
-        features, notes = for_each_output(self.states), for_each_output(self.notes)
+        features, notes = ({name: array[None] for name, array in own.items()} for own in (self.states, self.notes))
         return Output(self.values.T, features, None, notes, self.shortened, self.diagnostics)
 
 
@@ -146,6 +141,36 @@ class GivenScores:
                 quotes = tuple(f"{score:g}" for score in scores[which])
                 diagnostics += about_rows("off scale", words, names[which], quotes=quotes)
         return np.where(is_lost, np.nan, scores), diagnostics
+
+
+@dataclass(frozen=True)
+class GivenClasses:
+    """The scorer of rows that bring a judge's answers or probabilities. Where it has none, further judges stand in.
+
+    The rows' scores begin with the probability of each of the `classes`, if they `have_probabilities`. Any other
+    column has the position of a judge's answer.
+    """
+
+    classes: int
+    have_probabilities: bool
+
+    def __call__(self, rows: Rows, /) -> Scores:
+        assert rows.scores is not None
+        columns = rows.scores.to_numpy(float)
+        own, others = np.split(columns, [self.classes if self.have_probabilities else 1], axis=1)
+        values = own.copy() if self.have_probabilities else self._shares_of_votes(own)
+        is_missing = np.isnan(values[:, 0])
+        values[is_missing] = self._shares_of_votes(others[is_missing])
+        stands_in = is_missing & ~np.isnan(values[:, 0])
+        words = "The first judge has no answer in {rows}, so the first pass there is the vote of the other judges."
+        diagnostics = about_rows("stand-in", words, pd.Index(rows.names)[stands_in])
+        return Scores(values, notes={STAND_IN: stands_in.astype(float)}, diagnostics=diagnostics)
+
+    def _shares_of_votes(self, answers: Array) -> Array:
+        """Return each class's share of the answers [rows, judges], or NaN for a row that has none."""
+        votes = (answers[..., None] == np.arange(self.classes)).sum(1)
+        totals = votes.sum(1, keepdims=True)
+        return np.divide(votes, totals, out=np.full(votes.shape, np.nan), where=totals > 0)
 
 
 def in_own_units(prompt: ResolvedPrompt, usual: tuple[float, float]) -> ResolvedPrompt:

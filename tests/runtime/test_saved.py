@@ -120,7 +120,7 @@ def test_newer_and_damaged_folders_say_so(saved):
     manifest = json.loads((folder / "pipeline.json").read_text())
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
     (folder / manifest["arrays"]).write_bytes((folder / manifest["arrays"]).read_bytes()[:-1])
-    for change, cause in [({}, "damaged"), ({"format": 5}, "newer format 5")]:
+    for change, cause in [({}, "damaged"), ({"format": 6}, "newer format 6")]:
         (folder / "pipeline.json").write_text(json.dumps(manifest | change))
         with pytest.raises(InputError, match=cause):
             DDbiasPipeline.load(folder)
