@@ -11,6 +11,11 @@ from sklearn.base import clone
 
 from benchmarks.llama_cpp import serving, write_gguf
 from ddbias_llm import DDbiasPipeline, ServedModel
+from ddbias_llm.data.rows import Rows
+from ddbias_llm.scorers.language_model import PromptedModel
+from ddbias_llm.scorers.local.loading import load_model
+from ddbias_llm.scorers.prompts import PromptSettings
+from ddbias_llm.scorers.served.server import Server
 from tests import tiny
 from tests.allowed_warnings import allowing
 
@@ -54,6 +59,17 @@ def test_the_first_pass_is_the_local_one(url, local, api, prompt):
     served = DDbiasPipeline(ServedModel(url, api=api), **prompt).predict_details(TEXTS)
     np.testing.assert_allclose(served["first_pass"], expected["first_pass"], atol=0.03 * np.ptp(prompt["scale"]) / 4)
     np.testing.assert_allclose(served["numeric_mass"], expected["numeric_mass"], atol=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("api", [None, "completions"])
+def test_the_probabilities_of_classes_are_the_local_ones(url, api):
+    template = "Is this about the food, the food price or the service?\n{text}\nIt is about the"
+    prompt = PromptSettings(template, classes=["service", "food price", "food"]).resolve()
+    rows = Rows.of_texts([(text,) for text in TEXTS])
+    backends = load_model(MODEL, device="cpu"), Server(ServedModel(url, api=api), "probabilities")
+    expected, served = (PromptedModel(backend, prompt, states=False)(rows).values for backend in backends)
+    np.testing.assert_allclose(served, expected, atol=0.03)
 
 
 def test_a_draft_model_leaves_the_first_pass_as_it_is(weights, url):
