@@ -153,19 +153,23 @@ FEATURE_MARGIN_WEIGHT = 0.3
 PROXY_MARGIN_WEIGHT = 4.0
 MAX_DEPENDENCE = 0.2
 MIN_SPREAD = 0.35
+MAX_OVERSAMPLING = 2  # of the rarer of two levels
 
 
 def select(features: Array, proxy: Array, k: int, seed: int) -> Selection:
     """Rank `k` rows so that among them the `features` [rows, d] are independent of the encoded `proxy` [rows, p].
 
     Independence is a property of the set, so rows are added one at a time, each chosen to keep the set closest to the
-    product of the pool's two marginals (kernel herding). Every prefix of the ranking is then balanced too.
+    product of the pool's two marginals (kernel herding). Every prefix of the ranking is then balanced too. Only a proxy
+    with two levels gets other shares than it has in the pool.
     """
     features, proxy = _unit(features), _unit(proxy)
     basis = _with_curves(features, seed)
     propensity, predictable = _by_predictability(_cross_fitted(basis, proxy, seed), proxy)
     before = max(_correlation(propensity, predictable), 0.0)
-    indices = _herd(basis, proxy, (propensity * predictable).sum(1), k)
+    shares = _wanted_shares(proxy)
+    agreement = (propensity * (predictable - shares @ predictable)).sum(1)
+    indices = _herd(basis, proxy - shares @ proxy, agreement, k)
     after = abs(_correlation(propensity[indices], predictable[indices]))
     spread = np.sqrt(propensity[indices].var(0).sum() / max(propensity.var(0).sum(), 1e-30))
     if before > MAX_DEPENDENCE and (after > MAX_DEPENDENCE or spread < MIN_SPREAD):
@@ -177,6 +181,21 @@ def select(features: Array, proxy: Array, k: int, seed: int) -> Selection:
             "against the pattern. Choose fewer, add such rows, or adjust for the proxy when fitting."
         )
     return Selection(indices, before, after)
+
+
+def _wanted_shares(proxy: Array) -> Array:
+    """Return each row's share in the mix of proxy values that the set is to have.
+
+    The set's labels keep the confounder's mean effect over that mix. Two levels stand for its two sides, and the point
+    at which it has no effect may lie anywhere between. So they are evened out, as matched pairs would do it, which
+    leaves at most half of their gap. A rare level is raised less, lest a few unusual rows move every prediction.
+    """
+    is_first = (proxy == proxy[0]).all(1)
+    if np.ptp(proxy[~is_first], axis=0).any():
+        return np.full(len(proxy), 1 / len(proxy), proxy.dtype)
+    is_rarer = is_first if is_first.mean() < 0.5 else ~is_first
+    share = min(0.5, MAX_OVERSAMPLING * is_rarer.mean())
+    return np.where(is_rarer, share / is_rarer.sum(), (1 - share) / (~is_rarer).sum()).astype(proxy.dtype)
 
 
 def _herd(features: Array, proxy: Array, agreement: Array, k: int) -> Indices:

@@ -49,6 +49,19 @@ def test_levels_keep_their_shares():
             assert abs((proxy[indices[:size]] == level).sum() - size * (proxy == level).mean()) <= 2
 
 
+@pytest.mark.parametrize("levels", [("high", "low"), (3.5, 2.0), (True, False)])
+@pytest.mark.parametrize(("in_pool", "chosen"), [(0.35, 0.5), (0.65, 0.5), (0.1, 0.2), (0.9, 0.8)])
+def test_two_levels_are_evened_out_but_a_rare_one_at_most_doubles(levels, in_pool, chosen):
+    rng = np.random.default_rng(0)
+    is_high = np.arange(600) < 600 * in_pool
+    features = rng.normal(size=(600, 4)) + np.outer(is_high, [1, 1, 0, 0])
+    indices = select_unbiased(features, np.where(is_high, *levels)).indices
+    for size in (15, 30, 60):
+        assert abs(is_high[indices[:size]].sum() - size * chosen) <= 1
+    assert strongest_correlation(features[indices], is_high[indices]) < 0.2
+    np.testing.assert_allclose(features[indices].mean(0), features.mean(0), atol=0.25)
+
+
 def test_dependence_that_is_not_linear():
     rng = np.random.default_rng(0)
     wide = rng.random(3000) < 0.5
