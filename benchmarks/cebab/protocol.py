@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.encoders import embed
+from benchmarks.stand_in import mean_of_shown
 from ddbias_llm import DDbiasPipeline, select_unbiased
 from ddbias_llm.correction.baselines import BASELINES, Seen, ridge
 from ddbias_llm.data.rows import Rows
-from ddbias_llm.learner import Array, Inputs, Learner, Output
+from ddbias_llm.learner import Array, Learner, Output
 from ddbias_llm.paper.cached import CachedModel
 from ddbias_llm.paper.cebab import CebabTask, draw_confounder
 
@@ -106,7 +107,7 @@ class Benchmark:
                 real = self.draw(size, draw), self.test.sample(min(100, len(self.test)), random_state=rng)
                 noisy = [table.assign(label=self._first_pass_plus_noise(table, rng)) for table in real]
                 for labels, (clean, queries) in {"real": real, "first pass plus noise": noisy}.items():
-                    pipe, truth = self.fit(clean, _context_mean), queries["label"]
+                    pipe, truth = self.fit(clean, mean_of_shown), queries["label"]
                     result = pipe.predict_details(queries["text"], flag_rows=True)
                     yield {
                         "task": self.task.name,
@@ -197,7 +198,3 @@ class Benchmark:
 
 def rows_of(table: pd.DataFrame) -> Rows:
     return Rows.of_texts([(text,) for text in table["text"]])
-
-
-def _context_mean(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-    return Output(np.broadcast_to(labels.mean(1, keepdims=True), queries.shape))

@@ -12,7 +12,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 from typer import Option
 
-from benchmarks.no_harm.protocol import RIVALS, SIZES, simulated_case, yelp_case
+from benchmarks.no_harm.protocol import PROMPT, RIVALS, SIZES, simulated_case, yelp_case
 from benchmarks.no_harm.shapes import SHAPES
 from ddbias_llm.cli.options import with_groups
 from ddbias_llm.cli.running import new_app, run
@@ -28,6 +28,7 @@ PAGE = Template("""\
 Written by `python -m benchmarks.no_harm`; [benchmarks.md](../../docs/benchmarks.md#where-there-is-nothing-to-correct)
 explains the cases. A figure is the percentage by which the error grows over doing nothing, so zero is the best that
 can be expected. The three in a cell are for $sizes labels, each averaged over $draws draws of the clean set.
+"DDbias prompt" is `second_pass="prompt"`, with the mean of the residuals that a prompt shows as its answer.
 
 $table
 """)
@@ -63,7 +64,7 @@ def growth_table(records: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each case and measure, and a column for each method."""
     errors = records.groupby(["case", "measure", "size", "method"], sort=False)["error"].mean()
     errors = errors.unstack("method", sort=False)
-    growth = 100 * (errors[[OURS, *RIVALS]].div(errors[FIRST_PASS], axis=0) - 1)
+    growth = 100 * (errors[[OURS, PROMPT, *RIVALS]].div(errors[FIRST_PASS], axis=0) - 1)
     return growth.map("{:z.1f}".format).groupby(["case", "measure"], sort=False).agg(" / ".join)
 
 

@@ -19,5 +19,5 @@ def test_the_table_has_a_row_for_each_case_and_its_measures():
     records = [record for name in ("bell-shaped", "two-valued: even") for record in simulated_case(name, draws=1)]
     table = growth_table(pd.DataFrame(records))
     assert list(table.index) == [("bell-shaped", "RMSE"), ("bell-shaped", "MAE"), ("two-valued: even", "Brier")]
-    assert list(table) == ["DDbias", "mean shift", "affine"]
+    assert list(table) == ["DDbias", "DDbias prompt", "mean shift", "affine"]
     assert table.stack().str.fullmatch(r"-?[\d.]+ / -?[\d.]+ / -?[\d.]+").all()

@@ -3,6 +3,7 @@
 The trained model and its answers are kept in the task's folder, so a run resumes.
 """
 
+import copy
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from ddbias_llm.correction.verdict import FIRST_PASS
 from ddbias_llm.data.proxy import Proxy
 from ddbias_llm.data.rows import Rows, as_items
 from ddbias_llm.errors import InputError
-from ddbias_llm.learner import Array
+from ddbias_llm.learner import Array, Learner
 from ddbias_llm.paper.baselines import dmcee_style, plain_regression, sc_style
 from ddbias_llm.paper.cached import CachedModel
 from ddbias_llm.paper.finetune import finetune, training_set
@@ -125,9 +126,22 @@ class Methods:
                 yield self._on_each(f"{name}, {SIZES[-1]}", self._selected, partial(self._recalibrated, baseline))
         yield self._on_each(f"ridge on the ten scores, {SIZES[-1]}", self._selected, self._ridge_on_scores)
 
-    def corrected(self, clean: pd.DataFrame, queries: pd.DataFrame, *, adjusted: bool = False, **options: Any) -> Array:
-        """Fit a pipeline with these `options` on a clean set, and predict the queries."""
-        pipe = DDbiasPipeline(self._model, **self._settings.arguments(), **options)
+    def corrected(
+        self,
+        clean: pd.DataFrame,
+        queries: pd.DataFrame,
+        *,
+        adjusted: bool = False,
+        reader: Learner | None = None,
+        **options: Any,
+    ) -> Array:
+        """Fit a pipeline with these `options` on a clean set, and predict the queries.
+
+        A `reader` answers the residual prompts in the model's place.
+        """
+        model = copy.copy(self._model)
+        model.residual_learner = reader or model.residual_learner
+        pipe = DDbiasPipeline(model, **self._settings.arguments(), **options)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table is the judge here.
             return pipe.fit(clean, clean["label"], proxy=clean[LOCATION] if adjusted else None).predict(queries)
 
