@@ -12,7 +12,7 @@ from tests import judged
 from tests.allowed_warnings import allowing
 from tests.format_1 import count_letters
 
-pytestmark = allowing("low mass", "no examples", "few examples", "far text")
+pytestmark = allowing("order of choices", "low mass", "no examples", "few examples", "far text")
 
 SIDES = {"choices": ["A", "tie", "B"], "swap": ("a", "b")}
 ASKED = {"instruction": "{question}\nA: {a}\nB: {b}\nA or B?", **SIDES}

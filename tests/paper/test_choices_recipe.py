@@ -8,11 +8,8 @@ import pytest
 from accelerate.state import AcceleratorState
 from typer.testing import CliRunner
 
-from ddbias_llm import DDbiasPipeline
-from ddbias_llm.data.rows import Rows
+from ddbias_llm import DDbiasClassifier, DDbiasPipeline
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.language_model import PromptedModel
-from ddbias_llm.scorers.local.loading import load_model
 from ddbias_llm.scorers.prompts import RECORD, PromptSettings
 from recipes import finetune_llama
 from tests import tiny
@@ -56,8 +53,9 @@ def test_the_folder_alone_gives_the_trained_classes(recipe, tmp_path):
     options = "--classes", "food and wine,NA,food", "--epochs", 30, "--learning-rate", 0.005
     record = recipe(base, ["NA", "Food_and_wine"], *options)
     assert (record["format"], record["classes"]) == (4, ["food and wine", "NA", "food"])
-    model = PromptedModel(load_model(tmp_path / "out"), PromptSettings.recorded(tmp_path / "out").resolve())
-    assert model(Rows.of_texts([(text,) for text in TEXTS])).values.argmax(1).tolist() == [0, 2]
+    assert DDbiasClassifier(tmp_path / "out").predict(TEXTS).tolist() == ["NA", "food and wine"]
+    with pytest.raises(InputError, match="DDbiasClassifier"):
+        DDbiasPipeline(tmp_path / "out").predict(TEXTS)
 
 
 def test_a_training_label_that_is_no_class_is_refused(recipe, model_folder):

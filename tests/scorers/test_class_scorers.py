@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from scipy.special import expit, softmax
 
+from ddbias_llm import DDbiasClassifier
 from ddbias_llm.data.answers import Classes
 from ddbias_llm.data.rows import Rows, as_inputs
 from ddbias_llm.errors import InputError
@@ -19,6 +21,7 @@ from ddbias_llm.scorers.local.loading import load_model
 from ddbias_llm.scorers.local.model import LocalReplyQuestioner
 from ddbias_llm.scorers.prompts import PromptSettings
 from tests import tiny
+from tests.allowed_warnings import allowing
 from tests.test_heads import head, logits, saved
 
 TEXTS = ["Cold soup.", "A rude waiter, and a long wait."]
@@ -140,6 +143,14 @@ def test_one_logit_tells_two_classes_apart(label, classes, column, is_assumed):
     scores = read_head(model, classes)
     np.testing.assert_allclose(scores.values[:, column], expit(logits(model, TEXTS)[:, 0]), atol=1e-5)
     assert bool(scores.diagnostics) == is_assumed
+
+
+@allowing("no examples")
+def test_a_pipeline_of_transformers_brings_its_classes_and_its_probabilities():
+    pipe = transformers.pipeline("text-classification", head(labels=TOPICS), tokenizer=tiny.tokenizer(), device="cpu")
+    expected = [[one["score"] for one in sorted(row, key=lambda one: one["label"])] for row in pipe(TEXTS, top_k=None)]
+    for classifier in (DDbiasClassifier(pipe), DDbiasClassifier(lambda texts: pipe(texts, top_k=None), TOPICS)):
+        np.testing.assert_allclose(classifier.predict_proba(TEXTS), expected, atol=1e-5)
 
 
 def read_function(given, classes=TOPICS):

@@ -60,7 +60,7 @@ class Head(NumericModel):
         model: Any,
         tokenizer: Any,
         wording: Wording,
-        answers: AnswerSpace | Mapping[str, float],
+        answers: AnswerSpace,
         *,
         states: bool = True,
         batch_size: int | None = None,
@@ -198,12 +198,10 @@ def _window(model: Any, tokenizer: Any) -> int:
     return int(min(limit for limit in limits if limit > 0)) - virtual_tokens(model)
 
 
-def _reading_of(
-    config: Any, answers: AnswerSpace | Mapping[str, float]
-) -> tuple[Callable[[Array], Array], list[Diagnostic]]:
+def _reading_of(config: Any, answers: AnswerSpace) -> tuple[Callable[[Array], Array], list[Diagnostic]]:
     """Return the function from a head's logits to a first pass [rows, outputs], and what it had to assume."""
     if not isinstance(answers, Classes):
-        choices = answers if isinstance(answers, Mapping) else answers.arguments().get("choices", {})
+        choices = answers.arguments().get("choices", {})
         return partial(_numbers, label_values(config, choices)), []
     labels = [str(config.id2label[number]) for number in range(config.num_labels)]
     if len(labels) > 1:
