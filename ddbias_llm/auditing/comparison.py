@@ -57,12 +57,14 @@ class Comparison(ComparisonFigures):
         candidate: Any,
         margin: float | None,
         notes: Sequence[Finding] = (),
+        order: str = "",
     ) -> None:
         self._result, self._settings = compare(evidence, settings, baseline, candidate, margin), settings
         super().__init__(**vars(self._result.figures))
         self._wording = wording_for(evidence.layout, evidence.label_range)
         self.sentence = say(self._result.headline, self._wording)
         self.notes = [say(note, self._wording) for note in (*self._result.notes, *notes)]
+        self.notes += filter(None, [order])
 
     @property
     def queue(self) -> Queue:
@@ -117,7 +119,8 @@ class Contest:
         table, notes = stack(self.sources, columns, compared=systems)
         sheet = Sheet.of(table, columns, self.judge.label_reader, filled_sheets, must_be_certain=True)
         notes += sheet.ratings.notes_for_a_decision
-        comparison = Comparison(self.judge.evidence(sheet), self.settings, *systems, self.margin, notes)
+        order = self.judge.order_remark
+        comparison = Comparison(self.judge.evidence(sheet), self.settings, *systems, self.margin, notes, order)
         return ComparedFiles(sheet, comparison, Task.of([LABEL], self.judge.label_reader))
 
     def compare_with_entries(self, path: Path, earlier: Sequence[Entry], entries: Sequence[Entry]) -> Comparison:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ddbias_llm.auditing.result import Audit, with_details
+from ddbias_llm.auditing.result import Audit
 from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.scoring import Judge
-from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.auditing.sheet import Sheet, with_details
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_table
-from ddbias_llm.labels.columns import SheetColumns
+from ddbias_llm.labels.columns import NO_CRITERIA, SheetColumns
 from ddbias_llm.labels.criteria import CriteriaArgument, Criterion, as_criteria, check_filled
 from ddbias_llm.report import audit as page
 from ddbias_llm.report import text as plain
@@ -70,6 +70,8 @@ def audit_criteria(
     """
     if misplaced := [name for name in PER_CRITERION if name in options]:
         raise InputError(f"audit_criteria takes no {misplaced[0]}; name each criterion's (score, label) in criteria.")
+    if options.pop("classes", None) is not None:
+        raise InputError(NO_CRITERIA)
     settings = Settings(level, seed, over)
     options.update(scale=scale, choices=choices, label_range=label_range, step=step, score_pattern=score_pattern)
     options.update(instruction=instruction, template=template, embedder=embedder, seed=seed)
@@ -130,7 +132,8 @@ class CriteriaAudit(Mapping[str, Audit]):
 
     def __str__(self) -> str:
         summaries = {name: audit.summary for name, audit in self.items()}
-        return plain.grid_as_text(self.means, summaries, self.notes, self._settings.level, self._first._wording)
+        notes = list(filter(None, [self._first.order, *self.notes]))
+        return plain.grid_as_text(self.means, summaries, notes, self._settings.level, self._first._wording)
 
     __repr__ = __str__
 

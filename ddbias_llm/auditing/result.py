@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import pandas as pd
 
@@ -16,22 +16,24 @@ from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.analyses.drift import find_drift
 from ddbias_llm.auditing.analyses.ranking import rank_slices, rank_systems
 from ddbias_llm.auditing.analyses.raters import RaterAgreement, compare_raters
-from ddbias_llm.auditing.analyses.regression import regress
+from ddbias_llm.auditing.analyses.regression import Outcomes, regress_on
 from ddbias_llm.auditing.analyses.scorecard import compare_judges, find_disagreements, find_threshold, score_judges
 from ddbias_llm.auditing.analyses.trust import assess_trust, judge_correction
+from ddbias_llm.auditing.class_result import ClassAudit
 from ddbias_llm.auditing.comparison import Comparison
 from ddbias_llm.auditing.scored import Settings
-from ddbias_llm.auditing.scoring import FittedJudge, Judge, Scoring
-from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.auditing.scoring import ClassJudge, FittedJudge, Judge, Scoring
+from ddbias_llm.auditing.sheet import Sheet, with_details
 from ddbias_llm.correction.verdict import Verdict
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError, warn
-from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_names, as_table, chosen_raters
+from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_table, chosen_raters
 from ddbias_llm.labels.columns import SheetColumns, warn_of_lookalikes
 from ddbias_llm.labels.draw import Queue
 from ddbias_llm.learner import Indices
 from ddbias_llm.report import audit as page
 from ddbias_llm.report import text as plain
+from ddbias_llm.report.latex import PaperTable
 from ddbias_llm.report.sentences import say
 from ddbias_llm.report.wording import Wording, wording_for
 
@@ -40,9 +42,14 @@ DISAGREEMENTS_IN_JSON = 10
 JSON_FIELDS = (
     "notes", "means", "differences", "leaders", "head_to_head", "slices", "reversals", "biases", "scorecard",
     "confusion", "judges", "best_judge", "judges_sentence", "verdict", "sentence", "agreement", "raters", "trust",
+    "order",
 )  # fmt: skip
 
 
+@overload
+def audit(table: Any, *, classes: None = None, **arguments: Any) -> "Audit": ...
+@overload
+def audit(table: Any, *, classes: Sequence[Any] | Mapping[Any, str], **arguments: Any) -> ClassAudit: ...
 def audit(
     table: Any,
     *,
@@ -59,6 +66,7 @@ def audit(
     over: str = "questions",
     by: str | None = None,
     choices: Sequence[str] | Mapping[str, float] | None = None,
+    classes: Sequence[Any] | Mapping[Any, str] | None = None,
     label_range: tuple[float, float] | None = None,
     model: Any = None,
     instruction: str | None = None,
@@ -69,7 +77,7 @@ def audit(
     level: float = 0.9,
     seed: int = 0,
     **options: Any,
-) -> "Audit":
+) -> "Audit | ClassAudit":
     """Rank the systems in a sheet of judged rows, and name the judge's biases. The arguments name its columns.
 
     Parameters
@@ -101,6 +109,9 @@ def audit(
     scale, choices, label_range, step
         The range of the judge's scores, or its answers in words; the labels' range if that differs; and the distance
         between two answers that a `model` may give.
+    classes
+        In place of a scale, answers that have no order, such as topics. The result is then a `ClassAudit`, which has
+        each class's share. `score` may then also name a column of probabilities for each class, under its name.
     score_pattern
         A regular expression that finds the score in a judge's written reply.
     model, instruction, template
@@ -120,20 +131,27 @@ def audit(
     settings = Settings(level, seed, over)
     options.update(scale=scale, choices=choices, label_range=label_range, step=step, score_pattern=score_pattern)
     options.update(instruction=instruction, template=template, embedder=embedder, seed=seed)
-    judge = Judge(model, **options)
-    columns = judge.columns(text, score, system, context, group, covariates, chosen_raters(label), rater, by)
+    judge = Judge(model, **options) if classes is None else ClassJudge(model, classes=classes, **options)
+    about_labels = {"chosen_raters": chosen_raters(label), "rater": rater}
+    columns = judge.columns(
+        text, score, system, context=context, group=group, covariates=covariates, by=by, **about_labels
+    )
     filled_sheets = as_filled_sheets(labels)
     table = as_table(table, columns.needed(has_filled_sheets=bool(filled_sheets)))
     return audit_table(judge, table, columns, filled_sheets, settings)
 
 
 def audit_table(
-    judge: Judge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
-) -> "Audit":
+    judge: Judge | ClassJudge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
+) -> "Audit | ClassAudit":
     """Audit a table whose columns are known, and warn of what the result's notes say."""
     sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
-    fitted = judge.fit(sheet)
-    result = Audit(fitted, fitted.score(sheet, settings.level), settings)
+    result: Audit | ClassAudit
+    if isinstance(judge, ClassJudge):
+        result = ClassAudit(judge.classify(sheet, settings), settings)
+    else:
+        fitted = judge.fit(sheet)
+        result = Audit(fitted, fitted.score(sheet, settings.level), settings)
     for note in result.notes:
         warn(note)
     return result
@@ -205,6 +223,11 @@ class Audit:
         """What to bear in mind when reading the figures."""
         notes = [*self._sheet.ratings.notes, *(note for result in self._results for note in result.notes)]
         return [say(note, self._wording) for note in notes]
+
+    @property
+    def order(self) -> str:
+        """For a list of three or more `choices`, the order that was assumed, in words. It is empty otherwise."""
+        return self.pipeline.prompt_settings().order_remark
 
     # The systems
 
@@ -345,17 +368,15 @@ class Audit:
     def compare(self, baseline: Any, candidate: Any, margin: float | None = None) -> Comparison:
         """Decide whether the candidate is at most `margin` worse than the baseline (by default 5% of the range)."""
         notes = self._sheet.ratings.notes_for_a_decision
-        return Comparison(Evidence.of(self._scored), self._settings, baseline, candidate, margin, notes)
+        return Comparison(Evidence.of(self._scored), self._settings, baseline, candidate, margin, notes, self.order)
 
-    def regress(self, columns: Names) -> pd.DataFrame:
-        """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`."""
-        if not (names := as_names(columns, "regress")):
-            raise InputError("regress takes the name of at least one column.")
-        values = self._sheet.table.values(names).iloc[self._scored.positions]
-        regression = regress(self._scored, self._settings, values)
-        for remark in regression.remarks:
-            warn(say(remark, self._wording))
-        return regression.coefficients
+    def regress(self, columns: Names, *, link: str = "identity") -> pd.DataFrame:
+        """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`.
+
+        For two-valued labels, `link="logit"` gives the higher one's log odds, with a `standard_error` and a `p_value`.
+        """
+        outcomes = Outcomes.of_scores(self._scored, link)
+        return PaperTable(regress_on(self._sheet.table, columns, outcomes, self._settings.level, link))
 
     def labels_needed(self, width: float = 0.2) -> int:
         """Estimate how many more labels, chosen by `to_label`, make every mean's interval at most so wide.
@@ -400,6 +421,7 @@ class Audit:
 
     def __str__(self) -> str:
         remarks = [say(remark, self._wording) for result in self._results for remark in result.remarks]
+        remarks += filter(None, [self.order])
         tables = [table for table in (self.means, self.slices) if table is not None]
         return plain.audit_as_text(self.summary, tables, remarks, self.notes, self._settings.level, self._wording)
 
@@ -419,9 +441,3 @@ class Audit:
     @property
     def _queue(self) -> Queue:
         return self._results.of(rank_systems).standings.queue
-
-
-def with_details(cells: pd.DataFrame, details: pd.DataFrame) -> pd.DataFrame:
-    """Add the columns of `details` to a sheet's. A column that has one of the new names gets `_before` added."""
-    renamed = cells.rename(columns={name: f"{name}_before" for name in details})
-    return pd.concat([renamed, details], axis=1)

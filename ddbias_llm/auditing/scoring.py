@@ -1,17 +1,21 @@
-"""From a sheet to its scored rows. This is the only module of the audit that knows the pipeline."""
+"""From a sheet to its scored rows. This is the only module of the audit that knows the estimators."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.auditing.analyses.classes import ClassRows
 from ddbias_llm.auditing.analyses.decision import Evidence
-from ddbias_llm.auditing.scored import ScoredRows
+from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.sheet import Sheet
-from ddbias_llm.data.columns import Schema
+from ddbias_llm.classifier import DDbiasClassifier
+from ddbias_llm.data.answers import Classes
+from ddbias_llm.data.columns import PROBABILITY_PREFIX, Schema
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.scores import STAND_IN, find_conversions
@@ -25,11 +29,16 @@ from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.prediction import FLAGS
 from ddbias_llm.scorers.base import GivenScores
 from ddbias_llm.scorers.heads import has_head, is_function
-from ddbias_llm.scorers.prompts import USUAL_REQUEST, ResolvedPrompt
+from ddbias_llm.scorers.prompts import USUAL_REQUEST, PromptSettings, ResolvedPrompt
 from ddbias_llm.stats.answers import JudgedRows
+from ddbias_llm.stats.sampling import Sampling
+from ddbias_llm.stats.shares import NO_CLASS
 
 MAX_FITTED_LABELS = 2000  # Any others count in the means and the biases alone.
 NO_TEXT = "(no text)"  # An empty answer is an answer, and to leave it out would flatter its system.
+NO_TEXTS = "A model or an embedder needs texts to read; name their column, or leave it out."
+ENOUGH_UNLABELLED = 100  # texts, to learn from what the judge says of similar ones
+CLASS_DETAILS = ["first_pass", "prediction", "probability", "candidates"]
 FIELD_NAME = re.compile(r"[^\W\d][\w .-]*")  # the names that a template's field can have
 
 # The traits of a text by which a judge may be biased, and the block and the column of features that measure each.
@@ -82,7 +91,7 @@ class Judge:
             column_of = dict(zip(text_fields, texts, strict=True))
             text_columns = {field: column_of.get(field, field) for field in pipeline.prompt_settings().fields}
         elif pipeline.model is not None or pipeline.embedder is not None:
-            raise InputError("A model or an embedder needs texts to read; name their column, or leave it out.")
+            raise InputError(NO_TEXTS)
         default_scores = [DEFAULT_SCORE_COLUMN] if pipeline.model is None else []
         return SheetColumns(
             layout=choose_layout(bool(pipeline.swap), len(systems)),
@@ -102,6 +111,10 @@ class Judge:
         """The reader of a label, which may be a number or one of the choices."""
         return self._pipeline.prompt_settings().label_reader
 
+    @property
+    def order_remark(self) -> str:
+        return self._pipeline.prompt_settings().order_remark
+
     def fit(self, sheet: Sheet) -> "FittedJudge":
         """Learn the correction from a sheet's labelled rows."""
         labels = sheet.labels
@@ -112,9 +125,7 @@ class Judge:
         inputs = {name: None if column is None else column.iloc[chosen] for name, column in sheet.inputs().items()}
         inputs["texts"], _ = _filled(inputs["texts"])
         pipe = self._pipeline
-        writes = not (is_function(pipe.model) or has_head(pipe.model, pipe.revision))
-        if writes and pipe.prompt_settings().takes_whole_prompts:  # An audit's texts are answers, and no prompts.
-            pipe.set_params(instruction=USUAL_REQUEST)
+        _ask_as_usual(pipe)
         passes = pipe.fit(**inputs, labels=labels[chosen], groups=sheet.groups[chosen]).passes()
         if passes.line:
             raise InputError(
@@ -269,6 +280,133 @@ class FittedJudge:
             judge_name=next(iter(sheet.columns.scores), DEFAULT_SCORE_COLUMN),
             scale=None if prompt.open_ended else self.pipeline.scale_,
         )
+
+
+class Classified(NamedTuple):
+    """A sheet's corrected classes, for the user and for the analyses."""
+
+    classifier: DDbiasClassifier
+    sheet: Sheet
+    details: pd.DataFrame  # of every row of the sheet
+    rows: ClassRows
+
+
+class ClassJudge:
+    """The same as a `Judge`, for classes that have no order. It takes the classifier's arguments."""
+
+    def __init__(self, model: Any, classes: Any, **options: Any) -> None:
+        of_numbers = {name: options.pop(name, None) for name in ("scale", "step", "label_range", "choices")}
+        PromptSettings(**of_numbers, classes=classes).resolve()  # This refuses any of those.
+        self._classes = Classes.of(classes)
+        self._classifier = DDbiasClassifier(model, classes=self._classes.arguments()["classes"], **options)
+        self.label_reader = self._classes.reader()
+
+    def columns(self, text: Names | None, score: Names | None, system: Names | None, **others: Any) -> SheetColumns:
+        """Work out what each named column is for. The arguments are those of `Judge.columns`."""
+        texts, systems, classifier = as_names(text, "text"), as_names(system, "system"), self._classifier
+        if not texts and (classifier.model is not None or classifier.embedder is not None):
+            raise InputError(NO_TEXTS)
+        scores = as_names(score, "score") or ([DEFAULT_SCORE_COLUMN] if classifier.model is None else [])
+        covariates = [name for name in as_names(others.pop("covariates"), "covariates") if name not in systems]
+        columns = SheetColumns.of(texts, systems, scores=scores, covariates=covariates, **others)
+        columns.check_for_classes()
+        fields = classifier.prompt_settings().fields if texts else ()
+        return replace(columns, texts={field: columns.texts.get(field, field) for field in fields})
+
+    def classify(self, sheet: Sheet, settings: Settings) -> Classified:
+        """Learn the correction from a sheet's labelled rows, and correct all its rows."""
+        classifier, names = self._classifier, pd.Index(self._classes.names, name="class")
+        labels = _by_majority(sheet.ratings.votes, len(sheet), settings.seed)
+        if not len(labelled := np.flatnonzero(labels != NO_CLASS)):
+            raise _no_labels(sheet)
+        inputs, is_empty = self._inputs(sheet)
+        answers = self._answers(inputs["scores"])
+        chosen = np.sort(np.random.default_rng(0).permutation(labelled)[:MAX_FITTED_LABELS])
+        examples = {name: None if column is None else column.iloc[chosen] for name, column in inputs.items()}
+        _ask_as_usual(classifier)
+        has_answer = True if answers.empty else answers.iloc[:, 0].to_numpy() != NO_CLASS
+        unlabelled = _unlabelled(inputs, (labels == NO_CLASS) & has_answer)
+        with warnings.catch_warnings():  # The audit has its own note on those, and `run` reports the unread rows.
+            warnings.filterwarnings("ignore", "No label is |Among the unlabelled rows|The score.* cannot be read")
+            classifier.fit(
+                **examples, labels=names[labels[chosen]], groups=sheet.questions[chosen], unlabelled=unlabelled
+            )
+        table, diagnostics = classifier.run(**inputs, level=settings.level)
+        warn_of(diagnostics, len(table))
+
+        of_classes = [f"{PROBABILITY_PREFIX}{name}" for name in names]
+        probabilities, fitted = table[of_classes].to_numpy(float, copy=True), classifier.passes().examples
+        assert fitted
+        probabilities[chosen[fitted.positions]] = classifier.held_out_
+        # Any guess serves for an unread row, since the labels of such rows correct it.
+        probabilities[np.isnan(probabilities[:, 0])] = np.nanmean(probabilities, axis=0)
+        if answers.columns.empty:
+            answers = pd.DataFrame({DEFAULT_SCORE_COLUMN: names.get_indexer(table["first_pass"])})
+        sampling = Sampling.of(sheet.ratings.pools, sheet.systems[:, 0])
+        sampling = sampling.banded_by_answer(answers.iloc[:, 0].to_numpy(), sheet.questions)
+        if (texts := inputs["texts"]) is not None:
+            lengths = sum(texts[field].str.len().to_numpy(float) for field in texts)
+            sampling = sampling.banded(np.asarray(lengths), questions=sheet.questions)
+        rows = ClassRows(
+            probabilities,
+            labels,
+            sheet.questions,
+            sampling,
+            classes=names,
+            answers=answers,
+            systems=pd.Categorical.from_codes(sheet.systems[:, 0], pd.Index(sheet.system_names, dtype=object)),
+            slices=sheet.slices,
+            votes=sheet.ratings.votes,
+        )
+        details = table[[*CLASS_DETAILS, *of_classes]].set_axis(sheet.table.cells.index)
+        return Classified(classifier, sheet, details.mask(np.broadcast_to(is_empty[:, None], details.shape)), rows)
+
+    def _inputs(self, sheet: Sheet) -> tuple[dict[str, Any], Flags]:
+        """Return the classifier's inputs, and mark the empty texts. An answer such as 01 is a name, and no number."""
+        scores = sheet.columns.scores
+        inputs = replace(sheet, columns=replace(sheet.columns, scores=())).inputs()
+        inputs["texts"], is_empty = _filled(inputs["texts"])
+        if scores:
+            read = sheet.table.answers if self._are_probabilities(scores) else sheet.table.cells_of
+            inputs["scores"] = pd.DataFrame({name: read(name) for name in scores})
+        return inputs, is_empty
+
+    def _are_probabilities(self, scores: Sequence[str]) -> bool:
+        return {self._classes.read(name) for name in scores} >= set(self._classes.numbers)
+
+    def _answers(self, scores: pd.DataFrame | None) -> pd.DataFrame:
+        """Read each judge's own answers. There are none where the first pass gives probabilities."""
+        if scores is None or self._are_probabilities(list(scores)):
+            return pd.DataFrame()
+        reader = self._classes.reader(self._classifier.score_pattern)
+        return pd.DataFrame({name: reader.column(scores[name]) for name in scores}).fillna(NO_CLASS).astype(int)
+
+
+def _by_majority(votes: pd.DataFrame, rows: int, seed: int) -> Indices:
+    """Give each row the class that most of its raters gave. A tie is decided by lot, which favours no class."""
+    counts = votes.astype(int).groupby(["position", "value"]).size()
+    ranked = (counts + np.random.default_rng(seed).random(len(counts))).sort_values(ascending=False)
+    winners = ranked.index.to_frame(index=False).drop_duplicates("position")
+    labels = np.full(rows, NO_CLASS)
+    labels[winners["position"]] = winners["value"]
+    return labels
+
+
+def _unlabelled(inputs: Mapping[str, Any], is_usable: Flags) -> tuple[Any, Any] | None:
+    """Return the different texts that have an answer and no label, with their scores, if there are enough."""
+    texts, scores = inputs["texts"], inputs["scores"]
+    if texts is None or scores is None:  # A model would have to read those texts a second time.
+        return None
+    usable = np.flatnonzero(is_usable)
+    usable = usable[~texts.iloc[usable].duplicated()]
+    return (texts.iloc[usable], scores.iloc[usable]) if len(usable) >= ENOUGH_UNLABELLED else None
+
+
+def _ask_as_usual(estimator: DDbiasPipeline | DDbiasClassifier) -> None:
+    """Give a language model the usual request if it has no other, since an audit's texts are answers and no prompts."""
+    writes = not (is_function(estimator.model) or has_head(estimator.model, estimator.revision))
+    if writes and estimator.prompt_settings().takes_whole_prompts:
+        estimator.set_params(instruction=USUAL_REQUEST)
 
 
 def _no_labels(sheet: Sheet) -> InputError:

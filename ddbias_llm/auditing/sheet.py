@@ -149,3 +149,9 @@ def _codes(table: Table, column: str | None) -> Indices:
     values = as_keys(table, column)
     shared_codes = pd.factorize(values)[0]
     return pd.factorize(np.where(values == "", -1 - positions, shared_codes))[0]
+
+
+def with_details(cells: pd.DataFrame, details: pd.DataFrame) -> pd.DataFrame:
+    """Add the columns of `details` to a sheet's. A column that has one of the new names gets `_before` added."""
+    renamed = cells.rename(columns={name: f"{name}_before" for name in details})
+    return pd.concat([renamed, details], axis=1)

@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -43,20 +43,26 @@ def audit(
     prompt: PromptOptions,
     loading: ModelOptions,
 ) -> None:
-    """Rank the systems in a sheet of judged rows, and name the judge's biases."""
+    """Rank the systems in a sheet of judged rows, and name the judge's biases. With --classes, give their shares."""
+    from ddbias_llm.auditing.class_result import ClassAudit
     from ddbias_llm.auditing.criteria import CriteriaAudit, audit_plans, needed_columns, plan_audits
     from ddbias_llm.auditing.result import Audit, audit_table
     from ddbias_llm.auditing.scored import Settings
-    from ddbias_llm.auditing.scoring import Judge
+    from ddbias_llm.auditing.scoring import ClassJudge, Judge
     from ddbias_llm.data.files import check_output
     from ddbias_llm.data.tables import check_writable, read_table, write_table
     from ddbias_llm.labels.arguments import as_filled_sheets
+    from ddbias_llm.labels.columns import NO_CRITERIA
     from ddbias_llm.labels.criteria import parse_criteria
     from ddbias_llm.runtime import saving as saved
 
     settings, labels = Settings(**vars(intervals)), named.labels
     if criteria := parse_criteria(criterion or []):
         _check_with_criteria(named.score_column, named.label_column, new, save)
+    if prompt.classes is not None and (criteria or new):
+        raise InputError(
+            NO_CRITERIA if criteria else "--new checks scores for drift. For classes, audit that sheet too."
+        )
     inputs = [sheet, new, *(labels or []), prompt.template_file, prompt.instruction_file]
     check_output(output, inputs)
     check_output(report, inputs)
@@ -64,12 +70,13 @@ def audit(
         raise InputError("--output and --report name the same file.")
     if save:
         saved.check_destination(save)
+    kind: Any = Judge if prompt.classes is None else ClassJudge
     new_judge = partial(
-        Judge, **loading.arguments(), **prompt.arguments(), seed=settings.seed, score_pattern=named.score_pattern
+        kind, **loading.arguments(), **prompt.arguments(), seed=settings.seed, score_pattern=named.score_pattern
     )
     shared = {**named.shared_columns(), "covariates": covariate, "by": by}
 
-    result: Audit | CriteriaAudit
+    result: Audit | ClassAudit | CriteriaAudit
     if criteria:
         plans = plan_audits(criteria, new_judge, **shared)
         table = read_table(sheet, needed_columns(plans, has_filled_sheets=bool(labels)), encodings.of_input)
@@ -85,8 +92,10 @@ def audit(
         check_writable(table.cells, output)
         result = audit_table(judge, table, columns, as_filled_sheets(labels, encodings.of_clean), settings)
         joined_columns = [columns.raters[0]]
-        drift = result.drift(later) if later else None
-        save_report = partial(result.save_report, drift=drift)
+        drift, save_report = None, result.save_report
+        if later and isinstance(result, Audit):
+            drift = result.drift(later)
+            save_report = partial(result.save_report, drift=drift)
         if save:
             result.pipeline.save(save)
 

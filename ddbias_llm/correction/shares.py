@@ -99,7 +99,8 @@ class LabelledErrors(NamedTuple):
         def unseen(of_rows: Array, of_labelled: Array) -> Array:
             return of_rows * squared / (self.count * of_labelled / unlabelled + squared)
 
-        lower = np.minimum(centres - margins, estimate - self.reliance * unseen(predicted, self.predicted))
+        overcounted = np.maximum(unseen(estimate, estimate), self.reliance * unseen(predicted, self.predicted))
+        lower = np.minimum(centres - margins, estimate - overcounted)
         upper = np.maximum(centres + margins, estimate + unseen(1 - estimate, 1 - estimate))
         return Shares(share, np.minimum(lower, share).clip(0, 1), upper.clip(0, 1))
 

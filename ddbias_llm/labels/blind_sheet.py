@@ -38,6 +38,7 @@ _MAX_TEXT_WIDTH = 90
 USUAL_SCALE = (1, 5)
 MAX_WORDS = 21  # that are taken from existing labels
 MAX_WORD_CHARACTERS = 60  # A longer text is a reply, and no name of an answer.
+LEAST_UNREAD = 0.2  # Where a smaller share of the words are no number, those are typing mistakes.
 # The words whose order is plain. Any others are taken to be classes.
 KNOWN_ORDERS = (
     ("no", "yes"),
@@ -124,8 +125,9 @@ def advice_on_words(cells: pd.Series) -> str:
     texts = pd.Series([as_text(cell).strip() for cell in cells.dropna()], dtype=object)
     texts = texts[~texts.str.upper().isin(MISSING)]
     is_word = texts.str[:1].str.isalpha() & (texts.str.len() <= MAX_WORD_CHARACTERS)
-    words = texts[is_word & np.isnan(ReplyReader().column(texts))]
-    if len(words) <= len(texts) / 2:
+    is_unread = np.isnan(ReplyReader().column(texts))
+    words = texts[is_word & (is_unread | texts.str.isalpha())]  # Yes and no are read, and may stand beside others.
+    if len(words) <= len(texts) / 2 or (is_word & is_unread).sum() < LEAST_UNREAD * len(words):
         return ""
     spellings = {word.casefold(): word for word in words.unique()[::-1]}
     for order in KNOWN_ORDERS:

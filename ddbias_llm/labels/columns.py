@@ -29,6 +29,11 @@ MAX_SLICES = 200
 MAX_CELLS = 2000  # slices times systems
 UNNAMED_SLICE = "(no slice)"
 
+NO_CRITERIA = (
+    "Classes are for one question at a time. In place of criteria (--criterion), name one question's columns with "
+    "score and label (--score-column, --label-column)."
+)
+
 
 class Answers:
     """Each row is one answer, and a system's figure is its mean label. The other layouts change what they must.
@@ -155,10 +160,7 @@ class SheetColumns(InputColumns):
                 "Classes are for one text and one system in a row. Give a second text as context (--context-column)."
             )
         if self.criteria:
-            raise InputError(
-                "Classes are for one question at a time. In place of criteria (--criterion), name one question's "
-                "columns with score and label (--score-column, --label-column)."
-            )
+            raise InputError(NO_CRITERIA)
 
     def with_usual_columns(self, tables: Sequence[Table]) -> Self:
         """Give the system, the context and the group their usual columns, where the user named none.

@@ -95,8 +95,8 @@ def _values(joined: Joined, reader: ReplyReader) -> Array:
             values[given.index] = _read_classes(file, given["label"].set_axis(given["row"]), reader)
         elif not reader.words and (advice := advice_on_words(labels)):
             raise InputError(
-                f"{file.path}, row {labels.index[0]}: {column} is {as_text(labels.iloc[0])!r:.60}, and most of the "
-                f"labels are words. {advice}"
+                f"{file.path}: the label in row {labels.index[0]} is {as_text(labels.iloc[0])!r:.60}, and most in "
+                f"{column!r} are words. {advice}"
             )
         elif file.rows is None:
             values[given.index] = _read_filled(file, column, labels, reader)

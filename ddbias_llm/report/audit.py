@@ -58,15 +58,11 @@ class Report:
 
     @property
     def judge_name(self) -> str:
-        scores = self.sheet.columns.scores
-        return f"“{scores[0]}”" if scores else "the model"
+        return judge_name(self.sheet)
 
     @property
     def sheet_name(self) -> str:
-        """The name of the sheet's file, or its size if it has none."""
-        table = self.sheet.table
-        has_no_file = isinstance(table, TypedTable) or str(table.path) == "-"
-        return f"a table of {len(self.sheet):,} {self.wording.row}s" if has_no_file else table.path.name
+        return sheet_name(self.sheet, self.wording)
 
     def names(self) -> Iterator[Any]:
         """Yield the user's names that the page may show."""
@@ -141,7 +137,7 @@ class Report:
     def _most_wrong(self) -> list[QuotedRow]:
         worst = find_disagreements(self.sheet, self.rows, self.results.of(score_judges).compared, DISAGREEMENTS_SHOWN)
         return [
-            _quote(self.sheet, position, judge, label)._replace(notes=notes)
+            quote(self.sheet, position, judge, label)._replace(notes=notes)
             for position, judge, label, notes in worst[["position", "judge", "label", NOTES]].itertuples(index=False)
         ]
 
@@ -150,7 +146,7 @@ class Report:
         changes = pd.Series(np.abs(rows.corrected - rows.first_pass))
         large = changes[changes >= LEAST_CORRECTION * np.ptp(rows.label_range)]
         return [
-            _quote(self.sheet, rows.positions[row], rows.first_pass[row], rows.labels[row], rows.corrected[row])
+            quote(self.sheet, rows.positions[row], rows.first_pass[row], rows.labels[row], rows.corrected[row])
             for row in large.nlargest(CORRECTIONS_SHOWN).index
         ]
 
@@ -180,6 +176,17 @@ class Report:
         return {"widest": widest, "plans": plans, "command": command}
 
 
+def judge_name(sheet: Sheet) -> str:
+    scores = sheet.columns.scores
+    return f"“{scores[0]}”" if scores else "the model"
+
+
+def sheet_name(sheet: Sheet, wording: Wording) -> str:
+    """Return the name of the sheet's file, or its size if it has none."""
+    has_no_file = isinstance(sheet.table, TypedTable) or str(sheet.table.path) == "-"
+    return f"a table of {len(sheet):,} {wording.row}s" if has_no_file else sheet.table.path.name
+
+
 def _with_judge_ranks(means: pd.DataFrame) -> pd.DataFrame:
     """Add each system's rank by the judge within its league, and whether another is level with it."""
     leagues = means["league"].to_numpy() if "league" in means else np.ones(len(means))
@@ -197,7 +204,8 @@ def _clearest_first(bias: dict[str, Any]) -> tuple[int, float]:
     return 1, -abs(bias["effect"]) / (bias["upper"] - bias["lower"] or 1)
 
 
-def _quote(sheet: Sheet, position: int, judge: float, label: float, corrected: float | None = None) -> QuotedRow:
+def quote(sheet: Sheet, position: int, judge: Any, label: Any, corrected: float | None = None) -> QuotedRow:
+    """Quote one of the sheet's rows, with the judge's answer and the label."""
     columns = sheet.columns
     row = Table(sheet.table.path, sheet.table.cells.iloc[[position]])
     captions = {column: column for column in columns.texts.values()}
@@ -207,7 +215,7 @@ def _quote(sheet: Sheet, position: int, judge: float, label: float, corrected: f
     if columns.context and (question := row.column(columns.context).iloc[0]):
         texts.insert(0, ("Question", question))
     systems = [sheet.system_names[code] for code in sheet.systems[position]] if len(sheet.system_names) > 1 else []
-    return QuotedRow(row.cells.index[0], texts, judge, None if np.isnan(label) else label, corrected, systems)
+    return QuotedRow(row.cells.index[0], texts, judge, None if pd.isna(label) else label, corrected, systems)
 
 
 # The plot of a bias.

@@ -31,7 +31,7 @@ def write_page(path: Path, template: str, names: Iterable[Any], /, **values: Any
 
     pages = Environment(loader=PackageLoader("ddbias_llm.report"), autoescape=True, undefined=StrictUndefined)
     known = Names(names)
-    filters = [known.name, known.prose, confidence, counted, fixed, records, shortened, tick, upper_first]
+    filters = [known.name, known.prose, confidence, counted, fixed, mistakes, records, shortened, tick, upper_first]
     pages.filters |= {function.__name__: function for function in filters}
     pages.filters |= {"percent": "{:.0%}".format, "count": "{:,}".format}
     page = pages.get_template(template).render(values).encode(errors="replace")
@@ -49,13 +49,20 @@ def records(table: pd.DataFrame) -> list[dict[Any, Any]]:
     return cells.mask(cells.isna() | cells.isin([np.inf, -np.inf]), None).to_dict("records")
 
 
+def mistakes(confusion: pd.DataFrame) -> list[tuple[Any, Any, int]]:
+    """List the answers and labels that differ in a table of counts, each with its count, the commonest first."""
+    counts = confusion.stack()
+    counts = counts[counts > 0].sort_values(ascending=False, kind="stable")
+    return [(answer, label, count) for (answer, label), count in counts.items() if answer != label]
+
+
 class QuotedRow(NamedTuple):
     """A row whose texts a page quotes."""
 
     name: Any
     texts: Sequence[tuple[str, str]]  # each under its caption
-    first_pass: float
-    label: float | None
+    first_pass: Any  # a number, or the name of a class
+    label: Any  # likewise, or None
     corrected: float | None = None
     systems: Sequence[Any] = ()
     notes: str = ""  # of the raters

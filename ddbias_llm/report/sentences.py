@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import pandas as pd
+
 from ddbias_llm.data.scores import off_scale_warning
 from ddbias_llm.findings import Finding
 from ddbias_llm.report import verdict
@@ -571,7 +573,6 @@ NOTES: dict[str, Words] = {
         "but not for the judge's own mean or its biases."
     ),
     "empty rows": _rows_have("an empty text. Such rows count in the means by their score or label."),
-    "incomplete rows": "{count:,} of {rows:,} rows lack a value in those columns, and were left out.",
     "labels without a row": (
         "In {file}, {count:,} of the {total:,} labels found no row with the same answer to the same question."
     ),
@@ -686,4 +687,78 @@ DRIFT: dict[str, Words] = {
     ),
 }
 
-WORDS = SYSTEMS | DECISIONS | BIASES | TRUST | SCORES | NOTES | RATERS | DRIFT
+
+# Classes that have no order.
+
+NAMED_DIFFERENCES = 3
+
+
+def _largest_share(wording: Wording, name: Any, estimate: Estimate, judge: float, rivals: list[Any]) -> str:
+    by_judge = "" if math.isnan(judge) else f", where the judge says {percent(judge)}"
+    doubt = (
+        f" Its interval overlaps with {'that' if len(rivals) == 1 else 'those'} of {listed(rivals)}." if rivals else ""
+    )
+    return f"The largest share is that of {name}, at {with_interval(percent, *estimate)}{by_judge}.{doubt}"
+
+
+def _share_differences(wording: Wording, between: str, clear: pd.DataFrame, has_systems: bool) -> str:
+    if clear.empty:
+        return f"The labels do not show that any class's share differs between the {between}."
+    named = []
+    for row in clear.head(NAMED_DIFFERENCES).to_dict("records"):
+        more, less = (row["a"], row["b"]) if row["difference"] > 0 else (row["b"], row["a"])
+        low, size, high = sorted(abs(100 * row[name]) for name in ("difference", "lower", "upper"))
+        within = f", for {row['within']}" if has_systems and between == "slices" else ""
+        points = f"{size:.0f} points ({low:.0f} to {high:.0f})"
+        named.append(f"{row['class']} is {points} more common in {more} than in {less}{within}")
+    if len(clear) > NAMED_DIFFERENCES:
+        named.append(f"and {len(clear) - NAMED_DIFFERENCES:,} more")
+    return f"The {between} differ: {'; '.join(named)}."
+
+
+def _agrees_on_classes(
+    wording: Wording,
+    accuracy: Estimate,
+    kappa: Estimate,
+    mistake: tuple[Any, Any, int] | None,
+    misjudged: tuple[list[Any], list[Any]],
+) -> str:
+    beyond_chance = "" if math.isnan(kappa[0]) else f", with a kappa of {wording.number(kappa[0])}"
+    sentences = [f"The judge agrees with {_rate(accuracy)} of the labels{beyond_chance}."]
+    hows = zip(misjudged, ("too often", "too seldom"), strict=True)
+    if faults := [f"{listed(names)} {how}" for names, how in hows if names]:
+        sentences.append(f"It answers {', and '.join(faults)}.")
+    if mistake:
+        sentences.append("Its commonest mistake is to say {} where the label is {}, in {:,} rows.".format(*mistake))
+    return " ".join(sentences)
+
+
+def _rate(estimate: Estimate) -> str:
+    return percent(estimate[0]) if math.isnan(estimate[1]) else with_interval(percent, *estimate)
+
+
+def _votes(wording: Wording, agreement: float, rows: int, ties: int) -> str:
+    by_lot = f" A lot decides {counted(ties, 'tie')}." if ties else ""
+    return (
+        f"Two raters of one row agree {percent(agreement)} of the time, in {counted(rows, 'row')}. "
+        f"Such a row has the class that most of its raters gave.{by_lot}"
+    )
+
+
+CLASSES: dict[str, Words] = {
+    "largest share": _largest_share,
+    "share differences": _share_differences,
+    "agrees on classes": _agrees_on_classes,
+    "corrected classes": lambda _, accuracy: (
+        f"The corrected classes agree with {_rate(accuracy)} of the labels, each found without its own."
+    ),
+    "votes": _votes,
+    "classes without labels": (
+        "There are no labels of {classes:listed}. The labels show only about how large such a share can be at most."
+    ),
+    "rows without answers": _rows_have(
+        "no answer of the judge's that names a class. They count in the shares, but not in the judge's own figures."
+    ),
+}
+
+WORDS = CLASSES | SYSTEMS | DECISIONS | BIASES | TRUST | SCORES | NOTES | RATERS | DRIFT

@@ -1,13 +1,15 @@
 """The tables of a page that take some laying out: baselines, the scorecard, systems by parts, and head to head."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ddbias_llm.correction.verdict import OURS, Judgement
+from ddbias_llm.learner import Array
 from ddbias_llm.report.page import records
 from ddbias_llm.report.verdict import METHODS
 from ddbias_llm.report.wording import Show, Wording, fixed
@@ -63,6 +65,50 @@ def confusion_table(confusion: pd.DataFrame) -> pd.DataFrame | None:
         return value if isinstance(value, str) else f"{round(value, 2):z,g}"
 
     return confusion.rename(index=class_name, columns=class_name) if confusion.to_numpy().any() else None
+
+
+class TextTable(NamedTuple):
+    """A table whose cells are all texts. The first few columns hold names, and the others figures."""
+
+    table: pd.DataFrame
+    name_columns: int
+
+
+def with_intervals(
+    table: pd.DataFrame, formats: Callable[[Any, float], Show], form: str, escape: Callable[[Any], str], unknown: str
+) -> TextTable:
+    """Write a table as texts, with each figure and the two ends of its interval in one cell of this `form`.
+
+    The ends are in `NAME_lower` and `NAME_upper`, or else in the two columns `lower` and `upper` that follow the
+    figure. `formats` takes a column's name and the size of a cell's largest number. An outer name is not repeated.
+    """
+    index = table.index.to_frame(index=False)
+    is_repeat = index.eq(index.shift()).cummin(axis=1)
+    columns = [
+        (name, [*index[name].map(escape).mask(is_repeat[name], "")]) for name in index if name in table.index.names
+    ]
+    name_columns, headers = len(columns), list(table.columns)
+    is_figure = [dtype.kind == "f" for dtype in table.dtypes]
+
+    def figure(column: Any, numbers: Array) -> str:
+        show = formats(column, np.abs(numbers[np.isfinite(numbers)]).max(initial=0))
+        if np.isnan(numbers).any() or len(numbers) == 1:
+            return unknown if np.isnan(numbers[0]) else show(numbers[0])
+        return form.format(*map(show, numbers))
+
+    place = 0
+    while place < len(headers):
+        name, cells = headers[place], table.iloc[:, place]
+        has_ends = headers[place + 1 : place + 3] in (["lower", "upper"], [f"{name}_lower", f"{name}_upper"])
+        width = 3 if has_ends and is_figure[place] else 1
+        if is_figure[place]:
+            texts = [figure(name, numbers) for numbers in table.iloc[:, place : place + width].to_numpy(float)]
+        else:
+            texts = [unknown if pd.isna(cell) else escape(cell) for cell in cells]
+            name_columns += len(columns) == name_columns and table.columns.name is None and name != "labelled"
+        columns.append((name, texts))
+        place += width
+    return TextTable(pd.DataFrame([texts for _, texts in columns], [name for name, _ in columns]).T, name_columns)
 
 
 class Cell(NamedTuple):

@@ -33,7 +33,7 @@ def evaluation_as_text(
     tables = [f"Mean absolute error on {source}, and DDbias's gain over each:\n{table(errors)}"]
     if groups is not None:
         tables.append(f"Mean signed error by group:\n{table(groups)}")
-    return _paragraphs(_wrapped([sentence]), *tables, *(_wrapped([remark]) for remark in remarks))
+    return paragraphs(wrapped([sentence]), *tables, *(wrapped([remark]) for remark in remarks))
 
 
 def audit_as_text(
@@ -45,8 +45,8 @@ def audit_as_text(
     wording: Wording,
 ) -> str:
     """Print the summary, the `tables` of means, and then the remarks and the notes."""
-    shown = _paragraphs(*(_table(table, wording) for table in tables))
-    return _paragraphs(_wrapped(summary), f"{_heading(level, wording)}\n{shown}", _wrapped(remarks), _wrapped(notes))
+    shown = paragraphs(*(_table(table, wording) for table in tables))
+    return paragraphs(wrapped(summary), f"{_heading(level, wording)}\n{shown}", wrapped(remarks), wrapped(notes))
 
 
 def _table(means: pd.DataFrame, wording: Wording) -> str:
@@ -61,8 +61,8 @@ def grid_as_text(
     means: pd.DataFrame, summaries: Mapping[str, Sequence[str]], notes: Sequence[str], level: float, wording: Wording
 ) -> str:
     """Print `means`, which is indexed by criterion and system, with the `summaries` under their criteria's names."""
-    sections = [f"{name}\n{_wrapped(summary, INDENT)}" for name, summary in summaries.items()]
-    return _paragraphs(f"{_heading(level, wording)}\n{_grid(means, wording)}", *sections, _wrapped(notes))
+    sections = [f"{name}\n{wrapped(summary, INDENT)}" for name, summary in summaries.items()]
+    return paragraphs(f"{_heading(level, wording)}\n{_grid(means, wording)}", *sections, wrapped(notes))
 
 
 def _grid(means: pd.DataFrame, wording: Wording) -> str:
@@ -82,11 +82,25 @@ def _heading(level: float, wording: Wording) -> str:
     return f"{wording.quantity.capitalize()}s, with {confidence(level)} intervals:"
 
 
-def _paragraphs(*parts: str) -> str:
+def aligned(cells: pd.DataFrame, name_columns: int) -> str:
+    """Print a table of texts, with its first few columns flush left and the others flush right."""
+    columns = []
+    for number, (heading, texts) in enumerate(cells.items()):
+        lines = [str(heading), *texts]
+        width = max(map(len, lines))
+        columns.append([line.ljust(width) if number < name_columns else line.rjust(width) for line in lines])
+    return "\n".join("  ".join(row) for row in zip(*columns, strict=True))
+
+
+def one_line(name: Any) -> str:
+    return " ".join(str(name).split())
+
+
+def paragraphs(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _wrapped(sentences: Sequence[str], indent: str = "") -> str:
+def wrapped(sentences: Sequence[str], indent: str = "") -> str:
     return "\n".join(
         textwrap.fill(sentence, LINE_WIDTH, initial_indent=indent, subsequent_indent=indent) for sentence in sentences
     )
@@ -114,7 +128,7 @@ _WORD_JOINER = "&#8288;"
 
 def as_markdown(comparison: "Comparison", level: float, wording: Wording) -> str:
     """Write a comparison's decision, its figures and the notes for a pull request."""
-    baseline, candidate = _escaped(as_text(comparison.baseline)), _escaped(as_text(comparison.candidate))
+    baseline, candidate = escaped(as_text(comparison.baseline)), escaped(as_text(comparison.candidate))
     lower, upper = wording.width(comparison.lower), wording.width(comparison.upper)
     figures = {
         f"{confidence(level)} interval of the difference": f"{lower} to {upper}",
@@ -123,23 +137,28 @@ def as_markdown(comparison: "Comparison", level: float, wording: Wording) -> str
         wording.compared: f"{comparison.differing:,}",
         "of those labelled": f"{comparison.labelled:,}",
     }
-    table = [f"| {' | '.join(cells)} |" for cells in (figures, ["---:"] * len(figures), figures.values())]
     blocks = [
         f"### {comparison.decision.capitalize()}: {candidate} against {baseline}",
-        _escaped(comparison.sentence),
-        "\n".join(table),
-        "\n".join(f"- {_escaped(note)}" for note in comparison.notes),
+        escaped(comparison.sentence),
+        markdown_table(pd.DataFrame([figures]), name_columns=0),
+        "\n".join(f"- {escaped(note)}" for note in comparison.notes),
     ]
-    return _paragraphs(*blocks) + "\n"
+    return paragraphs(*blocks) + "\n"
 
 
-def _escaped(text: str) -> str:
+def markdown_table(cells: pd.DataFrame, name_columns: int) -> str:
+    """Write a table of texts that are already escaped, with the same alignment as in `aligned`."""
+    rule = ["---"] * name_columns + ["---:"] * (cells.shape[1] - name_columns)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (cells.columns, rule, *cells.to_numpy()))
+
+
+def escaped(text: Any) -> str:
     r"""Return Markdown that shows a text as it is, on one line.
 
-    >>> print(_escaped("<b>v_2</b>\n@all"))
+    >>> print(escaped("<b>v_2</b>\n@all"))
     \<b\>v\_2\</b\> @&#8288;all
     """
-    line = " ".join(text.split())
+    line = one_line(text)
     cuts = [0, *(match.end() for match in _ACTIVE.finditer(line))]
     parts = [line[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
     return _WORD_JOINER.join(_MARKUP.sub(r"\\\g<0>", part) for part in parts)

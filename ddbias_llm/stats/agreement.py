@@ -1,11 +1,12 @@
 """How well a judge's scores agree with the labels, which are shares of their range.
 
 `measure_agreement` gives a scorecard's measures, `choose_cutoff` the score from which rows should pass, and
-`recalibrate` compares several judges.
+`recalibrate` compares several judges. `measure_classes` gives the scorecard for classes that have no order.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -194,6 +195,68 @@ def _measures(totals: Array) -> dict[str, Array]:
 
 def _ratio(part: Array, whole: Array) -> Array:
     return part / np.where(whole > LEAST_DIVISOR, whole, np.nan)
+
+
+# Agreement on classes
+
+BY_CLASS, OVERALL = ("precision", "recall", "f1"), ("accuracy", "kappa")
+
+
+class ClassAgreement(NamedTuple):
+    """A judge's measures for each class, and over all of them."""
+
+    by_class: list[dict[str, Estimate]]
+    overall: dict[str, Estimate]
+
+    @classmethod
+    def unknown(cls, classes: int) -> Self:
+        return cls([dict.fromkeys(BY_CLASS, Estimate())] * classes, dict.fromkeys(OVERALL, Estimate()))
+
+
+def measure_classes(
+    answers: Indices, labels: Indices, sample: LabelledSample, unknown: Indices, level: float, seed: int
+) -> ClassAgreement:
+    """Estimate how well a judge's `answers` agree with the `labels`, both of which are positions among the classes.
+
+    `unknown` [classes] counts the answers in the rows for which no label counts. The intervals are made as in
+    `draw_measures`: the prior adds half a row of each kind that a measure counts, and the draws take turns at all
+    unknown rows being right and all being wrong.
+    """
+    said, labelled = (positions[:, None] == np.arange(len(unknown)) for positions in (answers, labels))
+    cells = 1.0 * np.hstack([said & labelled, said & ~labelled, ~said & labelled])
+    totals = (sample.weights @ cells).reshape(3, -1)  # the hits, the false alarms and the misses
+    draws = sample.draw_totals(cells, seed).reshape(DRAWS, 3, -1)
+    rng, none = np.random.default_rng([seed, PRIOR_STREAM]), np.zeros(len(unknown))
+    prior = sample.draw_unseen_masses(JEFFREYS_ROWS, cells.shape[1], rng).reshape(draws.shape)
+
+    def estimates(measures: Callable[[Array], Array], wrong: Array, prior: Array) -> Iterator[Estimate]:
+        extremes = np.array([[unknown, none, none], [none, unknown, wrong]])
+        is_open = np.abs(np.subtract(*measures(totals + extremes))) > MOST_LEEWAY
+        values = np.where(is_open, np.nan, measures(totals)).ravel()
+        drawn = measures(draws + prior + np.resize(extremes, draws.shape)).reshape(DRAWS, -1)
+        return (estimate_of(float(value), column, sample, level) for value, column in zip(values, drawn.T, strict=True))
+
+    # For one class, the worst is that every other unknown row has it. Over all, the prior is shared by the classes.
+    of_classes = estimates(_class_measures, unknown.sum() - unknown, prior)
+    spread = np.full(len(unknown), 1 / len(unknown))
+    overall = estimates(_overall_measures, unknown.sum() * spread, prior[:, [0, 1, 1], :1] * spread)
+    by_class = [{name: next(of_classes) for name in BY_CLASS} for _ in unknown]
+    return ClassAgreement(by_class, dict(zip(OVERALL, overall, strict=True)))
+
+
+def _class_measures(totals: Array) -> Array:
+    """Turn totals [..., 3, classes] into the measures `BY_CLASS`, as an array [..., classes, measures]."""
+    hits, false_alarms, misses = np.moveaxis(totals, -2, 0)
+    errors = false_alarms, misses, (false_alarms + misses) / 2
+    return np.stack([_ratio(hits, hits + wrong) for wrong in errors], axis=-1).clip(0, 1)
+
+
+def _overall_measures(totals: Array) -> Array:
+    """Turn the same totals into the measures `OVERALL`, as an array [..., measures]."""
+    hits, false_alarms, misses = np.moveaxis(totals, -2, 0)
+    rows = (hits + false_alarms).sum(-1)
+    accuracy, by_chance = hits.sum(-1) / rows, ((hits + false_alarms) * (hits + misses)).sum(-1) / rows**2
+    return np.stack([accuracy.clip(0, 1), _ratio(accuracy - by_chance, 1 - by_chance).clip(-1, 1)], axis=-1)
 
 
 # A cutoff for passing rows

@@ -17,7 +17,7 @@ import pandas as pd
 from scipy.special import chdtri, ndtr, stdtrit, xlogy
 
 from ddbias_llm.learner import Array, Flags, Indices
-from ddbias_llm.variance import clustered_variance
+from ddbias_llm.variance import ROUNDING, clustered_variance
 
 # Pools and strata
 
@@ -118,6 +118,16 @@ class Sampling:
                 is_banded[rows] = True
         return replace(self, strata=pd.factorize(self.strata * (bands.max() + 1) + bands)[0], is_banded=is_banded)
 
+    def banded_by_answer(self, answers: Indices, questions: Indices) -> Self:
+        """Divide the assumed strata by the judge's `answers`, which have no order, if labels were picked by those."""
+        tested = np.flatnonzero(self._may_be_picked)
+        strata, kinds = pd.factorize(self.strata[tested])[0], pd.factorize(answers[tested])[0]
+        if not len(tested) or not is_picked_by_kind(kinds, self.is_drawn[tested], strata, questions[tested]):
+            return self
+        bands = np.zeros(len(answers), int)
+        bands[tested] = 1 + kinds
+        return replace(self, strata=pd.factorize(self.strata * (bands.max() + 1) + bands)[0], is_banded=bands > 0)
+
     def evened(self, scores: Array) -> Self:
         """Weight the labels of assumed strata without bands, so that their `scores` are like the unlabelled rows'."""
         rows = np.flatnonzero(self._may_be_picked & ~self.is_banded & ~np.isnan(scores))
@@ -205,6 +215,7 @@ TILTS = np.r_[-STEEPNESSES, STEEPNESSES]
 MILD_TILTS = np.linspace(-3, 3, 31)
 LEANING = 0.025  # the p-value, for each of two signs, below which weights make up for a mild tilt
 TESTS = 6  # three signs, each in single strata and in all together
+RANDOM_DRAWS = 2000
 CLEAR_CUT = 4.0  # the log likelihood ratio from which two bands have clearly different shares of labels
 
 
@@ -224,6 +235,24 @@ def find_picked(
         for sign in (*_signs(scores, strata), np.isnan(scores).astype(float))
     )
     return by_rank | by_distance, by_lack
+
+
+def is_picked_by_kind(kinds: Indices, is_drawn: Flags, strata: Indices, clusters: Indices) -> bool:
+    """Say whether the drawn rows have other shares of the `kinds` than a random draw within the strata would.
+
+    This is a likelihood ratio test. Rare kinds spoil its usual limit, so that comes from random draws.
+    """
+    rng, count = np.random.default_rng(0), kinds.max() + 1
+    expected, random = np.zeros(count), np.zeros((RANDOM_DRAWS, count))
+    for rows in pd.Series(strata).groupby(strata).indices.values():
+        sizes, drawn = np.bincount(kinds[rows], minlength=count), int(is_drawn[rows].sum())
+        expected += drawn * sizes / len(rows)
+        random += rng.multivariate_hypergeometric(sizes, drawn, RANDOM_DRAWS)
+    counts = np.vstack([np.bincount(kinds[is_drawn], minlength=count), random])
+    seen, *by_chance = xlogy(counts, counts / expected).sum(1)
+    # At worst the rows of a cluster are of one kind, and then they count as one.
+    repeats = pd.Series(clusters[is_drawn]).groupby(clusters[is_drawn]).transform("size").mean()
+    return bool(np.mean(np.array(by_chance) >= seen / repeats - ROUNDING) <= FALSE_BANDING)
 
 
 def bands_of(scores: Array, is_drawn: Flags) -> Indices:

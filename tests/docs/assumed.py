@@ -118,6 +118,20 @@ def votes():
     return table.assign(judge=judge.astype(int), label=np.where(np.arange(count) % 2, label, np.nan))
 
 
+TOPICS = ("billing", "bug", "other")
+
+
+def tickets():
+    """Return answers that a judge has put into classes, with labels on half of them."""
+    table = labelled()[["text", "system", "customer", "price", "judge", "label"]]
+    return table.assign(**{name: (table[name] % 3).map(dict(enumerate(TOPICS))) for name in ("judge", "label")})
+
+
+@cache
+def audited_classes():
+    return audit(tickets(), classes=TOPICS, by="customer")
+
+
 def ask_people(texts, values=(1, 2, 3, 4, 5)):
     """Return labels that hang on the texts alone, so that every rater gives a text the same one."""
     return [values[len(text) % len(values)] for text in texts]
@@ -152,7 +166,8 @@ def variables(block, server_url):
         "table": answers if "draw_labels" in block.code else lambda: labelled(two_valued),
         "later_table": lambda: answers().assign(text=lambda table: table["text"] + " later"),
         "votes": votes,
-        "result": lambda: audited(two_valued),
+        "tickets": tickets,
+        "result": audited_classes if block.page == "class-audit" else lambda: audited(two_valued),
     }
 
 
@@ -208,6 +223,7 @@ def files(block, ddbias):
         "week-2.csv": table(lambda: sheet("v2", "v3")),
         "week-3.csv": table(lambda: sheet("v3", "v4")),
         "votes.csv": table(votes),
+        "coded.csv": table(lambda: tickets().drop(columns="label")),
         "todo.xlsx": by_two_people,
         **dict.fromkeys(["ann.xlsx", "bob.xlsx"], filled("judged.csv")),
         "export.csv": filled("judged.csv", annotator=["ann", "bob"] * 12),

@@ -140,7 +140,8 @@ class Terminal:
             if flag in OUTPUT_FLAGS:
                 assert path.exists(), f"{flag} wrote no {path}. {printed}"
             if flag == "--todo" or (flag == "--output" and given[0] == "label" and not self._is_page):
-                assumed.fill_in(path, (0, 1) if "--scale 0 1" in " ".join(given) else (1, 2, 3, 4, 5))
+                numbers = (0, 1) if "--scale 0 1" in " ".join(given) else (1, 2, 3, 4, 5)
+                assumed.fill_in(path, assumed.TOPICS if "--classes" in given else numbers)
 
     def stop_servers(self):
         while self._servers:

@@ -39,6 +39,7 @@ NOT_OURS = {
 RESULT_TABLES = {
     ("arenas", "result"): lambda found: [found["arena"], found["arena"].means],
     ("audit", "result"): lambda found: [found["audit"]],
+    ("class-audit", "result"): lambda found: [found["class audit"]],
     ("correcting", "column"): lambda found: [found["details"]],
     ("correcting", "attribute, and key of `--json`"): lambda found: [found["evaluation"]],
     ("criteria", "on the result"): lambda found: [found["criteria"]],
@@ -71,6 +72,7 @@ def results():
         "mean": pipe.estimate_mean(new["texts"], scores=new["scores"]),
         "evaluation": pipe.evaluate(by=clean["city"]),
         "audit": found,
+        "class audit": assumed.audited_classes(),
         "comparison": found.compare("v2", "v3"),
         "verdicts": assumed.audited(two_valued=True),
         "threshold": assumed.audited(two_valued=True).threshold(precision=0.9),

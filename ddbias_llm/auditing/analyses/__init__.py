@@ -1,7 +1,7 @@
 """The analyses. Each is a function from scored rows and settings to a frozen `Result` with typed fields.
 
 Those in `ANALYSES` are part of every audit. `decision`, `drift` and `regression` need further arguments, and run on
-request.
+request. An audit of classes has its own in `classes`.
 """
 
 from collections.abc import Callable, Iterator

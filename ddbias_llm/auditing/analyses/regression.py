@@ -1,16 +1,20 @@
 """A regression of the label on some of a sheet's columns, over all its rows. `stats/regression.py` has the method."""
 
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
-from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
+from ddbias_llm.auditing.analyses.scorecard import Compared
+from ddbias_llm.auditing.scored import MUCH, ScoredRows
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.errors import InputError
-from ddbias_llm.findings import Finding
-from ddbias_llm.stats.regression import powered_regression
-from ddbias_llm.stats.sampling import leeway
+from ddbias_llm.data.tables import Table
+from ddbias_llm.errors import InputError, check_choice, warn
+from ddbias_llm.labels.arguments import Names, as_names
+from ddbias_llm.learner import Array, Flags, Indices
+from ddbias_llm.stats.regression import powered_logistic, powered_regression
+from ddbias_llm.stats.sampling import Sampling, leeway
 
 INTERCEPT = "intercept"
 NUMERIC_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")  # as pandas infers them
@@ -19,41 +23,82 @@ MIN_SPARE_LABELS = 2  # beyond one for each coefficient
 COLLINEAR = 1e-7  # A column of unit length that has less than this left beside the others follows from them.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Regression(Result):
-    coefficients: pd.DataFrame
+class Outcomes(NamedTuple):
+    """What is to be explained, with an entry for each row that takes part. By default it is whether a class holds."""
+
+    labels: Array  # NaN in most rows
+    predictions: Array  # held-out ones in the labelled rows
+    groups: Indices
+    sampling: Sampling
+    is_unknown: Flags  # whether no label counts for a row
+    positions: Indices | slice = slice(None)  # in the sheet
+    label_range: tuple[float, float] = (0, 1)
+    unseen_error: float = 1
+
+    @classmethod
+    def of_scores(cls, rows: ScoredRows, link: str) -> Self:
+        """Take the scored rows of an ordinary audit. For log odds, the labels must have two values."""
+        sampling, is_unknown = rows.sampling.among(rows.positions), np.isin(np.arange(len(rows)), rows.unknown)
+        design = rows.groups, sampling, is_unknown, rows.positions
+        if link != "logit":
+            return cls(rows.labels, rows.corrected, *design, rows.label_range, rows.unseen_error)
+        if not Compared.of(rows, is_finite=False).two_valued:
+            low, high = rows.label_range
+            raise InputError(f"link='logit' needs two-valued labels: each must be {low:g} or {high:g}.")
+        return cls(rows.as_shares(rows.labels), rows.as_shares(rows.corrected).clip(0, 1), *design)
 
 
-def regress(rows: ScoredRows, settings: Settings, values: pd.DataFrame) -> Regression:
-    """Regress on `values`, which has a line for each scored row. Rows that lack a value are left out.
+def regress_on(table: Table, columns: Names, outcomes: Outcomes, level: float, link: str) -> pd.DataFrame:
+    """Regress on some of a table's columns. Rows that lack a value are left out, with a warning.
 
-    A row for which no label counts enters with its corrected score, and the intervals allow for any label there.
+    A row for which no label counts enters with its prediction, and the intervals allow for any label there.
     """
-    design = _design(values)
+    check_choice("link", link, ["identity", "logit"])
+    if not (names := as_names(columns, "regress")):
+        raise InputError("regress takes the name of at least one column.")
+    design = _design(table.values(names).iloc[outcomes.positions])
     complete = design.notna().all(axis=1).to_numpy()
-    design, labels = design[complete], rows.labels[complete]
-    is_labelled, predictions = ~np.isnan(labels), rows.corrected[complete]
+    design, labels, predictions = design[complete], outcomes.labels[complete], outcomes.predictions[complete]
+    is_labelled = ~np.isnan(labels)
     _check_determined(design, is_labelled.sum())
-    is_unknown = np.isin(np.flatnonzero(complete), rows.unknown) & ~is_labelled
-    weights = rows.sampling.among(rows.positions[complete]).weights(is_labelled) + is_unknown
-    counted = np.flatnonzero(weights)
-    coefficient, lower, upper = powered_regression(
-        design=design.to_numpy(),
-        predictions=predictions,
-        labelled=counted,
-        labels=np.where(is_labelled, labels, predictions)[counted],
-        groups=rows.groups[complete][counted],
-        weights=weights[counted],
-        level=settings.level,
-        unseen_error=rows.unseen_error,
-    )
-    if is_unknown.any():
-        influence = np.linalg.pinv(design.to_numpy(float))[:, is_unknown]
-        least, most = (end - predictions[is_unknown] for end in rows.label_range)
-        lower, upper = np.array([lower, upper]) + leeway(influence, least, most)
-    table = pd.DataFrame({"coefficient": coefficient, "lower": lower, "upper": upper}, design.columns.rename("term"))
-    remarks = [] if complete.all() else [Finding.of("incomplete rows", count=int((~complete).sum()), rows=len(rows))]
-    return Regression(coefficients=table, remarks=remarks)
+    if lacking := int((~complete).sum()):
+        warn(f"{lacking:,} of {len(complete):,} rows lack a value in those columns, and were left out.")
+
+    is_unknown = outcomes.is_unknown[complete] & ~is_labelled
+    weights = outcomes.sampling.among(complete).weights(is_labelled) + is_unknown
+    counted, matrix, groups = np.flatnonzero(weights), design.to_numpy(float), outcomes.groups[complete]
+    sample = matrix, predictions, counted, np.where(is_labelled, labels, predictions)[counted]
+    figures = {}
+    if link == "logit":
+        _check_for_log_odds(labels[is_labelled], is_unknown)
+        coefficient, errors, freedom, influence = powered_logistic(*sample, groups, weights[counted])
+        margins = stats.t.ppf((1 + level) / 2, freedom) * errors
+        lower, upper, figures = coefficient - margins, coefficient + margins, {"standard_error": errors}
+    else:
+        doubt = level, outcomes.unseen_error
+        coefficient, lower, upper = powered_regression(*sample, groups[counted], weights[counted], *doubt)
+        influence = np.linalg.pinv(matrix)
+    least, most = (end - predictions[is_unknown] for end in outcomes.label_range)
+    room = leeway(influence[:, is_unknown], least, most)
+    if link == "logit":
+        nearest_to_zero = np.clip(0, *coefficient + room)
+        figures["p_value"] = 2 * stats.t.sf(np.abs(nearest_to_zero) / errors, freedom)
+    ends = {"lower": lower + room[0], "upper": upper + room[1]}
+    return pd.DataFrame({"coefficient": coefficient, **ends, **figures}, design.columns.rename("term"))
+
+
+def _check_for_log_odds(labels: Array, is_unknown: Flags) -> None:
+    """Refuse labels that leave the log odds without a bound."""
+    if np.ptp(labels) == 0:
+        raise InputError(
+            f"{'All' if labels[0] else 'None'} of the {len(labels):,} labels have the outcome, so they cannot show "
+            "what it depends on; label more rows."
+        )
+    if is_unknown.mean() > MUCH:
+        raise InputError(
+            f"No label stands for {is_unknown.sum():,} of the {len(is_unknown):,} rows, so the odds could be anything. "
+            "Label rows that `ddbias label` draws at random."
+        )
 
 
 def _design(values: pd.DataFrame) -> pd.DataFrame:

@@ -49,7 +49,7 @@ def score_judges(rows: ScoredRows, settings: Settings) -> Scorecard:
         _measure(column.to_numpy(), is_on_scale, compared, rows, settings)
         for (_, column), is_on_scale in zip(scores.items(), [*_shares_the_scale(rows), True], strict=True)
     ]
-    table = pd.DataFrame(map(_as_record, estimates), pd.Index(scores.columns, name="judge"))
+    table = pd.DataFrame(map(as_record, estimates), pd.Index(scores.columns, name="judge"))
     confusion = _count_confusion(rows, compared)
     return Scorecard(table=table, confusion=confusion, compared=compared, first_judge=estimates[0])
 
@@ -73,7 +73,7 @@ def _measure(
     return {name: found if is_on_scale or name in ON_ANY_SCALE else Estimate() for name, found in estimates.items()}
 
 
-def _as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+def as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     record: dict[str, float] = {}
     for name, (value, lower, upper) in estimates.items():
         record |= {name: value, f"{name}_lower": lower, f"{name}_upper": upper}
