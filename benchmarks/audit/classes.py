@@ -70,8 +70,8 @@ def outcome(truth: float, value: float, lower: float, upper: float) -> Record:
 
 
 def audited(sheet: pd.DataFrame, classes: pd.Index, **columns: Any) -> Any:
-    """Audit the answers without their texts, which the other methods do not read either."""
-    return audit(sheet, text=None, classes=list(classes), level=LEVEL, **columns)
+    """Audit the answers, with their texts if the sheet has kept those."""
+    return audit(sheet, text="text" if "text" in sheet else None, classes=list(classes), level=LEVEL, **columns)
 
 
 def rival_shares(sheet: pd.DataFrame, name: str) -> Iterator[tuple[str, tuple[float, float, float]]]:
@@ -152,18 +152,18 @@ def two_systems(population: Population, labels: int, rare: str | None, rng: np.r
         yield {"figure": "difference", "method": OURS} | outcome(truth[name], *figures)
 
 
-def load(path: Path) -> Population:
+def load(path: Path, texts: bool) -> Population:
     table = pd.read_parquet(path)
     lengths = np.log1p(table["text"].str.len())
     chances = np.where(pd.factorize(table["label"], sort=True)[0] % 2, 0.35, 0.65)
     marked = np.random.default_rng(0).random(len(table)) < chances
     table = table.assign(length=(lengths - lengths.mean()) / lengths.std(), marked=1.0 * marked)
-    return Population.of(table, table["label"].value_counts())
+    return Population.of(table if texts else table.drop(columns="text"), table["label"].value_counts())
 
 
-def measure(data: Path, labels: list[int], draws: int) -> Iterator[Record]:
+def measure(data: Path, labels: list[int], draws: int, texts: bool) -> Iterator[Record]:
     for number, name in enumerate(SETS):
-        whole = load(data / f"{name}.parquet")
+        whole = load(data / f"{name}.parquet", texts)
         for count in labels:
             for draw in range(2 * draws):
                 rng = np.random.default_rng([number, count, draw])
@@ -185,10 +185,11 @@ def _coverage_and_width(records: pd.DataFrame, rows: list[str], width: str = "me
 def main(
     data: Annotated[Path, Option(help="The folder of the sets' Parquet files.")],
     labels: Annotated[list[int], Option(help="On each sheet. Repeatable.")] = [60],  # noqa: B006
-    draws: Annotated[int, Option(min=1, help="Of each set, as given and with a rare class.")] = 100,
+    draws: Annotated[int, Option(min=1, help="Of each set, as given and with a rare class.")] = 80,
+    texts: Annotated[bool, Option(help="Give the audit the texts, which the other methods cannot read.")] = False,
 ) -> None:
     warnings.simplefilter("ignore")
-    records = pd.DataFrame(measure(data, labels, draws))
+    records = pd.DataFrame(measure(data, labels, draws, texts))
     shares, others = (records[(records["figure"] == "share") == wanted] for wanted in (True, False))
     first_judge = shares[shares["method"] != ALL_JUDGES]
     errors = shares.pivot_table("error", "set", "method", sort=False).map("{:.3f}".format, na_action="ignore")

@@ -13,6 +13,7 @@ from ddbias_llm.auditing.analyses.regression import Outcomes, regress_on
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import Classified
 from ddbias_llm.auditing.sheet import with_details
+from ddbias_llm.data.answers import Classes
 from ddbias_llm.errors import InputError, check_choice
 from ddbias_llm.labels.arguments import Names
 from ddbias_llm.report import classes as report
@@ -107,7 +108,7 @@ class ClassAudit:
         With `link="identity"` the coefficients are differences in the share, by least squares.
         """
         check_choice("link", link, ["logit", "identity"])
-        rows, classes = self._rows, self.pipeline.prompt_settings().resolve().scale
+        rows, classes = self._rows, Classes.of(self.pipeline.classes)
         if of is None:
             raise InputError(f"Name the class to explain, as in regress(columns, of={rows.classes[0]!r}).")
         if (position := classes.read(str(of))) is None:

@@ -132,7 +132,7 @@ def audit(
     options.update(scale=scale, choices=choices, label_range=label_range, step=step, score_pattern=score_pattern)
     options.update(instruction=instruction, template=template, embedder=embedder, seed=seed)
     judge = Judge(model, **options) if classes is None else ClassJudge(model, classes=classes, **options)
-    about_labels = {"chosen_raters": chosen_raters(label), "rater": rater}
+    about_labels: dict[str, Any] = {"chosen_raters": chosen_raters(label), "rater": rater}
     columns = judge.columns(
         text, score, system, context=context, group=group, covariates=covariates, by=by, **about_labels
     )

@@ -63,7 +63,7 @@ class LabelledErrors(NamedTuple):
     influences: Array  # [n, classes], each row's part in the error of that mean
     groups: Indices  # [n], as codes from 0
     group_count: float  # the effective one
-    count: float  # the effective number of rows
+    size: float  # the effective number of rows
     predicted: Array  # [classes], the mean of the held-out probabilities
 
     @classmethod
@@ -74,7 +74,7 @@ class LabelledErrors(NamedTuple):
         mean, group_parts = parts @ errors, np.bincount(codes, parts)
         # A group draws the mean to itself, and so hides a part of its own error.
         influences = (parts / np.sqrt((1 - group_parts[codes]).clip(min=TINY)))[:, None] * (errors - mean)
-        counts = 1 / (group_parts @ group_parts), 1 / (parts @ parts)
+        counts = 1 / float(group_parts @ group_parts), 1 / float(parts @ parts)
         return cls(reliance, mean, influences, codes, *counts, parts @ held_out)
 
     def shares(self, predicted: Array, variance: Array, level: float, unlabelled: float = 1) -> Shares:
@@ -86,8 +86,8 @@ class LabelledErrors(NamedTuple):
         share = estimate / estimate.sum()
         if unlabelled <= TINY:
             return Shares(share, share, share)
-        if self.groups.max() == 0:
-            return Shares(share, np.zeros_like(share), np.ones_like(share))
+        if self.groups.max() == 0:  # One group shows nothing of how far the others may differ.
+            return Shares(predicted, np.zeros_like(share), np.ones_like(share))
         squared, widening = ndtri((1 + level) / 2) ** 2, self._widening(level)
         binomial = (estimate * (1 - estimate)).clip(min=TINY)
         trials = np.maximum(binomial / (widening * variance).clip(min=TINY**2), self.group_count / unlabelled)
@@ -97,7 +97,7 @@ class LabelledErrors(NamedTuple):
 
         # Few labels miss rare errors, both among the rows that are predicted to have the class and among the others.
         def unseen(of_rows: Array, of_labelled: Array) -> Array:
-            return of_rows * squared / (self.count * of_labelled / unlabelled + squared)
+            return of_rows * squared / (self.size * of_labelled / unlabelled + squared)
 
         overcounted = np.maximum(unseen(estimate, estimate), self.reliance * unseen(predicted, self.predicted))
         lower = np.minimum(centres - margins, estimate - overcounted)
@@ -109,5 +109,5 @@ class LabelledErrors(NamedTuple):
 
         Wilson's interval needs no allowance for few rows. Without groups and probabilities, this gives exactly his.
         """
-        of_groups, of_rows = stdtrit(np.maximum([self.group_count - 1, self.count - 1], 1), (1 + level) / 2)
-        return float((of_groups / of_rows) ** 2 * (1 - 1 / self.count))
+        of_groups, of_rows = stdtrit(np.maximum([self.group_count - 1, self.size - 1], 1), (1 + level) / 2)
+        return float((of_groups / of_rows) ** 2 * (1 - 1 / self.size))

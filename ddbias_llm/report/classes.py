@@ -86,7 +86,9 @@ def write_report(
 def _by_part(shares: pd.DataFrame, levels: list[str]) -> dict[Any, list[dict[Any, Any]]]:
     """Give the records of each system or slice. All list the classes in one order, the commonest first."""
     order = shares["share"].groupby("class").sum().sort_values(ascending=False, kind="stable").index
-    return {names: records(table.droplevel(levels).loc[order]) for names, table in shares.groupby(levels, sort=False)}
+    return {
+        names: records(table.droplevel(levels).reindex(order)) for names, table in shares.groupby(levels, sort=False)
+    }
 
 
 def _clearest(differences: pd.DataFrame) -> list[dict[Any, Any]]:

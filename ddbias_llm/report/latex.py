@@ -34,7 +34,7 @@ class PaperTable(pd.DataFrame):
     def _constructor(self) -> type["PaperTable"]:
         return PaperTable
 
-    def to_latex(  # type: ignore[override]
+    def to_latex(
         self, buf: Any = None, *, caption: str | None = None, label: str | None = None, **options: Any
     ) -> str | None:
         """Write a table for the package booktabs, with escaped names and each figure beside its interval.

@@ -98,7 +98,7 @@ def share_differences(parts: Sequence[PartShares], level: float) -> Array:
 
     The array is [3, pairs, classes], with the pairs in the order of `numpy.triu_indices`.
     """
-    share, below, above, room_below, room_above = (np.array([part[field] for part in parts]) for field in range(5))
+    share, below, above, room_below, room_above = np.stack([part[:5] for part in parts], axis=1)
     a, b = np.triu_indices(len(parts), 1)
 
     # Parts that answer the same questions err together. Doubt that the labels do not show is taken to be unrelated.

@@ -73,6 +73,7 @@ def results():
         "evaluation": pipe.evaluate(by=clean["city"]),
         "audit": found,
         "class audit": assumed.audited_classes(),
+        "shares": assumed.audited_classes().shares,
         "comparison": found.compare("v2", "v3"),
         "verdicts": assumed.audited(two_valued=True),
         "threshold": assumed.audited(two_valued=True).threshold(precision=0.9),
@@ -96,7 +97,7 @@ def public_calls(results):
     """Return the exported functions and classes, and the results' methods, as lists by their name."""
     calls = {name: [getattr(ddbias_llm, name)] for name in ddbias_llm.__all__ if name != "InputError"}
     for result in results.values():
-        if not isinstance(result, pd.DataFrame):
+        if type(result) is not pd.DataFrame:
             for name, method in inspect.getmembers(type(result), inspect.isroutine):
                 if str(getattr(method, "__module__", "")).startswith("ddbias_llm") and not name.startswith("_"):
                     calls.setdefault(name, []).append(method)
