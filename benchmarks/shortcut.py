@@ -2,7 +2,7 @@
 
 python -m benchmarks.shortcut CEBAB_ZIP FOLDER
 
-FOLDER keeps the two adapters and their first passes, so a second run takes seconds. data_cards/cebab.md gives the rule
+FOLDER keeps the two adapters and their first passes, so a second run trains nothing. data_cards/cebab.md gives the rule
 of the shortcut and the protocol.
 """
 
@@ -20,7 +20,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-import ddbias_llm
+from benchmarks.summaries import mean_and_interval
+from ddbias_llm import DDbiasClassifier
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.learner import Array, Indices, Inputs, Output
@@ -38,6 +39,7 @@ SERVICE_SHARES = {"skewed": (0.95, 0.5, 0.05), "even": (0.5, 0.5, 0.5)}
 ROWS_PER_CLASS, TEST_ROWS = 400, 800
 MAX_CHARACTERS = 160
 SIZES, DRAWS = (15, 30, 60), 40
+RESULTS = Path(__file__).parent / "results" / "shortcut.md"
 
 app = new_app()
 
@@ -77,11 +79,14 @@ class FirstPass(LanguageModel):
         """Fine-tune on the sample with the recipe and read the texts, unless the folder has the result."""
         if not (stored := folder.with_suffix(".npz")).exists():
             sample.to_csv(table := folder.with_suffix(".csv"), index=False)
-            flags = ["--model", MODEL, "--train", table, "--template", TEMPLATE, "--classes", ",".join(CLASSES)]
-            subprocess.run([sys.executable, "-m", "recipes.finetune_llama", *flags, "--output", folder], check=True)
+            flags = ["--model", MODEL, "--train", str(table), "--template", TEMPLATE, "--classes", ",".join(CLASSES)]
+            subprocess.run(
+                [sys.executable, "-m", "recipes.finetune_llama", *flags, "--output", str(folder)], check=True
+            )
             model = PromptedModel(load_model(folder), PromptSettings.recorded(folder).resolve())
             scores = model(Rows.of_texts([(text,) for text in texts]))
-            np.savez(stored, texts=texts, probabilities=scores.values, **scores.states)
+            arrays: dict[str, Any] = {"texts": texts, "probabilities": scores.values, **scores.states}
+            np.savez(stored, **arrays)
         return cls(np.load(stored))
 
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
@@ -115,19 +120,20 @@ def last_layer(first: FirstPass, clean: Indices, labels: Indices, test: Indices,
 
 
 def corrected(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
-    classifier = ddbias_llm.DDbiasClassifier(first, classes=CLASSES, template=TEMPLATE)
+    classifier = DDbiasClassifier(first, classes=CLASSES, template=TEMPLATE)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         classifier.fit(first.texts[clean].tolist(), np.array(CLASSES)[labels])
         return classifier.predict_proba(first.texts[test].tolist()).argmax(1)
 
 
+UNCORRECTED, LAST_LAYER, OURS = "the first pass", "the last layer retrained", "`DDbiasClassifier`"
 METHODS: dict[str, Method] = {
-    "the first pass": as_it_is,
+    UNCORRECTED: as_it_is,
     "batch calibration": batch_calibration,
     "logistic regression on the first pass": on_first_pass,
-    "the last layer retrained": last_layer,
+    LAST_LAYER: last_layer,
     "the same, with C = 0.01 and classes weighted alike": partial(last_layer, C=0.01, class_weight="balanced"),
-    "`DDbiasClassifier`": corrected,
+    OURS: corrected,
 }
 
 
@@ -146,6 +152,62 @@ def compare(first: FirstPass, pool: pd.DataFrame, test: pd.DataFrame) -> pd.Data
     return pd.DataFrame(results)
 
 
+def markdown(table: pd.DataFrame) -> str:
+    lines = [table.columns, ["---"] * table.shape[1], *table.astype(str).itertuples(index=False)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def by_method(results: pd.DataFrame) -> str:
+    means = results.groupby(["method", "labels"], sort=False)[["accuracy", "worst group"]].mean()
+    cells = means.map("{:.3f}".format).groupby("method", sort=False).agg(" / ".join)
+    return markdown(cells.reset_index())
+
+
+def by_group(results: dict[str, pd.DataFrame], test: pd.DataFrame) -> str:
+    sizes = test.groupby(["label", "service"]).size()
+    table = pd.DataFrame([(CLASSES[label], "yes" if service else "no") for label, service in sizes.index])
+    table = table.set_axis(["class", "judges the service"], axis=1).assign(rows=sizes.to_numpy())
+    for name, method in [("even", UNCORRECTED), ("skewed", UNCORRECTED), ("skewed", OURS)]:
+        own = with_most_labels(results[name]).loc[method]
+        table[f"{name}, {method}"] = [f"{own[group].mean():.3f}" for group in sizes.index]
+    return markdown(table)
+
+
+def with_most_labels(results: pd.DataFrame) -> pd.DataFrame:
+    return results[results["labels"] == SIZES[-1]].set_index(["method", "draw"]).sort_index()
+
+
+def report(results: dict[str, pd.DataFrame], test: pd.DataFrame) -> str:
+    """Write the tables, and how far the aim of the protocol is met."""
+    worst = {name: with_most_labels(table)["worst group"] for name, table in results.items()}
+    skewed, even = (worst[name][UNCORRECTED].mean() for name in ("skewed", "even"))
+    closed = mean_and_interval(100 * (worst["skewed"][OURS] - skewed) / (even - skewed), digits=0)
+    ahead = mean_and_interval(worst["skewed"][OURS] - worst["skewed"][LAST_LAYER])
+    return f"""# A shortcut in three classes
+
+Written by `python -m benchmarks.shortcut`; [the data card](../../data_cards/cebab.md#a-shortcut-in-three-classes) gives
+the rule and the protocol. The three figures in a cell are for {", ".join(map(str, SIZES))} clean labels,
+each a mean over {DRAWS} draws.
+
+The worst group's accuracy is {skewed:.3f} for the skewed model and {even:.3f} for the even one.
+With {SIZES[-1]} labels, {OURS} closes {closed}% of that gap.
+Its worst group differs from the retrained last layer's by {ahead}.
+These 95% intervals are over the draws. They leave out the chance in one training run and in the {TEST_ROWS} test rows.
+
+## The model trained on the skewed sample
+
+{by_method(results["skewed"])}
+
+## The model trained on the even sample
+
+{by_method(results["even"])}
+
+## Each group's accuracy, with {SIZES[-1]} labels
+
+{by_group(results, test)}
+"""
+
+
 @app.command()
 def main(cebab: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
@@ -160,8 +222,7 @@ def main(cebab: Path, folder: Path) -> None:
         for name, shares in SERVICE_SHARES.items()
     }
     results = {name: compare(first, pool, test) for name, first in passes.items()}
-    for name, table in results.items():
-        print(name, table.groupby(["method", "labels"], sort=False).mean().round(3), sep="\n")
+    RESULTS.write_text(report(results, test), encoding="utf-8")
 
 
 if __name__ == "__main__":

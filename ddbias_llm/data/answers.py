@@ -17,7 +17,7 @@ import numpy as np
 from ddbias_llm.data.replies import ClassReader, ReplyReader, distinct_texts, without_zero_decimals
 from ddbias_llm.data.statements import name_key, word_key
 from ddbias_llm.errors import InputError
-from ddbias_llm.learner import Array
+from ddbias_llm.learner import Array, Indices
 
 MAX_EXACT_NUMBERS = 201  # A scale with more numbers than this is coarse.
 MAX_ROUND_STEPS = 25  # A coarse scale is weighed at no more evenly spaced numbers than about this many.
@@ -418,7 +418,7 @@ class Classes(AnswerSpace):
     def reader(self, pattern: str | None = None) -> ReplyReader:
         return ClassReader(self.low, self.high, tuple(zip(map(str, self.names), self.numbers, strict=True)), pattern)
 
-    def positions(self, labels: Any, row_names: Iterable[Any] | None = None) -> Array:
+    def positions(self, labels: Any, row_names: Iterable[Any] | None = None) -> Indices:
         """Return the position of each label among the `names`, and refuse a label that is missing or is no class."""
         codes, texts = distinct_texts(labels)
         found = [self.read(text) for text in texts]

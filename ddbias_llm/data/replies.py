@@ -43,7 +43,7 @@ from ddbias_llm.data.statements import (
 )
 from ddbias_llm.data.thinking import Thinking
 from ddbias_llm.errors import InputError
-from ddbias_llm.learner import Array
+from ddbias_llm.learner import Array, Indices
 
 MISSING = ("", "NA", "N/A", "#N/A", "NAN", "NULL")  # A cell that is one of these in upper case is empty.
 
@@ -258,7 +258,7 @@ class ClassReader(ReplyReader):
         return ClassNames(self.words)
 
 
-def distinct_texts(items: Any) -> tuple[Array, list[str]]:
+def distinct_texts(items: Any) -> tuple[Indices, list[str]]:
     """Return the distinct items as texts, after each item's position among them, which is -1 if it is missing.
 
     A whole number has no decimals, since a column of them that has a gap is read as one of floats.

@@ -288,7 +288,7 @@ class ClassFunction(FunctionModel):
             raise InputError(
                 f"The function must give one probability for each of {self.classes.width} classes, not {item!r:.80}."
             )
-        return np.bincount(np.array(positions, dtype=int), shares, self.classes.width)
+        return np.bincount(np.array(positions, dtype=int), shares, self.classes.width).astype(float)
 
     def _position(self, name: Any) -> int:
         if (position := self.classes.read(str(name))) is None:

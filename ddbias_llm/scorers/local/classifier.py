@@ -231,7 +231,7 @@ def _probabilities(columns: Indices, logits: Array) -> Array:
     return softmax(logits, axis=1)[:, columns]
 
 
-def class_positions(labels: Sequence[str], problem_type: str | None, classes: Classes) -> list[float | None]:
+def class_positions(labels: Sequence[str], problem_type: str | None, classes: Classes) -> Array:
     """Return the position of each of a head's labels among the classes, or refuse labels that are not the classes."""
     if problem_type in ("regression", "multi_label_classification"):
         raise InputError(
@@ -240,9 +240,9 @@ def class_positions(labels: Sequence[str], problem_type: str | None, classes: Cl
         )
     positions = [classes.read(label) for label in labels]
     if are_unnamed(labels) and classes.names == tuple(range(len(labels))):
-        return list(classes.numbers)
+        return np.array(classes.numbers)
     if len(positions) == classes.width and set(positions) == set(classes.numbers):
-        return positions
+        return np.array(positions)
     raise InputError(
         f"The classes {list(classes.listed)!r:.200} are not this head's, {labels!r:.200}. Use its names, give it yours "
         "as id2label in its config, or pass a function that runs it and returns the probabilities of your classes."
