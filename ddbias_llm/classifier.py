@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin
 
-from ddbias_llm.classifying import CANDIDATES, ClassBuilder, ClassExtender, names_at, probability_columns, with_names
+from ddbias_llm.class_evaluation import ClassEvaluation
+from ddbias_llm.classifying import DETAILS, ClassBuilder, ClassExtender, names_at, probability_columns, with_names
+from ddbias_llm.correction.classes import ClassFit
 from ddbias_llm.correction.intervals import check_level
 from ddbias_llm.correction.shares import powered_shares
 from ddbias_llm.data.answers import Classes
@@ -16,14 +18,12 @@ from ddbias_llm.data.rows import as_column, as_labels
 from ddbias_llm.errors import InputError
 from ddbias_llm.estimator import Estimator, Part
 from ddbias_llm.findings import Diagnostic, added_up
+from ddbias_llm.fitted import Fitted
 from ddbias_llm.fitting import DEFAULT_NEIGHBOURS
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.prediction import CHUNK_ROWS, TERM_PREFIX, Passes
 from ddbias_llm.scorers.backend import ReplyLog
-from ddbias_llm.scorers.base import NUMERIC_MASS
-
-DETAILS = ["first_pass", "prediction", "probability", CANDIDATES, NUMERIC_MASS]
 
 
 class DDbiasClassifier(ClassifierMixin, Estimator):
@@ -216,6 +216,31 @@ class DDbiasClassifier(ClassifierMixin, Estimator):
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
         return float(np.average((predicted == labels)[known], weights=weights))
 
+    def evaluate(
+        self,
+        texts: Any = None,
+        labels: Any = None,
+        *,
+        by: Any = None,
+        groups: Any = None,
+        scores: Any = None,
+        context: Any = None,
+        covariates: Any = None,
+        level: float = 0.9,
+        sample_weight: Any = None,
+    ) -> ClassEvaluation:
+        """Find whether the correction helps: on the clean examples, each held out in turn, or on a test set if given.
+
+        `by` has a value for each of those rows, and gives the accuracy in each of its groups and in the worst. The
+        other arguments are those of `DDbiasPipeline.evaluate`.
+        """
+        check_level(level)
+        _, clean, fit = self._fitted("evaluate")
+        assert isinstance(fit, ClassFit)
+        columns = {"groups": groups, "scores": scores, "context": context, "covariates": covariates}
+        test = self._test_set(texts, labels, sample_weight=sample_weight, **columns)
+        return ClassEvaluation.of(fit, self._classes, clean, test, by, level)
+
     @property
     def held_out_(self) -> pd.DataFrame:
         _, examples, fit = self._fitted("held_out_")
@@ -255,6 +280,7 @@ class DDbiasClassifier(ClassifierMixin, Estimator):
         self.classes_ = names_at(np.array(passes.prompt.scale.numbers), self._classes)
 
 
-def estimator_for(classes: Any) -> type[DDbiasClassifier | DDbiasPipeline]:
-    """Return the estimator for a fit or for settings that have these `classes`, which are None for numbers."""
-    return DDbiasPipeline if classes is None else DDbiasClassifier
+def estimator_of(fitted: Fitted, **arguments: Any) -> DDbiasClassifier | DDbiasPipeline:
+    """Give the record of a fit its model again, whether it is of classes or of numbers."""
+    kind = DDbiasClassifier if isinstance(fitted.prompt.scale, Classes) else DDbiasPipeline
+    return kind.from_fitted(fitted, **arguments)

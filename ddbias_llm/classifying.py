@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.correction.classes import ClassFit, ClassSolver, PromptedClasses
+from ddbias_llm.correction.classes import ClassFit, ClassSolver, PromptedClasses, are_candidates
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.two_passes import Corrector
 from ddbias_llm.data.answers import Classes
@@ -26,11 +26,11 @@ from ddbias_llm.learner import Array, Output
 from ddbias_llm.pairs import AsGiven
 from ddbias_llm.prediction import TERM_PREFIX, Passes
 from ddbias_llm.scorers.base import NUMERIC_MASS, GivenClasses, Scorer
-
 from ddbias_llm.scorers.heads import own_classes
 from ddbias_llm.scorers.prompts import PromptSettings, ResolvedPrompt
 
 CANDIDATES = "candidates"
+DETAILS = ["first_pass", "prediction", "probability", CANDIDATES, NUMERIC_MASS]
 LEAST_OF_CANDIDATES = "least_probability"  # Among results that are numbers, this column stands for the candidates.
 OF_NUMBERS_ALONE = {"first_pass": "alone", **dict.fromkeys(("scale", "step", "label_range", "choices", "swap"))}
 MIN_UNLABELLED, MAX_UNLABELLED = 20, 2000
@@ -64,8 +64,13 @@ class ClassPasses(Passes):
 
     @property
     def _own_columns(self) -> list[str]:
-        results = ["first_pass", "prediction", "probability", LEAST_OF_CANDIDATES, NUMERIC_MASS]
-        return [*results, *probability_columns(self.classes)]
+        return [LEAST_OF_CANDIDATES if name == CANDIDATES else name for name in class_columns(self.classes)]
+
+    @property
+    def result_types(self) -> dict[str, Any]:
+        name: Any = type(self.classes.names[0])
+        own = {"first_pass": name, "prediction": name, "probability": float, CANDIDATES: list[name]}
+        return own | dict.fromkeys(probability_columns(self.classes), float)
 
     def _results(self, first: Output, values: Array, terms: Mapping[str, Array], level: float | None) -> dict[str, Any]:
         predicted, rows = values.argmax(0), np.arange(values.shape[1])
@@ -88,6 +93,11 @@ class ClassPasses(Passes):
         return []
 
 
+def class_columns(classes: Classes) -> list[str]:
+    """Return the names of the columns of results, but for flags and terms."""
+    return [*DETAILS, *probability_columns(classes)]
+
+
 def probability_columns(classes: Classes) -> list[str]:
     """Return the name of the column of results that has each class's probability."""
     return [f"{PROBABILITY_PREFIX}{name}" for name in classes.names]
@@ -106,13 +116,12 @@ def with_names(table: pd.DataFrame, classes: Classes) -> pd.DataFrame:
     The predicted class is always a candidate. A row without a result has none.
     """
     probabilities = table[probability_columns(classes)].to_numpy()
-    least = np.minimum(table[LEAST_OF_CANDIDATES], table["probability"]).to_numpy()
-    counts = (probabilities >= least[:, None]).sum(1)
+    counts = are_candidates(probabilities, table[LEAST_OF_CANDIDATES].to_numpy()).sum(1)
     ranked = np.array(classes.names, dtype=object)[
         np.argsort(-probabilities, kind="stable")[:, : counts.max(initial=0)]
     ]
     candidates = np.fromiter(
-        (tuple(row[:count]) for row, count in zip(ranked, counts, strict=True)), object, len(table)
+        (row[:count].tolist() for row, count in zip(ranked, counts, strict=True)), object, len(table)
     )
     named = {name: names_at(table[name].to_numpy(), classes) for name in ("first_pass", "prediction")}
     return table.rename(columns={LEAST_OF_CANDIDATES: CANDIDATES}).assign(**named, **{CANDIDATES: candidates})
@@ -272,4 +281,4 @@ def _diagnose_unseen(examples: Examples, classes: Classes) -> list[Diagnostic]:
     if not unseen:
         return []
     listed = name_rows(unseen).removeprefix("rows ").removeprefix("row ")
-    return [Diagnostic("unseen classes", f"No label is {listed}, so the first pass is not corrected for that.")]
+    return [Diagnostic("unseen classes", f"No label is {listed}, so the fit cannot learn to find such rows.")]

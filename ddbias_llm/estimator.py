@@ -35,6 +35,7 @@ from ddbias_llm.data.rows import (
 )
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.extending import Extender
+from ddbias_llm.features.base import placeholders
 from ddbias_llm.findings import Diagnostic, summary
 from ddbias_llm.fitted import Fitted, recorded_arguments
 from ddbias_llm.fitting import Builder, record_of, take_probe
@@ -134,7 +135,7 @@ class Estimator(BaseEstimator):
         self._warn([*diagnostics, *read.diagnostics, *diagnose_shortening(read.shortened, passes.window)], len(chosen))
 
         outputs = [passes.fit.clean.first, read] if passes.fit else [read]
-        vectors = Output.joined([Output(one.values, one.views) for one in outputs])
+        vectors = Output.joined([Output(one.values[:1], one.views) for one in outputs])
         return chosen[most_informative(vectors, len(labelled), k)]
 
     # Predicting.
@@ -175,7 +176,14 @@ class Estimator(BaseEstimator):
         if labels is None or (texts is None and passes.reads_texts):
             raise InputError("A test set needs both texts and labels; groups, scores and the rest describe its rows.")
         items = texts if texts is None else self._items(texts, passes)
-        return _read_test_set(passes, clean, self._builder().keep_fields(passes).examples(items, labels, **columns))
+        test = self._builder().keep_fields(passes).examples(items, labels, **columns)
+        if not passes.reads_texts:  # Rows without texts are numbered, and must not pass for the clean examples.
+            fields, after_clean = passes.prompt.wording.fields, clean.given + test.positions
+            numbered = placeholders(fields, range(clean.given + test.given), numbered=True).iloc[after_clean]
+            test = replace(test, rows=replace(test.rows, texts=list(numbered.itertuples(index=False, name=None))))
+        test, first = _read_test_set(passes, clean, test)
+        self._warn([*first.diagnostics, *diagnose_shortening(first.shortened, passes.window)], len(test.rows))
+        return test, first
 
     # The fit apart from its model.
 

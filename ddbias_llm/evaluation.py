@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -115,20 +116,16 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes in JSON's types. Each table is a dictionary of its rows."""
-
-        def plain(table: pd.DataFrame | None) -> Any:
-            return None if table is None else json.loads(table.to_json(orient="index"))
-
         return {
             "verdict": self.verdict,
             "sentence": self.sentence,
             "labels": self.judgement.labels,
             "level": self.level,
-            "errors": plain(self.errors),
+            "errors": table_as_dict(self.errors),
             "bias_p_value": self.bias_p_value,
             "sensitivity": self.sensitivity and asdict(self.sensitivity),
             "suspects": self.suspects,
-            "groups": plain(self.groups),
+            "groups": table_as_dict(self.groups),
         }
 
     def save_report(self, path: str | os.PathLike[str], *, subject: str | None = None) -> None:
@@ -137,7 +134,11 @@ class Evaluation:
 
     def __str__(self) -> str:
         remarks = [*self._findings(), words.next_step(self.judgement)]
-        return evaluation_as_text(self.sentence, self.errors, self.groups, remarks, self._cases.cross_fitted)
+        source = "the clean examples, each held out in turn" if self._cases.cross_fitted else "the test set"
+        tables = {f"Mean absolute error on {source}, and DDbias's gain over each": self.errors}
+        if self.groups is not None:
+            tables["Mean signed error by group"] = self.groups
+        return evaluation_as_text(self.sentence, tables, remarks)
 
     __repr__ = __str__
 
@@ -154,6 +155,11 @@ class Evaluation:
         return findings
 
 
+def table_as_dict(table: pd.DataFrame | None) -> Any:
+    """Return a table as a dictionary of its rows, in JSON's types."""
+    return None if table is None else json.loads(table.to_json(orient="index"))
+
+
 def _bias_p_value(cases: Cases, seed: int) -> float | None:
     """Test whether the first pass's errors depend on the text, if there are enough groups."""
     if len(np.unique(cases.groups)) < MIN_LABELS:
@@ -167,13 +173,18 @@ def _bias_p_value(cases: Cases, seed: int) -> float | None:
     return hsic_p_value(distances, residuals, cases.groups[rows], seed)
 
 
-def _bias_by_group(cases: Cases, by: Any, judged: Examples, level: float) -> pd.DataFrame:
-    """Return the bias among the judged rows that have each value of `by`."""
+def rows_by_group(by: Any, judged: Examples) -> Mapping[Any, Any]:
+    """Return the positions of the judged rows that have each value of `by`."""
     values = as_column(by, "values of by", judged.given).iloc[judged.positions]
     names = values.map(lambda value: as_text(value).strip() or "(empty)")
     if names.nunique() > MAX_GROUPS:
         raise InputError(f"by (--by) has {names.nunique():,} different values; the limit is {MAX_GROUPS}.")
-    members = names.groupby(names.to_numpy()).indices
+    return names.groupby(names.to_numpy()).indices
+
+
+def _bias_by_group(cases: Cases, by: Any, judged: Examples, level: float) -> pd.DataFrame:
+    """Return the bias among the judged rows that have each value of `by`."""
+    members = rows_by_group(by, judged)
     biases = [_bias(cases, rows, level) for rows in members.values()]
     return pd.DataFrame(biases, pd.Index(list(members), name="group"))
 

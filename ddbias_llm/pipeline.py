@@ -299,7 +299,7 @@ class DDbiasPipeline(RegressorMixin, Estimator):
         if test_set := self._test_set(texts, labels, sample_weight=sample_weight, **columns):
             test, first = test_set
             cases = Cases.of_test_set(fit, clean, test, first)
-            self._warn([*first.diagnostics, *diagnose_shortening(cases.shortened, passes.window)], len(test.rows))
+            self._warn(diagnose_shortening(cases.shortened - first.shortened, passes.window), len(test.rows))
         cases = cases or Cases.of_clean_set(fit, clean)
         return Evaluation.of(fit, cases, clean, test, by, passes.arguments["seed"], level)
 

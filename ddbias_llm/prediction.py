@@ -125,6 +125,11 @@ class Passes:
     def _own_columns(self) -> list[str]:
         return [*COLUMNS, *self.ordering.columns]
 
+    @property
+    def result_types(self) -> dict[str, Any]:
+        """The main columns that `present` gives, each with the type of its values."""
+        return dict.fromkeys(COLUMNS[: COLUMNS.index(NUMERIC_MASS)], float)
+
     def present(self, table: pd.DataFrame) -> pd.DataFrame:
         """Turn a table that `predict` gave, which holds only numbers and flags, into the one that users get."""
         return table

@@ -18,7 +18,7 @@ from ddbias_llm.cli.source import REVISIONS, FittedFolder, PipelineOptions
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
-    from ddbias_llm.pipeline import DDbiasPipeline
+    from ddbias_llm.estimator import Estimator
 
 
 @with_groups
@@ -44,7 +44,7 @@ def fit(
     )
 
 
-def _extended(source: PipelineOptions, fitted: Path) -> "DDbiasPipeline":
+def _extended(source: PipelineOptions, fitted: Path) -> "Estimator":
     """Load a saved fit, and add the clean examples to it."""
     examples = source.examples
     if examples.proxy or examples.proxy_reference or examples.confounded:
@@ -62,7 +62,7 @@ def predict(
     output: Output = None,
     raw_csv: RawCsv = False,
     fitted: FittedFolder = None,
-    level: Annotated[float, Option(help="Coverage of the prediction intervals.")] = 0.9,
+    level: Annotated[float, Option(help="Coverage of the intervals, or of the candidates.")] = 0.9,
     flag_far: Annotated[bool, Option("--flag-far", help="Mark texts that are unlike every clean example.")] = False,
     explain: Annotated[bool, Option("--explain", help="Add a column for each term of the correction.")] = False,
     resume: Annotated[
@@ -70,10 +70,9 @@ def predict(
     ] = False,
     source: PipelineOptions,
 ) -> None:
-    """Append corrected predictions, with intervals, to the rows of a table. A run that stopped resumes."""
+    """Append corrected predictions, with intervals or candidates, to a table. A run that stopped resumes."""
     from ddbias_llm.correction.intervals import examples_needed
     from ddbias_llm.data.tables import open_table
-    from ddbias_llm.pairs import POSITION_BIAS
     from ddbias_llm.runtime.jobs import Job, Processes, Queries, check_destination, resumable, unfinished_run
     from ddbias_llm.runtime.journal import keeping_replies
 
@@ -83,8 +82,8 @@ def predict(
         processes.check([input, *files.paths], source.loading.device_map)
         check_destination(output, [input, *files.paths], resume, processes)
         with open_table(input, files.columns.names, source.encodings.of_input) as file:
-            extra = [POSITION_BIAS] * files.swapped + ["far"] * flag_far
-            queries = Queries(file, files.fitted_columns(), output, extra=extra, explain=explain)
+            added = files.result_columns + ["far"] * flag_far
+            queries = Queries(file, files.fitted_columns(), output, added=added, explain=explain)
             settings, unfinished = files.digest(level), unfinished_run(output, processes)
             model_names = [source.loading.model, source.loading.revision, str(fitted)]
             with keeping_replies(resumable(output), model_names) as log:
@@ -218,7 +217,8 @@ def serve(
     loading: ModelOptions,
 ) -> None:
     """Answer requests for corrected predictions over HTTP, from a saved fit."""
-    from ddbias_llm.pipeline import DDbiasPipeline
+    from ddbias_llm.classifier import estimator_of
+    from ddbias_llm.runtime import saving
     from ddbias_llm.runtime.predictor import Predictor
     from ddbias_llm.runtime.serving import make_app
     from ddbias_llm.web import listen
@@ -228,8 +228,8 @@ def serve(
     if any(revisions):
         raise InputError("A saved fit names its own revisions; leave out --revision and --embedder-revision.")
     with listen(host, port) as listener:
-        pipe = DDbiasPipeline.load(fit, score_pattern=score_pattern, **arguments)
-        predictor = Predictor(pipe)
+        saved = saving.load(fit.expanduser())
+        predictor = Predictor(estimator_of(saved, name=fit, score_pattern=score_pattern, **arguments))
         app = make_app(predictor, listener.host_names, listener.token)
         fields = ", ".join(predictor.row.model_fields)
         lines = [

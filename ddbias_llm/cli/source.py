@@ -20,14 +20,17 @@ from ddbias_llm.cli.options import (
     ReplyOptions,
     TextOptions,
     column_names,
+    flags_of,
 )
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ddbias_llm.classifier import DDbiasClassifier
     from ddbias_llm.data.columns import InputColumns
     from ddbias_llm.data.tables import Table
+    from ddbias_llm.estimator import Estimator
     from ddbias_llm.fitted import Fitted
     from ddbias_llm.pipeline import DDbiasPipeline
     from ddbias_llm.runtime.journal import Header
@@ -115,7 +118,7 @@ class PipelineFiles:
         are_prompts = not scores and (self.fitted or self._loading["model"] is not None)
         settings = self._layout[0]
         texts = text_columns(source.text, settings, self._is_head) if are_prompts else source.text.columns(self.fields)
-        return InputColumns(texts, scores, source.context_column, covariates)
+        return InputColumns(texts, scores, source.context_column, covariates, words=self._choices)
 
     def fitted_columns(self) -> "InputColumns":
         """Return the columns, with each covariate read as the fit reads it, whatever its cells look like here."""
@@ -142,15 +145,18 @@ class PipelineFiles:
         """Return the clean files as one table, which must have the columns of a fit and these `others`."""
         return self._joined(self.source.clean or [], [*self._clean_columns, *others])
 
-    def pipeline(self, **overriding: Any) -> "DDbiasPipeline":
+    def pipeline(self, **overriding: Any) -> "DDbiasPipeline | DDbiasClassifier":
         """Load or fit the pipeline. Without clean examples or a saved fit, it gives only the first pass."""
+        from ddbias_llm.classifier import estimator_of
         from ddbias_llm.pipeline import DDbiasPipeline
 
         source = self.source
         if self.fitted:
-            return DDbiasPipeline.load(self.fitted, **self._loading | overriding)
-        revisions = {name: getattr(source.loading, name) for name in REVISIONS}
-        pipe = DDbiasPipeline(**self._loading | overriding, **revisions, **self._arguments)
+            return estimator_of(self._saved, name=self.fitted, **self._loading | overriding)
+        arguments = self._loading | overriding | {name: getattr(source.loading, name) for name in REVISIONS}
+        if self._layout[0].classes is not None:
+            return self._classifier(arguments)
+        pipe = DDbiasPipeline(**arguments, **self._arguments)
         if not source.clean:
             return pipe
         proxies = column_names(source.examples.proxy)
@@ -162,10 +168,23 @@ class PipelineFiles:
             rows["confounded"] = plenty.texts(self.columns.texts), labels
         return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference())
 
-    def resumed_pipeline(self, begun: "Header", settings: str, output: Path, log: "ReplyLog") -> "DDbiasPipeline":
+    def _classifier(self, loading: dict[str, Any]) -> "DDbiasClassifier":
+        from ddbias_llm.classifier import DDbiasClassifier
+        from ddbias_llm.classifying import OF_NUMBERS_ALONE
+
+        source = self.source
+        given = flags_of(source.examples, source.replies, source.method)
+        for flag in ("--proxy", "--proxy-reference", "--confounded", "--swap", "--first-pass"):
+            if flag in given:
+                raise InputError(f"{flag} applies to numbers, and not to classes; leave it out.")
+        own = {name: value for name, value in self._arguments.items() if name not in OF_NUMBERS_ALONE}
+        classifier = DDbiasClassifier(**loading, **own)
+        return classifier.fit(**self.read_labelled(source.clean, [], self.columns)[1]) if source.clean else classifier
+
+    def resumed_pipeline(self, begun: "Header", settings: str, output: Path, log: "ReplyLog") -> "Estimator":
         """Return the pipeline of an unfinished run, with its stored fit and in the precision that it began in."""
+        from ddbias_llm.classifier import estimator_of
         from ddbias_llm.fitted import AnotherModel
-        from ddbias_llm.pipeline import DDbiasPipeline
         from ddbias_llm.runtime import saving
         from ddbias_llm.runtime.journal import THE_FIT, cannot_resume, journal_of
 
@@ -178,7 +197,7 @@ class PipelineFiles:
             return self.pipeline(**overriding)
         fitted = saving.from_bytes(base64.b64decode(begun.stored_fit), journal)
         try:
-            return DDbiasPipeline.from_fitted(fitted, name=journal, **self._loading | overriding)
+            return estimator_of(fitted, name=journal, **self._loading | overriding)
         except AnotherModel:
             raise refusal from None
 
@@ -192,7 +211,7 @@ class PipelineFiles:
 
         source, loading = self.source, self._loading
         defaults = PromptOptions().arguments() | vars(ReplyOptions()) | MethodOptions().arguments()
-        options = {name: value for name, value in self._arguments.items() if value != defaults[name]}
+        options = {name: value for name, value in self._arguments.items() if value != defaults.get(name)}
         facts: list[object] = [level, sorted(options.items()), source.score_pattern]
         if self.fitted:
             facts.append(json.loads((self.fitted / MANIFEST).read_bytes()))  # It has a digest of the arrays.
@@ -249,20 +268,33 @@ class PipelineFiles:
         return self._layout[0].fields
 
     @property
-    def swapped(self) -> bool:
-        return self._layout[1]
+    def result_columns(self) -> list[str]:
+        """The columns that a prediction adds, which are known before any model is loaded."""
+        from ddbias_llm.classifying import class_columns
+        from ddbias_llm.data.answers import Classes
+        from ddbias_llm.pairs import POSITION_BIAS
+        from ddbias_llm.prediction import COLUMNS
+
+        settings, is_swapped = self._layout
+        if settings.classes is not None:
+            return class_columns(Classes.of(settings.classes))
+        return [*COLUMNS, POSITION_BIAS] if is_swapped else COLUMNS
 
     @property
     def _is_head(self) -> bool:
-        from ddbias_llm.scorers.heads import has_head
+        from ddbias_llm.scorers.heads import STATES, has_head
 
         if self.fitted:
-            return self._saved.line is not None
+            return self._saved.line is not None or STATES in self._saved.first.features
         return has_head(self._loading["model"], self.source.loading.revision)
 
     @property
     def _choices(self) -> list[str]:
-        return list(self._layout[0].choices or ())
+        """The words that a score or a label may be."""
+        settings = self._layout[0]
+        if settings.classes is None:
+            return list(settings.choices or ())
+        return [word for word, _ in settings.resolve().scale.reader().words]
 
     @cached_property
     def _saved(self) -> "Fitted":

@@ -6,7 +6,8 @@
 This is least-squares classification (Rasmussen and Williams 2006, section 6.5), with a link that is fitted to the
 held-out latent vectors as in temperature scaling (Guo et al. 2017). The terms and their priors are those of `model.py`
 and `priors.py`, with a coefficient for each class. The result is averaged with the first pass by how well each
-foresees held-out labels, which is the case of no bias. A class that no label has keeps its first pass.
+foresees held-out labels, which is the case of no bias. A class that no label has keeps its first pass, unless
+the labels refute that.
 
 A batch has one problem for each class, so arrays are [classes, rows], and all of them share one set of features.
 Within this file, probabilities are [rows, classes].
@@ -14,10 +15,11 @@ Within this file, probabilities are [rows, classes].
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit, log_softmax, logit, logsumexp, softmax
+from scipy.stats import binom
 
 from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.intervals import conformal_position, examples_needed
@@ -43,8 +45,8 @@ PRIORS = {
     "style": Prior(0.01, 1.5),
     "content": Prior(0.1, 1.5),
     "embedding": Prior(0.5, 1.5),
-    "hidden": Prior(1, 1.5),
-    "hidden: text": Prior(1, 1.5),
+    "hidden": Prior(2, 1.5),
+    "hidden: text": Prior(2, 1.5),
     "group": Prior(0.3, 1.5),
     "context": Prior(0.1, 1.5),
     "fit": Prior(0.02, 1.5),
@@ -60,30 +62,25 @@ class ClassTuning:
     """Every chosen number of the second pass for classes. A saved fit needs none of them."""
 
     terms: Tuning = field(default_factory=lambda: Tuning(PRIORS, {}, {}, draws=32, faint_share=0))
-    no_bias: float = 0.5  # the prior probability that the first pass needs no correction
-    opinions_alone: float = 0.3  # that a bias is only in how far each opinion is trusted
-    kept_share: float = 0.6  # of the first pass, that the labels are expected to bear out
-    own_slope: float = 0.4  # the variance of that share, over the noise's
-    other_slopes: float = 0.3  # the same for any other opinion
-    other_mean: float = 0.1
-    outputs_power: float = 0.5  # A row's K - 1 residuals count as so many to this power of independent ones.
-    sharpness: float = 1.0
-    sharpness_deviation: float = 0.4
-    tempering: float = 1.0
+    no_bias: float = 0.3  # the prior probability that the first pass needs no correction
+    opinions_alone: float = 0.25  # that a bias lies only in how far each opinion is trusted, and perhaps in a shift
+    # The normal prior of a slope, as its mean and its variance over the noise's. Further opinions share theirs out.
+    own_slope: tuple[float, float] = (-0.4, 1.0)
+    other_slopes: tuple[float, float] = (0.2, 0.3)
+    temperature_deviation: float = 0.4  # of its log
 
 
 # From a first pass and features to the blocks of the terms.
 
 
-def softened(first_pass: Array, accuracy: Array | float) -> Array:
+def softened(first_pass: Array, accuracy: float) -> Array:
     """Give each bare answer the probability of being right, and the other classes equal shares of the rest."""
     is_bare = first_pass.max(1, keepdims=True) == 1
-    accuracy = np.reshape(accuracy, (-1, 1))
     doubt = (1 - accuracy) / (first_pass.shape[1] - 1)
     return np.where(is_bare, doubt + (accuracy - doubt) * first_pass, first_pass)
 
 
-def _log_ratios(first_pass: Array) -> Array:
+def log_ratios(first_pass: Array) -> Array:
     """Return the log of each probability over their geometric mean (Aitchison 1982)."""
     return _centred(np.log(first_pass + LEAST_PROBABILITY / first_pass.shape[1]))
 
@@ -94,9 +91,9 @@ def _centred(by_class: Array) -> Array:
 
 def _blocks(first_pass: Array, features: Mapping[str, Array]) -> dict[str, Array]:
     """Return the features, with the blocks that come from the first pass and from the further judges' answers."""
-    log_ratios = _log_ratios(first_pass)
-    blocks = {"shift": np.ones((len(first_pass), 1)), FIRST_PASS: log_ratios}
-    blocks |= {OWN_OPINION: first_pass, LOG_OPINION: log_ratios, **features}
+    logs = log_ratios(first_pass)
+    blocks = {"shift": np.ones((len(first_pass), 1)), FIRST_PASS: logs}
+    blocks |= {OWN_OPINION: first_pass, LOG_OPINION: logs, **features}
     opinions = {name: block[..., None] for name, block in blocks.items() if kind_of(name) == OPINION}
     if "judges" in features:
         answers = 1.0 * (features["judges"][:, None] == np.arange(first_pass.shape[1])[:, None])
@@ -127,10 +124,10 @@ def _opinions(blocks: Mapping[str, Array], is_bare: bool) -> Iterator[Term]:
 # The fitted model.
 
 
-def _linked(latent: Array, temperature: Array | float, first_pass: Array, is_seen: Flags) -> Array:
-    """Return the probabilities of latent vectors. The classes that were seen share what the others leave."""
-    kept = np.where(is_seen, 0, first_pass)
-    shares = softmax(np.where(is_seen, latent / temperature, -1e300), axis=-1)
+def _linked(latent: Array, temperature: Array | float, first_pass: Array, is_corrected: Flags) -> Array:
+    """Return the probabilities of latent vectors. The corrected classes share what the others leave."""
+    kept = np.where(is_corrected, 0, first_pass)
+    shares = softmax(np.where(is_corrected, latent / temperature, -1e300), axis=-1)
     return kept + (1 - kept.sum(-1, keepdims=True)).clip(min=0) * shares
 
 
@@ -152,10 +149,10 @@ class ClassModel(AdditiveModel):
             parts[term.name] += effect(term.basis, blocks[term.block], coefficients)
         unbiased = softened(first_pass, self.link.accuracy)
         start, end = first_pass + parts[CALIBRATION], first_pass + sum(parts.values())
-        before, after = (_linked(latent, self.deviation, unbiased, self.link.is_seen) for latent in (start, end))
+        before, after = (_linked(latent, self.deviation, unbiased, self.link.is_corrected) for latent in (start, end))
 
         # The link bends all terms alike: each gets its derivative midway, and the calibration what that misses.
-        midway = (before + after) / 2 * self.link.is_seen
+        midway = (before + after) / 2 * self.link.is_corrected
         shares = midway / midway.sum(1, keepdims=True).clip(min=1e-300)
         for name, part in parts.items():
             parts[name] = self.applied / self.deviation * midway * (part - np.vecdot(shares, part)[:, None])
@@ -173,7 +170,7 @@ class ClassSolver(Corrector):
 
     def fit(self, clean: CleanSet) -> Self:
         self.clean = clean
-        self._model, probabilities = fit_classes(clean, self.tuning)
+        self._model, probabilities, self.conformity = fit_classes(clean, self.tuning)
         self._held_out = probabilities.T - clean.first.values
         return self
 
@@ -194,10 +191,11 @@ class ClassSolver(Corrector):
         return {"none": np.array([self._model.no_bias]), self.name: np.array([self._model.applied])}
 
     def state(self) -> State:
-        return {**self._model.state(), "held_out": self._held_out}
+        return {**self._model.state(), "held_out": self._held_out, "conformity": self.conformity}
 
     def restore(self, clean: CleanSet, state: State) -> Self:
-        self.clean, self._model, self._held_out = clean, ClassModel.restored(state), state["held_out"]
+        self.clean, self._model = clean, ClassModel.restored(state)
+        self._held_out, self.conformity = state["held_out"], state["conformity"]
         return self
 
 
@@ -259,59 +257,93 @@ def _repeated(inputs: Inputs, first: Output) -> tuple[Inputs, Output]:
 
 MANY_EXAMPLES = 300  # Past this, a sample of so many chooses the variances, and all examples are fitted under those.
 DRAWS_OF_OPINIONS_ALONE = 8
-SHARPNESS_STEPS = np.linspace(-3, 3, 13)  # in deviations of its prior
+REFUTED = 0.001  # the chance that guessing would pick a class so often
+TEMPERATURE_STEPS = np.linspace(-3, 3, 13)  # in deviations of its prior
+LEAST_LEAD = 1.01  # A bare answer is taken to be at least so many times as likely as any other class.
 
 
-def fit_classes(clean: CleanSet, tuning: ClassTuning) -> tuple[ClassModel, Array]:
-    """Return the model of a clean set, and each example's probabilities from a fit without its group."""
+class Fitting(NamedTuple):
+    """A model, and what it says of each clean example without that one's group."""
+
+    model: ClassModel
+    held_out: Array  # [n, classes], the probabilities
+    conformity: Array  # [n], the probability of the label, on the same footing as a query's
+
+
+def fit_classes(clean: CleanSet, tuning: ClassTuning) -> Fitting:
+    """Fit the terms, and then the temperature and the chance of a bias to the terms' held-out predictions."""
     first_pass, labels = clean.first.values.T, clean.labels.T
-    weights = np.ones(len(labels)) if clean.weights is None else clean.weights * effective_share(clean.weights)
-    terms, coefficients, residuals = _fit_terms(clean, weights, tuning)
+    classes, weights = labels.shape[1], _in_random_rows(clean)
+    fitted = _fit_terms(clean, weights, tuning)
 
     def without_own_group(values: Array) -> Array:
         """Add up values [rows, ...] over the rows outside each one's group."""
         return values.sum(0) - group_totals(values, clean.groups)[clean.groups]
 
-    is_bare = weights * (first_pass.max(1) == 1)
-    right = is_bare * np.vecdot(first_pass, labels)
-    link = Softmax(float(_accuracy(right.sum(), is_bare.sum(), labels.shape[1])), labels.any(0))
-    unbiased = softened(first_pass, _accuracy(without_own_group(right), without_own_group(is_bare), labels.shape[1]))
-    is_seen = without_own_group(labels) > ROUNDING
+    picks = np.eye(classes)[first_pass.argmax(1)]
+    accuracy = chance_of_being_right(first_pass, labels.argmax(1), weights)
+    unbiased = softened(first_pass, accuracy)
+    is_corrected = _are_corrected(without_own_group(labels), without_own_group(picks))
+
+    def predicted(residuals: Array, temperature: Array | float, chance: Array | float = 1.0) -> Array:
+        biased = _linked(first_pass + residuals, temperature, unbiased, is_corrected)
+        return unbiased + chance * is_corrected.any(1, keepdims=True) * (biased - unbiased)
 
     def log_likelihoods(probabilities: Array) -> Array:
-        of_label = np.vecdot(probabilities, labels) + LEAST_PROBABILITY / labels.shape[1]
-        return tuning.tempering * weights * np.log(of_label)
-
-    def held_out_at(temperature: Array | float) -> Array:
-        probabilities = _linked(first_pass + residuals, temperature, unbiased, is_seen)
-        return np.where(is_seen.any(1, keepdims=True), probabilities, unbiased)
+        return weights * np.log(np.vecdot(probabilities, labels) + LEAST_PROBABILITY / classes)
 
     # The temperature and the chance of a bias are part of the fit, so each example gets those of the other groups.
-    log_temperatures = tuning.sharpness_deviation * SHARPNESS_STEPS - np.log(
-        tuning.sharpness * _sharpness(labels.shape[1])
-    )
-    by_row = np.stack([log_likelihoods(held_out_at(np.exp(one))) for one in log_temperatures], axis=1)
-    by_row -= log_likelihoods(unbiased)[:, None]
-    log_joint = log_softmax(-(SHARPNESS_STEPS**2) / 2) + np.vstack([without_own_group(by_row), by_row.sum(0)])
-    *temperatures, temperature = np.exp(softmax(log_joint, axis=1) @ log_temperatures)
-    *chances, chance = expit(logit(1 - tuning.no_bias) + logsumexp(log_joint, axis=1))
+    usual = 1 / (2 + 2 * np.log(classes))  # A latent vector that is one class's indicator then gives it 97% or more.
+    steps = usual * np.exp(tuning.temperature_deviation * TEMPERATURE_STEPS)
+    log_factors = np.column_stack([log_likelihoods(predicted(fitted.held_out, step)) for step in steps])
+    log_factors -= log_likelihoods(unbiased)[:, None]
+    log_priors = log_softmax(-(TEMPERATURE_STEPS**2) / 2)
+    log_joint = log_priors + np.vstack([without_own_group(log_factors), log_factors.sum(0)])
+    temperatures = np.exp(softmax(log_joint, axis=1) @ np.log(steps))
+    chances = expit(logit(1 - tuning.no_bias) + logsumexp(log_joint, axis=1))
+    temperature, chance = float(temperatures[-1]), float(chances[-1])
 
-    held_out = unbiased + np.c_[chances] * (held_out_at(np.c_[temperatures]) - unbiased)
-    return ClassModel(terms, coefficients, link, float(temperature), float(1 - chance), float(chance)), held_out
-
-
-def _accuracy(right: Array, answers: Array, classes: int) -> Array:
-    """Return the chance that a bare answer is right. It is Laplace's rule, and no answer counts against its class."""
-    return np.maximum((right + 1) / (answers + 2), 1 / (classes - 0.1))
-
-
-def _sharpness(classes: int) -> float:
-    """Return the usual one over the temperature."""
-    return 2 + 2 * np.log(classes)
+    link = Softmax(accuracy, _are_corrected(labels.sum(0), picks.sum(0)))
+    model = ClassModel(fitted.terms, fitted.coefficients, link, temperature, 1 - chance, chance)
+    held_out = predicted(fitted.held_out, temperatures[:-1, None], chances[:-1, None])
+    # Without a row that the first pass got wrong, a fit trusts that pass more. Where the other classes are nearly
+    # tied, this alone would put every such label below all of a query's classes. So here the trust is the whole fit's.
+    conformity = np.vecdot(predicted(fitted.held_out + fitted.lost_trust, temperature, chance), labels)
+    return Fitting(model, held_out, conformity)
 
 
-def _fit_terms(clean: CleanSet, weights: Array, tuning: ClassTuning) -> tuple[list[Term], list[Array], Array]:
-    """Return the terms, their coefficients, and each example's latent residual as predicted without its group."""
+def _in_random_rows(clean: CleanSet) -> Array:
+    """Return what each example is worth beside a row of a simple random sample."""
+    return np.ones(len(clean.groups)) if clean.weights is None else clean.weights * effective_share(clean.weights)
+
+
+def _are_corrected(labels: Array, picks: Array) -> Flags:
+    """Mark the classes that the labels say something of, given how many rows have each as label and as first pass.
+
+    A class without a label may only be rare. But if the first pass picks it for clearly more of the labelled rows than
+    guessing would, as a small model does with the first name in its prompt, those labels refute the first pass.
+    """
+    rows, classes = picks.sum(-1, keepdims=True).round(), picks.shape[-1]
+    return (labels > ROUNDING) | (binom.sf(picks.round() - 1, rows, 1 / classes) < REFUTED)
+
+
+def chance_of_being_right(first_pass: Array, labels: Indices, weights: Array | None) -> float:
+    """Return the chance that a bare answer is right, by Laplace's rule. No answer counts against its own class."""
+    is_bare = (first_pass.max(1) == 1) * (1.0 if weights is None else weights)
+    right = is_bare @ (first_pass.argmax(1) == labels)
+    return float(max((right + 1) / (is_bare.sum() + 2), LEAST_LEAD / (LEAST_LEAD + first_pass.shape[1] - 1)))
+
+
+class _Terms(NamedTuple):
+    """The fitted terms, with two arrays [n, classes] in latent units."""
+
+    terms: list[Term]
+    coefficients: list[Array]
+    held_out: Array  # each example's residual as predicted without its group
+    lost_trust: Array  # what the whole fit's slope on the first pass would add to that
+
+
+def _fit_terms(clean: CleanSet, weights: Array, tuning: ClassTuning) -> _Terms:
     # Copies of a row are one observation with all their weight, or their agreement would pass for a lack of noise.
     _, rows, observation_of = np.unique(clean.copies, return_index=True, return_inverse=True)
     weight = np.bincount(observation_of, weights)
@@ -326,26 +358,28 @@ def _fit_terms(clean: CleanSet, weights: Array, tuning: ClassTuning) -> tuple[li
 
     shared = np.concatenate(said, axis=-1)
     others = shared.shape[-1] - 1
-    means = np.r_[tuning.kept_share - 1, np.full(others, tuning.other_mean / max(others, 1) ** 0.5)]
-    variances = np.r_[tuning.own_slope, np.full(others, tuning.other_slopes / max(others, 1) ** 0.5)]
-    worth = (first_pass.shape[1] - 1) ** tuning.outputs_power
+    means, variances = np.array([tuning.own_slope, *[np.divide(tuning.other_slopes, np.sqrt(others or 1))] * others]).T
+    worth = np.sqrt(first_pass.shape[1] - 1)  # One label decides all of a row's residuals, so they count as fewer.
     seen = Outputs(residuals - shared @ means, shared, variances, weight / np.bincount(observation_of).min(), worth)
     posterior = _fit_all(np.hstack(columns), seen, _draws(kinds, columns, tuning), clean.groups[rows])
 
     coefficients = np.split(posterior.coefficients, np.cumsum([block.shape[1] for block in columns])[:-1])
     slopes = np.split(means + posterior.slopes, np.cumsum([block.shape[-1] for block in said])[:-1])
     kept = [number for number, kind in enumerate(kinds) if kind not in NUISANCES]
-    return (
-        [*opinions, *(terms[number] for number in kept)],
-        [*slopes, *(coefficients[number].copy() for number in kept)],
-        (shared @ means + posterior.held_out)[observation_of],
+    lost_slope = posterior.slopes[0] - posterior.held_out_slopes[:, :1]
+    return _Terms(
+        terms=[*opinions, *(terms[number] for number in kept)],
+        coefficients=[*slopes, *(coefficients[number].copy() for number in kept)],
+        held_out=(shared @ means + posterior.held_out)[observation_of],
+        lost_trust=(lost_slope * shared[..., 0])[observation_of],
     )
 
 
 def _draws(kinds: list[str], columns: list[Array], tuning: ClassTuning) -> Draws:
     """Draw the priors of the terms, and add draws in which the classes differ by a shift at most."""
     draws = draw_priors(kinds, columns, tuning.terms, spread=0)
-    variances = draws.variances[:DRAWS_OF_OPINIONS_ALONE] * draws.of_kinds(kinds, ("shift", *NUISANCES))
+    halves = zip(np.split(draws.variances[:DRAWS_OF_OPINIONS_ALONE], 2), (["shift"], []), strict=True)
+    variances = np.vstack([half * draws.of_kinds(kinds, [*kept, *NUISANCES]) for half, kept in halves])
     return draws.mixed_with(np.zeros_like(variances), variances, tuning.opinions_alone)
 
 
@@ -371,9 +405,14 @@ class ClassFit(Fit):
         It is the conformal rank among the held-out probabilities of the clean labels. These are the least ambiguous
         sets of Sadinle, Lei and Wasserman (2019). With too few labels for the `level`, every class is in the set.
         """
-        of_labels, weights = (self.held_out * self.clean.labels).sum(0), self.clean.weights
+        assert isinstance(self.corrector, ClassSolver)
+        of_labels, worth = self.corrector.conformity, _in_random_rows(self.clean)
         if len(of_labels) < examples_needed(level):
             return 0.0
-        worth = np.ones(len(of_labels)) if weights is None else weights * effective_share(weights)
         order = np.argsort(-of_labels)
         return float(of_labels[order[conformal_position(np.cumsum(worth[order]), level)]])
+
+
+def are_candidates(probabilities: Array, least: Array | float) -> Flags:
+    """Mark the classes in each row's set, given the `least` probability of those. The likeliest is always in it."""
+    return probabilities >= np.minimum(least, probabilities.max(1))[:, None]

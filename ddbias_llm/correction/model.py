@@ -311,7 +311,7 @@ class Softmax:
     """The label is one of several classes, and the latent number of each is an estimate of its indicator."""
 
     accuracy: float  # the probability that a bare answer is right
-    is_seen: Flags  # [classes], whether any clean label is of that class
+    is_corrected: Flags  # [classes]; any other keeps the probability that the first pass gives it
 
 
 # Which terms a fit has: one or two for each block of features, by the block's kind.

@@ -172,6 +172,7 @@ class JointPosterior(NamedTuple):
     coefficients: Array  # [columns, outputs]
     slopes: Array
     held_out: Array  # [n, outputs], each target as predicted without its group
+    held_out_slopes: Array  # [n, slopes], those of the fit without each row's group
     draw_weights: Array
 
 
@@ -199,19 +200,20 @@ def fit_outputs(columns: Array, seen: Outputs, draws: Draws, groups: Indices) ->
         weights = softmax(log_likelihood.T + draws.log_weights, axis=-1).T
         return weights, np.concatenate([np.ones_like(misfit)[..., None], -slopes], axis=-1)
 
-    held_out = np.zeros((count, outputs))
+    held_out, held_out_slopes = np.zeros((count, outputs)), np.zeros((count, width - 1))
     for rows, error_covariance, own_volume in _each_group(inverse, groups):
         own = solved[:, rows]  # [draws, groups, size, outputs * (1 + slopes)]
         errors = (error_covariance @ own).reshape(*own.shape[:2], -1, width)
         others = products[:, None] - own.reshape(errors.shape).mT @ errors
-        weights, multiples = conclude(others, log_volume[:, None] - own_volume, count - rows.shape[1])
-        mean_errors = (errors @ (weights[..., None] * multiples)[..., None]).sum(0)
-        held_out[rows] = seen.targets[rows] - mean_errors.reshape(*rows.shape, outputs)
+        own_weights, own_multiples = conclude(others, log_volume[:, None] - own_volume, count - rows.shape[1])
+        mixture = own_weights[..., None] * own_multiples
+        held_out[rows] = seen.targets[rows] - (errors @ mixture[..., None]).sum(0).reshape(*rows.shape, outputs)
+        held_out_slopes[rows] = -mixture.sum(0)[:, None, 1:]
 
     weights, multiples = conclude(products, log_volume, count)
     duals = (solved.reshape(len(solved), -1, width) @ multiples[..., None]).reshape(len(solved), count, outputs)
     coefficients = np.einsum("d,dw,dwk->wk", weights, draws.variances, columns.T @ duals)
-    return JointPosterior(coefficients, -weights @ multiples[:, 1:], held_out, weights)
+    return JointPosterior(coefficients, -weights @ multiples[:, 1:], held_out, held_out_slopes, weights)
 
 
 # Many examples.

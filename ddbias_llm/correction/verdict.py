@@ -44,7 +44,7 @@ class Cases:
     @classmethod
     def of_clean_set(cls, fit: Fit, examples: Examples) -> Self:
         """Predict each group of the clean examples from the other groups."""
-        labels, clean, groups = _clean_labels(fit), _seen(fit.clean.first, examples), fit.clean.groups
+        labels, clean, groups = _clean_labels(fit), seen_of(fit.clean.first, examples), fit.clean.groups
         predictions = {name: clean.values.copy() for name in BASELINES}
         if (count := fit.clean.group_count) > 1:
             folds = GroupKFold(count if count <= MAX_GROUPS_LEFT_OUT_SINGLY else 10)
@@ -60,7 +60,7 @@ class Cases:
     @classmethod
     def of_test_set(cls, fit: Fit, clean: Examples, test: Examples, first: Output) -> Self:
         """Predict the test rows, whose first pass is `first`, from all the clean examples."""
-        rivals = dict(_baselines(fit, _seen(fit.clean.first, clean), _clean_labels(fit), _seen(first, test)))
+        rivals = dict(_baselines(fit, seen_of(fit.clean.first, clean), _clean_labels(fit), seen_of(first, test)))
         explanation = fit.corrector.explain(test.rows.inputs, first)
         predictions = {OURS: fit.corrected(first, explanation.terms)[0], **rivals}
         shortened = first.shortened | explanation.shortened
@@ -68,10 +68,10 @@ class Cases:
         return cls(test.labels, test.groups, first, predictions, False, shortened, weights)
 
 
-def _seen(first: Output, examples: Examples) -> Seen:
-    return Seen(
-        first.values[0], first.vectors[0], examples.traced().lengths.astype(float), relative_weights(examples.weights)
-    )
+def seen_of(first: Output, examples: Examples) -> Seen:
+    """Return what a baseline knows of some examples. A first pass of classes has a column for each."""
+    values = first.values[0] if len(first.values) == 1 else first.values.T
+    return Seen(values, first.vectors[0], examples.traced().lengths.astype(float), relative_weights(examples.weights))
 
 
 def _clean_labels(fit: Fit) -> Array:

@@ -82,7 +82,7 @@ class EvaluationPage:
         if len(np.unique(places)) <= FEW_VALUES:
             places = places + np.ptp(label_range) * rng.uniform(-JITTER, JITTER, len(shown))
         dots = Series("after" if method == OURS else "before", places, self.cases.predictions[method][shown])
-        return Chart.around(_diagonal(label_range), dots, x_name="label", y_name="score")
+        return Chart.around(diagonal(label_range), dots, x_name="label", y_name="score")
 
     def _error_by_labels(self) -> Chart | None:
         """Plot the error against the number of labels that the correction is fitted on, if they can be split."""
@@ -117,7 +117,7 @@ class EvaluationPage:
             return None
         covered = [np.mean([_covered_share(trial, level) for trial in trials]) for level in levels]
         measured = Series("after", 100 * np.array(levels), 100 * np.array(covered), has_line=True)
-        ideal = _diagonal(PERCENT_RANGE)
+        ideal = diagonal(PERCENT_RANGE)
         return Chart.around(ideal, measured, x_name="the interval's level (%)", y_name="labels inside it (%)")
 
     def _most_corrected(self) -> list[QuotedRow]:
@@ -131,13 +131,14 @@ class EvaluationPage:
         quoted = []
         for row, distances in zip(largest, apart, strict=True):
             nearest = [near for near in np.argsort(distances)[:NEIGHBOURS_SHOWN] if np.isfinite(distances[near])]
-            like = [_quote(self.clean, near, clean.first.values[0, near], clean.labels[0, near]) for near in nearest]
-            quote = _quote(self.judged, row, first[row], cases.labels[row])
+            like = [quote_row(self.clean, near, clean.first.values[0, near], clean.labels[0, near]) for near in nearest]
+            quote = quote_row(self.judged, row, first[row], cases.labels[row])
             quoted.append(quote._replace(corrected=ours[row], neighbours=like))
         return [row for row in quoted if row.corrected != row.first_pass]
 
 
-def _quote(rows: Rows, row: int, first_pass: float, label: float) -> QuotedRow:
+def quote_row(rows: Rows, row: int, first_pass: Any, label: Any) -> QuotedRow:
+    """Quote a labelled row, or say that its text was not kept."""
     text = "\n\n".join(rows.texts[row])
     if is_blank(rows.texts[row]):
         text = f"(The saved fit does not keep the text of row {rows.names[row]}.)"
@@ -149,7 +150,8 @@ def _covered_share(trial: Trial, level: float) -> float:
     return float(np.average(((lower <= trial.labels) & (trial.labels <= upper))[0], weights=trial.weights))
 
 
-def _diagonal(ends: tuple[float, float]) -> Series:
+def diagonal(ends: tuple[float, float]) -> Series:
+    """Return the line on which a chart's two axes agree."""
     return Series("ideal", ends, ends).as_line()
 
 

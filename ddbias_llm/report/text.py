@@ -21,19 +21,14 @@ UNKNOWN = "-"  # in the place of a mean
 JSON_DECIMALS = 15  # the most that pandas writes
 
 
-def evaluation_as_text(
-    sentence: str, errors: pd.DataFrame, groups: pd.DataFrame | None, remarks: Sequence[str], cross_fitted: bool
-) -> str:
+def evaluation_as_text(sentence: str, tables: Mapping[str, pd.DataFrame], remarks: Sequence[str]) -> str:
     """Print the verdict's `sentence`, the tables under their headings, and each remark as a paragraph."""
 
     def table(figures: pd.DataFrame) -> str:
         return figures.to_string(float_format="{:.3f}".format, na_rep="", index_names=False)
 
-    source = "the clean examples, each held out in turn" if cross_fitted else "the test set"
-    tables = [f"Mean absolute error on {source}, and DDbias's gain over each:\n{table(errors)}"]
-    if groups is not None:
-        tables.append(f"Mean signed error by group:\n{table(groups)}")
-    return paragraphs(wrapped([sentence]), *tables, *(wrapped([remark]) for remark in remarks))
+    shown = [f"{heading}:\n{table(figures)}" for heading, figures in tables.items()]
+    return paragraphs(wrapped([sentence]), *shown, *(wrapped([remark]) for remark in remarks))
 
 
 def audit_as_text(

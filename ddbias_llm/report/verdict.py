@@ -10,7 +10,7 @@ from ddbias_llm.report.wording import Show, confidence, upper_first
 BIAS_TEST_LEVEL = 0.05
 MORE_LABELS = 2  # times the present number, that are advised where the labels cannot tell
 FEWEST_ADVISED = 30
-CONSTANTS = ["clean median", "clean mean"]  # the baselines that give every row the same score
+CONSTANTS = ["clean median", "clean mean", "label shares"]  # the baselines that give every row the same score
 # What each row of `Evaluation.errors` is called in a sentence or a report.
 METHODS = {
     OURS: "the corrected scores",
@@ -23,6 +23,10 @@ METHODS = {
     "isotonic": "a rising curve through the scores",
     "neighbours' mean residual": "the scores less their error on like rows",
     "ridge on the labels": "the text alone without the scores",
+    "label shares": "always the labels' shares",
+    "batch calibration": "batch calibration",
+    "logistic on the first pass": "logistic regression on the first pass",
+    "logistic on the vectors": "logistic regression on the texts and the first pass",
 }
 OPENINGS: dict[Verdict, str] = {
     "helps": "{} helps",
@@ -100,7 +104,7 @@ def next_step(judgement: Judgement) -> str:
             "evaluate again. It takes about four times the labels to halve the interval on the gain."
         )
     errors, best = judgement.errors["error"], judgement.best_baseline
-    if errors[[OURS, FIRST_PASS]].min() > (1 - MIN_USEFUL_GAIN) * errors[CONSTANTS].min():
+    if errors[[OURS, FIRST_PASS]].min() > (1 - MIN_USEFUL_GAIN) * errors.filter(CONSTANTS).min():
         return (
             "Do not rely on single scores: corrected or not, they do little better than giving every row the same "
             "one. Try another judge or a clearer prompt."

@@ -35,9 +35,9 @@ from ddbias_llm.data.rows import Rows, as_items, as_table, is_blank, name_rows
 from ddbias_llm.data.tables import Table, TableFile, check_writable, write_parts
 from ddbias_llm.data.tables.table import summary_rows
 from ddbias_llm.errors import InputError, require, warn
+from ddbias_llm.estimator import Estimator
 from ddbias_llm.findings import Diagnostic, added_up, warn_of
 from ddbias_llm.learner import Array, Flags
-from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.prediction import CHUNK_ROWS, COLUMNS, FLAGGED_KINDS, FLAGS, TERM_PREFIX, as_details, diagnose_rows
 from ddbias_llm.progress import progress
 from ddbias_llm.runtime import saving
@@ -84,7 +84,7 @@ class Job:
     that in its journal. With `may_change_fit`, it finishes a journal whose fit was not stored and cannot be had again.
     """
 
-    pipe: DDbiasPipeline
+    pipe: Estimator
     queries: "Queries"
     level: float
     processes: "Processes"
@@ -128,7 +128,7 @@ class Job:
             settings=self.settings,
             rounding=passes.rounding,
             probe=np.nan_to_num(read.vectors).ravel().tolist(),
-            answer=np.nan_to_num(read.values).item() / np.ptp(passes.prompt.label_range),
+            answer=np.nan_to_num(read.values[0]).item() / passes.span,
             writer=hashlib.sha256(writer.encode()).hexdigest() if passes.has_costly_replies else None,
             precision=passes.precision,
             columns=self._columns,
@@ -200,15 +200,15 @@ class Job:
 
     def _joined(self, parts: Parts, earlier_rows: int = 0) -> Iterator[pd.DataFrame]:
         """Yield each part's cells beside its results, and then give the warnings about all the rows."""
-        names, window = self._columns, self.pipe.passes().window
-        shown = [name for name in names if name in self.queries.added or name not in FLAGS]
+        names, passes = self._columns, self.pipe.passes()
+        hidden = [flag for flag in FLAGS if flag not in self.queries.added]
         diagnostics: list[Diagnostic] = []
         done = 0
         for part, results in parts:
             details = as_details(pd.DataFrame(results.reshape(-1, len(names)), part.cells.index, names))
             blank = self.queries.blank(part, details["prediction"].isna().to_numpy())
-            diagnostics = added_up([*diagnostics, *diagnose_rows(details, blank, window)])
-            joined = pd.concat([part.cells, details[shown]], axis=1)
+            diagnostics = added_up([*diagnostics, *diagnose_rows(details, blank, passes.window)])
+            joined = pd.concat([part.cells, passes.present(details).drop(columns=hidden)], axis=1)
             if earlier_rows:
                 joined[EARLIER_FIT] = done + np.arange(len(joined)) < earlier_rows
             done += len(joined)
@@ -253,7 +253,7 @@ class Job:
         if next(journal.parts()).shape[1] != len(self._columns):
             return False
         passes, compared = self.pipe.passes(), slice(COLUMNS.index("upper") + 1)
-        tolerance = max(passes.rounding, journal.header.rounding) * np.ptp(passes.prompt.label_range)
+        tolerance = max(passes.rounding, journal.header.rounding) * passes.span
         for part, recorded in self._recorded(journal):
             if not len(recorded):
                 break
@@ -265,11 +265,9 @@ class Job:
         return True
 
 
-def _predict(
-    pipe: DDbiasPipeline, level: float, explain: bool, arguments: dict[str, Any]
-) -> tuple[Array, list[Diagnostic]]:
+def _predict(pipe: Estimator, level: float, explain: bool, arguments: dict[str, Any]) -> tuple[Array, list[Diagnostic]]:
     """Return the results of one part as numbers, and its diagnostics, in a form that travels small."""
-    table, diagnostics = pipe.run(**arguments, level=level, explain=explain)
+    table, diagnostics = pipe.run_in_numbers(**arguments, level=level, explain=explain)
     return table.to_numpy(dtype=float), added_up(diagnostics)
 
 
@@ -287,14 +285,14 @@ SET_ASIDE_IN_MEMORY = 1_000_000  # bytes, past which cells that wait for their c
 class Queries:
     """The input of a run. It is checked from end to end first, so that no mistake in it waits for hours of work.
 
-    The output gains the columns of the results, the `extra` ones, and one for each term if it is to `explain`.
+    The output gains the columns that are `added`, and one for each term if it is to `explain`.
     """
 
     def __init__(
-        self, file: TableFile, columns: InputColumns, output: Path | None, *, extra: list[str], explain: bool
+        self, file: TableFile, columns: InputColumns, output: Path | None, *, added: list[str], explain: bool
     ) -> None:
         self._file, self._columns, self._stamp = file, columns, _stamp(file.path)
-        self.added, self.explain, self.originals = [*COLUMNS, *extra], explain, file.originals
+        self.added, self.explain, self.originals = added, explain, file.originals
         terms = [name for name in file.header if explain and name.startswith(TERM_PREFIX)]
         self.check_free([*self.added, *terms])
         self._marks: dict[str, set[str]] = {name: set() for name in columns.numeric}

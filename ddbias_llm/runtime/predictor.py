@@ -6,7 +6,7 @@ in any way gets no numbers and a warning, and spoils no other.
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -16,12 +16,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ddbias_llm.data.chats import PROMPT_COLUMNS, as_prompt
 from ddbias_llm.data.columns import Schema
 from ddbias_llm.errors import InputError
+from ddbias_llm.estimator import Estimator
 from ddbias_llm.findings import Diagnostic
-from ddbias_llm.pipeline import DDbiasPipeline
 from ddbias_llm.prediction import TERM_PREFIX
 from ddbias_llm.scorers.prompts import Whole
-
-RESULTS = ("first_pass", "correction", "prediction", "lower", "upper")
 
 BLANK = "The text is empty, so there is no prediction."
 UNREAD = "The row has no score or answer that can be used, so there is no prediction."
@@ -53,20 +51,20 @@ class _Task:
 
     position: int  # in its own request, which is what messages call it
     values: dict[str, Any] = field(default_factory=dict)  # under the row's fields; empty if it has the wrong shape
-    numbers: dict[str, float] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
 class Predictor:
     """Answers requests from a fitted pipeline. `row` and `result` are the models of what goes in and comes out."""
 
-    def __init__(self, pipe: DDbiasPipeline) -> None:
+    def __init__(self, pipe: Estimator) -> None:
         self._pipe, self._passes = pipe, pipe.passes()
         self._terms = [name for name in pipe.result_columns(explain=True) if name.startswith(TERM_PREFIX)]
         self._names = _names_in_a_row(self._passes.prompt.wording.fields, self._passes.schema)
         self._takes_prompts = isinstance(self._passes.prompt.wording, Whole)
         self.row = _row_model(self._names, self._takes_prompts)
-        self.result = _result_model(self._terms)
+        self.result = _result_model(self._passes.result_types, self._terms)
 
     def __call__(self, requests: Sequence[Request]) -> list[list[dict[str, Any]]]:
         """Return the results of each request's rows. Requests with the same level share a pass."""
@@ -129,8 +127,8 @@ class Predictor:
                 for task in tasks:
                     self._predict([task], level)
             return
-        for task, name, numbers in zip(tasks, table.index, table.to_numpy(dtype=float).tolist(), strict=True):
-            task.numbers = dict(zip(table.columns, numbers, strict=True))
+        for task, name, results in zip(tasks, table.index, table.to_numpy(dtype=object).tolist(), strict=True):
+            task.results = dict(zip(table.columns, results, strict=True))
             task.warnings += _warnings_of_row(diagnostics, name, task.position)
 
     def _check_model(self) -> None:
@@ -142,10 +140,13 @@ class Predictor:
             raise ModelUnavailable from error
 
     def _as_json(self, task: _Task, explain: bool) -> dict[str, Any]:
-        names = [*RESULTS, *self._terms] if explain else RESULTS
-        numbers = {name: task.numbers.get(name, math.nan) for name in names}
-        results = {name: number if math.isfinite(number) else None for name, number in numbers.items()}
+        names = [*self._passes.result_types, *(self._terms if explain else [])]
+        results = {name: _finite_or_none(task.results.get(name)) for name in names}
         return {**results, "warnings": list(dict.fromkeys(task.warnings))}
+
+
+def _finite_or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _warnings_of_row(diagnostics: Sequence[Diagnostic], name: int, position: int) -> Iterator[str]:
@@ -213,8 +214,10 @@ def _cells(title: str, names: Sequence[str]) -> Any:
     return Annotated[model, BeforeValidator(as_object, json_schema_input_type=Cell | model)]
 
 
-def _result_model(terms: Sequence[str]) -> type[BaseModel]:
-    fields: dict[str, Any] = dict.fromkeys(RESULTS, (float | None, ...))
+def _result_model(types: Mapping[str, Any], terms: Sequence[str]) -> type[BaseModel]:
+    fields: dict[str, Any] = {
+        f"result_{number}": (kind | None, Field(alias=name)) for number, (name, kind) in enumerate(types.items())
+    }
     for number, term in enumerate(terms):
         fields[f"term_{number}"] = (float | None, Field(None, alias=term, description="Only with explain."))
     return create_model("Result", **fields, warnings=(list[str], ...))

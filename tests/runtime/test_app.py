@@ -12,8 +12,9 @@ from starlette.testclient import TestClient
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.runtime import serving
-from ddbias_llm.runtime.predictor import RESULTS, ModelUnavailable, Predictor, Request
+from ddbias_llm.runtime.predictor import ModelUnavailable, Predictor, Request
 
+RESULTS = ("first_pass", "correction", "prediction", "lower", "upper")
 FIT = Path(__file__).parents[1] / "fixtures" / "format-3" / "fair"
 ROW = {"text": "cold good bad cold and table", "scores": {"judge": 2.26, "second": 29}}
 PATIENCE = 20  # seconds, after which a test that hangs fails

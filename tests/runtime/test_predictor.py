@@ -9,10 +9,11 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline, ServedModel
 from ddbias_llm.errors import InputError
-from ddbias_llm.runtime.predictor import BLANK, FAILED, FAR, RESULTS, UNREAD, ModelUnavailable, Predictor, Request
+from ddbias_llm.runtime.predictor import BLANK, FAILED, FAR, UNREAD, ModelUnavailable, Predictor, Request
 from tests.allowed_warnings import allowing
 from tests.format_1 import count_letters, host
 
+RESULTS = ("first_pass", "correction", "prediction", "lower", "upper")
 pytestmark = allowing("low mass", "few examples", "narrow labels", "far text", "long text", "stand-in")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
