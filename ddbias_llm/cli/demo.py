@@ -21,6 +21,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "Rate this restaurant review from 1 to 5 stars."
 REVIEWS = Path(__file__).parents[1] / "data" / "demo_reviews.csv"
 JUDGED = REVIEWS.with_name("demo_judge.csv")
+TICKETS = REVIEWS.with_name("demo_tickets.csv")
+TOPICS = ["account", "billing", "bug", "feature"]
 RUBRIC = REVIEWS.with_name("demo_rubric.txt")
 LABELS = Path("ddbias-labels.jsonl")
 ROWS_TO_LABEL = 20
@@ -28,17 +30,18 @@ ROWS_TO_LABEL = 20
 
 def demo(
     context: Context,
-    which: Annotated[Literal["reviews", "judge", "label"], Argument(help="The demo to run.")] = "reviews",
+    which: Annotated[Literal["reviews", "classes", "judge", "label"], Argument(help="The demo to run.")] = "reviews",
     report: Annotated[
         Path,
         Option(
-            help="Where the HTML report goes, by default ddbias-demo.html or ddbias-judge.html.", show_default=False
+            help="Where the HTML report goes, by default ddbias-demo.html or ddbias-WHICH.html.", show_default=False
         ),
     ] = Path("ddbias-demo.html"),
     port: Annotated[int, Option(min=0, max=MAX_PORT, help="Of `demo label`. By default any free one.")] = 0,
 ) -> None:
     """Correct a small model's star ratings of bundled reviews.
 
+    `demo classes` corrects its topics of support tickets.
     `demo judge` audits a judge, and `demo label` opens the labelling page. Those two download nothing.
     """
     from ddbias_llm.data.files import check_output
@@ -46,10 +49,10 @@ def demo(
     if which == "label":
         return _label(port)
     source = context.get_parameter_source("report")
-    if which == "judge" and source and source.name == "DEFAULT":
-        report = Path("ddbias-judge.html")
-    check_output(report, [REVIEWS, JUDGED])
-    {"reviews": _reviews, "judge": _judge}[which](report)
+    if which != "reviews" and source and source.name == "DEFAULT":
+        report = Path(f"ddbias-{which}.html")
+    check_output(report, [REVIEWS, JUDGED, TICKETS])
+    {"reviews": _reviews, "classes": _classes, "judge": _judge}[which](report)
 
 
 def _label(port: int) -> None:
@@ -83,6 +86,33 @@ def _judge(report: Path) -> None:
     result.notes.append("This demo's texts, labels and scores are model-written, so it is no benchmark.")
     result.save_report(report)
     print(f"\nThe full report is in {report}.")
+
+
+def _classes(report: Path) -> None:
+    require("torch", "This demo, unlike `ddbias demo judge`,")
+    import pandas as pd
+
+    from ddbias_llm.classifier import DDbiasClassifier
+
+    tickets = pd.read_csv(TICKETS)
+    clean, new = tickets[tickets["split"] == "clean"], tickets[tickets["split"] == "new"]
+    print(f"{MODEL} sorts {len(new)} support tickets by topic, corrected with {len(clean)} labelled ones.")
+    print("The tickets and labels are model-written, so this shows the workflow and is no benchmark.\n", flush=True)
+
+    classifier = DDbiasClassifier(MODEL, TOPICS, instruction="What is this support ticket about?")
+    rows = new.join(classifier.fit(clean["text"], clean["label"]).predict_details(new["text"]))
+    print(f"{'label':<9}{'before':<9}{'after':<14}{'90% candidates':<24}ticket")
+    for row in rows.head(6).itertuples():
+        after, candidates = f"{row.prediction} {row.probability:.0%}", ", ".join(rows["candidates"][row.Index])
+        print(f"{row.label:<9}{row.first_pass:<9}{after:<14}{candidates:<23} {str(row.text)[:36]}...")
+
+    evaluation = classifier.evaluate(new["text"], new["label"])
+    evaluation.save_report(report)
+    print("\nAccuracy")
+    for method, accuracy in evaluation.errors["accuracy"].sort_values().items():
+        print(f"  {method:<29}{accuracy:.0%}")
+    print(f"\nThe candidates hold {evaluation.coverage:.0%} of the labels.")
+    print(f"Verdict: {evaluation.verdict}. The full report is in {report}.")
 
 
 def _reviews(report: Path) -> None:
