@@ -110,7 +110,11 @@ class Cases:
     def development(self) -> Iterator[tuple[str, Case]]:
         """Yield the cases on which constants are chosen, each after its kind. No row of them is in the test."""
         later = slice(TEST_ROWS, None)
-        for name, rows in {"positions": later, "tweet-emotion": later, **dict.fromkeys(RATED, slice(TEST_ROWS))}.items():
+        for name, rows in {
+            "positions": later,
+            "tweet-emotion": later,
+            **dict.fromkeys(RATED, slice(TEST_ROWS)),
+        }.items():
             yield "one judge", self.judged(name, rows)
             if name in ("positions", "stars", "xstest"):
                 yield "all judges", self.judged(name, rows, judges=None)
@@ -130,12 +134,12 @@ class Cases:
 
 
 def _read(instruction: str, classes: list[str], texts: list[str]) -> Output:
-    passes = DDbiasClassifier(_model(), classes, instruction=instruction).passes()
+    passes = DDbiasClassifier(loaded_model(), classes, instruction=instruction).passes()
     return passes.first_pass(Rows.of_texts([(text,) for text in texts]))
 
 
 @cache
-def _model() -> Any:
+def loaded_model() -> Any:
     from transformers import pipeline
 
     return pipeline("text-generation", MODEL, dtype="float32")
