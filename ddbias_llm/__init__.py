@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
+    from ddbias_llm.auditing.class_result import ClassAudit
     from ddbias_llm.auditing.criteria import audit_criteria
     from ddbias_llm.auditing.result import Audit, audit
     from ddbias_llm.classifier import DDbiasClassifier
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.5.0"
 __all__ = [
     "Audit",
+    "ClassAudit",
     "DDbiasClassifier",
     "DDbiasPipeline",
     "InputError",
@@ -32,6 +34,7 @@ __all__ = [
 # Imported on first use, so that `ddbias --help` starts at once.
 _HOMES = {
     "Audit": "auditing.result",
+    "ClassAudit": "auditing.class_result",
     "DDbiasClassifier": "classifier",
     "DDbiasPipeline": "pipeline",
     "Prompt": "data.rows",

@@ -35,7 +35,9 @@ from ddbias_llm.variance import ROUNDING, effective_share, group_totals
 OPINION = "opinion"  # the kind of a block that has a number for each class, such as a further judge's answer
 CONFUSION, CALIBRATION = "confusion", "calibration"  # the names of two terms
 OWN_OPINION, LOG_OPINION = f"{OPINION}: {CALIBRATION}", f"{OPINION}: log ratios"  # the first pass's
-LEAST_PROBABILITY = 1e-3  # that a first pass is taken to give a class, over the number of classes
+# Both of these are divided by the number of classes.
+LOG_FLOOR = 1e-4  # It is added to a first pass before its log is taken. Saved fits depend on it.
+LEAST_PROBABILITY = 1e-3  # that a label is taken to have in a likelihood
 
 PRIORS = {
     "shift": Prior(0.03, 1.5),
@@ -82,7 +84,7 @@ def softened(first_pass: Array, accuracy: float) -> Array:
 
 def log_ratios(first_pass: Array) -> Array:
     """Return the log of each probability over their geometric mean (Aitchison 1982)."""
-    return _centred(np.log(first_pass + LEAST_PROBABILITY / first_pass.shape[1]))
+    return _centred(np.log(first_pass + LOG_FLOOR / first_pass.shape[1]))
 
 
 def _centred(by_class: Array) -> Array:

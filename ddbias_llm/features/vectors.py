@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.linear_model import RidgeCV
+from sklearn.linear_model import Ridge, RidgeCV
 
 from ddbias_llm.correction.clean_set import views_of
 from ddbias_llm.data.rows import Rows
@@ -195,9 +195,9 @@ class SimilarTexts(ConfoundedDirection):
         """Learn it from some rows' first pass and vectors."""
         (vectors,), (scale,) = _with_scales(first)
         folds = rows.text_digests % POOL_FOLDS
-        directions = []
+        penalty, directions = RidgeCV(PENALTIES).fit(vectors * scale, first.values.T).alpha_, []
         for fold in range(POOL_FOLDS):
-            ridge = RidgeCV(PENALTIES).fit(vectors[folds != fold] * scale, first.values.T[folds != fold])
+            ridge = Ridge(penalty).fit(vectors[folds != fold] * scale, first.values.T[folds != fold])
             directions.append(np.c_[scale * ridge.coef_, ridge.intercept_])
         return cls(np.array(directions, dtype=np.float32))
 
