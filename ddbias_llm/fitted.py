@@ -203,6 +203,7 @@ class ReadingSettings:
     seeks_probabilities: bool = True  # whether a server's chat is used where its completions give no probabilities
     knows_router: bool = True  # whether llama.cpp's router is asked through its own interface, and not OpenAI's
     keeps_high_scores: bool = False  # whether a whole score a little above the scale counts, and is not missing
+    centred_codes: bool = True  # whether the middle digit of a residual prompt stands for the mean of its residuals
 
     def __post_init__(self) -> None:
         if unknown := set(self.featurizers) - set(_featurizer_names()):

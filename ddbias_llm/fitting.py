@@ -329,7 +329,10 @@ class Builder:
         if backend.remarks:
             self.diagnostics.append(Diagnostic("loading", " ".join(backend.remarks), once=True))
         states = self._wants_states and (backend.has_states or self._reading.answer_as_state)
-        model = MODELS[given.reply](backend, prompt, self._replies(), states=states, batch_size=given.batch_size)
+        centred = self._reading.centred_codes
+        model = MODELS[given.reply](
+            backend, prompt, self._replies(), states=states, centred_codes=centred, batch_size=given.batch_size
+        )
         return ordering.model(model)
 
     def _numeric_model(self, prompt: ResolvedPrompt) -> NumericModel:

@@ -32,4 +32,4 @@ def _reader(model: str, folder: Path) -> Learner:
     def read(inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         return learner()(inputs, labels, queries)
 
-    return remembering(read, folder, [weights_of(model), DTYPE])
+    return remembering(read, folder, [weights_of(model), DTYPE, "centred residuals"])

@@ -44,7 +44,7 @@ class CachedModel(LanguageModel):
         assert model.residual_learner
         self.window, self.rounding = model.window, model.rounding
         reader = ResidualLearner(local, ["text"]) if as_text else model.residual_learner
-        remembered = remembering(reader, folder, [*identity, "residuals"])
+        remembered = remembering(reader, folder, [*identity, "centred residuals"])
         self.residual_learner = _on_texts(remembered, as_text) if as_text else remembered
         self._learn = remembering(model.learn, folder, identity)
 

@@ -18,7 +18,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import safetensors.numpy
 from filelock import SoftFileLock, Timeout
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from ddbias_llm.correction.classes import ClassSolver
 from ddbias_llm.correction.line import LabelLine
@@ -201,6 +210,12 @@ class Manifest(_Header, _Part):
     correction: _Correction
     examples: _Examples
     line: LabelLine | None = None
+
+    @field_validator("reading", mode="before")
+    @classmethod
+    def _with_earlier_codes(cls, reading: Any) -> Any:
+        """A fit that does not say how it codes residuals runs them from the least to the greatest."""
+        return {"centred_codes": False, **reading} if isinstance(reading, dict) else reading
 
 
 # From a fit to its manifest and its arrays.

@@ -96,6 +96,7 @@ class PromptedModel(LanguageModel):
         replies: ReplySettings = BY_PROBABILITIES,
         *,
         states: bool = True,
+        centred_codes: bool = True,
         batch_size: int | None = None,
     ) -> None:
         self.window, self.rounding, self.gives_states = backend.window, backend.rounding, states
@@ -104,7 +105,9 @@ class PromptedModel(LanguageModel):
         self._learner = partial(NumberLearner, backend, prompt.wording, prompt.scale, **options)
         self._labels = self._learner(replies=replies, features=states)
         with suppress(CannotWrite):  # A tokenizer may lack the digits of the residuals' codes.
-            self.residual_learner = ResidualLearner(backend, prompt.wording.fields, batch_size=batch_size)
+            self.residual_learner = ResidualLearner(
+                backend, prompt.wording.fields, centred=centred_codes, batch_size=batch_size
+            )
 
     def learn(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
         return self._labels(inputs, labels, queries)
@@ -239,21 +242,28 @@ class NumberLearner:
 
 
 class ResidualLearner:
-    """Codes a prompt's residuals onto single digits, from their least to their greatest, and decodes the answer."""
+    """Codes a prompt's residuals onto single digits, and decodes the answer.
 
-    def __init__(self, model: Backend, fields: Sequence[str], *, batch_size: int | None = None) -> None:
+    The middle digit stands for their mean, so that a model which learns nothing from the texts answers with that.
+    Unless `centred`, the digits run from the least residual to the greatest.
+    """
+
+    def __init__(
+        self, model: Backend, fields: Sequence[str], *, centred: bool = True, batch_size: int | None = None
+    ) -> None:
         wording = residual_wording(fields)
+        self._ends = _ends_around_mean if centred else _least_and_greatest
         self.reader = NumberLearner(
             model, wording, RESIDUAL_CODES, label_range=(0, 1), batch_size=batch_size, features=False
         )
 
     def __call__(self, inputs: Inputs, labels: Array, queries: Inputs, /) -> Output:
-        shown = residual_shares(labels)
+        low, high = self._ends(labels)
+        shown = np.divide(labels - low, high - low, out=np.zeros_like(labels), where=high > low)
         read = self.reader(inputs, shown, queries)
         # A reply without an answer adds nothing to the mean.
         shares = np.where(np.isnan(read.values), shown.mean(1, keepdims=True), read.values)
-        residuals = labels.min(1, keepdims=True) + np.ptp(labels, axis=1, keepdims=True) * shares
-        return Output(residuals, shortened=read.shortened, diagnostics=read.diagnostics)
+        return Output(low + (high - low) * shares, shortened=read.shortened, diagnostics=read.diagnostics)
 
 
 def residual_wording(fields: Sequence[str]) -> Wording:
@@ -262,7 +272,12 @@ def residual_wording(fields: Sequence[str]) -> Wording:
     return Wording("\n".join([*lines, "Code:"]))
 
 
-def residual_shares(residuals: Array) -> Array:
-    """Scale the residuals [batch, n] of each prompt, from 0 at its least to 1 at its greatest."""
-    least, spread = residuals.min(1, keepdims=True), np.ptp(residuals, axis=1, keepdims=True)
-    return np.divide(residuals - least, spread, out=np.zeros_like(residuals), where=spread > 0)
+def _ends_around_mean(residuals: Array) -> tuple[Array, Array]:
+    """Return the ends [batch, 1] of the narrowest range that holds each prompt's residuals, with their mean midway."""
+    mean = residuals.mean(1, keepdims=True)
+    reach = np.abs(residuals - mean).max(1, keepdims=True)
+    return mean - reach, mean + reach
+
+
+def _least_and_greatest(residuals: Array) -> tuple[Array, Array]:
+    return residuals.min(1, keepdims=True), residuals.max(1, keepdims=True)
