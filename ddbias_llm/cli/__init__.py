@@ -13,9 +13,11 @@ from ddbias_llm.cli.compare import compare
 from ddbias_llm.cli.correcting import evaluate, fit, predict, select, serve, suggest
 from ddbias_llm.cli.demo import demo
 from ddbias_llm.cli.label import label
-from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.cli.running import CommandWithSettings, new_app, run
 
-app: typer.Typer = new_app(help="Correct a language model's biased numeric predictions with a few labels you trust.")
+app: typer.Typer = new_app(
+    CommandWithSettings, help="Correct a language model's biased numeric predictions with a few labels you trust."
+)
 app.command()(demo)
 app.command()(audit)
 app.command()(compare)

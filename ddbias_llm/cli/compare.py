@@ -3,9 +3,9 @@
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Argument, Exit, Option
 
@@ -14,6 +14,7 @@ from ddbias_llm.cli.options import (
     DecisionOptions,
     EncodingOptions,
     IntervalOptions,
+    LogOptions,
     ScaleOptions,
     SheetOptions,
     flags_of,
@@ -36,15 +37,22 @@ class ReadingOptions:
     scale: ScaleOptions
     intervals: IntervalOptions
     encodings: EncodingOptions
+    logs: LogOptions = field(default_factory=LogOptions)
 
     def flags(self, further_labels: Path | str | None) -> dict[str, Any]:
         """Return the flags with which a later command reads the same, and a further file of labels."""
-        flags = flags_of(self.scale, self.intervals, self.encodings, self.sheet)
-        return flags | {"--labels": [*(self.sheet.labels or []), further_labels]}
+        flags = flags_of(self.scale, self.intervals, self.encodings, self.logs, self.sheet)
+        given = self.sheet.labels or []
+        is_among_them = further_labels and any(
+            Path(further_labels).resolve().is_relative_to(one.resolve()) for one in given
+        )
+        return flags | {"--labels": given if is_among_them else [*given, further_labels]}
 
 
 @dataclass
 class ResultOptions:
+    topic: ClassVar = "Results"
+
     undecided: Annotated[
         str | None, Option(metavar="pass|fail", help="Exit with that status, in place of 3, while it is undecided.")
     ] = None
@@ -106,7 +114,7 @@ def read_contest(
     sheet, scale, encodings = reading.sheet, reading.scale, reading.encodings
     settings, scores = Settings(**vars(reading.intervals)), sheet.score_column or [DEFAULT_SCORE_COLUMN]
     named = sheet.columns(scores=scores)
-    tables = read_sources(files, named, decision.metric, encodings.of_input, decision.system_from or [])
+    tables = read_sources(files, named, reading.logs.metric, encodings.of_input, reading.logs.system_from or [])
     if not (scale.scale or scale.choices):
         guessed = guess_scale(tables, scores[0], sheet.score_pattern, has_label_range=scale.label_range is not None)
         scale = replace(scale, scale=guessed)

@@ -119,7 +119,7 @@ def evaluate(
     from ddbias_llm.data.files import check_output
 
     check_level(level)
-    files = source.using(fitted, labels_elsewhere=test is not None)
+    files = replace(source.using(fitted, labels_elsewhere=test is not None), takes_unlabelled=True)
     if not (fitted or source.clean):
         raise InputError("Give the labels that you trust with --clean, or a saved fit with --fitted.")
     if by and fitted and not test:

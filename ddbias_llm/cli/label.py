@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 from urllib.parse import urlencode
 
 from typer import Argument, Option
@@ -25,6 +25,8 @@ DEFAULT_PORT = 8377  # It is fixed, so that open pages find the server again aft
 
 @dataclass
 class PageOptions:
+    topic: ClassVar = "The web page"
+
     page: Annotated[bool, Option("--page", help="Label on a local web page, into a .jsonl --output.")] = False
     rubric: Annotated[Path | None, Option(help="A UTF-8 text that the page shows above each row.")] = None
     overlap: Annotated[int, Option(min=0, help="How many rows the page gives to a second rater.")] = 0

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
+from ddbias_llm.cli.settings import check_destination_of_texts, from_the_file
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
@@ -47,11 +48,22 @@ SystemFrom = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 
 
+def _of_labels(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Labels")
+
+
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter as options, and hand the command the dataclasses."""
+    """Show Typer the fields of each dataclass parameter as options, and hand the command the dataclasses.
+
+    In `--help`, a field stands under the `topic` of the class that declares it.
+    """
+    topics: dict[str, str] = {}
 
     def options(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
         for parameter in inspect.signature(function).parameters.values():
+            for group in getattr(function, "__mro__", ()):
+                if parameter.name in inspect.get_annotations(group):
+                    topics[parameter.name] = getattr(group, "topic", "")
             yield from options(parameter.annotation) if _is_group(parameter.annotation) else [parameter]
 
     def call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
@@ -67,6 +79,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in options(command)]
     flattened.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    flattened.topics = topics  # type: ignore[attr-defined]
     return flattened
 
 
@@ -82,6 +95,8 @@ def flags_of(*groups: Any) -> dict[str, Any]:
 
 @dataclass
 class ScaleOptions:
+    topic: ClassVar = "The scale"
+
     scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers that the model or judge may give.")] = None
     step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None
     label_range: Annotated[Ends, Option(metavar="LOW HIGH", help="The labels' range, if it is not the scale.")] = None
@@ -115,6 +130,8 @@ class ScaleOptions:
 
 @dataclass
 class PromptOptions(ScaleOptions):
+    topic: ClassVar = "The prompt"
+
     template: Annotated[
         str | None, Option(help="Text with fields such as {text}; the number follows it. \\n is a newline.")
     ] = None
@@ -134,6 +151,8 @@ class PromptOptions(ScaleOptions):
 
 @dataclass
 class ReplyOptions:
+    topic: ClassVar = "The prompt"
+
     swap: Annotated[
         tuple[str, str] | None, Option(metavar="A B", help="Two fields with rival texts, to judge in both orders.")
     ] = None
@@ -143,6 +162,8 @@ class ReplyOptions:
 
 @dataclass
 class MethodOptions:
+    topic: ClassVar = "The method"
+
     first_pass: Annotated[str, Option(help="alone, or context to show the clean examples.")] = "alone"
     second_pass: Annotated[str, Option(help="auto, prompt or solve.")] = "auto"
     neighbours: Annotated[str, Option(help="Examples in a residual prompt: a number, or all.")] = "8"
@@ -154,6 +175,8 @@ class MethodOptions:
 
 @dataclass
 class EncodingOptions:
+    topic: ClassVar = "Files"
+
     encoding: Annotated[str, Option(help="Of the input files, such as cp1252 or utf-16.")] = "utf-8"
     input_encoding: Annotated[str | None, Option(help="The same for --input, --test or a sheet alone.")] = None
     clean_encoding: Annotated[str | None, Option(help="The same for --clean, --confounded or --labels alone.")] = None
@@ -169,6 +192,8 @@ class EncodingOptions:
 
 @dataclass
 class TextOptions:
+    topic: ClassVar = "Columns"
+
     text_column: Annotated[
         str,
         Option(help="The column that fills {text}. With no template or instruction, messages or prompt comes first."),
@@ -193,6 +218,8 @@ class TextOptions:
 
 @dataclass
 class CleanOptions:
+    topic: ClassVar = "The clean examples"
+
     label_column: Annotated[str, Option(help="The clean file's labels.")] = "label"
     group: Annotated[str | None, Option(help="Column whose equal values mark related clean rows.")] = None
     proxy: Annotated[
@@ -215,6 +242,8 @@ class CleanOptions:
 
 @dataclass
 class ServerOptions:
+    topic: ClassVar = "The model's server"
+
     server: Annotated[str | None, Option(help="URL of a server that runs the model; --model is its name there.")] = None
     server_api: Annotated[str | None, Option(help="llama.cpp, completions or chat. By default found out.")] = None
     server_window: Annotated[int | None, Option(help="Its longest prompt in tokens, if it does not tell.")] = None
@@ -226,15 +255,15 @@ class ServerOptions:
 
     def sources(self, model: str | None, embedder: str | None) -> dict[str, Any]:
         """Return the pipeline's `model` and `embedder`."""
-        from ddbias_llm.scorers.served.model import ServedModel
-
         own = _given(api=self.server_api, window=self.server_window, api_key_env=self.api_key_env)
         common = _given(concurrency=self.concurrency, timeout=self.timeout, retries=self.retries)
         if self.server is None and (own or (common and self.embedder_server is None)):
             raise InputError("The options for a server, such as --server-api and --timeout, need --server.")
+        if self.api_key_env and from_the_file("server"):
+            raise InputError("A file of settings cannot say where a key is sent; give --server with --api-key-env.")
         return {
-            "model": model if self.server is None else ServedModel(self.server, model=model, **own, **common),
-            "embedder": ServedModel(self.embedder_server, model=embedder, **common)
+            "model": model if self.server is None else _served("server", self.server, model=model, **own, **common),
+            "embedder": _served("embedder-server", self.embedder_server, model=embedder, **common)
             if self.embedder_server
             else embedder,
         }
@@ -242,6 +271,8 @@ class ServerOptions:
 
 @dataclass(kw_only=True)
 class ModelOptions:
+    topic: ClassVar = "The model"
+
     model: Annotated[str | None, Option(help="Hub name, folder or adapter of a language model or a head.")] = None
     embedder: Annotated[str | None, Option(help="A sentence encoder to take features from, in place of it.")] = None
     tokenizer: Annotated[str | None, Option(help="Hub name or folder of the tokenizer, if not the model's.")] = None
@@ -262,6 +293,8 @@ class ModelOptions:
 
 @dataclass
 class SheetOptions:
+    topic: ClassVar = "Columns"
+
     score_column: Annotated[Names, Option(help="The judge's scores, by default judge. Repeat for further judges.")] = (
         None
     )
@@ -269,11 +302,24 @@ class SheetOptions:
     text_column: Annotated[Names, Option(help="The judged text, by default text. Twice for pairs.")] = None
     no_text: Annotated[bool, Option("--no-text", help="The scores or votes have no texts.")] = False
     system_column: Annotated[Names, Option(help="Who wrote it, by default system. Twice for pairs.")] = None
-    label_column: Annotated[Names, Option(help="The labels, by default label. Repeat for several raters.")] = None
-    labels: Annotated[list[Path] | None, Option(help="A sheet from `ddbias label`, filled in. Repeatable.")] = None
-    rater_column: Annotated[str | None, Option(help="Who gave each label, if all are in one column.")] = None
+    label_column: Annotated[Names, _of_labels("The labels, by default label. Repeat for several raters.")] = None
+    labels: Annotated[
+        list[Path] | None, _of_labels("A filled sheet from `ddbias label`, or a folder of them. Repeatable.")
+    ] = None
+    rater_column: Annotated[str | None, _of_labels("Who gave each label, if all are in one column.")] = None
     context_column: Annotated[str | None, Option(help="What each text answers or summarises.")] = None
     group: Annotated[str | None, Option(help="Column whose equal values mark related rows.")] = None
+
+    def label_files(self, output: Path | None = None) -> list[Path]:
+        """Return the files of `--labels`, without an `output` of labels that merely lies in one of its folders."""
+        from ddbias_llm.labels.arguments import files_of_labels
+
+        return [
+            file
+            for given in self.labels or []
+            for file in files_of_labels(given)
+            if file == given or output is None or file.resolve() != output.resolve()
+        ]
 
     def shared_columns(self) -> dict[str, Any]:
         """Return the arguments of `Judge.columns` that are the same for every criterion."""
@@ -298,17 +344,27 @@ class SheetOptions:
 
 @dataclass
 class DecisionOptions:
+    topic: ClassVar = "The decision"
+
     baseline: Annotated[str | None, Option(help="The system that is in use.")] = None
     candidate: Annotated[str | None, Option(help="The system that may replace it.")] = None
     margin: Annotated[
         float | None, Option(help="How much worse it may be, in the labels' units. By default 5% of their range.")
     ] = None
+
+
+@dataclass
+class LogOptions:
+    topic: ClassVar = "Logs of promptfoo, Inspect or DeepEval"
+
     metric: Annotated[str | None, Option(help="A log's metric. By default one that a model graded.")] = None
     system_from: SystemFrom = None
 
 
 @dataclass
 class IntervalOptions:
+    topic: ClassVar = "Intervals"
+
     over: Annotated[
         str, Option(help="questions: intervals allow for other questions like these. sheet: for these rows only.")
     ] = "questions"
@@ -335,6 +391,14 @@ def parse_choices(given: str) -> list[str] | dict[str, float]:
         if len(values := {word.strip(): float(value) for word, _, value in pairs}) == len(words):
             return values
     raise InputError(f"--choices {given} must give each word one value, as in poor=1,fair=2, or give none any.")
+
+
+def _served(key: str, url: str, **options: Any) -> Any:
+    """Describe a server. One that a file of settings has named gets a key only if the user has listed its host."""
+    from ddbias_llm.scorers.served.model import NamedByFit, ServedModel
+
+    check_destination_of_texts(key, url)
+    return (NamedByFit if from_the_file(key) else ServedModel)(url, **options)
 
 
 def _is_group(annotation: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
@@ -22,7 +22,8 @@ from ddbias_llm.cli.options import (
     column_names,
     flags_of,
 )
-from ddbias_llm.errors import InputError
+from ddbias_llm.cli.settings import check_destination_of_texts
+from ddbias_llm.errors import InputError, warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,10 +56,13 @@ def text_columns(text: TextOptions, settings: "PromptSettings", for_head: bool =
 class PipelineOptions:
     """The flags that say how to make a pipeline."""
 
+    topic: ClassVar = "Columns"
+
     loading: ModelOptions
-    clean: Annotated[list[Path] | None, Option(help="Table of texts with labels that you trust. May be repeated.")] = (
-        None
-    )
+    clean: Annotated[
+        list[Path] | None,
+        Option(help="Table of texts with labels that you trust. May be repeated.", rich_help_panel=CleanOptions.topic),
+    ] = None
     examples: CleanOptions
     score_column: Annotated[
         list[str] | None, Option(help="Scores that you already have, to be corrected. Repeat it for further judges.")
@@ -99,6 +103,7 @@ class PipelineFiles:
 
     source: PipelineOptions
     fitted: Path | None
+    takes_unlabelled: bool = False
     _tables: dict[Path, "Table"] = field(default_factory=dict)  # a pipe can be read only once
 
     @property
@@ -126,7 +131,7 @@ class PipelineFiles:
         if names and self.fitted:
             kinds = dict(self._saved.schema.covariates)
         elif names and self.source.clean:
-            cells = self._joined(self.source.clean, list(names)).values(names)
+            cells = self._labelled(self._joined(self.source.clean, list(names))).values(names)
             kinds = {name: "number" if cells[name].dtype == float else "category" for name in names}
         return replace(self.columns, kinds=kinds)
 
@@ -135,7 +140,7 @@ class PipelineFiles:
     ) -> tuple["Table", dict[str, Any]]:
         """Return the files as one table, and the arguments of `fit` or `evaluate`."""
         label, group = self.source.examples.label_column, self.source.examples.group
-        table = self._joined(paths, [*columns.names, label, *filter(None, [group, *others])])
+        table = self._labelled(self._joined(paths, [*columns.names, label, *filter(None, [group, *others])]))
         return table, columns.arguments(table) | {
             "labels": table.answers(label, choices=self._choices),
             "groups": table.column(group) if group else None,
@@ -143,7 +148,19 @@ class PipelineFiles:
 
     def clean_table(self, others: Sequence[str] = ()) -> "Table":
         """Return the clean files as one table, which must have the columns of a fit and these `others`."""
-        return self._joined(self.source.clean or [], [*self._clean_columns, *others])
+        return self._labelled(self._joined(self.source.clean or [], [*self._clean_columns, *others]))
+
+    def _labelled(self, table: "Table") -> "Table":
+        """Leave out the rows without a label, where the command takes sheets of which only some rows are labelled."""
+        if not self.takes_unlabelled:
+            return table
+        label = self.source.examples.label_column
+        has_label = table.filled(label, self._choices).to_numpy()
+        if not has_label.any():
+            raise InputError(f"{table.path} has no labels in its column {label!r}.")
+        if not has_label.all():
+            warn(f"{table.path}: the {has_label.sum():,} labelled rows are used, of {len(has_label):,}.")
+        return replace(table, cells=table.cells[has_label], originals=None)
 
     def pipeline(self, **overriding: Any) -> "DDbiasPipeline | DDbiasClassifier":
         """Load or fit the pipeline. Without clean examples or a saved fit, it gives only the first pass."""
@@ -301,7 +318,11 @@ class PipelineFiles:
         from ddbias_llm.runtime import saving
 
         assert self.fitted
-        return saving.load(self.fitted)
+        saved, serving = saving.load(self.fitted), self.source.loading.serving
+        for role, named_again in [("model", serving.server), ("embedder", serving.embedder_server)]:
+            if not named_again and (url := getattr(saved.arguments.get(role), "url", None)):
+                check_destination_of_texts("fitted", url)
+        return saved
 
     @cached_property
     def _layout(self) -> tuple["PromptSettings", bool]:

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from ddbias_llm.cli.options import with_groups
-from ddbias_llm.cli.running import new_app
+from ddbias_llm.cli.running import CommandWithSettings, new_app
 from ddbias_llm.errors import InputError, require, warn
 from ddbias_llm.paper.options import DEFAULT_MODEL, BuildOptions, ComparisonOptions, TrainingOptions
 
-app = new_app(help="The paper's RPI and ROR tasks, on your copy of the Yelp Open Dataset.")
+app = new_app(CommandWithSettings, help="The paper's RPI and ROR tasks, on your copy of the Yelp Open Dataset.")
 
 
 @app.command()

@@ -11,12 +11,15 @@ import pandas as pd
 
 from ddbias_llm.data.rows import as_items
 from ddbias_llm.data.tables import Table, read_table
+from ddbias_llm.data.tables.text import BINARY, JSON, UNSUPPORTED, format_of
 from ddbias_llm.errors import InputError
 from ddbias_llm.labels.blind_sheet import ID, LABEL
 from ddbias_llm.labels.filled import from_label_studio, is_label_file, label_table, read_entries
 from ddbias_llm.learner import Indices
 
 DEFAULT_SCORE_COLUMN = "judge"
+TABLES = (".csv", ".tsv", *JSON, *BINARY, *UNSUPPORTED)  # The last are refused, with advice.
+DATASET_STATE = "state.json"  # A folder with this file is one table.
 
 Names = str | Sequence[str]
 
@@ -65,20 +68,37 @@ def as_table(source: Any, columns: Sequence[str]) -> Table:
 
 
 def as_filled_sheets(labels: Any, encoding: str = "utf-8") -> list[Table]:
-    """Read filled blind sheets and the labelling page's files: a path, a DataFrame or a list. A file counts once."""
+    """Read filled blind sheets and the labelling page's files: a path, a DataFrame or a list. A file counts once.
+
+    A folder stands for all the files of labels in it.
+    """
     if labels is None:
         return []
     sheets: dict[Path | int, Table] = {}
     for number, source in enumerate(labels if isinstance(labels, list | tuple) else [labels]):
         if isinstance(source, str | os.PathLike):
-            path = Path(source).expanduser()
-            if path.resolve() not in sheets:
-                sheets[path.resolve()] = _read_filled_sheet(path, encoding)
+            given = Path(source).expanduser()
+            for path in files_of_labels(given):
+                if path.resolve() not in sheets:
+                    sheets[path.resolve()] = _read_filled_sheet(path, encoding)
         elif isinstance(source, pd.DataFrame):
             sheets[id(source)] = TypedTable(Path(f"labels[{number}]"), source.reset_index(drop=True))
         else:
             raise InputError("labels takes filled blind sheets, as paths or DataFrames; label names a column.")
     return list(sheets.values())
+
+
+def files_of_labels(path: Path) -> list[Path]:
+    """Return the path or, for a folder, the tables in it and in its subfolders.
+
+    Hidden files and a spreadsheet's locks are passed over. Any other table must be one of labels, since to pass over a
+    damaged one would lose them.
+    """
+    if not path.is_dir() or (path / DATASET_STATE).is_file():
+        return [path]
+    shown = [inner for inner in sorted(path.iterdir()) if not inner.name.startswith((".", "~$"))]
+    kept = [inner for inner in shown if (inner.is_dir() and not inner.is_symlink()) or format_of(inner) in TABLES]
+    return [file for inner in kept for file in files_of_labels(inner)]
 
 
 def _read_filled_sheet(path: Path, encoding: str) -> Table:

@@ -1,6 +1,6 @@
 """Where a server is, how to treat it, and which key it may have.
 
-A saved fit names its own server, but the author of a fit may not choose where the user's key goes.
+A saved fit or a file of settings may name a server, but its author may not choose where the user's key goes.
 """
 
 import math
@@ -84,7 +84,7 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class NamedByFit(ServedModel):
-    """A server that only a saved fit has named. It gets a key only if the user lists its host.
+    """A server that only a saved fit or a file of settings has named. It gets a key only if the user lists its host.
 
     If the fit took its key from a variable of its own (`own_key`), the usual one was never meant for this server.
     """
@@ -113,7 +113,7 @@ def key_for(served: ServedModel, role: str) -> Key:
     if served.api_key_env and not value:
         raise InputError("api_key_env (--api-key-env) must name an environment variable that is set.")
     must_be_listed = HOSTS in os.environ or isinstance(served, NamedByFit)
-    if must_be_listed and not _addresses(served) & _listed_hosts():
+    if must_be_listed and not is_listed(served):
         address = max(_addresses(served), key=len)
         return Key("", f"No key was sent. If {address} may have the one in {variable}, add it to {HOSTS}.")
     if not (value.isascii() and value.isprintable()):
@@ -126,6 +126,16 @@ def has_own_key(served: ServedModel, role: str) -> bool:
     if isinstance(served, NamedByFit):
         return served.own_key
     return served.api_key_env not in (None, DEFAULT_VARIABLES[role])
+
+
+def is_listed(served: ServedModel) -> bool:
+    """Tell whether the user has listed a server's host as one that may have a key."""
+    return bool(_addresses(served) & _listed_hosts())
+
+
+def host_of(served: ServedModel) -> str:
+    """Return the server's host, as the client that connects reads the URL."""
+    return httpx.URL(served.url).raw_host.decode()
 
 
 def _names_a_variable(name: Any) -> bool:
@@ -150,9 +160,8 @@ def _check_url(url: Any) -> None:
 
 
 def _addresses(served: ServedModel) -> set[str]:
-    """Return the server's host with and without its port, as the client that connects reads the URL."""
-    url = httpx.URL(served.url)
-    host = url.raw_host.decode()
+    """Return the server's host with and without its port."""
+    url, host = httpx.URL(served.url), host_of(served)
     host = f"[{host}]" if ":" in host else host
     return {host, f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}"}
 
