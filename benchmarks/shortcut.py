@@ -23,6 +23,8 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.summaries import mean_and_interval
 from ddbias_llm import DDbiasClassifier
 from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.correction.baselines import Seen
+from ddbias_llm.correction.class_baselines import CLASS_BASELINES
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.learner import Array, Indices, Inputs, Output
 from ddbias_llm.paper.cebab import load_split
@@ -71,6 +73,7 @@ class FirstPass(LanguageModel):
     def __init__(self, stored: Any) -> None:
         self.probabilities = stored["probabilities"]
         self.states = {name: stored[name] for name in stored if name.startswith("hidden")}
+        self.last_state = self.states["hidden: answer"][:, -WIDTH:]
         self.texts = stored["texts"]
         self._position = {text: position for position, text in enumerate(self.texts)}
 
@@ -99,24 +102,15 @@ class FirstPass(LanguageModel):
 Method = Callable[[FirstPass, Indices, Indices, Indices], Indices]
 
 
-def as_it_is(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
-    return first.probabilities[test].argmax(1)
-
-
-def batch_calibration(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
-    """Divide by each class's mean probability over the test rows (Zhou et al., arXiv:2309.17249)."""
-    return (first.probabilities[test] / first.probabilities[test].mean(0)).argmax(1)
-
-
-def on_first_pass(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
-    logits = np.log(first.probabilities)
-    return LogisticRegression(max_iter=1000).fit(logits[clean], labels).predict(logits[test])
+def baseline(name: str, first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
+    """Run one of the baselines that `evaluate` reports, with the last hidden state for its vectors."""
+    seen = Seen(first.probabilities, first.last_state, np.char.str_len(first.texts).astype(float))
+    return CLASS_BASELINES[name](seen.take(clean), labels, seen.take(test)).argmax(1)
 
 
 def last_layer(first: FirstPass, clean: Indices, labels: Indices, test: Indices, **options: Any) -> Indices:
-    states = first.states["hidden: answer"][:, -WIDTH:]
     regression = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000, **options))
-    return regression.fit(states[clean], labels).predict(states[test])
+    return regression.fit(first.last_state[clean], labels).predict(first.last_state[test])
 
 
 def corrected(first: FirstPass, clean: Indices, labels: Indices, test: Indices) -> Indices:
@@ -128,9 +122,10 @@ def corrected(first: FirstPass, clean: Indices, labels: Indices, test: Indices) 
 
 UNCORRECTED, LAST_LAYER, OURS = "the first pass", "the last layer retrained", "`DDbiasClassifier`"
 METHODS: dict[str, Method] = {
-    UNCORRECTED: as_it_is,
-    "batch calibration": batch_calibration,
-    "logistic regression on the first pass": on_first_pass,
+    UNCORRECTED: partial(baseline, "first pass"),
+    "batch calibration": partial(baseline, "batch calibration"),
+    "logistic regression on the first pass": partial(baseline, "logistic on the first pass"),
+    "logistic regression on that and the last state": partial(baseline, "logistic on the vectors"),
     LAST_LAYER: last_layer,
     "the same, with C = 0.01 and classes weighted alike": partial(last_layer, C=0.01, class_weight="balanced"),
     OURS: corrected,
