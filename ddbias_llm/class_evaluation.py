@@ -49,6 +49,8 @@ class ClassEvaluation:
     ----------
     verdict, sentence
         "helps", "does not help" or "cannot tell", by the Brier score; and the same in words, with the figures.
+    does_harm
+        Whether the correction clearly raises that score. The verdict is then "does not help".
     errors
         For each method: its `accuracy`, `macro_f1`, the accuracy in its `worst_group`, its `brier` score, and DDbias's
         `gain` in that score, between `lower` and `upper` at `level`. A judge's bare answer counts with the probability
@@ -119,12 +121,17 @@ class ClassEvaluation:
                 names[predicted[FIRST_PASS]],
                 names[predicted[OURS]],
                 _calibration(probabilities[FIRST_PASS], labels, weights),
+                weights,
             ),
         )
 
     @property
     def verdict(self) -> Verdict:
         return self.judgement.verdict
+
+    @property
+    def does_harm(self) -> bool:
+        return self.judgement.does_harm
 
     @property
     def level(self) -> float:
@@ -136,7 +143,8 @@ class ClassEvaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes in JSON's types. Each table is a dictionary of its rows."""
-        figures = {name: getattr(self, name) for name in ("verdict", "sentence", "level", "coverage", "candidates")}
+        names = "verdict", "does_harm", "sentence", "level", "coverage", "candidates"
+        figures = {name: getattr(self, name) for name in names}
         tables = {name: table_as_dict(getattr(self, name)) for name in ("errors", "groups", "confusion", "calibration")}
         return {**figures, "labels": self.judgement.labels, **tables}
 

@@ -49,6 +49,8 @@ class Evaluation:
     ----------
     verdict, sentence
         "helps", "does not help" or "cannot tell"; and the same in words, with the figures.
+    does_harm
+        Whether the correction clearly raises the error. The verdict is then "does not help".
     errors
         For each method: its `error`, and DDbias's `gain` over it, between `lower` and `upper`. For two-valued
         labels also its `brier` score, by which the verdict then goes, and its `accuracy`.
@@ -98,6 +100,10 @@ class Evaluation:
         )
 
     @property
+    def does_harm(self) -> bool:
+        return self.judgement.does_harm
+
+    @property
     def sentence(self) -> str:
         clean = self._fit.clean
         sentences = [words.in_full(self.judgement)]
@@ -118,6 +124,7 @@ class Evaluation:
         """Return the attributes in JSON's types. Each table is a dictionary of its rows."""
         return {
             "verdict": self.verdict,
+            "does_harm": self.does_harm,
             "sentence": self.sentence,
             "labels": self.judgement.labels,
             "level": self.level,
@@ -130,21 +137,34 @@ class Evaluation:
 
     def save_report(self, path: str | os.PathLike[str], *, subject: str | None = None) -> None:
         """Write one self-contained HTML page, whose title names the `subject`. It quotes some of the texts."""
-        self._page.write(Path(path), subject, self.sentence, self._findings(), self.groups, self.suspects)
+        self._page.write(
+            Path(path), subject, self.sentence, self._findings(), self.groups, self._worsened, self.suspects
+        )
 
     def __str__(self) -> str:
         remarks = [*self._findings(), words.next_step(self.judgement)]
         source = "the clean examples, each held out in turn" if self._cases.cross_fitted else "the test set"
-        tables = {f"Mean absolute error on {source}, and DDbias's gain over each": self.errors}
+        measure, errors = "Mean absolute error", self.judgement.errors
+        if self.judgement.measure.is_of_probabilities:  # The gains are then in the measure that the verdict goes by.
+            measure = self.judgement.measure.name
+            errors = errors.rename(columns={"error": "brier"}).assign(accuracy=self.judgement.accuracy)
+        tables = {f"{measure} on {source}, and DDbias's gain over each": errors}
         if self.groups is not None:
             tables["Mean signed error by group"] = self.groups
         return evaluation_as_text(self.sentence, tables, remarks)
 
     __repr__ = __str__
 
+    @property
+    def _worsened(self) -> list[Any]:
+        """The groups in which the whole interval on the bias that is left lies beyond the size of the first pass's."""
+        if self.groups is None:
+            return []
+        return self.groups.query("abs(after) - after_margin > abs(before)").index.tolist()
+
     def _findings(self) -> list[str]:
         """Say what was found besides the verdict."""
-        findings = []
+        findings = [words.worsened(self._worsened)] if self._worsened else []
         if self.bias_p_value is not None:
             overall = _bias(self._cases, np.arange(self.judgement.labels), self.level)
             findings.append(words.bias(overall["before"], overall["before_margin"], self.bias_p_value))

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ddbias_llm.auditing.analyses import classes as analyses
 from ddbias_llm.auditing.analyses.regression import Outcomes, regress_on
+from ddbias_llm.auditing.analyses.scorecard import list_notes, with_notes
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import Classified
 from ddbias_llm.auditing.sheet import with_details
@@ -21,7 +22,7 @@ from ddbias_llm.report import text as plain
 from ddbias_llm.report.latex import PaperTable
 from ddbias_llm.report.sentences import say
 
-JSON_FIELDS = ("summary", "notes", "shares", "slices", "differences", "scorecard", "judges")
+JSON_FIELDS = ("summary", "notes", "shares", "slices", "differences", "scorecard", "judges", "rater_notes")
 
 
 class ClassAudit:
@@ -90,6 +91,11 @@ class ClassAudit:
         return PaperTable(self._scores.confusion)
 
     @cached_property
+    def rater_notes(self) -> pd.DataFrame:
+        """The rows on which a rater wrote a note or that one skipped: their `position`, texts and `notes`."""
+        return list_notes(self._sheet)
+
+    @cached_property
     def rows(self) -> pd.DataFrame:
         """The table with the columns of `predict_details` and each class's probability, and with the joined labels.
 
@@ -99,7 +105,7 @@ class ClassAudit:
         if self._sheet.has_joined_labels:
             names = np.array([*self._rows.classes, None], dtype=object)
             cells = cells.assign(**{self._sheet.columns.raters[0]: names[self._rows.labels]})
-        return with_details(cells, self._details)
+        return with_details(cells, with_notes(self._details, self._sheet))
 
     def regress(self, columns: Names, *, of: Any = None, link: str = "logit") -> pd.DataFrame:
         """Regress whether a row is `of` one class on some columns, over all rows.
@@ -134,7 +140,9 @@ class ClassAudit:
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page. It quotes some of the texts."""
-        report.write_report(self, self._sheet, self._rows, self._settings, len(self._on_shares), Path(path))
+        report.write_report(
+            self, self._sheet, self._rows, self._settings, self._scores, len(self._on_shares), Path(path)
+        )
 
     def __str__(self) -> str:
         return report.as_text(self, self._settings.level)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ddbias_llm.auditing.analyses.ranking import find_weaknesses
+from ddbias_llm.auditing.analyses.scorecard import with_notes
 from ddbias_llm.auditing.result import Audit
 from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.scoring import Judge
@@ -104,6 +106,11 @@ class CriteriaAudit(Mapping[str, Audit]):
         return pd.concat({name: audit.means for name, audit in self.items()}, names=["criterion", "system"])
 
     @property
+    def weaknesses(self) -> pd.DataFrame:
+        """Each `criterion` on which a `system` has a `mean` that is much and clearly lower than `elsewhere`."""
+        return self._first._with_sentences(find_weaknesses(self.means, self._first._scored, self._settings))
+
+    @property
     def notes(self) -> list[str]:
         """What to bear in mind. A note that does not hold for all criteria names those for which it does."""
         return _each_once({name: audit.notes for name, audit in self.items()})
@@ -119,20 +126,22 @@ class CriteriaAudit(Mapping[str, Audit]):
             if sheet.has_joined_labels and len(sheet.columns.raters) == 1:
                 cells = cells.assign(**{sheet.columns.raters[0]: sheet.labels})
         details = pd.concat([audit._details.add_prefix(f"{name}_") for name, audit in self.items()], axis=1)
-        return with_details(cells, details)
+        return with_details(cells, with_notes(details, self._first._sheet))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the `level`, `notes` and `means` in JSON's types, and under `criteria` each audit's `to_dict()`."""
-        about = plain.as_json({"level": self._settings.level, "notes": self.notes, "means": self.means})
+        """Return the `level` and the properties other than `rows`, and under `criteria` each audit's `to_dict()`."""
+        tables = {"means": self.means, "weaknesses": self.weaknesses}
+        about = plain.as_json({"level": self._settings.level, "notes": self.notes, **tables})
         return about | {"criteria": {name: audit.to_dict() for name, audit in self.items()}}
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page on all criteria. It quotes some of the texts."""
-        page.write_criteria_report({name: audit._report() for name, audit in self.items()}, Path(path))
+        reports = {name: audit._report() for name, audit in self.items()}
+        page.write_criteria_report(reports, self.weaknesses, self.notes, Path(path))
 
     def __str__(self) -> str:
         summaries = {name: audit.summary for name, audit in self.items()}
-        notes = list(filter(None, [self._first.order, *self.notes]))
+        notes = list(filter(None, [*self.weaknesses["sentence"], self._first.order, *self.notes]))
         return plain.grid_as_text(self.means, summaries, notes, self._settings.level, self._first._wording)
 
     __repr__ = __str__

@@ -17,7 +17,14 @@ from ddbias_llm.auditing.analyses.drift import find_drift
 from ddbias_llm.auditing.analyses.ranking import rank_slices, rank_systems
 from ddbias_llm.auditing.analyses.raters import RaterAgreement, compare_raters
 from ddbias_llm.auditing.analyses.regression import Outcomes, regress_on
-from ddbias_llm.auditing.analyses.scorecard import compare_judges, find_disagreements, find_threshold, score_judges
+from ddbias_llm.auditing.analyses.scorecard import (
+    compare_judges,
+    find_disagreements,
+    find_threshold,
+    list_notes,
+    score_judges,
+    with_notes,
+)
 from ddbias_llm.auditing.analyses.trust import assess_trust, judge_correction
 from ddbias_llm.auditing.class_result import ClassAudit
 from ddbias_llm.auditing.comparison import Comparison
@@ -27,6 +34,7 @@ from ddbias_llm.auditing.sheet import Sheet, with_details
 from ddbias_llm.correction.verdict import Verdict
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError, warn
+from ddbias_llm.findings import Finding
 from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_table, chosen_raters
 from ddbias_llm.labels.columns import SheetColumns, warn_of_lookalikes
 from ddbias_llm.labels.draw import Queue
@@ -40,9 +48,9 @@ from ddbias_llm.report.wording import Wording, wording_for
 DISAGREEMENTS_IN_JSON = 10
 # The properties of an `Audit` that `to_dict` gives as they are.
 JSON_FIELDS = (
-    "notes", "means", "differences", "leaders", "head_to_head", "slices", "reversals", "biases", "scorecard",
-    "confusion", "judges", "best_judge", "judges_sentence", "verdict", "sentence", "agreement", "raters", "trust",
-    "order",
+    "notes", "means", "differences", "leaders", "head_to_head", "slices", "reversals", "weaknesses", "biases",
+    "scorecard", "confusion", "judges", "best_judge", "judges_sentence", "verdict", "does_harm", "sentence",
+    "agreement", "raters", "rater_notes", "trust", "order",
 )  # fmt: skip
 
 
@@ -206,7 +214,7 @@ class Audit:
         self._judge, self._sheet, self._settings = judge, judge.sheet, settings
         self._details, self._scored = scoring
         self._results = Results(self._scored, settings)
-        self._wording = wording_for(self._scored.layout, self._scored.label_range)
+        self._wording = wording_for(self._scored.layout, self._scored.label_range, judge.label_reader.words)
 
     @property
     def summary(self) -> list[str]:
@@ -267,13 +275,18 @@ class Audit:
         reversals = self._results.of(rank_slices).reversals
         return None if reversals is None else self._with_sentences(reversals)
 
+    @cached_property
+    def weaknesses(self) -> pd.DataFrame | None:
+        """With `by`, each `slice` in which a `system` has a `mean` that is much and clearly lower than `elsewhere`."""
+        weaknesses = self._results.of(rank_slices).weaknesses
+        return None if weaknesses is None else self._with_sentences(weaknesses)
+
     # The judges
 
     @cached_property
     def trust(self) -> str:
-        """How far the judge can be trusted, in a few sentences. The summary's second part opens with them."""
-        finding = assess_trust(self._scored, self._results.of(score_judges), self._results.of(find_biases))
-        return say(finding, self._wording)
+        """Whether the judge can be trusted: "Yes", "Partly" or "No", and why. The summary's second part opens so."""
+        return say(self._trust, self._wording)
 
     @cached_property
     def biases(self) -> pd.DataFrame:
@@ -325,6 +338,11 @@ class Audit:
         """Each rater's `labels`, `offset` and agreement with the others, and whether they are `suspect`."""
         return self._results.of(compare_raters).table
 
+    @cached_property
+    def rater_notes(self) -> pd.DataFrame:
+        """The rows on which a rater wrote a note or that one skipped: their `position`, texts and `notes`."""
+        return list_notes(self._sheet)
+
     @property
     def agreement(self) -> Agreement | None:
         """With several ratings of a row, their mean `difference` and the `floor` that it sets to the error."""
@@ -337,6 +355,11 @@ class Audit:
     def verdict(self) -> Verdict:
         """Whether correcting single scores helps, as `DDbiasPipeline.evaluate` says it."""
         return self._results.of(judge_correction).verdict
+
+    @property
+    def does_harm(self) -> bool:
+        """Whether correcting single scores clearly raises their error. The `verdict` is then "does not help"."""
+        return self.verdict == "does not help" and self._results.of(judge_correction).judgement.does_harm
 
     @property
     def sentence(self) -> str:
@@ -352,7 +375,7 @@ class Audit:
         cells = self._sheet.table.cells
         if self._sheet.has_joined_labels:
             cells = cells.assign(**{self._sheet.columns.raters[0]: self._sheet.labels})
-        return with_details(cells, self._details)
+        return with_details(cells, with_notes(self._details, self._sheet))
 
     # Further questions
 
@@ -428,7 +451,7 @@ class Audit:
     __repr__ = __str__
 
     def _report(self) -> page.Report:
-        return page.Report(self, self._sheet, self._scored, self._results, self._queue, self._wording)
+        return page.Report(self, self._sheet, self._scored, self._results, self._queue, self._wording, self._trust)
 
     def _disagreements(self, limit: int | None) -> pd.DataFrame:
         return find_disagreements(self._sheet, self._scored, self._results.of(score_judges).compared, limit)
@@ -437,6 +460,11 @@ class Audit:
         """Replace a table's column `finding` by a column `sentence`."""
         sentences = table["finding"].map(lambda finding: say(finding, self._wording))
         return table.assign(sentence=sentences).drop(columns="finding")
+
+    @cached_property
+    def _trust(self) -> Finding:
+        scorecard, biases = self._results.of(score_judges), self._results.of(find_biases)
+        return assess_trust(self._scored, self._settings, scorecard, biases, self._results.of(rank_systems).standings)
 
     @property
     def _queue(self) -> Queue:

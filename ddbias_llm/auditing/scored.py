@@ -241,8 +241,8 @@ class ScoredRows:
 class Settings:
     """How an audit's intervals are made."""
 
-    level: float  # the probability with which each interval holds
-    seed: int
+    level: float = 0.9  # the probability with which each interval holds
+    seed: int = 0
     over: str = "questions"  # Intervals allow for other questions like the sheet's, or hold for the "sheet" alone.
 
     def __post_init__(self) -> None:

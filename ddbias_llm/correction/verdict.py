@@ -142,6 +142,11 @@ class Judgement:
         return cls(verdict, measure, errors, len(labels), level, accuracy, is_one_sided)
 
     @property
+    def does_harm(self) -> bool:
+        """Whether the whole interval on the gain lies below zero. The verdict is then "does not help"."""
+        return self.verdict == "does not help" and bool(self.errors["upper"][FIRST_PASS] < 0)
+
+    @property
     def best_baseline(self) -> pd.Series:
         """The row of the `errors` for the simple baseline with the least error."""
         rivals = self.errors.drop([OURS, FIRST_PASS])

@@ -21,6 +21,8 @@ from ddbias_llm.labels.join import Request, join_labels, no_such_column
 from ddbias_llm.labels.record import MAX_POOLS, Mark, Record, ShownRows, Task, record_pools, with_copies
 from ddbias_llm.learner import Array, Flags, Indices
 
+PLACE = "where"  # the column that says which row is meant, where a sheet has no texts
+
 Need = Callable[[Indices, Indices], Array]  # It takes some strata, and how many further labels each has by then.
 
 
@@ -137,6 +139,7 @@ class Draw:
     ids: list[str]
     cells: list[str]
     record: Record
+    has_texts: bool = True
 
     @classmethod
     def of(
@@ -150,21 +153,27 @@ class Draw:
         seed: int,
         round: int,
     ) -> Self:
-        """Record that the `rows` were drawn from the `pools`, within each of which all had the same chance."""
-        answers = ShownRows(table, columns.shown, strata_of(read_systems(table, columns.systems)[0]))
+        """Record that the `rows` were drawn from the `pools`, within each of which all had the same chance.
+
+        A sheet without texts shows its systems, and says where each row is, so that its texts can be looked up.
+        """
+        shown = columns.shown if columns.texts else columns.systems
+        answers = ShownRows(table, shown, strata_of(read_systems(table, columns.systems)[0]))
         record = Record(answers.shown, task, record_pools(answers, pools, chances), int(seed), round)
         pool_of = np.zeros(len(table.cells), int)
         for number, members in enumerate(pools):
             pool_of[members] = number
-        ids = make_ids(table, rows, columns.shown, columns.systems)
+        ids = make_ids(table, rows, shown, columns.systems)
         marks = (Mark(record.name, int(pool_of[row]), int(answers.texts[row])) for row in rows)
         cells = [mark.cell(row_id) for mark, row_id in zip(marks, ids, strict=True)]
-        return cls(table, rows, list(map(str, ids)), cells, record)
+        return cls(table, rows, list(map(str, ids)), cells, record, bool(columns.texts))
 
     def blind_sheet(self) -> pd.DataFrame:
         """Make the sheet that people fill in, with an empty column for each criterion."""
         drawn, asked = Table(self.table.path, self.table.cells.iloc[self.rows]), self.record.task.criteria
         texts = {shown_header(name): drawn.column(name).tolist() for name in self.record.shown}
+        if not self.has_texts:
+            texts[PLACE] = [f"{self.table.path.name}, row {number}" for number in drawn.cells.index]
         if taken := [name for name in asked if header_key(name) in map(header_key, texts)]:
             raise InputError(
                 f"A criterion cannot be called {taken[0]!r}, since the raters are shown a column of that name."
@@ -183,8 +192,6 @@ def draw_evenly(
     table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], reader: ReplyReader, k: int, seed: int
 ) -> EvenDraw:
     """Draw `k` of the rows that still lack a label, from the systems that have the fewest labels first."""
-    if not columns.texts:
-        raise InputError("Raters need texts to read; name their column with text (--text-column).")
     if columns.criteria and columns.chosen_raters:
         raise InputError("Each criterion names its own labels, so leave out label (--label-column).")
     if isinstance(reader, ClassReader):
@@ -194,6 +201,8 @@ def draw_evenly(
     if len(set(named)) < len(named):
         raise InputError("The text, context, system and label columns must all be different ones.")
     columns = columns.with_usual_columns([table])
+    if not (columns.texts or columns.systems):
+        raise InputError("Raters need texts to read; name their column with text (--text-column).")
     for name in columns.chosen_raters:
         if not any(file.has(name) for file in (table, *filled_sheets)):
             raise no_such_column([table, *filled_sheets], name)

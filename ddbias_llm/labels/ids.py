@@ -182,6 +182,8 @@ def _find_among_twins(
     for row_id, twins in twins_of.items():
         if row_id in found or not len(twins):
             continue
+        if row_id.systems == tuple(cell_tags[twins[0], list(shown)].tolist()):
+            continue  # It showed only its systems, and those do not tell one row from another.
         own = twins
         for system in row_id.systems:
             own = own[(cell_tags[own] == system).any(axis=1)]

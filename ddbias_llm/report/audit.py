@@ -14,8 +14,8 @@ from ddbias_llm.auditing.analyses import Results
 from ddbias_llm.auditing.analyses.biases import EFFECT_QUANTILES, Trait, find_biases
 from ddbias_llm.auditing.analyses.ranking import rank_slices, rank_systems
 from ddbias_llm.auditing.analyses.raters import compare_raters
-from ddbias_llm.auditing.analyses.scorecard import compare_judges, find_disagreements, score_judges
-from ddbias_llm.auditing.analyses.trust import judge_correction
+from ddbias_llm.auditing.analyses.scorecard import NEAR, compare_judges, find_disagreements, list_notes, score_judges
+from ddbias_llm.auditing.analyses.trust import ENOUGH_LABELS, judge_correction
 from ddbias_llm.auditing.scored import ScoredRows, SheetRows
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.data.tables import Table
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ddbias_llm.auditing.result import Audit, Drift
 
 DISAGREEMENTS_SHOWN = 10
+NOTED_ROWS_SHOWN = 50
 TRAITS_SHOWN = 14
 LEAST_CORRECTION = 0.01  # of the range, for a row to be quoted
 LEAST_AXIS = 0.1  # of the range, so that a trifle does not look large
@@ -51,10 +52,11 @@ class Report:
     results: Results
     queue: Queue  # of the rows to label next
     wording: Wording
+    trust: Finding
 
     def write(self, path: Path, drift: "Drift | None") -> None:
         title = f"Audit of {self.judge_name} on {self.sheet_name}"
-        write_page(path, "audit.html", self.names(), title=title, page=self.values(), drift=drift)
+        write_page(path, "audit.html", self.names(), title=title, page=self.values(path), drift=drift)
 
     @property
     def judge_name(self) -> str:
@@ -63,6 +65,11 @@ class Report:
     @property
     def sheet_name(self) -> str:
         return sheet_name(self.sheet, self.wording)
+
+    @property
+    def grade(self) -> str:
+        """Whether the judge can be trusted: "yes", "partly", "no", or "not yet" if the labels cannot tell."""
+        return self.trust.facts.get("grade", "not yet")
 
     def names(self) -> Iterator[Any]:
         """Yield the user's names that the page may show."""
@@ -81,8 +88,8 @@ class Report:
     def ranked_systems(self) -> list[Any]:
         return [row["system"] for row in self.means]
 
-    def values(self) -> dict[str, Any]:
-        """Return what the templates show: the analyses' results, and the charts and tables that are made of them."""
+    def values(self, path: Path) -> dict[str, Any]:
+        """Return what the page at this path shows: the analyses' results, and the charts and tables made of them."""
         return {
             "audit": self.audit,
             "wording": self.wording,
@@ -94,13 +101,14 @@ class Report:
             **self._on_systems(),
             **self._on_judges(),
             **self._on_biases(),
-            **self._on_next_labels(),
+            **self._on_next_labels(path),
         }
 
     def _on_systems(self) -> dict[str, Any]:
         ranking, systems, by_slice = self.results.of(rank_systems), self.ranked_systems, self._means_by_slice
         span = np.ptp(self.rows.layout.figure_range(self.rows.label_range))
         matches = [] if ranking.standings.head_to_head is None else records(ranking.standings.head_to_head)
+        weaknesses = self.audit.weaknesses
         return {
             "means": self.means,
             "has_systems": len(systems) > 1,
@@ -108,7 +116,10 @@ class Report:
             "duels": tables.duels(matches, systems) if matches else None,
             "slice_ranking": self.results.of(rank_slices),
             "slice_column": self.sheet.columns.by,
-            "slice_grid": tables.system_grid(by_slice, systems, self.wording.figure) if by_slice else None,
+            "slice_grid": None
+            if weaknesses is None
+            else tables.system_grid(by_slice, systems, self.wording.figure, weaknesses),
+            "weaknesses": [] if weaknesses is None else weaknesses["sentence"].tolist(),
         }
 
     @cached_property
@@ -124,13 +135,15 @@ class Report:
         return {
             "scorecard": scorecard,
             "measures": tables.scorecard_measures(scorecard.table, self.wording),
-            "confusion": tables.confusion_table(scorecard.confusion),
+            "confusion": tables.in_words(scorecard.tally, self.wording),
+            "near": NEAR * np.ptp(self.rows.label_range),
             "judges": self.results.of(compare_judges),
             "raters": self.results.of(compare_raters),
             "correction": correction,
             "baseline_table": tables.baseline_table(correction.judgement, self.wording),
             "has_texts": bool(self.sheet.columns.texts),
             "worst_rows": self._most_wrong(),
+            "noted_rows": noted_rows(self.sheet),
             "corrected_rows": self._most_corrected(),
         }
 
@@ -166,13 +179,12 @@ class Report:
             "effect_axis": Axis.around([0, *(bias[end] for bias in shown for end in ("lower", "upper"))]),
         }
 
-    def _on_next_labels(self) -> dict[str, Any]:
-        means, sheet = self.results.of(rank_systems).means, self.sheet
+    def _on_next_labels(self, path: Path) -> dict[str, Any]:
+        means, settings = self.results.of(rank_systems).means, self.results.settings
         widest = float((means["upper"] - means["lower"]).max())
         plans = list(labelling_plans(self.rows, self.queue, widest, self.wording.width_places))
-        command = None
-        if plans:
-            command = next_round_command(sheet.table, sheet.columns, sheet.filled_sheets, plans[0].evenly)
+        arguments = self.audit.pipeline.get_params(deep=False)
+        command = next_round_command(self.sheet, arguments, settings, path, plans[0].evenly) if plans else None
         return {"widest": widest, "plans": plans, "command": command}
 
 
@@ -216,6 +228,18 @@ def quote(sheet: Sheet, position: int, judge: Any, label: Any, corrected: float 
         texts.insert(0, ("Question", question))
     systems = [sheet.system_names[code] for code in sheet.systems[position]] if len(sheet.system_names) > 1 else []
     return QuotedRow(row.cells.index[0], texts, judge, None if pd.isna(label) else label, corrected, systems)
+
+
+class NotedRows(NamedTuple):
+    total: int
+    shown: list[QuotedRow]
+
+
+def noted_rows(sheet: Sheet) -> NotedRows:
+    """Quote the first rows on which a rater wrote a note, or that one skipped."""
+    notes = list_notes(sheet)
+    first = notes[["position", NOTES]].head(NOTED_ROWS_SHOWN).itertuples(index=False)
+    return NotedRows(len(notes), [quote(sheet, position, None, None)._replace(notes=text) for position, text in first])
 
 
 # The plot of a bias.
@@ -308,6 +332,10 @@ class LabellingPlan(NamedTuple):
     systems: list[tuple[Any, int]]  # how many of those each system gets, most first
     evenly: int  # how many rows `ddbias label` must draw for that
 
+    @property
+    def saves_labels(self) -> bool:
+        return self.labels < self.evenly
+
 
 def labelling_plans(rows: ScoredRows, queue: Queue, widest: float, places: int) -> Iterator[LabellingPlan]:
     """Yield a plan for each of a few widths below the `widest`, which are round to so many decimal `places`."""
@@ -338,23 +366,26 @@ def _drawn_evenly(sheet: SheetRows, wanted: Indices) -> int:
 # The page on several criteria.
 
 
-def write_criteria_report(reports: Mapping[str, Report], path: Path) -> None:
+def write_criteria_report(
+    reports: Mapping[str, Report], weaknesses: pd.DataFrame, notes: Sequence[str], path: Path
+) -> None:
     """Write one page on several criteria of one sheet: a grid of systems by criteria, and then each one's audit."""
     first = next(iter(reports.values()))
     means = {criterion: report.means for criterion, report in reports.items()}
     other_judges = {report.judge_name for report in reports.values()} - {first.judge_name}
     judges = f"{first.judge_name} and {len(other_judges)} more" if other_judges else first.judge_name
     systems = _by_mean_place([report.ranked_systems for report in reports.values()])
-    results = {criterion: report.results for criterion, report in reports.items()}
     write_page(
         path,
         "criteria.html",
         [*reports, *(name for report in reports.values() for name in report.names())],
         title=f"Audit of {judges} on {first.sheet_name}",
-        grid=tables.system_grid(means, systems, first.wording.figure),
-        leaders=_by_answer({criterion: _leader(result) for criterion, result in results.items()}),
-        trust=_trust(results),
-        pages={criterion: report.values() for criterion, report in reports.items()},
+        grid=tables.system_grid(means, systems, first.wording.figure, weaknesses),
+        leaders=_by_answer({criterion: _leader(report) for criterion, report in reports.items()}),
+        weaknesses=weaknesses["sentence"].tolist(),
+        trust=_trust(reports),
+        notes=notes,
+        pages={criterion: report.values(path) for criterion, report in reports.items()},
     )
 
 
@@ -363,27 +394,44 @@ def _by_mean_place(rankings: list[list[Any]]) -> list[Any]:
     return sorted(rankings[0], key=lambda system: sum(ranking.index(system) for ranking in rankings))
 
 
-def _trust(results: Mapping[str, Results]) -> list[str]:
-    """Say which way the judge leans on which criteria, and where it has other biases."""
-    sentences = _by_answer({criterion: _leaning(result) for criterion, result in results.items()})
+ON_A_CRITERION = {
+    "yes": "It can be trusted",
+    "partly": "It needs the labels' correction",
+    "no": "It follows the labels too little",
+    "not yet": "The labels are too few, or stand for too few rows, to tell",
+}
+
+
+def _overall_grade(reports: Mapping[str, Report]) -> str:
+    grades = {report.grade for report in reports.values()}
+    return "yes" if grades == {"yes"} else "partly" if grades & {"yes", "partly"} else "no"
+
+
+def _trust(reports: Mapping[str, Report]) -> list[str]:
+    """Answer for all criteria and then for each. Say which way the judge leans, and where it has other biases."""
+    grades = _by_answer({criterion: ON_A_CRITERION[report.grade] for criterion, report in reports.items()})
+    results = {criterion: report.results for criterion, report in reports.items()}
+    sentences = [" ".join([f"{_overall_grade(reports).capitalize()}.", *grades])]
+    sentences += _by_answer({criterion: _leaning(result) for criterion, result in results.items()})
     biased = [criterion for criterion, result in results.items() if _has_other_biases(result)]
     if biased:
         sentences.append(f"It also treats some kinds of answers unevenly on {_criteria(biased, len(results))}.")
     return sentences
 
 
-def _leader(results: Results) -> str:
-    """Say which system is ahead on one criterion, or that this is open."""
-    headline = results.of(rank_systems).headline
+def _leader(report: Report) -> str:
+    """Say which system is ahead on one criterion, or that this is open. Doubtful labels make it no firm answer."""
+    headline = report.results.of(rank_systems).headline
     leaders = headline.facts.get("leaders", [headline])
     clear = [leader.facts["system"] for leader in leaders if _is_clear(leader)]
     if not clear:
         return "The labels cannot yet tell which is best"
+    is_firm = report.rows.has_typical_labels and len(report.rows.sheet.labelled) >= ENOUGH_LABELS
+    opening = "" if is_firm else "By few or picked labels, "
     if len(clear) > 1:
-        return f"{listed(clear)} are each ahead in their own league"
-    if len(leaders) > 1 or headline.facts["league"]:
-        return f"{clear[0]} is ahead in its own league"
-    return f"{clear[0]} is ahead of every other system"
+        return f"{opening}{listed(clear)} {'are' if is_firm else 'seem'} each ahead in their own league"
+    where = "in its own league" if len(leaders) > 1 or headline.facts["league"] else "of every other system"
+    return f"{opening}{clear[0]} {'is' if is_firm else 'seems'} ahead {where}"
 
 
 def _is_clear(leader: Finding) -> bool:

@@ -7,18 +7,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import stats
 
 from ddbias_llm.correction.verdict import FIRST_PASS, OURS
 from ddbias_llm.data.rows import Rows
+from ddbias_llm.learner import Array
 from ddbias_llm.report import text, verdict
 from ddbias_llm.report.charts import Chart, Series
 from ddbias_llm.report.evaluation import diagonal, quote_row
 from ddbias_llm.report.page import CORRECTIONS_SHOWN, write_page
-from ddbias_llm.report.wording import confidence
+from ddbias_llm.report.wording import confidence, listed
+from ddbias_llm.stats.tally import Tally
 
 if TYPE_CHECKING:
     from ddbias_llm.class_evaluation import ClassEvaluation
 
+WEAK_ACCURACY = 0.5
 PRINTED_GROUPS = 12  # Of more groups the worst are printed, and of more classes no confusion matrix.
 
 
@@ -29,15 +33,23 @@ def sentence(evaluation: "ClassEvaluation") -> str:
     return f"{verdict.in_full(evaluation.judgement)} The accuracy {change}."
 
 
+def weak_groups(evaluation: "ClassEvaluation") -> list[Any]:
+    """Name the groups whose corrected classes are clearly wrong more often than right, by a binomial test."""
+    groups = evaluation.groups.sort_values("after", kind="stable")
+    chances = stats.binom.cdf((groups["after"] * groups["rows"]).round(), groups["rows"], WEAK_ACCURACY)
+    return groups.index[chances <= (1 - evaluation.level) / 2].tolist()
+
+
 def findings(evaluation: "ClassEvaluation") -> list[str]:
-    """Name the worst group, and say how large the sets of candidates are."""
+    """Name the worst group and the weak ones, and say how large the sets of candidates are."""
     groups = evaluation.groups
     name, worst = groups["after"].idxmin(), groups.iloc[groups["after"].argmin()]
     where = f"among the rows labelled {name}" if groups.index.name == "label" else f"in the group {name}"
     of_worst = f"The accuracy is lowest {where}: {worst['after']:.0%} of {worst['rows']:,.0f}"
     sets = f"At {confidence(evaluation.level)}, a row has {evaluation.candidates:.1f} candidates on average"
     held = "" if evaluation.coverage is None else f", which hold {evaluation.coverage:.0%} of the labels"
-    return [f"{of_worst}, and {worst['before']:.0%} before the correction.", f"{sets}{held}."]
+    weak = f" It is clearly below half for {listed(names)}." if (names := weak_groups(evaluation)) else ""
+    return [f"{of_worst}, and {worst['before']:.0%} before the correction.{weak}", f"{sets}{held}."]
 
 
 def as_text(evaluation: "ClassEvaluation") -> str:
@@ -51,7 +63,7 @@ def as_text(evaluation: "ClassEvaluation") -> str:
     }
     if len(evaluation.confusion) <= PRINTED_GROUPS:
         tables["Confusion: a row for each prediction, and a column for each label"] = evaluation.confusion
-    remarks = [*findings(evaluation), verdict.next_step(evaluation.judgement)]
+    remarks = [*findings(evaluation), verdict.next_step(evaluation.judgement, "classes")]
     return text.evaluation_as_text(evaluation.sentence, tables, remarks)
 
 
@@ -64,6 +76,7 @@ class ClassPage:
     before: NDArray[Any]
     after: NDArray[Any]
     calibration_before: pd.DataFrame
+    weights: Array | None
 
     def write(self, path: Path, subject: str | None, evaluation: "ClassEvaluation") -> None:
         changed = np.flatnonzero(self.before != self.after)
@@ -78,7 +91,12 @@ class ClassPage:
             [*classes, *evaluation.groups.index],
             title=f"Does correcting {subject or 'the classes'} help?",
             evaluation=evaluation,
-            next_step=verdict.next_step(evaluation.judgement),
+            outcome=verdict.outcome(evaluation.judgement),
+            next_step=verdict.next_step(evaluation.judgement, "classes"),
+            weak=weak_groups(evaluation),
+            tally=Tally.of_classes(
+                classes, *map(classes.get_indexer, map(pd.Index, (self.after, self.labels))), self.weights
+            ),
             findings=findings(evaluation),
             methods=evaluation.errors.sort_values("brier", kind="stable").rename(verdict.METHODS | OWN_METHODS),
             ours=OWN_METHODS[OURS],

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ddbias_llm.auditing.analyses.classes import ClassRows
+from ddbias_llm.auditing.analyses.classes import ClassRows, ClassScorecard
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.report import text as plain
-from ddbias_llm.report.audit import DISAGREEMENTS_SHOWN, LEAST_AXIS, judge_name, quote, sheet_name
+from ddbias_llm.report.audit import DISAGREEMENTS_SHOWN, LEAST_AXIS, judge_name, noted_rows, quote, sheet_name
 from ddbias_llm.report.charts import Axis
+from ddbias_llm.report.commands import next_round_command
 from ddbias_llm.report.page import QuotedRow, records, write_page
 from ddbias_llm.report.tables import with_intervals
+from ddbias_llm.report.verdict import FEWEST_ADVISED
 from ddbias_llm.report.wording import Show, Wording, confidence, fixed
 
 if TYPE_CHECKING:
@@ -57,11 +59,19 @@ def _share_format(classes: int) -> Show:
 
 
 def write_report(
-    audit: "ClassAudit", sheet: Sheet, rows: ClassRows, settings: Settings, on_shares: int, path: Path
+    audit: "ClassAudit",
+    sheet: Sheet,
+    rows: ClassRows,
+    settings: Settings,
+    scores: ClassScorecard,
+    on_shares: int,
+    path: Path,
 ) -> None:
     """Write the page. The first `on_shares` sentences of the summary are about the shares."""
     shares, slices, source = audit.shares, audit.slices, sheet_name(sheet, WORDING)
     slice_names = [] if rows.slices is None else rows.slices.categories
+    labels = int(rows.is_labelled.sum())
+    more = min(max(labels, FEWEST_ADVISED), len(sheet) - labels)
     write_page(
         path,
         "classes.html",
@@ -71,7 +81,10 @@ def write_report(
         settings=settings,
         on_shares=on_shares,
         row_count=len(sheet),
-        labels=int(rows.is_labelled.sum()),
+        labels=labels,
+        scores=scores,
+        more=more,
+        command=next_round_command(sheet, audit.pipeline.get_params(deep=False), settings, path, more),
         share=_share_format(len(rows.classes)),
         axis=Axis.around(np.r_[0, shares[["judge", "upper"]].to_numpy().ravel()], LEAST_AXIS),
         by_system=_by_part(shares, ["system"]),
@@ -79,6 +92,7 @@ def write_report(
         slice_axis=None if slices is None else Axis.around(np.r_[0, slices[["judge", "upper"]].to_numpy().ravel()]),
         slice_column=sheet.columns.by,
         differences=_clearest(audit.differences),
+        noted_rows=noted_rows(sheet),
         wrong_rows=_wrong_rows(sheet, rows),
     )
 

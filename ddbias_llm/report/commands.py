@@ -6,16 +6,23 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ddbias_llm.auditing.scored import Settings
+from ddbias_llm.auditing.sheet import Sheet
+from ddbias_llm.data.answers import Classes
 from ddbias_llm.data.files import is_stream
 from ddbias_llm.data.tables import Table
 from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, TypedTable
-from ddbias_llm.labels.columns import SheetColumns
+from ddbias_llm.labels.columns import CONTEXT, GROUP, SYSTEM, SheetColumns
 from ddbias_llm.labels.criteria import FLAG, flag_values
+from ddbias_llm.scorers.served.model import ServedModel
 
 # What stands in a command for a table that is in no file.
 SHEET, FILLED = "SHEET", "FILLED"
 FIRST_TODO = Path("todo.xlsx")
 DEFAULT_ENCODING = "utf-8"
+# The estimator's arguments that have a flag of the same name: those that `label` takes too, and those for a model.
+OF_ANSWERS = ("scale", "step", "label_range", "score_pattern")
+OF_MODELS = ("model", "revision", "tokenizer", "embedder", "embedder_revision", "device", "device_map", "dtype")
 
 
 class Command(NamedTuple):
@@ -30,44 +37,101 @@ class Command(NamedTuple):
         ddbias audit 'my sheet.csv' --scale 1 5 --labels a --labels b
         """
         paths = [f"./{path}" if len(path) > 1 and path.startswith("-") else path for path in map(str, files)]
-        parts = [shlex.join(["ddbias", name, *paths])]
-        for flag, given in flags.items():
-            for value in given if isinstance(given, list) else [given]:
-                if value is not None and value is not False:
-                    parts.append(shlex.join([flag, *_words(value)]))
-        return cls(parts)
+        return cls([shlex.join(["ddbias", name, *paths]), *_written(flags)])
 
     def __str__(self) -> str:
         return " ".join(self.parts)
 
 
-def next_round_command(table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], k: int) -> Command | None:
-    """Write the command for `k` more rows. A sheet without texts has none, since raters would have nothing to read."""
-    if not columns.texts:
+def _written(flags: Mapping[str, Any]) -> Iterator[str]:
+    for flag, given in flags.items():
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and value is not False:
+                yield shlex.join([flag, *_words(value)])
+
+
+def next_round_command(
+    sheet: Sheet, arguments: Mapping[str, Any], settings: Settings, report: Path, k: int
+) -> Command | None:
+    """Write the command for `k` more rows, which in turn prints one that repeats this audit with their labels.
+
+    The `arguments` are those of the audit's estimator. A sheet without texts or systems has nothing to show a rater.
+    """
+    table, columns, filled_sheets = sheet.table, sheet.columns, sheet.filled_sheets
+    if not (columns.texts or columns.systems):
         return None
-    sheet = _file_name(table) or SHEET
+    name = _file_name(table) or SHEET
     rounds = [_file_name(filled) or f"{FILLED}_{number}" for number, filled in enumerate(filled_sheets, 1)]
-    texts, context = _shown_columns(columns)
-    raters = [name for name in columns.chosen_raters if any(file.has(name) for file in (table, *filled_sheets))]
-    has_usual_scores = columns.criteria or list(columns.scores) == [DEFAULT_SCORE_COLUMN]
+    for_the_audit = {"--by": columns.by, "--covariate": list(columns.covariates), **_model_flags(arguments)}
+    for_the_audit["--report"] = None if str(report) == "-" else report
+    usual = vars(Settings())
     flags = {
         "-k": k,
-        "--text-column": [] if texts == ["text"] else texts,
-        "--context-column": context,
-        "--system-column": list(columns.systems),
-        "--score-column": [] if has_usual_scores else list(columns.scores),
-        "--group": columns.group,
-        "--label-column": [] if columns.criteria else raters,
-        FLAG: flag_values(columns.criteria),
-        "--rater-column": columns.rater,
+        **_column_flags(sheet),
+        **_answer_flags(arguments),
+        **{_flag(setting): value for setting, value in vars(settings).items() if value != usual[setting]},
         "--labels": rounds,
         "--input-encoding": _unusual_encodings([table]),
         "--clean-encoding": _unusual_encodings(filled_sheets),
         "--output": unused_name(FIRST_TODO, taken=rounds),
+        "--audit-flags": " ".join(_written(for_the_audit)) or None,
     }
-    files = zip([sheet, *rounds], [table, *filled_sheets], strict=True)
-    placeholders = [name for name, file in files if not _file_name(file)]
-    return Command.of("label", [sheet], flags)._replace(placeholders=placeholders)
+    files = zip([name, *rounds], [table, *filled_sheets], strict=True)
+    placeholders = [placeholder for placeholder, file in files if not _file_name(file)]
+    return Command.of("label", [name], flags)._replace(placeholders=placeholders)
+
+
+def _column_flags(sheet: Sheet) -> dict[str, Any]:
+    columns, files = sheet.columns, (sheet.table, *sheet.filled_sheets)
+    texts, context = _shown_columns(columns)
+    raters = [name for name in columns.chosen_raters if any(file.has(name) for file in files)]
+    has_usual_scores = columns.criteria or list(columns.scores) == [DEFAULT_SCORE_COLUMN]
+
+    def unless_named(usual: str) -> str | None:
+        """Return the empty name that leaves out a column which would otherwise be taken without being named."""
+        return "" if sheet.table.has(usual) else None
+
+    return {
+        "--text-column": [] if texts == ["text"] else texts,
+        "--no-text": not texts,
+        "--context-column": context or unless_named(CONTEXT),
+        "--system-column": list(columns.systems) or (unless_named(SYSTEM) if columns.sides == 1 else None),
+        "--score-column": [] if has_usual_scores else list(columns.scores),
+        "--group": columns.group or unless_named(GROUP),
+        "--label-column": [] if columns.criteria else raters,
+        FLAG: flag_values(columns.criteria),
+        "--rater-column": columns.rater,
+    }
+
+
+def _answer_flags(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    flags = {_flag(name): arguments.get(name) for name in OF_ANSWERS}
+    flags = {flag: tuple(value) if isinstance(value, list) else value for flag, value in flags.items()}
+    choices, classes = arguments.get("choices"), arguments.get("classes")
+    if isinstance(choices, Mapping):
+        choices = [f"{word}={value:.12g}" for word, value in choices.items()]
+    if classes is not None:
+        classes = Classes.of(classes).listed
+    for flag, words in {"--choices": choices, "--classes": classes}.items():
+        flags[flag] = None if words is None else ",".join(map(str, words))
+    return flags
+
+
+def _model_flags(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the flags for the models that have a name or a server. One that was handed over loaded has none."""
+    flags = {_flag(name): arguments[name] for name in OF_MODELS if isinstance(arguments[name], str | Path)}
+    for name in ("template", "instruction"):
+        flags[_flag(name)] = arguments[name] and arguments[name].replace("\n", "\\n")
+    if isinstance(served := arguments["model"], ServedModel):
+        flags |= {"--server": served.url, "--model": served.model, "--server-api": served.api}
+        flags |= {"--server-window": served.window, "--api-key-env": served.api_key_env}
+    if isinstance(served := arguments["embedder"], ServedModel):
+        flags |= {"--embedder-server": served.url, "--embedder": served.model}
+    return flags
+
+
+def _flag(argument: str) -> str:
+    return f"--{argument.replace('_', '-')}"
 
 
 def unused_name(path: Path, taken: Sequence[str] = ()) -> Path:

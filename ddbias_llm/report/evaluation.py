@@ -17,7 +17,7 @@ from ddbias_llm.data.rows import Rows, is_blank
 from ddbias_llm.report.charts import Chart, Series
 from ddbias_llm.report.page import CORRECTIONS_SHOWN, QuotedRow, write_page
 from ddbias_llm.report.tables import baseline_table
-from ddbias_llm.report.verdict import next_step
+from ddbias_llm.report.verdict import next_step, outcome
 from ddbias_llm.report.wording import Wording, decimal_places
 
 LEVELS = (0.5, 0.7, 0.8, 0.9, 0.95)
@@ -52,6 +52,7 @@ class EvaluationPage:
         sentence: str,
         findings: Sequence[str],
         groups: pd.DataFrame | None,
+        worsened: Sequence[Any],
         suspects: Sequence[Any],
     ) -> None:
         wording = Wording(decimal_places(self.fit.clean.label_range))
@@ -63,6 +64,7 @@ class EvaluationPage:
             page=self,
             wording=wording,
             sentence=sentence,
+            outcome=outcome(self.judgement),
             next_step=next_step(self.judgement),
             findings=findings,
             before=self._against_labels(FIRST_PASS),
@@ -71,6 +73,7 @@ class EvaluationPage:
             curve=self._error_by_labels(),
             coverage=self._coverage(),
             groups=groups,
+            worsened=worsened,
             corrected_rows=self._most_corrected(),
         )
 

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ import pandas as pd
 from markupsafe import Markup, escape
 
 from ddbias_llm.data.files import replacing
-from ddbias_llm.report.wording import confidence, counted, fixed, tick, upper_first
+from ddbias_llm.report.wording import confidence, counted, fixed, percent, tick, upper_first
 
 CORRECTIONS_SHOWN = 5  # of the rows that are corrected most
-MAX_LENGTH = 48  # of a name that stands by itself
+MAX_OPENING_LINES = 4
 RIGHT_TO_LEFT = "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"  # Hebrew, Arabic and the scripts between them
 DIRECTION_CONTROLS = "\u200f\u202a-\u202e\u2066-\u2068"
 # Words in such a script, with the numbers among and after them.
@@ -31,9 +30,22 @@ def write_page(path: Path, template: str, names: Iterable[Any], /, **values: Any
 
     pages = Environment(loader=PackageLoader("ddbias_llm.report"), autoescape=True, undefined=StrictUndefined)
     known = Names(names)
-    filters = [known.name, known.prose, confidence, counted, fixed, mistakes, records, shortened, tick, upper_first]
+    filters = [
+        known.name,
+        known.prose,
+        confidence,
+        counted,
+        fixed,
+        is_code,
+        mistakes,
+        percent,
+        records,
+        shortened,
+        tick,
+        upper_first,
+    ]
     pages.filters |= {function.__name__: function for function in filters}
-    pages.filters |= {"percent": "{:.0%}".format, "count": "{:,}".format}
+    pages.filters |= {"count": "{:,}".format}
     page = pages.get_template(template).render(values).encode(errors="replace")
     if str(path) == "-":
         sys.stdout.flush()
@@ -70,22 +82,16 @@ class QuotedRow(NamedTuple):
 
 
 class Names:
-    """The user's names on one page, set so that they can be told apart and leave the words around them in order."""
+    """The user's names on one page, set so that they leave the words around them in order."""
 
     def __init__(self, names: Iterable[Any]) -> None:
-        texts = set(map(str, names))
-        self._short_forms = Counter(map(cut_in_the_middle, texts))
-        unruly = [text for text in texts if re.search(f"[{RIGHT_TO_LEFT}{DIRECTION_CONTROLS}]", text)]
+        unruly = [text for text in set(map(str, names)) if re.search(f"[{RIGHT_TO_LEFT}{DIRECTION_CONTROLS}]", text)]
         longest_first = map(re.escape, sorted(unruly, key=len, reverse=True))
         self._to_isolate = re.compile(f"({'|'.join([*longest_first, RIGHT_TO_LEFT_RUN])})")
 
     def name(self, name: Any) -> Markup:
-        """Set a name by itself. A long one is cut, unless it would then look like another."""
-        text = str(name)
-        short = cut_in_the_middle(text)
-        if short == text or self._short_forms[short] > 1:
-            return Markup("<bdi>{}</bdi>").format(text)
-        return Markup('<bdi title="{}">{}</bdi>').format(text, short)
+        """Set a name by itself, whole however long it is."""
+        return Markup("<bdi>{}</bdi>").format(str(name))
 
     def prose(self, sentence: str) -> Markup:
         """Escape a sentence, and isolate the names in it that run from right to left.
@@ -99,14 +105,9 @@ class Names:
         )
 
 
-def cut_in_the_middle(text: str, length: int = MAX_LENGTH) -> str:
-    """Keep both ends of a long name, since names often differ only at the end.
-
-    >>> cut_in_the_middle("checkpoint-1000", 11)
-    'check…-1000'
-    """
-    kept = (length - 1) // 2
-    return text if len(text) <= length else f"{text[:kept]}…{text[-kept:]}"
+def is_code(text: str) -> bool:
+    """Say whether a text has indented lines, a fence or a table, which take letters of equal width."""
+    return bool(re.search(r"\n(  |\t)\s*\S|^```|^\|.*\|$", text, re.MULTILINE))
 
 
 def shortened(value: Any, length: int) -> str:
@@ -116,4 +117,7 @@ def shortened(value: Any, length: int) -> str:
     ('a long…', '很长的…', '7')
     """
     text = str(value)
-    return text if len(text) <= length else re.sub(r"\s+\S{,15}$", "", text[:length]) + "…"
+    opening = "\n".join(text[:length].split("\n")[:MAX_OPENING_LINES])
+    if opening == text:
+        return text
+    return (re.sub(r"\s+\S{,15}$", "", opening) if len(opening) == length else opening) + "…"

@@ -156,6 +156,15 @@ def _reversals(wording: Wording, count: int, slices: int) -> str:
     return f"The order within a slice clearly differs from the overall one in {cases}, allowing for {slices} slices."
 
 
+def _weakness(
+    wording: Wording, kind: str, part: Any, system: Any, estimate: Estimate, elsewhere: float, has_systems: bool
+) -> str:
+    whose = f"{system} is" if has_systems else "The answers are"
+    where, others = ("in", "in the other slices") if kind == "slice" else ("on", "on the other criteria")
+    figures = f"a {_figure(wording, estimate)} against {wording.figure(elsewhere)} {others}"
+    return f"{whose} weak {where} {part}, with {figures}."
+
+
 SYSTEMS: dict[str, Words] = {
     "only system": _only_system,
     "leader": _leader,
@@ -167,6 +176,7 @@ SYSTEMS: dict[str, Words] = {
     "separate leagues": _separate_leagues,
     "self-matches": _self_matches,
     "reversals": _reversals,
+    "weakness": _weakness,
     "reversal": (
         "In {slice}, {a} is ahead of {b} by {difference:width} ({lower:width} to {upper:width}), but behind overall."
     ),
@@ -392,6 +402,12 @@ BIASES: dict[str, Words] = {
 # How far a judge can be trusted.
 
 SIGNIFICANT_DIGITS = 2  # of the number of labels that the scores are worth
+GRADES = {
+    "yes": "Yes, the judge can be trusted on rows like these.",
+    "partly": "Partly: the judge's figures need the labels' correction.",
+    "no": "No, the judge follows the labels too little to be trusted.",
+}
+NOT_YET = "No, not yet: {} to tell how far the judge can be trusted."
 NO_CLEAR_LEANING = {
     "leniency not seen": "It is not clearly lenient or harsh.",
     "leniency possible": "It may be {}, but that could be chance.",
@@ -400,19 +416,20 @@ NO_CLEAR_LEANING = {
 
 def _trust(
     wording: Wording,
+    grade: str,
     leaning: Finding,
     is_leaning: bool,
     worth: Finding | None,
     agreement: Finding,
     raters: Finding | None,
 ) -> str:
-    """Put the findings in order: a judge's leaning comes first, and scores of little worth come next."""
+    """Answer first. A judge's leaning is the first of the reasons, and scores of little worth come next."""
     is_worthless = worth is not None and worth.code == "scores add little"
     if is_leaning:
         order = [leaning, worth, agreement, raters] if is_worthless else [leaning, agreement, raters, worth]
     else:
         order = [worth, agreement, raters] if is_worthless else [agreement, raters, worth]
-    sentences = [say(finding, wording) for finding in order if finding]
+    sentences = [GRADES[grade], *(say(finding, wording) for finding in order if finding)]
     if leaning.code in NO_CLEAR_LEANING:
         side = "lenient" if leaning.facts["effect"] > 0 else "harsh"
         sentences.append(NO_CLEAR_LEANING[leaning.code].format(side))
@@ -420,14 +437,13 @@ def _trust(
 
 
 def _trust_unknown(wording: Wording, labels: int, leaning: Finding, is_leaning: bool) -> str:
-    few = "One label is" if labels == 1 else f"{labels} labels are"
-    too_few = f"{few} too few to tell how far the judge can be trusted."
-    return f"{say(leaning, wording)} {too_few}" if is_leaning else too_few
+    too_few = NOT_YET.format("one label is too few" if labels == 1 else f"{labels} labels are too few")
+    return f"{too_few} {say(leaning, wording)}" if is_leaning else too_few
 
 
 def _trust_out_of_reach(wording: Wording, leaning: Finding, is_leaning: bool) -> str:
-    too_few = "The labels stand for too few of the rows to tell how far the judge can be trusted."
-    return f"{say(leaning, wording)} {too_few}" if is_leaning else too_few
+    too_few = NOT_YET.format("the labels stand for too few of the rows")
+    return f"{too_few} {say(leaning, wording)}" if is_leaning else too_few
 
 
 def _agrees_on_passes(wording: Wording, accuracy: float, tpr: float, tnr: float) -> str:
@@ -447,9 +463,10 @@ def _raters_on_passes(wording: Wording, judge: float, raters: float) -> str:
     )
 
 
-def _worth(wording: Wording, labels: int, worth: float, is_supposed: bool) -> str:
+def _worth(wording: Wording, labels: int, worth: float, is_supposed: bool, is_for_ranking: bool) -> str:
     rounded = max(round(worth, SIGNIFICANT_DIGITS - len(str(int(worth)))), labels)
-    return f"{labels:,} labels {'would be' if is_supposed else 'are'} worth about {rounded:,.0f}"
+    purpose = " for the ranking" if is_for_ranking else ""
+    return f"{labels:,} labels {'would be' if is_supposed else 'are'} worth about {rounded:,.0f}{purpose}"
 
 
 TRUST: dict[str, Words] = {
@@ -588,6 +605,15 @@ NOTES: dict[str, Words] = {
         "{count:,} labels do not show what they were drawn from, since their files are of an earlier release or "
         "lack the column 'draw'. They count for their own answers, and stand for no others."
     ),
+    "retired labels": "{count:,} labels are of systems that are not in these files, so they play no part here.",
+    "repeated runs": (
+        "{rows:,} rows repeat a system's answer to a question, and are taken as further runs of the judge. "
+        "Each answer counts once."
+    ),
+    "runs disagree": (
+        "The judge's runs disagree on {count:,} of the {total:,} answers that it judged again, most in {worst}. "
+        "`disagreeing_runs` lists them all."
+    ),
     "skipped rows": "In {file}: {skips}",
     "no labels yet": "There are no labels in {file} yet.",
     "rescored answers": (
@@ -718,19 +744,33 @@ def _share_differences(wording: Wording, between: str, clear: pd.DataFrame, has_
 
 def _agrees_on_classes(
     wording: Wording,
+    grade: str,
     accuracy: Estimate,
     kappa: Estimate,
     mistake: tuple[Any, Any, int] | None,
     misjudged: tuple[list[Any], list[Any]],
+    weak: dict[str, list[Any]],
 ) -> str:
     beyond_chance = "" if math.isnan(kappa[0]) else f", with a kappa of {wording.number(kappa[0])}"
-    sentences = [f"The judge agrees with {_rate(accuracy)} of the labels{beyond_chance}."]
+    sentences = [GRADES[grade], f"The judge agrees with {_rate(accuracy)} of the labels{beyond_chance}."]
     hows = zip(misjudged, ("too often", "too seldom"), strict=True)
     if faults := [f"{listed(names)} {how}" for names, how in hows if names]:
         sentences.append(f"It answers {', and '.join(faults)}.")
+    if weak["recall"]:
+        sentences.append(f"It misses most rows of {listed(weak['recall'])}.")
+    if weak["precision"]:
+        sentences.append(f"It is mostly wrong when it answers {listed(weak['precision'])}.")
     if mistake:
         sentences.append("Its commonest mistake is to say {} where the label is {}, in {:,} rows.".format(*mistake))
     return " ".join(sentences)
+
+
+def _corrected_classes(wording: Wording, accuracy: Estimate, judge: float) -> str:
+    sentence = f"The corrected classes agree with {_rate(accuracy)} of the labels, each found without its own."
+    if round(accuracy[0], 2) < round(judge, 2):
+        how = "does harm" if accuracy[2] < judge else "may do harm"
+        return f"{sentence} That is below the judge's {percent(judge)}, so correcting single rows {how}."
+    return sentence
 
 
 def _rate(estimate: Estimate) -> str:
@@ -749,9 +789,7 @@ CLASSES: dict[str, Words] = {
     "largest share": _largest_share,
     "share differences": _share_differences,
     "agrees on classes": _agrees_on_classes,
-    "corrected classes": lambda _, accuracy: (
-        f"The corrected classes agree with {_rate(accuracy)} of the labels, each found without its own."
-    ),
+    "corrected classes": _corrected_classes,
     "votes": _votes,
     "classes without labels": (
         "There are no labels of {classes:listed}. The labels show only about how large such a share can be at most."

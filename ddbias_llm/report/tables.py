@@ -12,7 +12,8 @@ from ddbias_llm.correction.verdict import OURS, Judgement
 from ddbias_llm.learner import Array
 from ddbias_llm.report.page import records
 from ddbias_llm.report.verdict import METHODS
-from ddbias_llm.report.wording import Show, Wording, fixed
+from ddbias_llm.report.wording import Show, Wording, fixed, percent
+from ddbias_llm.stats.tally import Tally
 
 BRIER_PLACES = 3
 MAX_COLUMNS = 8  # Of more parts of a sheet, each gets a row, unless the systems are more still.
@@ -45,7 +46,7 @@ class MeasureRow(NamedTuple):
 
 def scorecard_measures(scorecard: pd.DataFrame, wording: Wording) -> list[MeasureRow]:
     """Name each measure that the scorecard has in plain words."""
-    percent, coefficient = "{:.0%}".format, partial(fixed, places=2)
+    coefficient = partial(fixed, places=2)
     measures = [
         MeasureRow("accuracy", "Agrees with the label", "accuracy", percent),
         MeasureRow("tpr", wording.right_when_high, "true positive rate", percent),
@@ -58,13 +59,13 @@ def scorecard_measures(scorecard: pd.DataFrame, wording: Wording) -> list[Measur
     return [measure for measure in measures if measure.column in scorecard]
 
 
-def confusion_table(confusion: pd.DataFrame) -> pd.DataFrame | None:
-    """Write each class, which is a value or the name of a bin, as text. A table without counts gives None."""
+def in_words(tally: Tally, wording: Wording) -> Tally | None:
+    """Name each answer and label, which is a value or has a name already. A tally without rows gives None."""
 
-    def class_name(value: Any) -> str:
-        return value if isinstance(value, str) else f"{round(value, 2):z,g}"
+    def name(value: Any) -> str:
+        return value if isinstance(value, str) else wording.word(value) or f"{round(value, 2):z,g}"
 
-    return confusion.rename(index=class_name, columns=class_name) if confusion.to_numpy().any() else None
+    return tally._replace(counts=tally.counts.rename(index=name, columns=name)) if tally.shares.any() else None
 
 
 class TextTable(NamedTuple):
@@ -117,6 +118,7 @@ class Cell(NamedTuple):
     upper: float | None = None
     leads: bool = False
     could_lead: bool = False
+    is_weak: bool = False
 
 
 class SystemGrid(NamedTuple):
@@ -125,12 +127,16 @@ class SystemGrid(NamedTuple):
     rows: list[tuple[Any, list[Cell]]]
 
 
-def system_grid(parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any], show: Show) -> SystemGrid:
+def system_grid(
+    parts: Mapping[Any, Sequence[Record]], systems: Sequence[Any], show: Show, weaknesses: pd.DataFrame
+) -> SystemGrid:
     """Set out the means of the `systems`, in their order, in each part of a sheet, such as a slice or a criterion.
 
-    Means that `show` alike are level.
+    Means that `show` alike are level. The first two columns of the `weaknesses` are a part and a system.
     """
     cells = {part: _cells(means, show) for part, means in parts.items()}
+    for part, system, *_ in weaknesses.itertuples(index=False):
+        cells[part][system] = cells[part][system]._replace(is_weak=True)
     if len(systems) == 1:
         return SystemGrid(False, ["All rows"], [(part, [cells[part].get(systems[0], Cell())]) for part in parts])
     if len(parts) > max(MAX_COLUMNS, len(systems)):

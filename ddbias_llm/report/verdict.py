@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddbias_llm.correction.verdict import FIRST_PASS, MIN_USEFUL_GAIN, OURS, Judgement, Sensitivity, Verdict
-from ddbias_llm.report.wording import Show, confidence, upper_first
+from ddbias_llm.report.wording import Show, confidence, listed, upper_first
 
 BIAS_TEST_LEVEL = 0.05
 MORE_LABELS = 2  # times the present number, that are advised where the labels cannot tell
@@ -28,11 +28,29 @@ METHODS = {
     "logistic on the first pass": "logistic regression on the first pass",
     "logistic on the vectors": "logistic regression on the texts and the first pass",
 }
-OPENINGS: dict[Verdict, str] = {
+OPENINGS = {
     "helps": "{} helps",
+    "helps, but not enough": "{} helps, but not enough",
+    "does harm": "{} does harm",
     "does not help": f"{{}} does not help, or by under {MIN_USEFUL_GAIN:.0%}",
     "cannot tell": "the labels cannot yet tell whether {} helps",
 }
+UNRELIABLE = "Do not rely on single {}: corrected or not, they do little better than giving every row the same one."
+
+
+def outcome(judgement: Judgement) -> str:
+    """Name the verdict for a reader, to whom a harm and a help that leaves the scores useless are cases apart."""
+    if judgement.does_harm:
+        return "does harm"
+    is_in_vain = judgement.verdict == "helps" and _is_unreliable(judgement)
+    return "helps, but not enough" if is_in_vain else judgement.verdict
+
+
+def _is_unreliable(judgement: Judgement) -> bool:
+    """Say whether the scores, corrected or not, hardly beat a constant. An open verdict leaves that open too."""
+    errors = judgement.errors["error"]
+    is_near_constant = errors[[OURS, FIRST_PASS]].min() > (1 - MIN_USEFUL_GAIN) * errors.filter(CONSTANTS).min()
+    return judgement.verdict != "cannot tell" and bool(is_near_constant)
 
 
 def in_full(judgement: Judgement) -> str:
@@ -44,28 +62,37 @@ def in_full(judgement: Judgement) -> str:
         )
     show = "{:.3g}".format
     first, best = judgement.errors.loc[FIRST_PASS], judgement.best_baseline
-    gain = f"a gain of {first['gain']:.2g}"
-    if math.isfinite(first["lower"]):  # Labels that are all of one group give no interval.
-        gain += f" ({confidence(judgement.level)} interval {first['lower']:.2g} to {first['upper']:.2g})"
+    gain, lower, upper = first[["gain", "lower", "upper"]]
+    if judgement.does_harm:
+        gain, lower, upper = -gain, -upper, -lower
+    size = f"a {'loss' if judgement.does_harm else 'gain'} of {gain:.2g}"
+    if math.isfinite(lower):  # Labels that are all of one group give no interval.
+        size += f" ({confidence(judgement.level)} interval {lower:.2g} to {upper:.2g})"
     verdict = (
-        f"{opening(judgement.verdict, 'the correction')}: {_change(judgement, show)}, {gain}, "
+        f"{opening(outcome(judgement), 'the correction')}: {_change(judgement, show)}, {size}, "
         f"on {judgement.labels} labels."
     )
-    if best["error"] >= judgement.errors["error"][OURS]:
+    if best["error"] >= judgement.errors["error"][[OURS, FIRST_PASS]].min():
         return verdict
-    if best["upper"] < 0 or _is_well_beaten(judgement):
+    if not judgement.does_harm and (best["upper"] < 0 or _is_well_beaten(judgement)):
         return f"{_baseline(judgement, show)} {verdict}"
     return f"{verdict} {_baseline(judgement, show)}"
 
 
 def in_brief(judgement: Judgement, show: Show) -> str:
     """Give the verdict for an audit's summary, where it must be told from the correction of the systems' means."""
-    verdict = f"{opening(judgement.verdict)}: {_change(judgement, show)}."
-    return f"{verdict} {_baseline(judgement, show)}" if _is_well_beaten(judgement) else verdict
+    sentences = [f"{opening(outcome(judgement))}: {_change(judgement, show)}."]
+    if _is_unreliable(judgement):
+        sentences.append(UNRELIABLE.format("scores"))
+    elif judgement.does_harm:
+        sentences.append("Keep the judge's own.")
+    if _is_well_beaten(judgement):
+        sentences.append(_baseline(judgement, show))
+    return " ".join(sentences)
 
 
-def opening(verdict: Verdict, subject: str = "correcting single scores") -> str:
-    return upper_first(OPENINGS[verdict].format(subject))
+def opening(outcome: str, subject: str = "correcting single scores") -> str:
+    return upper_first(OPENINGS[outcome].format(subject))
 
 
 def _change(judgement: Judgement, show: Show) -> str:
@@ -86,15 +113,16 @@ def _baseline(judgement: Judgement, show: Show) -> str:
 
 
 def _is_well_beaten(judgement: Judgement) -> bool:
-    return _is_well_below(judgement.best_baseline["error"], judgement.errors["error"][OURS])
+    errors, best = judgement.errors["error"], judgement.best_baseline["error"]
+    return _is_well_below(best, errors[OURS]) and best < errors[FIRST_PASS]
 
 
 def _is_well_below(error: float, other: float) -> bool:
     return error < (1 - MIN_USEFUL_GAIN) * other
 
 
-def next_step(judgement: Judgement) -> str:
-    """Advise what to do, given the verdict and the baselines."""
+def next_step(judgement: Judgement, answers: str = "scores") -> str:
+    """Advise what to do with the `answers`, given the verdict and the baselines."""
     if judgement.is_one_sided:
         return "Label rows that are drawn at random, so that they cover the whole scale, and evaluate again."
     if judgement.verdict == "cannot tell":
@@ -104,16 +132,17 @@ def next_step(judgement: Judgement) -> str:
             "evaluate again. It takes about four times the labels to halve the interval on the gain."
         )
     errors, best = judgement.errors["error"], judgement.best_baseline
-    if errors[[OURS, FIRST_PASS]].min() > (1 - MIN_USEFUL_GAIN) * errors.filter(CONSTANTS).min():
-        return (
-            "Do not rely on single scores: corrected or not, they do little better than giving every row the same "
-            "one. Try another judge or a clearer prompt."
-        )
+    if _is_unreliable(judgement):
+        return f"{UNRELIABLE.format(answers)} Try another judge or a clearer prompt."
     if best["upper"] < 0 and _is_well_below(best["error"], errors[FIRST_PASS]):
         return f"Use the simple baseline, {METHODS[str(best.name)]}, or add labels and evaluate again."
     if judgement.verdict == "helps":
-        return "Use the corrected scores for texts like these, and evaluate again when the judge or the texts change."
-    return "Keep the scores as they are. If their error is too large for you, try another judge or a clearer prompt."
+        return (
+            f"Use the corrected {answers} for texts like these, and evaluate again when the judge or the texts change."
+        )
+    return (
+        f"Keep the {answers} as they are. If their error is too large for you, try another judge or a clearer prompt."
+    )
 
 
 def reach(lowest: float, highest: float) -> str:
@@ -137,6 +166,10 @@ def sensitivity(verdict: Verdict, result: Sensitivity) -> str:
         f'At worst, the verdict "{verdict}" would flip if {result.share:.0%} of the labels were wrong, '
         f"or if every label were off by {result.strength:.2g}."
     )
+
+
+def worsened(groups: Sequence[Any]) -> str:
+    return f"The correction does harm in {listed(groups)}, where it makes the bias clearly larger."
 
 
 def suspects(names: Sequence[Any]) -> str:

@@ -1,8 +1,8 @@
 """How numbers and lists are shown, and the words that depend on a sheet's layout."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -21,6 +21,7 @@ class Wording:
     """The wording for single answers. Those for the other layouts change what they must."""
 
     places: int  # decimal ones, that suit the labels' range
+    words: Mapping[float, str] = field(default_factory=dict)  # for the values that have one, such as "pass" for 1
 
     row: ClassVar = "row"
     compared: ClassVar = "answers that differ"  # between two systems
@@ -54,6 +55,22 @@ class Wording:
     def number(self, value: float, sign: str = "") -> str:
         """Show a number in the labels' units."""
         return fixed(value, self.places, sign)
+
+    def word(self, value: float) -> str | None:
+        return self.words.get(round(value, EXACT_DECIMALS))
+
+    def answer(self, value: float) -> str:
+        """Show a score or a label by its word, or else as a number with the words on either side of it.
+
+        >>> [Wording(2, {0: "fail", 1: "pass"}).answer(value) for value in (1, 0.25)]
+        ['pass', '0.25 (between fail and pass)']
+        """
+        if word := self.word(value):
+            return word
+        below, above = [one for one in self.words if one < value], [one for one in self.words if one > value]
+        if not (below and above):
+            return self.number(value)
+        return f"{self.number(value)} (between {self.words[max(below)]} and {self.words[min(above)]})"
 
     def fine_number(self, value: float) -> str:
         """Show a number with one more place, for differences that are often small."""
@@ -122,12 +139,19 @@ class MatchWording(PairWording):
         return f"{tick(100 * value)}%"
 
 
-def wording_for(layout: "Layout", label_range: tuple[float, float]) -> Wording:
+def wording_for(
+    layout: "Layout", label_range: tuple[float, float], choices: Sequence[tuple[str, float]] = ()
+) -> Wording:
     """Choose the wording for single answers, for pairs, or for pairs whose systems are rated against each other."""
-    places = decimal_places(label_range)
+    places, (low, high) = decimal_places(label_range), label_range
+    words = {
+        round(value, EXACT_DECIMALS): " or ".join(word for word, its_value in choices if its_value == value)
+        for _, value in choices
+    }
     if not layout.has_position:
-        return Wording(places)
-    return PairWording(places) if layout.systems_have_scores else MatchWording(places)
+        return Wording(places, words)
+    words = words or {low: "first wins", (low + high) / 2: "tie", high: "second wins"}
+    return PairWording(places, words) if layout.systems_have_scores else MatchWording(places, words)
 
 
 def decimal_places(label_range: tuple[float, float]) -> int:

@@ -96,7 +96,8 @@ def test_a_judge_that_passes_everything_is_lenient_and_worthless():
     sheet["judge"] = (1 + 4 * sheet["judge"]).round()
     result = audit(sheet, text=None, scale=(1, 5), label_range=(0, 1))
     assert result.biases.index[0] == "overall" and result.biases["found"].iloc[0]
-    assert result.summary[1].startswith("The judge is far too lenient") and result.trust in result.summary[1]
+    assert result.summary[1].startswith(result.trust) and result.trust.startswith("No, ")
+    assert result.trust.split(". ")[1].startswith("The judge is far too lenient")
     assert "adds little or nothing to the labels" in result.trust and "No other bias" in result.summary[1]
     found = result.threshold(precision=0.95)
     assert not found.reached and "cannot reach a precision of 95%" in found.sentence

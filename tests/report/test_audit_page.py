@@ -122,7 +122,7 @@ def test_users_text_stays_text_and_nothing_is_fetched(reports, page):
     assert requests == [path.as_uri()]
     open_all(page)
     shown = page.locator(".ranking bdi").all()
-    assert {name.get_attribute("title") or name.inner_text() for name in shown} == set(NAMES)
+    assert {name.inner_text() for name in shown} == set(NAMES)
     assert HOSTILE in page.locator("article .whole").first.inner_text()
     assert "Two raters of one row differ by 0.40" in page.inner_text(".raters")
 
@@ -154,17 +154,15 @@ def test_the_marks_stand_at_their_values_on_the_axis(reports, page):
 @pytest.mark.parametrize(("name", "text"), [("fifty systems", "text"), ("pairs", "a")])
 def test_the_command_draws_the_labels_that_are_needed(reports, ddbias, tmp_path, monkeypatch, name, text):
     result, path = reports[name]
-    width, points, needed = re.search(r"Of which systems ([\d.]+)( points)? (\d+)", words(path)).groups()
-    assert int(needed) == result.labels_needed(float(width) / (100 if points else 1))
+    width, points = re.search(r"narrow the widest interval to ([\d.]+)( points)?", words(path)).groups()
+    needed = result.labels_needed(float(width) / (100 if points else 1))
     monkeypatch.chdir(tmp_path)
     result.rows.to_csv("sheet.csv", index=False)
     command = shlex.split(re.search(r"ddbias (label SHEET .* todo.xlsx)", words(path))[1])
     assert ddbias(*("sheet.csv" if part == "SHEET" else part for part in command))[0] == 0
     drawn = result.rows[result.rows[text].isin(pd.read_excel("todo.xlsx").to_numpy().ravel())]
     sides = list(drawn.filter(like="system"))
-    wanted, given = (
-        rows[sides].stack().value_counts() for rows in (result.rows.iloc[result.to_label(int(needed))], drawn)
-    )
+    wanted, given = (rows[sides].stack().value_counts() for rows in (result.rows.iloc[result.to_label(needed)], drawn))
     assert given.sub(wanted, fill_value=0).min() >= 0
 
 
@@ -235,8 +233,7 @@ def test_the_scorecard_and_the_confusion_table_show_the_audits_figures(reports):
     result, path = reports["yes or no"]
     judge = result.scorecard.iloc[0]
     assert f"true negative rate {judge.tnr:.0%} {judge.tnr_lower:.0%} to {judge.tnr_upper:.0%}" in words(path)
-    counts = " ".join(f"{answer} {row[0]} {row[1]}" for answer, row in result.confusion.iterrows())
-    assert f"Labelled 0 Labelled 1 {counts}" in words(path)
+    assert "Labelled no Labelled yes no {} {} yes {} {}".format(*result.confusion.to_numpy().ravel()) in words(path)
 
 
 def test_a_systems_bias_in_pairs_is_drawn_through_its_dots(page, tmp_path):
@@ -263,7 +260,7 @@ def test_names_stay_apart_and_in_order_and_a_tie_is_level(page, tmp_path):
     table = sheet([*arabic, *long], rows=40).assign(judge=[4, 4, 2, 3] * 10, label=[4, 4, 2, 3] * 10)
     report_of(audit(table, scale=(1, 5), system="system", over="sheet"), page, tmp_path)
     shown = page.locator(".ranking bdi").all_inner_texts()
-    assert [name[-8:] for name in shown[2:]] == ["step-200", "step-100"] and max(map(len, shown)) < 50
+    assert shown[2:] == long[::-1]
     leader = page.inner_text(".leader")
     assert leader.startswith(f"{arabic[0]} is level with {arabic[1]} at the top")
     assert leader.endswith(f"the judge alone puts {arabic[0]} first, level with {arabic[1]}.")

@@ -6,9 +6,9 @@ import pytest
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.correction.baselines import BASELINES
+from ddbias_llm.correction.class_baselines import CLASS_BASELINES
 from ddbias_llm.correction.verdict import BRIER_SCORE, FIRST_PASS, MEAN_ERROR, OURS, Judgement
 from ddbias_llm.report import verdict
-from ddbias_llm.report.page import Names
 from ddbias_llm.report.wording import Wording
 from tests.allowed_warnings import allowing
 from tests.browser import HOSTILE, open_all, spilling
@@ -74,7 +74,7 @@ def test_scores_that_only_gain_a_better_level_are_not_recommended():
 
 
 def test_every_baseline_has_a_plain_name():
-    assert set(verdict.METHODS) == {OURS, *BASELINES}
+    assert set(verdict.METHODS) == {OURS, *BASELINES, *CLASS_BASELINES}
 
 
 @pytest.mark.parametrize(("error", "said"), [(0.2359, "is level with the correction."), (0.230, "is better here")])
@@ -107,9 +107,3 @@ def test_the_commands_title_names_the_judge_and_the_file(ddbias, tmp_path):
     flags = ["--clean", tmp_path / "march.csv", "--score-column", "gpt", "--scale", 1, 5]
     assert ddbias("evaluate", *map(str, flags), "--report", str(tmp_path / "page.html"))[0] == 0
     assert "<title>Does correcting “gpt” on march.csv help?" in (tmp_path / "page.html").read_text(encoding="utf-8")
-
-
-def test_names_that_differ_only_in_the_middle_are_not_cut():
-    names = [f"{'a' * 40}{middle}{'z' * 40}" for middle in "12"]
-    assert Names(names).name(names[0]) == f"<bdi>{names[0]}</bdi>"
-    assert "…" in Names(names[:1]).name(names[0])

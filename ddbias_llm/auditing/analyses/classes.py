@@ -11,15 +11,17 @@ import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.analyses.scorecard import CORRECTED, as_record
-from ddbias_llm.auditing.analyses.trust import ENOUGH_LABELS, MIN_LABELS, NOTED_SHARE
+from ddbias_llm.auditing.analyses.trust import ENOUGH_LABELS, MIN_LABELS, NOTED_SHARE, grade_of
 from ddbias_llm.auditing.scored import NEGLIGIBLE_SHARE, UNSEEN_LABELS, Result, Settings
 from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.agreement import ClassAgreement, measure_classes
 from ddbias_llm.stats.sampling import LabelledSample
 from ddbias_llm.stats.shares import NO_CLASS, ClassifiedRows, share_differences
+from ddbias_llm.stats.tally import Tally
 
 DECIMALS = 9  # beyond which two shares differ only by rounding
+WEAK = 0.5  # A precision or a recall whose whole interval lies below this is a weakness.
 SYSTEM, SLICE, CLASS = "system", "slice", "class"  # the levels of the tables' indexes
 DIFFERENCE_COLUMNS = ["between", "within", "a", "b", CLASS, "difference", "lower", "upper"]
 
@@ -143,6 +145,8 @@ class ClassScorecard(Result):
     table: pd.DataFrame  # of the audited judge, with a row for each class
     judges: pd.DataFrame  # over all classes, with a row for each judge and one for the corrected classes
     confusion: pd.DataFrame
+    tally: Tally  # the same, with the labels' weights
+    weak: dict[str, list[Any]]  # the classes with a low "precision", and with a low "recall"
 
 
 def score_classes(rows: ClassRows, settings: Settings) -> ClassScorecard:
@@ -155,35 +159,50 @@ def score_classes(rows: ClassRows, settings: Settings) -> ClassScorecard:
     table = pd.DataFrame(map(as_record, first.by_class), rows.classes)
     table["labelled"] = _count(rows.labels[rows.compared], rows.classes)
 
-    counts = np.zeros((len(rows.classes), len(rows.classes)), int)
-    np.add.at(counts, (rows.judged[rows.compared], rows.labels[rows.compared]), 1)
-    confusion = pd.DataFrame(counts, rows.classes.rename("judge"), rows.classes.rename("label"))
+    weights = _sample(rows.judged, rows, settings)[0].weights if len(rows.compared) else None
+    tally = Tally.of_classes(rows.classes, rows.judged[rows.compared], rows.labels[rows.compared], weights)
+    confusion = tally.counts.astype(int).rename_axis(index="judge", columns="label")
+    weak = {
+        name: table[table[f"{name}_upper"] < WEAK].sort_values(name, kind="stable").dropna(subset=name).index.tolist()
+        for name in ("precision", "recall")
+    }
     if len(rows.compared) < MIN_LABELS or np.isnan(first.overall["accuracy"].value):
         code = "trust unknown" if len(rows.compared) < MIN_LABELS else "trust out of reach"
         facts = {"labels": len(rows.compared)} if code == "trust unknown" else {}
         headline, remarks = Finding.of(code, leaning=None, is_leaning=False, **facts), []
     else:
-        mistakes = {"mistake": _commonest_mistake(confusion), "misjudged": _misjudged_shares(rows, settings)}
-        headline = Finding.of("agrees on classes", **first.overall, **mistakes)
-        remarks = [Finding.of("corrected classes", accuracy=others[-1].overall["accuracy"])]
+        accuracy, misjudged = first.overall["accuracy"], _misjudged_shares(rows, settings)
+        is_flawed = any([*misjudged, *weak.values()]) or len(rows.compared) < ENOUGH_LABELS
+        grade = grade_of(first.overall["kappa"], accuracy.value, is_flawed or rows.sampling.is_banded.any())
+        mistakes = {"mistake": _commonest_mistake(confusion), "misjudged": misjudged, "weak": weak}
+        headline = Finding.of("agrees on classes", grade=grade, **first.overall, **mistakes)
+        remarks = [Finding.of("corrected classes", accuracy=others[-1].overall["accuracy"], judge=accuracy.value)]
     judges = judges.rename_axis("judge")
-    return ClassScorecard(table=table, judges=judges, confusion=confusion, headline=headline, remarks=remarks)
+    return ClassScorecard(
+        table=table, judges=judges, confusion=confusion, tally=tally, weak=weak, headline=headline, remarks=remarks
+    )
 
 
 def _measure(answers: Indices, rows: ClassRows, settings: Settings) -> ClassAgreement:
     """Measure one judge over the rows that it answered."""
+    compared = rows.is_labelled & (answers != NO_CLASS)
+    if not compared.any():
+        return ClassAgreement.unknown(len(rows.classes))
+    sample, unknown = _sample(answers, rows, settings)
+    return measure_classes(answers[compared], rows.labels[compared], sample, unknown, settings.level, settings.seed)
+
+
+def _sample(answers: Indices, rows: ClassRows, settings: Settings) -> tuple[LabelledSample, Indices]:
+    """Describe the labels as a sample of the rows that a judge answered, and count its answers that none stands for."""
     answered = np.flatnonzero(answers != NO_CLASS)
     sampling = rows.sampling.merged_if_thin(rows.systems.codes.astype(int)).among(answered)
-    answers, labels, is_labelled = answers[answered], rows.labels[answered], rows.is_labelled[answered]
-    if not is_labelled.any():
-        return ClassAgreement.unknown(len(rows.classes))
+    is_labelled = rows.is_labelled[answered]
     is_unknown = sampling.is_unknown(is_labelled)
     if is_unknown.mean() <= min(UNSEEN_LABELS / is_labelled.sum(), NEGLIGIBLE_SHARE):
         is_unknown &= sampling.is_banded
     is_finite = not settings.allows_for_other_questions
     sample = LabelledSample.of(np.flatnonzero(is_labelled), sampling, rows.questions[answered], is_finite)
-    unknown = _count(answers[is_unknown], rows.classes)
-    return measure_classes(answers[is_labelled], labels[is_labelled], sample, unknown, settings.level, settings.seed)
+    return sample, _count(answers[answered][is_unknown], rows.classes)
 
 
 def _commonest_mistake(confusion: pd.DataFrame) -> tuple[Any, Any, int] | None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -107,6 +106,12 @@ def _summarise(points: Array, draws: Array, settings: Settings) -> dict[str, Arr
     worst_in_each = pd.DataFrame(draws).rank(axis=1, method="max", ascending=False)
     best = np.quantile(best_in_each, low_tail, axis=0, method="lower")
     worst = np.quantile(worst_in_each, high_tail, axis=0, method="higher")
+
+    # The first place goes by the same test as the summary's leader, which holds for all systems at once.
+    order = np.argsort(-mean, kind="stable")
+    if len(rivals := order[_rivals(draws[:, order], settings)]):
+        contenders = [order[0], *rivals]
+        best[contenders], worst[contenders] = 1, worst[contenders].clip(min=2)
     return {
         "mean": mean,
         "lower": lower,
@@ -150,12 +155,13 @@ def _leader(means: pd.DataFrame, draws: pd.DataFrame, with_labels: pd.Index, set
         return Finding.of("league without labels", systems=means.index.tolist())
 
     place = means.index.get_loc(name)
+    contest = means.index[place:]
     favourites = means.index[np.isclose(means["judge"], means["judge"].max(), rtol=TIE, atol=0)]
     return Finding.of(
         "leader",
         system=name,
         estimate=estimate,
-        rivals=_rivals(draws[name], draws.reindex(columns=means.index[place + 1 :]), settings),
+        rivals=contest[_rivals(draws.reindex(columns=contest).to_numpy(), settings)].tolist(),
         later_means=means["mean"].iloc[place + 1 :].to_dict(),
         unlabelled_above=means.index[:place].tolist(),
         judges_favourites=[] if favourites.tolist() == [name] else favourites.tolist(),
@@ -171,26 +177,33 @@ def _leaders_table(leaders: list[Finding]) -> pd.DataFrame:
     return pd.DataFrame({"system": systems, "finding": leaders})
 
 
-def _rivals(leader: pd.Series, others: pd.DataFrame, settings: Settings) -> list[Any]:
-    """Return the systems that are left when the leader is said to beat as many as it safely can, all at once."""
-    is_no_worse = others.ge(leader - TIE * leader.abs(), axis=0)
-    weakest_first = is_no_worse.iloc[:, np.argsort(is_no_worse.mean().to_numpy(), kind="stable")]
-    doubts = weakest_first.cummax(axis=1).mean()
-    return [name for name in others if doubts[name] > DOUBT_SHARE * (1 - settings.level)]
+def _rivals(draws: Array, settings: Settings) -> Indices:
+    """Find the later systems that could be better than all others, in draws [draws, systems] with the leader first.
+
+    As many are ruled out as safely can be all at once, the least likely first.
+    """
+    top = draws.max(1, keepdims=True)
+    is_top = (draws >= top - TIE * np.abs(top))[:, 1:]
+    weakest_first = np.argsort(is_top.mean(0), kind="stable")
+    doubts = np.logical_or.accumulate(is_top[:, weakest_first], axis=1).mean(0)
+    return 1 + np.sort(weakest_first[doubts > DOUBT_SHARE * (1 - settings.level)])
 
 
 # Slices
 
 REVERSAL_COLUMNS = ["slice", "a", "b", "difference", "lower", "upper"]
 REVERSALS_PRINTED = 10
+WEAKNESS_COLUMNS = ["system", "mean", "lower", "upper", "elsewhere"]
+LEAST_FALL = 0.1  # of the range, for a weakness
 
 
 @dataclass(frozen=True, kw_only=True)
 class SliceRanking(Result):
-    """Both tables are None for a sheet without slices."""
+    """The tables are None for a sheet without slices."""
 
     slices: pd.DataFrame | None = None
     reversals: pd.DataFrame | None = None
+    weaknesses: pd.DataFrame | None = None
 
 
 def rank_slices(rows: ScoredRows, settings: Settings) -> SliceRanking:
@@ -216,11 +229,50 @@ def rank_slices(rows: ScoredRows, settings: Settings) -> SliceRanking:
     if table["league"].max() == 1:
         table = table.drop(columns="league")
     count = Finding.of("reversals", count=len(findings), slices=len(slices.categories))
+    table = table.set_index(["slice", "system"])
+    weaknesses = find_weaknesses(table, rows, settings)
     return SliceRanking(
-        slices=table.set_index(["slice", "system"]),
+        slices=table,
         reversals=reversals.assign(finding=findings),
-        remarks=[count, *findings[:REVERSALS_PRINTED]] if len(rows.system_names) > 1 else [],
+        weaknesses=weaknesses,
+        remarks=[
+            *([count, *findings[:REVERSALS_PRINTED]] if len(rows.system_names) > 1 else []),
+            *weaknesses["finding"][:REVERSALS_PRINTED],
+        ],
     )
+
+
+def find_weaknesses(means: pd.DataFrame, rows: ScoredRows, settings: Settings) -> pd.DataFrame:
+    """Find where a system does much and clearly worse than `elsewhere`, the deepest fall first.
+
+    The `means` are indexed by part, such as a slice or a criterion, and by system. A cell is set against the system's
+    mean in the other parts, by a one-sided test with Bonferroni's allowance for all cells. The test takes the cells'
+    errors to be unrelated, which is cautious, since they go together.
+    """
+    kind, means = means.index.names[0], means.dropna(subset="mean")
+    quantile = ndtri(settings.tails[1])
+
+    def over_the_others(values: pd.Series) -> pd.Series:
+        return values.groupby("system", sort=False).transform("sum") - values
+
+    other_rows = over_the_others(means["rows"]).replace(0, np.nan)
+    elsewhere = over_the_others(means["rows"] * means["mean"]) / other_rows
+    their_margin = (
+        over_the_others((means["rows"] * (means["mean"] - means["lower"])) ** 2).clip(lower=0) ** 0.5 / other_rows
+    )
+    deviations = np.hypot(means["upper"] - means["mean"], their_margin) / quantile
+    least = LEAST_FALL * np.ptp(rows.layout.figure_range(rows.label_range))
+    falls = elsewhere - means["mean"]
+    is_weak = falls > np.maximum(ndtri(1 - (1 - settings.level) / max(len(means), 2)) * deviations, least)
+
+    weak = means.assign(elsewhere=elsewhere)[is_weak].iloc[np.argsort(-falls[is_weak].to_numpy(), kind="stable")]
+    weak = weak.reset_index()[[kind, *WEAKNESS_COLUMNS]]
+    about = {"kind": kind, "has_systems": len(rows.system_names) > 1}
+    findings = [
+        Finding.of("weakness", part=part, system=system, estimate=estimate, elsewhere=others, **about)
+        for part, system, *estimate, others in weak.itertuples(index=False)
+    ]
+    return weak.assign(finding=pd.Series(findings, dtype=object))
 
 
 def _as_cells(rows: ScoredRows, slices: pd.Categorical) -> ScoredRows:

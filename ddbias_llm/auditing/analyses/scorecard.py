@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -22,8 +22,9 @@ from ddbias_llm.findings import Finding
 from ddbias_llm.labels.blind_sheet import NOTES
 from ddbias_llm.labels.join import has_notes
 from ddbias_llm.learner import Array, Indices
-from ddbias_llm.stats.agreement import Aim, Cutoff, Estimate, choose_cutoff, measure_agreement, recalibrate
+from ddbias_llm.stats.agreement import MIDDLE, Aim, Cutoff, Estimate, choose_cutoff, measure_agreement, recalibrate
 from ddbias_llm.stats.sampling import LabelledSample
+from ddbias_llm.stats.tally import Tally
 from ddbias_llm.variance import ROUNDING
 
 # The scorecard
@@ -37,6 +38,8 @@ ON_ANY_SCALE = ("correlation",)
 class Scorecard(Result):
     table: pd.DataFrame  # with a row for each judge, and one for the corrected scores
     confusion: pd.DataFrame
+    tally: Tally  # of the first judge
+    by_sides: bool  # whether that judge agrees with a label by being on its side of the middle, or by being near it
     compared: Compared
     first_judge: Mapping[str, Estimate]  # by measure
 
@@ -50,8 +53,11 @@ def score_judges(rows: ScoredRows, settings: Settings) -> Scorecard:
         for (_, column), is_on_scale in zip(scores.items(), [*_shares_the_scale(rows), True], strict=True)
     ]
     table = pd.DataFrame(map(as_record, estimates), pd.Index(scores.columns, name="judge"))
+    tally, by_sides = _tally(rows, compared)
     confusion = _count_confusion(rows, compared)
-    return Scorecard(table=table, confusion=confusion, compared=compared, first_judge=estimates[0])
+    return Scorecard(
+        table=table, confusion=confusion, tally=tally, by_sides=by_sides, compared=compared, first_judge=estimates[0]
+    )
 
 
 def _measure(
@@ -85,6 +91,9 @@ def as_record(estimates: Mapping[str, Estimate]) -> dict[str, float]:
 MAX_VALUES = 11  # that get a row or a column each, as on a scale of 0 to 10
 BINS = 5
 DECIMALS = 6  # to which two values must agree to be one
+NEAR = 0.125  # of the range. A score so near its label agrees with it; that is half a point from 1 to 5.
+VOTES = (0, 0.5, 1)  # for the first answer, for a tie, and for the second
+BY_DISTANCE = ("lower", "about the same", "higher")  # a label, beside the judge's score
 
 
 def _count_confusion(rows: ScoredRows, compared: Compared) -> pd.DataFrame:
@@ -100,6 +109,34 @@ def _count_confusion(rows: ScoredRows, compared: Compared) -> pd.DataFrame:
     counts = np.zeros((len(answers.categories), len(labels.categories)), int)
     np.add.at(counts, (answers.codes, labels.codes), 1)
     return pd.DataFrame(counts, answers.categories.rename("judge"), labels.categories.rename("label"))
+
+
+def _tally(rows: ScoredRows, compared: Compared) -> tuple[Tally, bool]:
+    """Count where the first judge agrees with the labels, and say whether that goes by sides.
+
+    A pass or a fail agrees with the raters who gave the same, and a vote with a label on its side. Any other score
+    agrees with a label that is near it.
+    """
+    has_score = np.isfinite(rows.scores[compared.rows])
+    scores, labels = rows.scores[compared.rows][has_score], compared.labels[has_score]
+    weights, shares = compared.sample.weights[has_score], rows.as_shares(scores)
+    if compared.two_valued:
+        ends, high = pd.Index(rows.label_range), rows.as_shares(labels)
+        answers = pd.Categorical.from_codes((shares > MIDDLE).astype(int), ends)
+        return Tally.of(answers, pd.DataFrame(np.c_[1 - high, high], None, ends), np.eye(2, dtype=bool), weights), True
+    if rows.layout.has_position and np.isin(shares, VOTES).all():
+        sides = np.sign([shares - MIDDLE, rows.as_shares(labels).round(DECIMALS) - MIDDLE]).astype(int) + 1
+        return Tally.of_classes(pd.Index(rows.from_shares(np.array(VOTES))), sides[0], sides[1], weights), True
+
+    near = (NEAR + ROUNDING) * np.ptp(rows.label_range)
+    answers, values = (_classes(part, part, rows.label_range) for part in (scores, labels))
+    if answers.categories.dtype.kind in "if" and values.categories.dtype.kind in "if":
+        agrees = np.abs(np.subtract.outer(answers.categories.to_numpy(), values.categories.to_numpy())) <= near
+    else:  # A cell of two bins would hold rows that agree and rows that do not.
+        places = 1 + (labels - scores > near) - (scores - labels > near)
+        values = pd.Categorical.from_codes(places, pd.Index(BY_DISTANCE))
+        agrees = np.tile([False, True, False], (len(answers.categories), 1))
+    return Tally.of(answers, pd.get_dummies(values), agrees, weights), False
 
 
 def _classes(values: Array, possible: Array, label_range: tuple[float, float]) -> pd.Categorical:
@@ -213,7 +250,24 @@ def find_disagreements(sheet: Sheet, rows: ScoredRows, compared: Compared, limit
     worst = differing[np.argsort(-np.abs(errors[differing]), kind="stable")][:limit]
     positions = rows.positions[compared.rows[worst]]
     table = {"judge": scores[worst], "label": compared.labels[worst], "error": errors[worst], "position": positions}
+    return _described(sheet, positions, table)
 
+
+def list_notes(sheet: Sheet) -> pd.DataFrame:
+    """List the rows on which a rater wrote a note in a filled sheet, or that one skipped."""
+    positions = np.array(sorted(sheet.ratings.remarks), int)
+    return _described(sheet, positions, {"position": positions})
+
+
+def with_notes(cells: pd.DataFrame, sheet: Sheet) -> pd.DataFrame:
+    """Add those notes to a sheet's rows, if there are any."""
+    if not sheet.ratings.remarks:
+        return cells
+    return cells.assign(rater_notes=_all_notes([""] * len(sheet), sheet, np.arange(len(sheet))))
+
+
+def _described(sheet: Sheet, positions: Indices, table: dict[str, Any]) -> pd.DataFrame:
+    """Put the systems, the texts and the notes of some rows after the columns of a `table` on them."""
     columns, part = sheet.columns, Table(sheet.table.path, sheet.table.cells.iloc[positions])
     names = np.array(sheet.system_names, dtype=object)
     shown = {column: names[sheet.systems[positions, side]] for side, column in enumerate(columns.systems)}

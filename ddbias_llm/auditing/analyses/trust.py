@@ -3,36 +3,52 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from ddbias_llm.auditing.analyses.biases import Biases
+from ddbias_llm.auditing.analyses.ranking import Standings
 from ddbias_llm.auditing.analyses.raters import rater_agreement
-from ddbias_llm.auditing.analyses.scorecard import Compared, Scorecard
+from ddbias_llm.auditing.analyses.scorecard import NEAR, Compared, Scorecard
 from ddbias_llm.auditing.scored import Result, ScoredRows, Settings
 from ddbias_llm.correction.verdict import Judgement, Verdict
 from ddbias_llm.data.scores import is_off_scale
 from ddbias_llm.findings import Finding
 from ddbias_llm.learner import Array, Flags, Indices
-from ddbias_llm.stats.agreement import MIDDLE, label_multiplier
-from ddbias_llm.variance import ROUNDING
+from ddbias_llm.stats.agreement import MIDDLE, Estimate, label_multiplier
+from ddbias_llm.variance import ROUNDING, centred
 
 # The judge
 
 
 MIN_LABELS = 8  # to say anything
 MIN_SHARED_ROWS = 5  # with several ratings, to compare the judge with the raters
-NEAR = 0.125  # of the range. A score so near its label agrees with it; that is half a point from 1 to 5.
-VOTES = (0, 0.5, 1)  # for the first answer, for a tie, and for the second
+ENOUGH_LABELS = 15
 LEAST_USEFUL_MULTIPLIER = 1.2
 # Where more than this share of the rows are labelled, the scores' worth is given for a smaller share.
 MOST_LABELLED, SUPPOSED_SHARE = 0.5, 0.1
+# A judge's skill is its correlation with the labels, or for classes its kappa.
+LEAST_SKILL, GOOD_SKILL = 0.3, 0.6
+GOOD_AGREEMENT = 0.8
+
+Grade = Literal["yes", "partly", "no"]
 
 
-def assess_trust(rows: ScoredRows, scorecard: Scorecard, biases: Biases) -> Finding:
-    """Say how far the first judge can be trusted, from its scorecard and its biases."""
+def grade_of(skill: Estimate, agreement: float, is_flawed: bool, helps_the_ranking: bool = False) -> Grade:
+    """Say whether a judge can be trusted. Its `skill` is unknown where all its answers or all labels are the same."""
+    if skill.lower >= GOOD_SKILL and agreement >= GOOD_AGREEMENT and not is_flawed:
+        return "yes"
+    if np.isnan(skill.value):
+        return "partly" if agreement >= GOOD_AGREEMENT else "no"
+    return "partly" if skill.value >= (0 if helps_the_ranking else LEAST_SKILL) else "no"
+
+
+def assess_trust(
+    rows: ScoredRows, settings: Settings, scorecard: Scorecard, biases: Biases, standings: Standings
+) -> Finding:
+    """Say how far the first judge can be trusted, from its scorecard, its biases and what it adds to the ranking."""
     compared = scorecard.compared
     scores = rows.scores[compared.rows]
     has_score = np.isfinite(scores)
@@ -45,34 +61,65 @@ def assess_trust(rows: ScoredRows, scorecard: Scorecard, biases: Biases) -> Find
     # These two take the labelled rows as they are, without weights.
     worth = raters = None
     if rows.has_typical_labels:
-        worth = _worth(rows, scores[has_score], compared.labels[has_score], rows.strata[compared.rows][has_score])
+        labels, strata = compared.labels[has_score], rows.strata[compared.rows][has_score]
+        worth = _worth(rows, scores[has_score], labels, strata, _worth_for_ranking(rows, settings, standings))
         raters = _beside_raters(rows, scores[has_score], compared.ratings[has_score], compared)
+    is_flawed = biases.table["found"].any() or count < ENOUGH_LABELS or not rows.has_typical_labels
+    helps = worth is not None and worth.code == "scores add labels"
     return Finding.of(
         "trust",
+        grade=grade_of(scorecard.first_judge["correlation"], scorecard.tally.agreement, is_flawed, helps),
         leaning=biases.leaning,
         is_leaning=biases.is_leaning,
         worth=worth,
-        agreement=_agreement(rows, scores, scorecard),
+        agreement=_agreement(rows, scorecard),
         raters=raters,
     )
 
 
-def _agreement(rows: ScoredRows, scores: Array, scorecard: Scorecard) -> Finding:
+def _agreement(rows: ScoredRows, scorecard: Scorecard) -> Finding:
     """Say how often the judge agrees with the labels, in the terms that suit the sheet."""
-    compared, measures = scorecard.compared, scorecard.first_judge
-    if compared.two_valued:
-        code = "agrees on pairs" if rows.layout.has_position else "agrees on passes"
-        return Finding.of(code, **{name: measures[name].value for name in ("accuracy", "tpr", "tnr")})
-    span, has_score = np.ptp(rows.label_range), np.isfinite(scores)
-    is_near = np.abs(scores - compared.labels) <= (NEAR + ROUNDING) * span
-    share = np.average(is_near[has_score], weights=compared.sample.weights[has_score])
-    if rows.layout.has_position and np.isin(rows.as_shares(scores[has_score]), VOTES).all():
+    share, measures = scorecard.tally.agreement, scorecard.first_judge
+    if not scorecard.by_sides:
+        within = NEAR * np.ptp(rows.label_range)
+        return Finding.of("agrees on a scale", share=share, within=within, error=measures["error"].value)
+    if rows.layout.has_position:
         return Finding.of("agrees on pairs", accuracy=share)
-    return Finding.of("agrees on a scale", share=share, within=NEAR * span, error=measures["error"].value)
+    return Finding.of("agrees on passes", accuracy=share, tpr=measures["tpr"].value, tnr=measures["tnr"].value)
 
 
-def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices) -> Finding | None:
-    """Say how many labels the present ones are worth with the judge's scores beside them, if that can be told."""
+def _worth_for_ranking(rows: ScoredRows, settings: Settings, standings: Standings) -> float:
+    """Estimate how many labels would tell the systems apart as precisely without any judge, or else return 0.
+
+    Alone, n labels spread evenly give each system's figure a precision of n * sides / (systems * noise). To that comes
+    1 / spread, since they too could borrow from how far systems differ at all. The sum is set equal to the precision of
+    the ranking's draws. The noise is the labels' variance within a system, or for matches that of a vote.
+    """
+    is_known = ~np.isnan(standings.draws[0])
+    draws, sheet = standings.draws[:, is_known], rows.sheet
+    systems, labels = draws.shape[1], sheet.labels[sheet.labelled]
+    if systems < 2 or len(np.unique(standings.leagues[is_known])) > 1 or len(labels) <= systems:
+        return 0
+    if rows.layout.systems_have_scores:
+        codes = np.unique(sheet.systems[sheet.labelled, 0], return_inverse=True)[1]
+        noise = np.sum(centred(labels, codes) ** 2) / (len(labels) - codes.max() - 1)
+    else:
+        first, second = standings.estimates[sheet.systems[sheet.labelled]].T
+        noise = np.nanvar(rows.as_shares(labels) - (second - first))
+    draws = draws - draws.mean(1, keepdims=True)
+    variance, spread = draws.var(0).sum() / (systems - 1), np.mean(draws**2) * systems / (systems - 1)
+    if variance < ROUNDING**2:
+        return 0
+    count = (1 / variance - 1 / spread) * noise * systems / sheet.systems.shape[1]
+    return float(min(count, len(sheet)) if settings.allows_for_other_questions else count / (1 + count / len(sheet)))
+
+
+def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices, for_ranking: float) -> Finding | None:
+    """Say how many labels the present ones are worth with the judge's scores beside them, if that can be told.
+
+    The scores help within each system, and by how they order the systems. The worth `for_ranking` has both, but it is
+    too low where there are few systems, so the greater of the two figures counts.
+    """
     is_supposed = len(labels) > MOST_LABELLED * len(rows)
     count = max(round(SUPPOSED_SHARE * len(rows)), MIN_LABELS) if is_supposed else len(labels)
     if count > MOST_LABELLED * len(rows):
@@ -82,8 +129,13 @@ def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices) -> F
     multiplier = label_multiplier(rows.as_shares(scores), rows.as_shares(labels), systems, count / len(rows))
     if np.isnan(multiplier):
         return None
+    if not is_supposed:
+        multiplier = max(multiplier, for_ranking / count)
+    is_for_ranking = not is_supposed and len(rows.system_names) > 1
     code = "scores add little" if multiplier < LEAST_USEFUL_MULTIPLIER else "scores add labels"
-    return Finding.of(code, labels=count, worth=multiplier * count, is_supposed=is_supposed)
+    return Finding.of(
+        code, labels=count, worth=multiplier * count, is_supposed=is_supposed, is_for_ranking=is_for_ranking
+    )
 
 
 def _beside_raters(rows: ScoredRows, scores: Array, ratings: Array, compared: Compared) -> Finding | None:
@@ -103,7 +155,6 @@ def _beside_raters(rows: ScoredRows, scores: Array, ratings: Array, compared: Co
 
 # Caveats
 
-ENOUGH_LABELS = 15
 NOTED_SHARE = 0.05  # of a system's rows, from which on it is noted that no label stands for them
 
 
