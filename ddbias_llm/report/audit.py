@@ -398,7 +398,7 @@ ON_A_CRITERION = {
     "yes": "It can be trusted",
     "partly": "It needs the labels' correction",
     "no": "It follows the labels too little",
-    "not yet": "The labels are too few, or stand for too few rows, to tell",
+    "not yet": "The labels cannot yet show how far it can be trusted",
 }
 
 

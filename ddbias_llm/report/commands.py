@@ -14,6 +14,7 @@ from ddbias_llm.data.tables import Table
 from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, TypedTable
 from ddbias_llm.labels.columns import CONTEXT, GROUP, SYSTEM, SheetColumns
 from ddbias_llm.labels.criteria import FLAG, flag_values
+from ddbias_llm.scorers.prompts import USUAL_REQUEST
 from ddbias_llm.scorers.served.model import ServedModel
 
 # What stands in a command for a table that is in no file.
@@ -121,7 +122,8 @@ def _model_flags(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the flags for the models that have a name or a server. One that was handed over loaded has none."""
     flags = {_flag(name): arguments[name] for name in OF_MODELS if isinstance(arguments[name], str | Path)}
     for name in ("template", "instruction"):
-        flags[_flag(name)] = arguments[name] and arguments[name].replace("\n", "\\n")
+        if arguments[name] not in (None, USUAL_REQUEST):
+            flags[_flag(name)] = arguments[name].replace("\n", "\\n")
     if isinstance(served := arguments["model"], ServedModel):
         flags |= {"--server": served.url, "--model": served.model, "--server-api": served.api}
         flags |= {"--server-window": served.window, "--api-key-env": served.api_key_env}

@@ -28,7 +28,7 @@ class Wording:
     quantity: ClassVar = "mean"  # a system's figure
     overrates: ClassVar = "is too generous"  # what the judge does where its score lies above the label
     high_score: ClassVar = ""  # what that means, if it needs saying
-    share_of_yes: ClassVar = "A mean is the share of rows with the higher of the two labels, such as “yes”."
+    share_of_yes: ClassVar = "A mean is the share of rows that are labelled “{}”."
     only_question: ClassVar = "How good are the answers?"  # that a sheet without systems answers
     right_when_high: ClassVar = "Passes what should pass"
     right_when_low: ClassVar = "Fails what should fail"
