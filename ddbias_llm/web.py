@@ -1,10 +1,12 @@
 """What the package's web servers share: where they listen, and whose requests they answer."""
 
+import asyncio
 import errno
 import os
 import re
 import secrets
 import socket
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,10 +15,9 @@ from secrets import compare_digest
 
 import uvicorn
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
-from starlette.status import HTTP_401_UNAUTHORIZED, HTTP_403_FORBIDDEN
+from starlette.status import HTTP_400_BAD_REQUEST, HTTP_401_UNAUTHORIZED, HTTP_403_FORBIDDEN
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ddbias_llm.errors import InputError
@@ -24,7 +25,9 @@ from ddbias_llm.errors import InputError
 LOOPBACK = "127.0.0.1"
 TOKEN_VARIABLE = "DDBIAS_SERVE_TOKEN"
 SECONDS_TO_FINISH = 5  # that requests in progress get after Ctrl+C
+SECONDS_TO_READ = 10  # that a client gets to take its reply, once the server is stopping
 
+_SECONDS_BETWEEN_LOOKS = 0.1
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _TOKEN = re.compile(r"[!-~]+")  # what a header can carry
 
@@ -42,8 +45,8 @@ class Listener:
 
     @property
     def host_names(self) -> list[str]:
-        """The names that a request's `Host` may have. On a network any will do, since the token protects the port."""
-        return [*_LOOPBACK_NAMES, self._host] if _is_loopback(self._address) else ["*"]
+        """The names by which this machine reaches the port."""
+        return [*_LOOPBACK_NAMES, self._host]
 
     def run(self, app: ASGIApp, announcement: str, seconds_to_finish: int | None = SECONDS_TO_FINISH) -> None:
         """Print the announcement, and answer requests until Ctrl+C or SIGTERM.
@@ -56,7 +59,7 @@ class Listener:
         )
         with suppress(KeyboardInterrupt):
             print(announcement, flush=True)
-            uvicorn.Server(config).run([self.connection])
+            _Server(config).run([self.connection])
 
     @property
     def _address(self) -> str:
@@ -67,6 +70,26 @@ class Listener:
         if ip_address(self._address).is_unspecified:
             return socket.gethostname()
         return f"[{self._address}]" if ":" in self._address else self._address
+
+
+class _Server(uvicorn.Server):
+    """Stops even if a client does not read its reply. Uvicorn would wait for that connection without end."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        watch = asyncio.create_task(self._drop_stalled_readers())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            watch.cancel()
+
+    async def _drop_stalled_readers(self) -> None:
+        deadlines: dict[asyncio.Transport, float] = {}
+        while True:
+            now = time.monotonic()
+            for transport in [connection.transport for connection in self.server_state.connections]:
+                if transport.get_write_buffer_size() and now > deadlines.setdefault(transport, now + SECONDS_TO_READ):
+                    transport.abort()
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 @contextmanager
@@ -123,32 +146,38 @@ def guard(
     open_paths: Collection[str] = (),
     linked_paths: Collection[str] = (),
 ) -> ASGIApp:
-    """Wrap an application in checks of a request's `Host`, `Origin`, token and size, in that order.
+    """Wrap an application in checks of who sends a request, and of its size.
 
-    `open_paths` need no token. `linked_paths` also take it as `?token=`, since a link cannot set a header.
+    With a token, a request may have any `Host` and `Origin`, as it does behind a proxy. Another site's page cannot know
+    the token, and no browser adds it by itself. `open_paths` need no token. `linked_paths` also take it as `?token=`,
+    since a link cannot set a header.
     """
     app = RequestBodyLimitMiddleware(app, max_bytes)
-    if token is not None:
-        app = _TokenCheck(app, token, open_paths, linked_paths)
-    return TrustedHostMiddleware(_OriginCheck(app), host_names, www_redirect=False)
+    return _LocalCheck(app, host_names) if token is None else _TokenCheck(app, token, open_paths, linked_paths)
 
 
 @dataclass(frozen=True)
-class _OriginCheck:
-    """Refuse what another site's page sends. Starlette's CORS middleware would only hide the reply from that page."""
+class _LocalCheck:
+    """Refuse what another site's page sends, also if it has made its own name lead to this machine.
+
+    Starlette's CORS middleware would only hide the reply from that page.
+    """
 
     app: ASGIApp
+    host_names: Sequence[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
-        if scope["type"] != "lifespan" and not self._allows(HTTPConnection(scope)):
-            app = JSONResponse({"detail": "Requests from other sites' pages are refused."}, HTTP_403_FORBIDDEN)
-        await app(scope, receive, send)
+        refusal = None if scope["type"] == "lifespan" else self._refusal(HTTPConnection(scope))
+        await (refusal or self.app)(scope, receive, send)
 
-    def _allows(self, request: HTTPConnection) -> bool:
-        host = request.headers.get("host", "").lower()
-        origin = request.headers.get("origin")
-        return origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
+    def _refusal(self, request: HTTPConnection) -> JSONResponse | None:
+        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
+        advice = f"Behind a proxy, start the server with a secret in {TOKEN_VARIABLE}."
+        if re.sub(r":\d+$", "", host) not in self.host_names:
+            return JSONResponse({"detail": f"The Host header names another machine. {advice}"}, HTTP_400_BAD_REQUEST)
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+            return JSONResponse({"detail": f"Other sites' pages are refused. {advice}"}, HTTP_403_FORBIDDEN)
+        return None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,10 @@
 """Where the servers listen, and whose requests they answer."""
 
+import signal
+import socket
+import subprocess
+import sys
+
 import pytest
 from fastapi import FastAPI, Request
 from starlette.testclient import TestClient
@@ -54,6 +59,37 @@ def test_a_token_is_asked_for_except_on_open_paths(monkeypatch):
     assert [post(path).status_code for path in paths] == [200, 200, 401, 401, 401]
     assert post("/rows", headers={"authorization": "Bearer secret"}).status_code == 200
     assert post("/rows", headers={"authorization": "Bearer other"}).status_code == 401
+
+
+def test_the_token_alone_decides_since_a_proxy_brings_other_names(monkeypatch):
+    proxied = {"host": "judge.invalid", "origin": "https://judge.invalid:8443"}
+    assert TOKEN_VARIABLE in client().post("/rows", headers=proxied).json()["detail"]
+    monkeypatch.setenv(TOKEN_VARIABLE, "secret")
+    assert client().post("/rows", headers=proxied).status_code == 401
+    assert client().post("/rows", headers=proxied | {"authorization": "Bearer secret"}).status_code == 200
+
+
+LONG_REPLIES = """
+from starlette.responses import Response
+from ddbias_llm import web
+web.SECONDS_TO_READ = 0.2
+with web.listen() as listener:
+    listener.run(Response(bytes(30_000_000)), listener.url, seconds_to_finish=None)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM.")
+def test_a_client_that_does_not_read_cannot_keep_the_server_from_stopping():
+    with subprocess.Popen([sys.executable, "-c", LONG_REPLIES], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(server.stdout.readline().rpartition(":")[2])
+            with socket.create_connection(("127.0.0.1", port), timeout=60) as stalled:
+                stalled.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                assert stalled.recv(12) == b"HTTP/1.1 200"
+                server.terminate()
+                assert server.wait(60) == -signal.SIGTERM
+        finally:
+            server.kill()
 
 
 def test_only_loopback_goes_without_a_token():
