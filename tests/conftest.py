@@ -29,13 +29,40 @@ def test_data():
 
 
 @pytest.fixture(scope="module")
-def chromium():
-    if not shutil.which("chromium"):
-        pytest.skip("needs chromium on the PATH")
+def playwright():
     from playwright.sync_api import sync_playwright
 
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with sync_playwright() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def chromium(playwright):
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    return playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture(scope="module")
+def firefox(playwright):
+    """An ordinary Firefox, driven by WebDriver BiDi. It cannot pretend to be a phone or a printer."""
+    if not shutil.which("firefox"):
+        pytest.skip("needs firefox on the PATH")
+    from playwright.sync_api import Error
+
+    launched = playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which("firefox"))
+    try:
+        launched.new_context().close()
+    except Error as error:
+        if "unknown command" not in error.message:
+            raise
+        pytest.skip(f"this Playwright cannot drive Firefox {launched.version}; playwright==1.62.0 can drive 153")
+    return launched
+
+
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
+def browser(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -72,6 +99,16 @@ def ddbias(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def server(ddbias, monkeypatch):
+    """Run a command that serves, on a thread of this process."""
+    from tests.servers import ServerThread
+
+    started = ServerThread(ddbias, monkeypatch)
+    yield started
+    started.stop()
 
 
 @pytest.fixture

@@ -4,9 +4,12 @@ The handlers are coroutines that never wait, so they run one at a time, as the d
 """
 
 import json
+import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import blake2b
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,9 +19,10 @@ from pydantic import BaseModel, StrictFloat, StringConstraints
 from starlette.types import ASGIApp
 
 from ddbias_llm.data.answers import MAX_DIGITS, Choices, Classes, Scale
+from ddbias_llm.data.statements import word_key
 from ddbias_llm.errors import InputError
 from ddbias_llm.labels.blind_sheet import asked_answers
-from ddbias_llm.labels.filled import Label
+from ddbias_llm.labels.filled import Entry, Label
 from ddbias_llm.labels.page.desk import Desk
 from ddbias_llm.web import guard
 
@@ -27,9 +31,15 @@ MAX_BUTTONS = 21  # of a scale; on a finer one the number is only typed
 TIE = 0.5
 # How a pair's buttons grade the lead, by how many of them favour one side.
 DEGREES = {1: ["better"], 2: ["better", "much better"], 3: ["slightly better", "better", "much better"]}
+# The words by which a choice shows what it says of a pair: -1 for the first text, 0 for a tie and 1 for the second.
+SIDE_WORDS = {
+    -1: re.compile(r"\b(a|first|left)\b|[a-z] ?1$"),
+    0: re.compile(r"\b(tied?|draw|equal|same|both|neither)\b|^a ?= ?b$"),
+    1: re.compile(r"\b(b|second|right)\b|[a-z] ?2$"),
+}
 
 STATIC = Path(__file__).with_name("static")
-ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "view.js": "text/javascript"}
+ASSETS = {"page.css": "text/css"} | dict.fromkeys(["page.js", "server.js", "text.js", "view.js"], "text/javascript")
 MAX_REQUEST_BYTES = 100_000
 HEADERS = {
     "Content-Security-Policy": (
@@ -66,12 +76,16 @@ class Buttons:
         if all(label in range(10) for label in labels):
             return {"buttons": self._buttons(labels, list(map(str, labels))), "typed": None}
         buttons = self._buttons(labels, "") if len(labels) <= MAX_BUTTONS else []
-        return {"buttons": buttons, "typed": {"low": self.space.low, "high": self.space.high}}
+        return {"buttons": buttons, "typed": {"low": self.space.low, "high": self.space.high, "is_pair": self.is_pair}}
 
-    def allows(self, label: Label) -> bool:
-        if isinstance(self.space, Choices):
-            return label in self._values
-        return not isinstance(label, str) and self.space.low <= label <= self.space.high
+    def offered(self, label: Label) -> Label | None:
+        """Return a label as the page offers it, or None if it is not one of the page's."""
+        if isinstance(self.space, Scale):
+            return label if not isinstance(label, str) and self.space.low <= label <= self.space.high else None
+        if label in self._values:
+            return label
+        value = self.space.read(label) if isinstance(label, str) else None
+        return None if value is None else self.space.write(value)
 
     def turned(self, labels: Mapping[str, Label], is_swapped: bool) -> dict[str, Label]:
         """Return what these labels would be in the other order of the texts, if those were swapped."""
@@ -115,8 +129,10 @@ class ClassButtons:
         buttons = [{"label": name, "caption": name, "key": key_of.get(name)} for name in self.names]
         return {"buttons": buttons, "typed": None, "searched": not has_keys}
 
-    def allows(self, label: Label) -> bool:
-        return label in self.names
+    def offered(self, label: Label) -> Label | None:
+        if not isinstance(label, str) or label in self.names:
+            return label if label in self.names else None
+        return next((name for name in self.names if word_key(name) == word_key(label)), None)
 
     def turned(self, labels: Mapping[str, Label], is_swapped: bool) -> dict[str, Label]:
         return dict(labels)
@@ -130,15 +146,55 @@ def make_buttons(
         step = TIE
     answers = asked_answers(scale, step, choices, classes)
     assert answers
+    if is_pair and isinstance(answers, Choices):
+        _check_sides(answers, has_values=isinstance(choices, Mapping))
     return ClassButtons(list(map(str, answers.listed))) if isinstance(answers, Classes) else Buttons(answers, is_pair)
 
 
+def _check_sides(choices: Choices, has_values: bool) -> None:
+    """Refuse a pair's choices if the buttons, which go by their order, could save a word that means something else."""
+    middle = (choices.low + choices.high) / 2
+    places = {word: (value > middle) - (value < middle) for word, value in choices.values}
+    named = {word: side for word in places if (side := _side_named(word)) is not None}
+    if has_values:  # They say which side is which, so only a tie can be out of place.
+        named = {word: side for word, side in named.items() if not side}
+    misplaced = [word for word, side in named.items() if side != places[word]]
+    is_plain = has_values or len(places) == 2 or 0 in named.values() or len(named) >= len(places) // 2 * 2
+    if is_plain and not misplaced:
+        return
+    meanings = {-1: "the first text wins", 0: "a tie", 1: "the second text wins"}
+    problem = "The page cannot tell which of the --choices stand for which text."
+    if misplaced:
+        problem = f"In this order of --choices, {misplaced[0]!r} would stand for {meanings[places[misplaced[0]]]!r}."
+    sides = {word: _side_named(word) or 0 for word in places}
+    example = ",".join(f"{word}={(side + 1) / 2:g}" for word, side in sides.items())
+    if not {-1, 1} <= set(sides.values()):
+        example = "A=0,tie=0.5,B=1"
+    raise InputError(
+        f"{problem} Give each its value, from 0 where the first text wins to 1 where the second does, as in "
+        f"--choices {shlex.quote(example)}."
+    )
+
+
+def _side_named(choice: str) -> int | None:
+    """Return the side that a choice's words name, if they name just one.
+
+    >>> [_side_named(choice) for choice in ("model_a", "tie (bothbad)", "A=B", "Response 2", "A>B", "good")]
+    [-1, 0, 0, 1, None, None]
+    """
+    sides = [side for side, words in SIDE_WORDS.items() if words.search(choice.casefold().replace("_", " "))]
+    return 0 if 0 in sides else sides[0] if len(sides) == 1 else None
+
+
 class Visit(BaseModel):
-    rater: Annotated[str, StringConstraints(strip_whitespace=True, max_length=80, pattern=r"\w")]
+    rater: Annotated[str, StringConstraints(strip_whitespace=True, max_length=80)]
+    task: str = ""  # the version of the task that the page shows
+    tab: Annotated[str, StringConstraints(max_length=80)] = ""
     id: str | None = None  # of the row that the request is about
 
 
 class Answer(Visit):
+    replaces: str | None = None  # the version of the rater's earlier answer that the page shows
     labels: dict[str, StrictFloat | str] = {}  # for the texts in the order in which they were shown
     skip: Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)] = ""
     note: Annotated[str, StringConstraints(strip_whitespace=True, max_length=10_000)] = ""
@@ -153,26 +209,55 @@ class Labelling:
     criteria: Sequence[str]
     rubric: str
 
-    def describe(self) -> dict[str, Any]:
-        return {"rubric": self.rubric, "criteria": self.criteria, **self.buttons.for_page()}
+    def __post_init__(self) -> None:
+        for entry in self.desk.entries:
+            for label in entry.labels.values():
+                if self.buttons.offered(label) is None:
+                    raise InputError(
+                        f"{self.desk.path}, line {entry.line} has the label {label!r}, which this command does not "
+                        "offer. Give the --scale, --choices or --classes that its raters had, or another --output."
+                    )
 
-    def next_row(self, rater: str, on_screen: str | None) -> dict[str, Any]:
-        return self._screen(rater, self.desk.next_row(rater, self.desk.rows.position_of.get(on_screen or "")))
+    @cached_property
+    def task(self) -> dict[str, Any]:
+        """What the page asks. Its `version` changes with that, and with the file to which the answers go."""
+        asked = {"rubric": self.rubric, "criteria": self.criteria, **self.buttons.for_page()}
+        described = json.dumps([asked, str(self.desk.path.resolve())])
+        return asked | {"version": blake2b(described.encode(), digest_size=8).hexdigest()}
 
-    def earlier_row(self, rater: str, row_id: str | None) -> dict[str, Any]:
-        position = self._position(row_id)
-        if not self.desk.entry(rater, position):
+    def admit(self, visit: Visit) -> None:
+        """Refuse a page that shows another task, as one may after a restart, and a rater without a name."""
+        if visit.task != self.task["version"]:
+            raise HTTPException(status.HTTP_412_PRECONDITION_FAILED, "The task has changed. Reload the page.")
+        if not any(map(str.isalnum, visit.rater)):
+            raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, "A name needs a letter or a digit.")
+
+    def next_row(self, visit: Visit) -> dict[str, Any]:
+        on_screen = self.desk.rows.position_of.get(visit.id or "")
+        return self._screen(visit.rater, self.desk.next_row(visit.rater, visit.tab, on_screen))
+
+    def earlier_row(self, visit: Visit) -> dict[str, Any]:
+        position = self._position(visit.id)
+        if not self.desk.entry(visit.rater, position):
             raise HTTPException(status.HTTP_404_NOT_FOUND, "You have not answered that row.")
-        return self._screen(rater, position)
+        return self._screen(visit.rater, position)
 
     def save(self, answer: Answer) -> None:
+        """Save an answer, unless it would replace one that its page has not shown."""
         position = self._position(answer.id)
         asked = [] if answer.skip else self.criteria
-        if set(answer.labels) != set(asked) or not all(map(self.buttons.allows, answer.labels.values())):
+        are_offered = all(self.buttons.offered(label) == label for label in answer.labels.values())
+        if set(answer.labels) != set(asked) or not are_offered:
             problem = "The labels are not among those that are asked for. Reload the page."
             raise HTTPException(status.HTTP_422_UNPROCESSABLE_CONTENT, problem)
         is_swapped = self.desk.rows.is_swapped(answer.id or "", answer.rater)
         labels = self.buttons.turned({name: answer.labels[name] for name in asked}, is_swapped)
+        if earlier := self.desk.entry(answer.rater, position):
+            if (earlier.labels, earlier.skip, earlier.note) == (labels, answer.skip, answer.note):
+                return
+            if answer.replaces != _version(earlier):
+                problem = "This row has another answer under your name, perhaps from another window."
+                raise HTTPException(status.HTTP_409_CONFLICT, problem)
         try:
             self.desk.save(answer.rater, position, labels, answer.skip, answer.note, is_swapped)
         except OSError as error:
@@ -202,8 +287,9 @@ class Labelling:
         is_swapped = rows.is_swapped(row_id, rater)
         given = None
         if entry := self.desk.entry(rater, position):
-            offered = {name: label for name, label in entry.labels.items() if self.buttons.allows(label)}
-            given = {"labels": self.buttons.turned(offered, is_swapped), "skip": entry.skip, "note": entry.note}
+            offered = {name: self.buttons.offered(label) or label for name, label in entry.labels.items()}
+            labels = self.buttons.turned(offered, is_swapped)
+            given = {"labels": labels, "skip": entry.skip, "note": entry.note, "version": _version(entry)}
         texts = rows.texts(position, is_swapped)
         return {"id": row_id, "context": rows.context(position), "texts": texts, "given": given}
 
@@ -223,24 +309,33 @@ def make_app(labelling: Labelling, host_names: Sequence[str], token: str | None)
 
     @app.get("/api/task")
     async def describe() -> Response:
-        return _json(labelling.describe())
+        return _json(labelling.task)
 
     @app.post("/api/next")
     async def next_row(visit: Visit) -> Response:
-        return _json(labelling.next_row(visit.rater, visit.id))
+        labelling.admit(visit)
+        return _json(labelling.next_row(visit))
 
     @app.post("/api/earlier")
     async def earlier_row(visit: Visit) -> Response:
-        return _json(labelling.earlier_row(visit.rater, visit.id))
+        labelling.admit(visit)
+        return _json(labelling.earlier_row(visit))
 
     @app.post("/api/answer")
-    async def save(answer: Answer) -> Response:
+    async def save_and_go_on(answer: Answer) -> Response:
+        labelling.admit(answer)
         labelling.save(answer)
-        return _json(labelling.next_row(answer.rater, None))
+        return _json(labelling.next_row(answer))
+
+    @app.post("/api/change")
+    async def save_and_stay(answer: Answer) -> Response:
+        labelling.admit(answer)
+        labelling.save(answer)
+        return _json(labelling.earlier_row(answer))
 
     @app.post("/api/leave")
     async def leave(visit: Visit) -> Response:
-        labelling.desk.release(visit.rater)
+        labelling.desk.release(visit.rater, visit.tab)
         return _json({})
 
     @app.exception_handler(RequestValidationError)
@@ -263,6 +358,10 @@ def _pair_captions(count: int) -> list[str]:
     for_first = [f"A is {degree}" for degree in reversed(degrees)]
     for_second = [f"B is {degree}" for degree in degrees]
     return [*for_first, *["Tie"] * ties, *for_second]
+
+
+def _version(entry: Entry) -> str:
+    return entry.time.isoformat()
 
 
 def _plain(label: Label) -> Label:

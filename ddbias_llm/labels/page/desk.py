@@ -163,8 +163,9 @@ class Progress(NamedTuple):
     done: int  # rows
     total: int
     is_estimate: bool  # whether the total is
-    second_opinions_left: int
     skipped: int
+    second_opinions_done: int
+    second_opinions_left: int
 
 
 class Desk:
@@ -172,10 +173,10 @@ class Desk:
 
     def __init__(self, path: Path, rows: BlindRows, plan: Plan, overlap: int) -> None:
         self.rows, self.plan = rows, plan
-        self._path, self._overlap = path, overlap
+        self.path, self._overlap = path, overlap
         self._entries: dict[tuple[int, str], Entry] = {}  # by position and rater, in the order of their first answers
         self._raters_of: dict[int, set[str]] = defaultdict(set)
-        self._holds: dict[str, Hold] = {}
+        self._holds: dict[tuple[str, str], Hold] = {}  # by rater and browser tab
         self._lines_by_record: Counter[str] = Counter()
         for entry in rows.earlier:
             self._record(entry)
@@ -196,23 +197,27 @@ class Desk:
         own_key = name_key(rater)
         return [position for position, key in self._entries if key == own_key]
 
-    def next_row(self, rater: str, on_screen: int | None = None) -> int | None:
-        """Return the row that a rater holds, or else a new one. After a restart, they hold the row `on_screen`."""
+    def next_row(self, rater: str, tab: str, on_screen: int | None = None) -> int | None:
+        """Return the row that a rater's tab holds, or else a new one. After a restart, it holds the row `on_screen`."""
         key, now = name_key(rater), time.monotonic()
         self._not_heard_from.discard(key)
-        own = self._holds.pop(key, None)
-        self._holds = {other: hold for other, hold in self._holds.items() if now - hold.renewed < HOLD_SECONDS}
+        own = self._holds.pop((key, tab), None)
+        self._holds = {
+            (other, its_tab): hold
+            for (other, its_tab), hold in self._holds.items()
+            if now - hold.renewed < HOLD_SECONDS and (hold.position, other) not in self._entries
+        }
         if self.plan.outlook.is_settled:
             return None
         position = own.position if own else on_screen
         if position is None or self.entry(rater, position):
             position = self._choose(key)
         if position is not None:
-            self._holds[key] = Hold(position, now)
+            self._holds[key, tab] = Hold(position, now)
         return position
 
-    def release(self, rater: str) -> None:
-        self._holds.pop(name_key(rater), None)
+    def release(self, rater: str, tab: str) -> None:
+        self._holds.pop((name_key(rater), tab), None)
 
     def save(self, rater: str, position: int, labels: Mapping[str, Label], skip: str, note: str, swapped: bool) -> None:
         """Put an answer on the disk. It replaces the rater's earlier one, even if that came from a faster clock."""
@@ -223,7 +228,7 @@ class Desk:
         short = without_record(entry.draw)
         record = entry.draw.removeprefix(short)
         has_copies = self._lines_by_record[record] >= COPIES_OF_A_RECORD
-        append_entry(self._path, replace(entry, draw=short) if has_copies else entry)
+        append_entry(self.path, replace(entry, draw=short) if has_copies else entry)
         self._lines_by_record[record] += 1
         self._asked_again.discard(position)
         self._record(entry)
@@ -232,16 +237,16 @@ class Desk:
     def progress(self) -> Progress:
         outlook = self.plan.outlook
         skipped = sum(bool(entry.skip) for entry in self._entries.values())
-        second_opinions_left = max(self._overlap - self._count_labelled_twice(), 0)
-        second_opinions_left = min(second_opinions_left, len(self._labelled_by_one()))
         left = len(outlook.rows) - len(self._raters_of.keys() & outlook.rows)
         stage: Stage = "settled" if outlook.is_settled else "open" if left else "done"
+        twice = min(self._count_labelled_twice(), self._overlap)
+        to_repeat = 0 if outlook.is_settled else min(self._overlap - twice, len(self._labelled_by_one()) + left)
         if outlook.goal is None:
-            return Progress(stage, len(outlook.rows) - left, len(outlook.rows), False, second_opinions_left, skipped)
+            return Progress(stage, len(outlook.rows) - left, len(outlook.rows), False, skipped, twice, to_repeat)
         done = len({entry.id for entry in self._labelled})
         next_look = (done // LOOK_EVERY + 1) * LOOK_EVERY
         total = min(max(outlook.goal, next_look), done + left) if stage == "open" else done
-        return Progress(stage, done, total, stage == "open", second_opinions_left, skipped)
+        return Progress(stage, done, total, stage == "open", skipped, twice, to_repeat)
 
     def _choose(self, key: str) -> int | None:
         """Second opinions come first, so that they are there whenever the raters stop."""
@@ -256,7 +261,11 @@ class Desk:
         # Just after a restart, the first free rows may still be on other raters' screens.
         has_just_started = time.monotonic() - self._started < RETURN_SECONDS
         first_free = list(islice(free, 1 + has_just_started * len(self._not_heard_from)))
-        return first_free[-1] if first_free else None
+        if first_free:
+            return first_free[-1]
+
+        # The last rows may be held by a tab that this rater has closed.
+        return next((hold.position for (other, _), hold in self._holds.items() if other == key), None)
 
     def _is_open(self, position: int, key: str) -> bool:
         raters = self._raters_of.get(position, ())

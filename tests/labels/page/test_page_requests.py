@@ -21,12 +21,18 @@ DECISION = [*SCALE, "--baseline", "old-system", "--candidate", "new-system", "--
 
 
 class Rater:
-    def __init__(self, client, name="rater 1"):
-        self.client, self.name = client, name
+    def __init__(self, client, name="rater 1", tab=""):
+        self.client, self.name, self.tab, self.row = client, name, tab, None
+        self.task = client.get("/api/task").json()["version"]
         self.post("next")
 
+    def send(self, path, **body):
+        replaces = body.get("id") and self.row and self.row["given"] and self.row["given"]["version"]
+        about = {"rater": self.name, "tab": self.tab, "task": self.task, "replaces": replaces}
+        return self.client.post(f"/api/{path}", json=about | body)
+
     def post(self, path, **body):
-        response = self.client.post(f"/api/{path}", json={"rater": self.name, **body})
+        response = self.send(path, **body)
         assert response.status_code == 200, response.text
         assert not any(secret in response.text for secret in ("-system", "judge", ".0625", '"pass"', '"fail"'))
         self.screen = response.json()
@@ -86,9 +92,10 @@ def test_only_the_overlap_goes_to_two_raters(serve, tmp_path, overlap):
 
 
 def test_a_row_is_held_through_a_restart_and_freed_once_its_rater_is_gone(serve, monkeypatch):
-    held = Rater(serve("-k", 1, *SCALE)).row
-    client = serve("-k", 1, *SCALE)
-    assert client.post("/api/next", json={"rater": "rater 1", "id": held["id"]}).json()["row"] == held
+    first = Rater(serve("-k", 1, *SCALE))
+    held = first.row
+    first.client = client = serve("-k", 1, *SCALE)
+    assert first.send("next", id=held["id"]).json()["row"] == held
     assert Rater(client, "rater 2").row is None
     monkeypatch.setattr(desk, "HOLD_SECONDS", 0)
     assert Rater(client, "rater 2").row == held
@@ -119,6 +126,65 @@ def test_a_new_rater_also_gets_the_baseline_that_another_has_labelled_whole(serv
         numbers.append(int(second.row["texts"][0].split()[1]))
         second.label()
     assert sum(number % 2 for number in numbers) == 4
+
+
+@pytest.mark.parametrize(
+    ("first", "label", "second"),
+    [
+        ("--scale 0 1", 1, "--choices no,yes"),
+        ("--choices no,yes", "yes", "--scale 0 1"),
+        ("--scale 1 5", 2, "--classes billing,bug"),
+        ("--classes billing,bug", "bug", "--classes billing,other"),
+    ],
+)
+def test_one_file_does_not_mix_two_kinds_of_label(serve, ddbias, first, label, second):
+    Rater(serve(*first.split())).label(label)
+    status, _, errors = ddbias("label", "sheet.csv", "--page", "--output", "labels.jsonl", "--port", 0, *second.split())
+    assert status == 2 and "does not offer" in errors
+
+
+def test_two_windows_under_one_name_get_different_rows_and_replace_nothing_unseen(serve, tmp_path):
+    client = serve("-k", 2, *SCALE)
+    one, other = Rater(client, tab="one"), Rater(client, tab="other")
+    assert one.row != other.row
+    one.label(1)
+    assert one.row == other.row
+    one.label(2)
+    assert other.send("answer", id=other.row["id"], labels={"label": 5}).status_code == 409
+    other.label(2)
+    assert len((tmp_path / "labels.jsonl").read_text().splitlines()) == 2
+
+
+def test_the_progress_counts_the_rows_that_await_a_second_rater(serve):
+    client = serve("-k", 4, "--overlap", 2, *SCALE)
+    counts = []
+    for name in ("rater 1", "rater 2"):
+        rater = Rater(client, name)
+        while rater.row:
+            counts.append([rater.screen["progress"][f"second_opinions_{which}"] for which in ("done", "left")])
+            rater.label()
+    assert counts == [[0, 2]] * 5 + [[1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ("model_a,model_b,tie", "--choices model_a=0,model_b=1,tie=0.5"),
+        ("model_a=0,model_b=1,tie=2", "'tie' would stand for"),
+        ("B,A", "'B' would stand for 'the first text wins'"),
+        ("gagne_a,gagne_b,nul", "gagne_a=0,gagne_b=1,nul=0.5"),
+        ("links,rechts,gleich", "cannot tell"),
+        ("model_a=0,model_b=1,tie=0.5", None),
+        ("links=0,rechts=1,gleich=0.5", None),
+        ("win,draw,loss", None),
+        ("response_1,unsure,response_2", None),
+    ],
+)
+def test_a_pairs_choices_are_refused_if_a_button_could_save_another_word(ddbias, monkeypatch, choices, message):
+    monkeypatch.setattr(Listener, "run", lambda *_: None)
+    flags = ["--text-column", "text", "--text-column", "other", "--choices", choices, "--port", 0]
+    status, _, errors = ddbias("label", "sheet.csv", "--page", "--output", "labels.jsonl", *flags)
+    assert (status == 2 and message in errors) if message else not status
 
 
 def test_a_correction_wins_over_a_label_from_a_faster_clock(serve, tmp_path):
@@ -226,12 +292,13 @@ def test_labels_between_looks_can_undo_a_decision_and_cannot_make_one(decided_at
 
 
 @pytest.mark.parametrize(
-    "body", [{"labels": {"label": 6}}, {"labels": {"label": True}}, {"labels": {}}, {"rater": " "}, {"id": "other"}]
+    "body",
+    [*({"labels": labels} for labels in ({"label": 6}, {"label": True}, {})), {"rater": " "}, {"id": ""}, {"task": ""}],
 )
 def test_a_wrong_answer_is_not_saved(serve, tmp_path, body):
     rater = Rater(serve(*SCALE))
-    answer = {"rater": "rater 1", "id": rater.row["id"], "labels": {"label": 3}}
-    assert rater.client.post("/api/answer", json=answer | body).is_client_error
+    answer = {"id": rater.row["id"], "labels": {"label": 3}}
+    assert rater.send("answer", **answer | body).is_client_error
     assert not (tmp_path / "labels.jsonl").exists()
 
 
@@ -239,7 +306,7 @@ def test_a_label_that_cannot_be_written_does_not_count(serve, tmp_path):
     rater = Rater(serve(*SCALE))
     row = rater.row
     (tmp_path / "labels.jsonl").mkdir()
-    response = rater.client.post("/api/answer", json={"rater": "rater 1", "id": row["id"], "labels": {"label": 3}})
+    response = rater.send("answer", id=row["id"], labels={"label": 3})
     assert "cannot be written" in response.json()["detail"]
     assert Rater(rater.client).row == row
 

@@ -1,6 +1,9 @@
 // Putting things on the screen. Every text goes in as text, and never as markup.
 
+import { textParts } from "./text.js";
+
 const LONG_CONTEXT = 400; // characters, from which a context stands beside or below the texts
+const SHORT_LINE = 10; // characters on a criterion's buttons, up to which its name stands beside them on a phone
 const SIDES = ["A", "B"];
 
 export const byId = id => document.getElementById(id);
@@ -23,26 +26,40 @@ export function showText(id, text) {
   byId(id).hidden = !text;
 }
 
-/** Make a line of buttons for each criterion. `choose` takes the criterion's number and a label. */
-export function buildQuestions(task, choose) {
+export function showLongText(place, text) {
+  const nodes = textParts(text).map(({ kind, text }) => (kind ? element("span", { className: kind }, text) : text));
+  place.replaceChildren();
+  for (const node of nodes) place.append(node);
+  return place;
+}
+
+/**
+ * Make a line of buttons for each criterion. The handlers take the criterion's number: `choose` with a label,
+ * `type` with what its box holds, and `enter` alone, when that box gets the focus.
+ */
+export function buildQuestions(task, { choose, type, enter }) {
+  const isShort = !task.searched && task.buttons.map(one => one.caption).join("").length <= SHORT_LINE;
   const lines = task.criteria.map((name, number) => {
     const title = name === "label" ? [] : [element("h2", {}, name)];
     const buttons = task.buttons.map(({ caption, key, label }) => button(caption, key, () => choose(number, label)));
-    const box = task.typed ? [numberBox(task.typed, name, label => choose(number, label))] : [];
-    const parts = task.searched ? withSearch(buttons) : [...buttons, ...box];
-    return element("div", { className: "question", role: "group", ariaLabel: name }, ...title, ...parts);
+    const parts = task.searched ? withSearch(buttons) : [...buttons];
+    if (task.typed) {
+      for (const one of buttons) one.tabIndex = -1; // Tab goes from box to box.
+      const handlers = { oninput: event => type(number, event.target.value), onfocus: () => enter(number) };
+      parts.push(...numberBox(task.typed, name, handlers));
+    }
+    const className = isShort ? "question short" : "question";
+    return element("div", { className, role: "group", ariaLabel: name }, ...title, ...parts);
   });
   byId("questions").replaceChildren(...lines);
 }
 
-function numberBox({ low, high }, name, choose) {
-  const placeholder = `${low} to ${high} ↵`;
-  const box = element("input", { type: "number", min: low, max: high, step: "any", placeholder, ariaLabel: name });
-  const onsubmit = event => {
-    event.preventDefault();
-    if (box.value) choose(box.valueAsNumber);
-  };
-  return element("form", { onsubmit }, box);
+/** It is a box for text, since a browser's box for numbers drops what it does not expect, and so makes 75 of 7,5. */
+function numberBox({ low, high, is_pair: isPair }, name, handlers) {
+  const inputMode = low < 0 ? "text" : "decimal"; // A phone's keys for decimals have no minus.
+  const about = { className: "number", placeholder: `${low} to ${high}`, ariaLabel: name, autocomplete: "off" };
+  const box = element("input", { ...about, inputMode, ...handlers });
+  return isPair ? [box, element("small", {}, `${low}: A is better. ${high}: B is better.`)] : [box];
 }
 
 const wordsOf = text => text.toLowerCase().normalize("NFKC").split(/[\s_-]+/).filter(Boolean);
@@ -80,30 +97,40 @@ function withSearch(buttons) {
     event.preventDefault();
     mark(marked ? matches.at((matches.indexOf(marked) + step) % matches.length) : matches[0]);
   };
-  list.onclick = event => {
-    if (!event.target.matches("button")) return;
+  const clear = () => {
     box.value = "";
     filter();
   };
+  list.onclick = event => event.target.matches("button") && clear();
   const onsubmit = event => {
     event.preventDefault();
     marked?.click();
   };
-  return [element("form", { className: "search", onsubmit }, box), list];
+  return [element("form", { className: "search", onsubmit, onreset: clear }, box), list];
 }
 
-/** Mark the labels that are chosen, and the criterion that the next key answers. */
-export function showLabels(task, labels, current) {
+/** Mark the labels that are saved, those that only the draft has, and the criterion that the next key answers. */
+export function showLabels(task, saved, draft, current) {
   task.criteria.forEach((name, number) => {
     const line = byId("questions").children[number];
+    const label = draft.labels[number] ?? saved[number];
+    const isSaved = label === saved[number];
     line.classList.toggle("current", number === current);
     line.querySelectorAll("button").forEach((shown, place) => {
-      shown.ariaPressed = task.buttons[place].label === labels.get(name);
+      shown.ariaPressed = task.buttons[place].label !== label ? "false" : isSaved ? "true" : "mixed";
     });
-    line.querySelector(".classes [aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
-    const box = line.querySelector("input[type=number]");
-    if (box) box.value = labels.get(name) ?? "";
+    const box = line.querySelector(".number");
+    if (!box) return;
+    const text = draft.typed[number] ?? String(label ?? "");
+    if (box.value !== text) box.value = text;
+    box.classList.toggle("unsaved", !isSaved || number in draft.typed);
   });
+}
+
+export function scrollToCriterion(number) {
+  const line = byId("questions").children[number];
+  line.scrollIntoView({ block: "nearest" });
+  line.querySelector(".classes [aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
 }
 
 export function showRow(row) {
@@ -112,19 +139,23 @@ export function showRow(row) {
   const isPair = row.texts.length === SIDES.length;
   const panes = row.texts.map((text, side) => {
     const title = element("h2", {}, isPair ? SIDES[side] : "Text to label");
-    return element("section", {}, title, element("div", { className: "text", dir: "auto" }, text));
+    return element("section", {}, title, showLongText(element("div", { className: "text" }), text));
   });
   byId("texts").replaceChildren(...panes);
   byId("context").hidden = !row.context;
-  byId("context-text").textContent = row.context;
+  showLongText(byId("context-text"), row.context ?? "");
+  for (const search of document.querySelectorAll(".search")) search.reset();
   byId("row").classList.toggle("single", !isPair);
   byId("row").classList.toggle("long", row.context?.length > LONG_CONTEXT);
   byId("main").scrollTop = 0;
 }
 
 export function showProgress({ row, progress }) {
-  const { done, total, skipped } = progress;
+  const { skipped, second_opinions_done: repeated, second_opinions_left: toRepeat } = progress;
+  const done = progress.done + repeated;
+  const total = progress.total + repeated + toRepeat;
   const parts = [`${done} of ${progress.is_estimate ? "about " : ""}${total} rows`];
+  if (repeated + toRepeat) parts[0] += ` (${repeated + toRepeat} for a second rater)`;
   if (skipped) parts.push(`${skipped} skipped`);
   showText("progress", parts.join(" · "));
   Object.assign(byId("bar"), { hidden: false, max: total || 1, value: total ? done : 1 });
