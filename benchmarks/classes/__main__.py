@@ -4,7 +4,6 @@ python -m benchmarks.classes DATA [--setfit PYTHON]
 """
 
 import json
-import subprocess
 import time
 import warnings
 from collections.abc import Iterator
@@ -17,7 +16,16 @@ import pandas as pd
 from joblib import Memory
 from typer import Argument, Option
 
-from benchmarks.classes.sets import ENCODER, INSTRUCTIONS, JUDGED, Case, Cases, loaded_model
+from benchmarks.classes.sets import (
+    BANKING_TEST_ROWS,
+    ENCODER,
+    INSTRUCTIONS,
+    JUDGED,
+    Case,
+    Cases,
+    loaded_model,
+    run_setfit,
+)
 from ddbias_llm import DDbiasClassifier
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.correction.verdict import FIRST_PASS, OURS
@@ -43,9 +51,15 @@ def main(
     draws: Annotated[int, Option(min=1, help="Of the labels, at each size.")] = 12,
     setfit: Annotated[Path | None, Option(help="The Python of an environment that has SetFit.")] = None,
     setfit_draws: Annotated[int, Option(min=1)] = 1,
+    development: Annotated[bool, Option("--development", help="Print the cases on which to choose constants.")] = False,
 ) -> None:
     warnings.simplefilter("ignore", UserWarning)  # of single draws
     cases = Cases(data, cache)
+    if development:
+        for kind, case in cases.development():
+            scored = pd.DataFrame(compare(case, BANKING_LABELS if case.name == "banking" else SIZES[-1], draws))
+            print(f"{kind}: {case.name}\n{scored.groupby('method')[['accuracy', 'brier']].mean().round(3)}\n")
+        return
     kinds = {
         ONE_JUDGE: [cases.judged(name) for name in JUDGED],
         ALL_JUDGES: [cases.judged(name, judges=None) for name in JUDGED],
@@ -56,11 +70,13 @@ def main(
         {"kind": kind, **record}
         for kind, own in kinds.items()
         for case in own
-        for size in SIZES
-        for record in compare(case, size, draws)
+        for size in (SIZES[-1:] if kind == BOTH else SIZES)
+        for record in compare(case, size, draws, with_pool=size == SIZES[-1] and kind in (ONE_JUDGE, MODEL))
     )
     rare = pd.DataFrame(record for case in kinds[ONE_JUDGE] for record in compare(with_rare_class(case), 60, draws))
-    banking = pd.DataFrame(compare(cases.by_similarity("banking"), BANKING_LABELS, BANKING_DRAWS))
+    banking = pd.DataFrame(
+        compare(cases.by_similarity("banking", slice(BANKING_TEST_ROWS)), BANKING_LABELS, BANKING_DRAWS)
+    )
     sections = [INTRODUCTION.format(draws=draws), *accuracy_tables(records), coverage_table(records, rare)]
     sections.append(banking_table(banking))
     if setfit:
@@ -74,7 +90,7 @@ def fit(case: Case, clean: pd.DataFrame, **columns: Any) -> DDbiasClassifier:
     return classifier.fit(clean["text"], clean["label"], scores=case.scores_of(clean), **columns)
 
 
-def compare(case: Case, size: int, draws: int) -> Iterator[Record]:
+def compare(case: Case, size: int, draws: int, with_pool: bool = False) -> Iterator[Record]:
     """Score every method on the rows that a draw leaves unlabelled."""
     for draw in range(draws):
         clean, test = case.draw(size, draw)
@@ -87,8 +103,10 @@ def compare(case: Case, size: int, draws: int) -> Iterator[Record]:
         for method, errors in evaluation.errors.iterrows():
             yield {**about, "method": method, **errors[["accuracy", "brier"]], **(own if method == OURS else {})}
 
-        probabilities = fit(case, clean, unlabelled=(test["text"], scores)).predict_proba(test["text"], scores=scores)
-        yield {**about, "method": WITH_POOL, **measures(probabilities, test["label"], case.classes)}
+        if with_pool:
+            classifier = fit(case, clean, unlabelled=(test["text"], scores))
+            probabilities = classifier.predict_proba(test["text"], scores=scores)
+            yield {**about, "method": WITH_POOL, **measures(probabilities, test["label"], case.classes)}
 
 
 def measures(probabilities: np.ndarray, labels: pd.Series, classes: list[Any]) -> Record:
@@ -119,7 +137,7 @@ def accuracy_tables(records: pd.DataFrame) -> Iterator[str]:
         table = own.pivot_table("accuracy", "method", "set", sort=False)
         table = table.assign(mean=table.mean(axis=1), **{"mean Brier score": own.groupby("method")["brier"].mean()})
         order = [FIRST_PASS, *table.index.difference([FIRST_PASS, OURS, WITH_POOL], sort=False), OURS, WITH_POOL]
-        yield f"## {kind}: accuracy with {size} labels\n\n{markdown(table.loc[order])}"
+        yield f"## {kind}: accuracy with {size} labels\n\n{markdown(table.reindex(order).dropna())}"
 
 
 def coverage_table(records: pd.DataFrame, rare: pd.DataFrame) -> str:
@@ -140,7 +158,7 @@ def coverage_table(records: pd.DataFrame, rare: pd.DataFrame) -> str:
 def banking_table(records: pd.DataFrame) -> str:
     ours = records.query("method == @OURS").mean(numeric_only=True)
     about = (
-        f"{BANKING_LABELS} labels and {BANKING_DRAWS} draws, on all other rows. The first pass is MiniLM's "
+        f"{BANKING_LABELS} labels and {BANKING_DRAWS} draws, on the rest of its first half. The first pass is MiniLM's "
         f"similarity to each class's name. After it, a fit takes {ours['seconds']:.1f} seconds of one core. "
         f"The 90% sets hold {ours['coverage']:.1%} of the labels, with {ours['candidates']:.1f} candidates."
     )
@@ -173,11 +191,6 @@ def setfit_table(cases: list[Case], python: Path, draws: int, cache: Path) -> st
         "seconds of one core include their passes over the labelled rows. Loading the models is not counted."
     )
     return f"## Beside SetFit\n\n{about}\n\n{markdown(table.assign(mean=table.mean(axis=1)).join(means))}"
-
-
-def run_setfit(rows: str, python: Path) -> Record:
-    script = Path(__file__).with_name("setfit_peer.py")
-    return json.loads(subprocess.check_output([python, script, ENCODER], input=rows, text=True))
 
 
 def seconds_to_fit(case: Case, clean: pd.DataFrame) -> float:

@@ -1,5 +1,7 @@
 """The cases of the benchmark: rows of a real set, each with a first pass and vectors that are kept on disk."""
 
+import json
+import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,6 +23,7 @@ from ddbias_llm.scorers.language_model import LanguageModel
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TEST_ROWS = 600  # The first so many rows of a set are the test. Constants are chosen on later rows and on other sets.
+BANKING_TEST_ROWS = 1540
 DEVELOPMENT_ROWS = 300  # that the language model reads
 JUDGED = ("discourse", "emotion", "ideology", "manners", "positions", "tweet-emotion")
 INSTRUCTIONS = {
@@ -99,7 +102,7 @@ class Cases:
         model = ReadModel(table["text"].tolist(), read)
         return Case(name, table, model=model, vectors=self._vectors(name) if with_encoder else {})
 
-    def by_similarity(self, name: str, rows: slice = slice(None)) -> Case:
+    def by_similarity(self, name: str, rows: slice) -> Case:
         """Make a case whose first pass is the encoder's own guess, from the names of the classes."""
         table, vectors = self._table(name), self._vectors(name)
         names = embed(ENCODER, sorted(table["label"].unique()), self._cache)
@@ -121,6 +124,7 @@ class Cases:
         for name in ("news", "questions", "tweet-emotion"):
             yield "similarity", self.by_similarity(name, later)
             yield "model", self.read(name, slice(TEST_ROWS, TEST_ROWS + DEVELOPMENT_ROWS))
+        yield "many classes", self.by_similarity("banking", slice(BANKING_TEST_ROWS, None))
 
     def _table(self, name: str) -> pd.DataFrame:
         if name not in RATED:
@@ -143,3 +147,9 @@ def loaded_model() -> Any:
     from transformers import pipeline
 
     return pipeline("text-generation", MODEL, dtype="float32")
+
+
+def run_setfit(rows: str, python: Path) -> dict[str, Any]:
+    """Fit SetFit with the Python of its own environment."""
+    script = Path(__file__).with_name("setfit_peer.py")
+    return json.loads(subprocess.check_output([python, script, ENCODER], input=rows, text=True))

@@ -1,7 +1,7 @@
 """The second pass for classes without an order. A residual is the label's indicator vector less the first pass.
 
     latent vector = first pass + a slope for each judge's opinion + the solver's terms + normal noise
-    probabilities = softmax(latent vector / temperature)
+    probabilities ∝ (the latent vector, lifted above zero) ** (1 / temperature)
 
 This is least-squares classification (Rasmussen and Williams 2006, section 6.5), with a link that is fitted to the
 held-out latent vectors as in temperature scaling (Guo et al. 2017). The terms and their priors are those of `model.py`
@@ -23,7 +23,7 @@ from scipy.stats import binom
 
 from ddbias_llm.correction.clean_set import CleanSet
 from ddbias_llm.correction.intervals import conformal_position, examples_needed
-from ddbias_llm.correction.model import FIRST_PASS, AdditiveModel, Line, Opinions, Softmax, Term, effect, make_terms
+from ddbias_llm.correction.model import FIRST_PASS, AdditiveModel, Line, Opinions, Powers, Term, effect, make_terms
 from ddbias_llm.correction.posterior import JointPosterior, Outputs, fit_outputs
 from ddbias_llm.correction.priors import NUISANCES, Draws, Prior, Tuning, draw_priors
 from ddbias_llm.correction.solver import shared_groups
@@ -64,12 +64,13 @@ class ClassTuning:
     """Every chosen number of the second pass for classes. A saved fit needs none of them."""
 
     terms: Tuning = field(default_factory=lambda: Tuning(PRIORS, {}, {}, draws=32, faint_share=0))
-    no_bias: float = 0.3  # the prior probability that the first pass needs no correction
+    no_bias: float = 0.2  # the prior probability that the first pass needs no correction
     opinions_alone: float = 0.25  # that a bias lies only in how far each opinion is trusted, and perhaps in a shift
     # The normal prior of a slope, as its mean and its variance over the noise's. Further opinions share theirs out.
     own_slope: tuple[float, float] = (-0.4, 1.0)
     other_slopes: tuple[float, float] = (0.2, 0.3)
-    temperature_deviation: float = 0.4  # of its log
+    lift: float = 0.1  # of the link, over the root of the number of classes
+    temperature: Prior = field(default=Prior(median=0.7, log_deviation=0.4))
 
 
 # From a first pass and features to the blocks of the terms.
@@ -126,18 +127,11 @@ def _opinions(blocks: Mapping[str, Array], is_bare: bool) -> Iterator[Term]:
 # The fitted model.
 
 
-def _linked(latent: Array, temperature: Array | float, first_pass: Array, is_corrected: Flags) -> Array:
-    """Return the probabilities of latent vectors. The corrected classes share what the others leave."""
-    kept = np.where(is_corrected, 0, first_pass)
-    shares = softmax(np.where(is_corrected, latent / temperature, -1e300), axis=-1)
-    return kept + (1 - kept.sum(-1, keepdims=True)).clip(min=0) * shares
-
-
 @dataclass(frozen=True)
 class ClassModel(AdditiveModel):
     """A fitted sum of terms for each class. Its `deviation` is the temperature of the link."""
 
-    link: Softmax  # type: ignore[assignment]
+    link: Powers  # type: ignore[assignment]
 
     @property
     def names(self) -> list[str]:
@@ -151,13 +145,14 @@ class ClassModel(AdditiveModel):
             parts[term.name] += effect(term.basis, blocks[term.block], coefficients)
         unbiased = softened(first_pass, self.link.accuracy)
         start, end = first_pass + parts[CALIBRATION], first_pass + sum(parts.values())
-        before, after = (_linked(latent, self.deviation, unbiased, self.link.is_corrected) for latent in (start, end))
+        before, after = (self.link.expected(latent, self.deviation, unbiased) for latent in (start, end))
 
         # The link bends all terms alike: each gets its derivative midway, and the calibration what that misses.
         midway = (before + after) / 2 * self.link.is_corrected
         shares = midway / midway.sum(1, keepdims=True).clip(min=1e-300)
+        bend = 1 / (self.deviation * np.hypot((start + end) / 2, 2 * self.link.lift))  # the derivative of the logs
         for name, part in parts.items():
-            parts[name] = self.applied / self.deviation * midway * (part - np.vecdot(shares, part)[:, None])
+            parts[name] = self.applied * midway * (bend * part - np.vecdot(shares, bend * part)[:, None])
         parts[CALIBRATION] += unbiased + self.applied * (after - unbiased) - first_pass - sum(parts.values())
         return parts
 
@@ -285,18 +280,18 @@ def fit_classes(clean: CleanSet, tuning: ClassTuning) -> Fitting:
     picks = np.eye(classes)[first_pass.argmax(1)]
     accuracy = chance_of_being_right(first_pass, labels.argmax(1), weights)
     unbiased = softened(first_pass, accuracy)
-    is_corrected = _are_corrected(without_own_group(labels), without_own_group(picks))
+    link = Powers(tuning.lift / np.sqrt(classes), accuracy, _are_corrected(labels.sum(0), picks.sum(0)))
+    own_links = replace(link, is_corrected=_are_corrected(without_own_group(labels), without_own_group(picks)))
 
     def predicted(residuals: Array, temperature: Array | float, chance: Array | float = 1.0) -> Array:
-        biased = _linked(first_pass + residuals, temperature, unbiased, is_corrected)
-        return unbiased + chance * is_corrected.any(1, keepdims=True) * (biased - unbiased)
+        biased = own_links.expected(first_pass + residuals, temperature, unbiased)
+        return unbiased + chance * own_links.is_corrected.any(1, keepdims=True) * (biased - unbiased)
 
     def log_likelihoods(probabilities: Array) -> Array:
         return weights * np.log(np.vecdot(probabilities, labels) + LEAST_PROBABILITY / classes)
 
     # The temperature and the chance of a bias are part of the fit, so each example gets those of the other groups.
-    usual = 1 / (2 + 2 * np.log(classes))  # A latent vector that is one class's indicator then gives it 97% or more.
-    steps = usual * np.exp(tuning.temperature_deviation * TEMPERATURE_STEPS)
+    steps = tuning.temperature.median * np.exp(tuning.temperature.log_deviation * TEMPERATURE_STEPS)
     log_factors = np.column_stack([log_likelihoods(predicted(fitted.held_out, step)) for step in steps])
     log_factors -= log_likelihoods(unbiased)[:, None]
     log_priors = log_softmax(-(TEMPERATURE_STEPS**2) / 2)
@@ -305,7 +300,6 @@ def fit_classes(clean: CleanSet, tuning: ClassTuning) -> Fitting:
     chances = expit(logit(1 - tuning.no_bias) + logsumexp(log_joint, axis=1))
     temperature, chance = float(temperatures[-1]), float(chances[-1])
 
-    link = Softmax(accuracy, _are_corrected(labels.sum(0), picks.sum(0)))
     model = ClassModel(fitted.terms, fitted.coefficients, link, temperature, 1 - chance, chance)
     held_out = predicted(fitted.held_out, temperatures[:-1, None], chances[:-1, None])
     # Without a row that the first pass got wrong, a fit trusts that pass more. Where the other classes are nearly

@@ -14,7 +14,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr, ndtri
+from scipy.special import log_ndtr, ndtr, ndtri, softmax
 
 from ddbias_llm.correction.priors import Tuning
 from ddbias_llm.learner import VIEW_KINDS, Array, Flags, kind_of
@@ -307,11 +307,26 @@ Link = Censored | Probit
 
 
 @dataclass(frozen=True)
-class Softmax:
-    """The label is one of several classes, and the latent number of each is an estimate of its indicator."""
+class Powers:
+    """The label is one of several classes, whose latent numbers estimate their probabilities.
 
+    Each is lifted smoothly above zero and raised to a power, one over the temperature. They are then scaled to a sum
+    of one.
+    """
+
+    lift: float  # where a latent number of zero goes
     accuracy: float  # the probability that a bare answer is right
     is_corrected: Flags  # [classes]; any other keeps the probability that the first pass gives it
+
+    def logs(self, latent: Array) -> Array:
+        """Return the logs of the lifted numbers. The lift is the squareplus function (Barron 2021)."""
+        return np.log(self.lift) + np.arcsinh(latent / (2 * self.lift))
+
+    def expected(self, latent: Array, temperature: Array | float, first_pass: Array) -> Array:
+        """Return the probabilities [rows, classes]. The corrected classes share what the others leave."""
+        kept = np.where(self.is_corrected, 0, first_pass)
+        shares = softmax(np.where(self.is_corrected, self.logs(latent) / temperature, -1e300), axis=-1)
+        return kept + (1 - kept.sum(-1, keepdims=True)).clip(min=0) * shares
 
 
 # Which terms a fit has: one or two for each block of features, by the block's kind.
@@ -394,7 +409,7 @@ def _covariate(block: str, tuning: Tuning) -> str:
     return f"covariate {name}" if name in built_in else name
 
 
-_PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link), Softmax)}
+_PARTS = {kind.__name__: kind for kind in (*get_args(Basis), *get_args(Link), Powers)}
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,7 @@ class _Correction(_Part):
     """The part of the second pass's state that is not arrays."""
 
     terms: list[tuple[str, str, Literal["Line", "Levels", "Smooth", "Opinions"]]]  # a name, a block and a basis
-    link: Literal["Censored", "Probit", "Softmax"]
+    link: Literal["Censored", "Probit", "Powers"]
     deviation: PositiveFloat
     no_bias: Share
     applied: Share
