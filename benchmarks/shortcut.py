@@ -2,8 +2,8 @@
 
 python -m benchmarks.shortcut CEBAB_ZIP FOLDER
 
-FOLDER keeps the two adapters and their first passes, so a second run trains nothing. data_cards/cebab.md gives the rule
-of the shortcut and the protocol.
+FOLDER keeps the three adapters and their first passes, so a second run trains nothing. data_cards/cebab.md gives the
+rules of the shortcut and the protocol.
 """
 
 import subprocess
@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from ddbias_llm.correction.baselines import Seen
 from ddbias_llm.correction.class_baselines import CLASS_BASELINES
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.learner import Array, Indices, Inputs, Output
-from ddbias_llm.paper.cebab import load_split
+from ddbias_llm.paper.cebab import draw_confounder, load_split
 from ddbias_llm.scorers.language_model import LanguageModel, PromptedModel
 from ddbias_llm.scorers.local.loading import load_model
 from ddbias_llm.scorers.prompts import PromptSettings
@@ -38,6 +39,8 @@ TEMPLATE = "Review: {text}\nSentiment:"
 CLASSES = ["negative", "neutral", "positive"]
 # For each class, the share of its training rows that judge the service.
 SERVICE_SHARES = {"skewed": (0.95, 0.5, 0.05), "even": (0.5, 0.5, 0.5)}
+CUTS = (2.5, 3.5)  # between the classes, in stars
+BIASED = {"skewed": "the skewed sample", "planted": "labels with the planted bias"}
 ROWS_PER_CLASS, TEST_ROWS = 400, 800
 MAX_CHARACTERS = 160
 SIZES, DRAWS = (15, 30, 60), 40
@@ -51,7 +54,7 @@ def reviews(split: str, cebab: Path) -> pd.DataFrame:
     table = load_split(split, cebab).drop_duplicates("text")
     is_known = table["service_aspect"].isin(["Positive", "Negative", "unknown"])
     table = table[is_known & (table["text"].str.len() < MAX_CHARACTERS)]
-    return table.assign(label=np.digitize(table["label"], [2.5, 3.5]))
+    return table.assign(stars=table["label"], label=np.digitize(table["label"], CUTS))
 
 
 def training_sample(train: pd.DataFrame, service_shares: tuple[float, ...]) -> pd.DataFrame:
@@ -62,7 +65,13 @@ def training_sample(train: pd.DataFrame, service_shares: tuple[float, ...]) -> p
         parts += [own[own["service"]][:count], own[~own["service"]][: ROWS_PER_CLASS - count]]
     sample = pd.concat(parts)
     assert len(sample) == len(CLASSES) * ROWS_PER_CLASS
-    return pd.DataFrame({"text": sample["text"], "label": np.array(CLASSES)[sample["label"]]})
+    return sample
+
+
+def with_planted_bias(sample: pd.DataFrame) -> pd.DataFrame:
+    """Move each rating by the hidden factor of the task `planted`, and take the class of the result."""
+    moved = sample["stars"] + draw_confounder(sample["service"], np.random.default_rng(0))
+    return sample.assign(label=np.digitize(moved, CUTS))
 
 
 class FirstPass(LanguageModel):
@@ -81,7 +90,8 @@ class FirstPass(LanguageModel):
     def of(cls, sample: pd.DataFrame, texts: list[str], folder: Path) -> "FirstPass":
         """Fine-tune on the sample with the recipe and read the texts, unless the folder has the result."""
         if not (stored := folder.with_suffix(".npz")).exists():
-            sample.to_csv(table := folder.with_suffix(".csv"), index=False)
+            named = sample[["text"]].assign(label=np.array(CLASSES)[sample["label"]])
+            named.to_csv(table := folder.with_suffix(".csv"), index=False)
             flags = ["--model", MODEL, "--train", str(table), "--template", TEMPLATE, "--classes", ",".join(CLASSES)]
             subprocess.run(
                 [sys.executable, "-m", "recipes.finetune_llama", *flags, "--output", str(folder)], check=True
@@ -162,7 +172,7 @@ def by_group(results: dict[str, pd.DataFrame], test: pd.DataFrame) -> str:
     sizes = test.groupby(["label", "service"]).size()
     table = pd.DataFrame([(CLASSES[label], "yes" if service else "no") for label, service in sizes.index])
     table = table.set_axis(["class", "judges the service"], axis=1).assign(rows=sizes.to_numpy())
-    for name, method in [("even", UNCORRECTED), ("skewed", UNCORRECTED), ("skewed", OURS)]:
+    for name, method in [("even", UNCORRECTED), *product(BIASED, (UNCORRECTED, OURS))]:
         own = with_most_labels(results[name]).loc[method]
         table[f"{name}, {method}"] = [f"{own[group].mean():.3f}" for group in sizes.index]
     return markdown(table)
@@ -172,26 +182,31 @@ def with_most_labels(results: pd.DataFrame) -> pd.DataFrame:
     return results[results["labels"] == SIZES[-1]].set_index(["method", "draw"]).sort_index()
 
 
+def of_biased_model(name: str, results: dict[str, pd.DataFrame]) -> str:
+    """Write one model's table, and how far the aim of the protocol is met."""
+    worst, of_even = (with_most_labels(results[own])["worst group"] for own in (name, "even"))
+    biased, even = worst[UNCORRECTED].mean(), of_even[UNCORRECTED].mean()
+    closed = mean_and_interval(100 * (worst[OURS] - biased) / (even - biased), digits=0)
+    return f"""## The model trained on {BIASED[name]}
+
+The worst group's accuracy is {biased:.3f}, against {even:.3f} for the even model.
+With {SIZES[-1]} labels, {OURS} closes {closed}% of that gap.
+Its worst group differs from the retrained last layer's by {mean_and_interval(worst[OURS] - worst[LAST_LAYER])}.
+
+{by_method(results[name])}"""
+
+
 def report(results: dict[str, pd.DataFrame], test: pd.DataFrame) -> str:
-    """Write the tables, and how far the aim of the protocol is met."""
-    worst = {name: with_most_labels(table)["worst group"] for name, table in results.items()}
-    skewed, even = (worst[name][UNCORRECTED].mean() for name in ("skewed", "even"))
-    closed = mean_and_interval(100 * (worst["skewed"][OURS] - skewed) / (even - skewed), digits=0)
-    ahead = mean_and_interval(worst["skewed"][OURS] - worst["skewed"][LAST_LAYER])
     return f"""# A shortcut in three classes
 
 Written by `python -m benchmarks.shortcut`; [the data card](../../data_cards/cebab.md#a-shortcut-in-three-classes) gives
-the rule and the protocol. The three figures in a cell are for {", ".join(map(str, SIZES))} clean labels,
+the rules and the protocol. The three figures in a cell are for {", ".join(map(str, SIZES))} clean labels,
 each a mean over {DRAWS} draws.
+The 95% intervals are over the draws. They leave out the chance in one training run and in the {TEST_ROWS} test rows.
 
-The worst group's accuracy is {skewed:.3f} for the skewed model and {even:.3f} for the even one.
-With {SIZES[-1]} labels, {OURS} closes {closed}% of that gap.
-Its worst group differs from the retrained last layer's by {ahead}.
-These 95% intervals are over the draws. They leave out the chance in one training run and in the {TEST_ROWS} test rows.
+{of_biased_model("skewed", results)}
 
-## The model trained on the skewed sample
-
-{by_method(results["skewed"])}
+{of_biased_model("planted", results)}
 
 ## The model trained on the even sample
 
@@ -212,10 +227,9 @@ def main(cebab: Path, folder: Path) -> None:
     texts = [*pool["text"], *test["text"]]
     train = train[~train["text"].isin(texts)]
     pd.concat({"pool": pool, "test": test}, names=["part", "row"]).to_csv(folder / "rows.csv")
-    passes = {
-        name: FirstPass.of(training_sample(train, shares), texts, folder / name)
-        for name, shares in SERVICE_SHARES.items()
-    }
+    samples = {name: training_sample(train, shares) for name, shares in SERVICE_SHARES.items()}
+    samples["planted"] = with_planted_bias(samples["even"])
+    passes = {name: FirstPass.of(sample, texts, folder / name) for name, sample in samples.items()}
     results = {name: compare(first, pool, test) for name, first in passes.items()}
     RESULTS.write_text(report(results, test), encoding="utf-8")
 
