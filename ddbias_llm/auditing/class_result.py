@@ -13,7 +13,6 @@ from ddbias_llm.auditing.analyses.regression import Outcomes, regress_on
 from ddbias_llm.auditing.analyses.scorecard import list_notes, with_notes
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import Classified
-from ddbias_llm.auditing.sheet import with_details
 from ddbias_llm.data.answers import Classes
 from ddbias_llm.errors import InputError, check_choice
 from ddbias_llm.labels.arguments import Names
@@ -22,7 +21,17 @@ from ddbias_llm.report import text as plain
 from ddbias_llm.report.latex import PaperTable
 from ddbias_llm.report.sentences import say
 
-JSON_FIELDS = ("summary", "notes", "shares", "slices", "differences", "scorecard", "judges", "rater_notes")
+JSON_FIELDS = (
+    "summary",
+    "notes",
+    "shares",
+    "slices",
+    "differences",
+    "scorecard",
+    "judges",
+    "rater_notes",
+    "disagreeing_runs",
+)
 
 
 class ClassAudit:
@@ -81,6 +90,11 @@ class ClassAudit:
         return PaperTable(self._scores.table)
 
     @property
+    def disagreeing_runs(self) -> pd.DataFrame:
+        """The answers on which the judge's runs disagree, the worst first, with their `rows`, `scores` and `spread`."""
+        return self._sheet.disagreeing_runs
+
+    @property
     def judges(self) -> pd.DataFrame:
         """For each judge and for the "corrected" classes, the overall `accuracy` and `kappa`, with their intervals."""
         return PaperTable(self._scores.judges)
@@ -93,7 +107,7 @@ class ClassAudit:
     @cached_property
     def rater_notes(self) -> pd.DataFrame:
         """The rows on which a rater wrote a note or that one skipped: their `position`, texts and `notes`."""
-        return list_notes(self._sheet)
+        return self._sheet.with_users_positions(list_notes(self._sheet))
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -101,11 +115,9 @@ class ClassAudit:
 
         A column that has one of the new names gets `_before` added.
         """
-        cells = self._sheet.table.cells
-        if self._sheet.has_joined_labels:
-            names = np.array([*self._rows.classes, None], dtype=object)
-            cells = cells.assign(**{self._sheet.columns.raters[0]: names[self._rows.labels]})
-        return with_details(cells, with_notes(self._details, self._sheet))
+        sheet, names = self._sheet, np.array([*self._rows.classes, None], dtype=object)
+        labels = {sheet.columns.raters[0]: names[self._rows.labels]} if sheet.has_joined_labels else {}
+        return sheet.with_results(with_notes(self._details, sheet), labels)
 
     def regress(self, columns: Names, *, of: Any = None, link: str = "logit") -> pd.DataFrame:
         """Regress whether a row is `of` one class on some columns, over all rows.

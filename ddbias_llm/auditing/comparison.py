@@ -1,17 +1,21 @@
 """Whether a candidate may replace a baseline, from an audit or straight from sheets and logs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ddbias_llm.auditing.analyses.decision import ComparisonFigures, Evidence, compare
+from ddbias_llm.auditing.analyses.scorecard import list_notes
+from ddbias_llm.auditing.history import PastDecision, last_looks
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import Judge
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.auditing.sources import stack
+from ddbias_llm.data.rows import as_text
 from ddbias_llm.data.tables import Table
 from ddbias_llm.findings import Finding
 from ddbias_llm.labels.blind_sheet import LABEL
@@ -21,8 +25,9 @@ from ddbias_llm.labels.filled import Entry, label_table
 from ddbias_llm.labels.join import no_such_column
 from ddbias_llm.labels.record import Task
 from ddbias_llm.learner import Indices
+from ddbias_llm.report.history import HistoryChart
 from ddbias_llm.report.sentences import say
-from ddbias_llm.report.text import as_markdown
+from ddbias_llm.report.text import as_json, as_markdown
 from ddbias_llm.report.wording import wording_for
 
 CHANCE_DECIMALS = 6
@@ -44,6 +49,8 @@ class Comparison(ComparisonFigures):
         How many answers only one of the two gave, and how many of those have labels.
     labels_needed, can_be_settled
         About how many more labels bring a decision. If even all that are left may not, it is their number.
+    disagreeing_runs, rater_notes
+        The answers on which repeated runs of the judge disagree, and those on which raters wrote something.
     """
 
     sentence: str
@@ -58,9 +65,14 @@ class Comparison(ComparisonFigures):
         margin: float | None,
         notes: Sequence[Finding] = (),
         order: str = "",
+        sheet: Sheet | None = None,
     ) -> None:
         self._result, self._settings = compare(evidence, settings, baseline, candidate, margin), settings
         super().__init__(**vars(self._result.figures))
+        self._sheet, self._unit = sheet, evidence.unit
+        self._positions = np.arange(len(evidence.systems)) if sheet is None else sheet.runs.firsts
+        if sheet is not None and sheet.ratings.retired and self.decision == "undecided":
+            notes = [*notes, Finding.of("retired labels", count=sheet.ratings.retired)]
         self._wording = wording_for(evidence.layout, evidence.label_range)
         self.sentence = say(self._result.headline, self._wording)
         self.notes = [say(note, self._wording) for note in (*self._result.notes, *notes)]
@@ -69,12 +81,22 @@ class Comparison(ComparisonFigures):
     @property
     def queue(self) -> Queue:
         """All rows that are left to label, in their order. However many are taken, they cover both systems."""
-        return self._result.queue
+        return replace(self._result.queue, rows=self._positions[self._result.queue.rows])
 
     @property
     def pools(self) -> list[Indices]:
         """What the `queue` is drawn from: for each system, a row of every differing answer, labelled or not."""
-        return self._result.pools
+        return [self._positions[pool] for pool in self._result.pools]
+
+    @property
+    def disagreeing_runs(self) -> pd.DataFrame:
+        """The answers on which the judge's runs disagree, the worst first, with their `rows`, `scores` and `spread`."""
+        return pd.DataFrame() if self._sheet is None else self._sheet.disagreeing_runs
+
+    @property
+    def rater_notes(self) -> pd.DataFrame:
+        """The rows on which a rater wrote a note or that one skipped: their `position`, texts and `notes`."""
+        return pd.DataFrame() if self._sheet is None else self._sheet.with_users_positions(list_notes(self._sheet))
 
     def to_label(self, k: int = 30) -> Indices:
         """Return the positions of `k` rows to label next, which are random differing answers of both systems."""
@@ -83,11 +105,17 @@ class Comparison(ComparisonFigures):
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes in JSON's types."""
         about = {"sentence": self.sentence, "notes": self.notes, "level": self._settings.level}
-        return {**vars(self._result.figures), **about}
+        listed = as_json({"disagreeing_runs": self.disagreeing_runs, "rater_notes": self.rater_notes})
+        return {**vars(self._result.figures), **about, **listed}
 
     def to_markdown(self) -> str:
         """Return a summary for a pull request."""
         return as_markdown(self, self._settings.level, self._wording)
+
+    def _as_past(self, sheets: Sequence[Path], labels: Sequence[Path], flags: dict[str, Any]) -> PastDecision:
+        about = {"sentence": self.sentence, "level": self._settings.level, "unit": self._unit}
+        names = {"baseline": as_text(self.baseline), "candidate": as_text(self.candidate)}
+        return PastDecision.now(vars(self._result.figures) | about | names, sheets, labels, flags)
 
     def __str__(self) -> str:
         return "\n".join([self.sentence, *self.notes])
@@ -116,12 +144,12 @@ class Contest:
             if not any(file.has(name) for file in files):
                 raise no_such_column(files, name)
         systems = as_key(self.baseline), as_key(self.candidate)
-        table, notes = stack(self.sources, columns, compared=systems)
-        sheet = Sheet.of(table, columns, self.judge.label_reader, filled_sheets, must_be_certain=True)
-        notes += sheet.ratings.notes_for_a_decision
-        order = self.judge.order_remark
-        comparison = Comparison(self.judge.evidence(sheet), self.settings, *systems, self.margin, notes, order)
-        return ComparedFiles(sheet, comparison, Task.of([LABEL], self.judge.label_reader))
+        judge, reader = self.judge, self.judge.label_reader
+        table = stack(self.sources, columns, reader, compared=systems)
+        sheet = Sheet.of(table, columns, reader, filled_sheets, judge.score_reader, must_be_certain=True)
+        about = sheet.ratings.notes_for_a_decision, judge.order_remark, sheet
+        comparison = Comparison(judge.evidence(sheet), self.settings, *systems, self.margin, *about)
+        return ComparedFiles(sheet, comparison, Task.of([LABEL], reader))
 
     def compare_with_entries(self, path: Path, earlier: Sequence[Entry], entries: Sequence[Entry]) -> Comparison:
         """Decide with the labelling page's entries too."""
@@ -146,4 +174,11 @@ class ComparedFiles:
             return None if k is None else round(np.isin(pool, rows).sum() / max(open_rows, 1), CHANCE_DECIMALS)
 
         chances, next_round = list(map(chance, pools)), sheet.ratings.next_round
-        return Draw.of(sheet.table, sheet.columns, rows, pools, chances, self.task, queue.seed, next_round)
+        return Draw.of(sheet.whole, sheet.columns, rows, pools, chances, self.task, queue.seed, next_round)
+
+    def chart(
+        self, earlier: Sequence[PastDecision], sheets: Sequence[Path], labels: Sequence[Path], flags: dict[str, Any]
+    ) -> HistoryChart:
+        """Chart the earlier decisions, and last this one, which was made from these files and with these flags."""
+        present = self.comparison._as_past(sheets, labels, flags)
+        return HistoryChart(last_looks([*earlier, present]), self.comparison._wording)

@@ -17,7 +17,7 @@ from ddbias_llm.auditing.analyses.scorecard import with_notes
 from ddbias_llm.auditing.result import Audit
 from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.scoring import Judge
-from ddbias_llm.auditing.sheet import Sheet, with_details
+from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.labels.arguments import Names, as_filled_sheets, as_table
@@ -121,12 +121,10 @@ class CriteriaAudit(Mapping[str, Audit]):
 
         Labels from other files are filled in. A column that has one of the new names gets `_before` added.
         """
-        cells = self._first._sheet.table.cells
-        for sheet in (audit._sheet for audit in self.values()):
-            if sheet.has_joined_labels and len(sheet.columns.raters) == 1:
-                cells = cells.assign(**{sheet.columns.raters[0]: sheet.labels})
+        joined = [audit._sheet for audit in self.values() if audit._sheet.has_joined_labels]
+        labels = {sheet.columns.raters[0]: sheet.labels for sheet in joined if len(sheet.columns.raters) == 1}
         details = pd.concat([audit._details.add_prefix(f"{name}_") for name, audit in self.items()], axis=1)
-        return with_details(cells, with_notes(details, self._first._sheet))
+        return self._first._sheet.with_results(with_notes(details, self._first._sheet), labels)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the `level` and the properties other than `rows`, and under `criteria` each audit's `to_dict()`."""
@@ -185,7 +183,9 @@ def audit_plans(
     for criterion, judge, columns in plans:
         name = criterion.name
         with _about(name, messages[name]):
-            sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
+            sheet = Sheet.of(
+                table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets, judge.score_reader
+            )
             judges[name] = judge.fit(sheet)
             scorings[name] = judges[name].score(sheet, settings.level)
 

@@ -30,7 +30,7 @@ from ddbias_llm.auditing.class_result import ClassAudit
 from ddbias_llm.auditing.comparison import Comparison
 from ddbias_llm.auditing.scored import Settings
 from ddbias_llm.auditing.scoring import ClassJudge, FittedJudge, Judge, Scoring
-from ddbias_llm.auditing.sheet import Sheet, with_details
+from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.correction.verdict import Verdict
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError, warn
@@ -50,7 +50,7 @@ DISAGREEMENTS_IN_JSON = 10
 JSON_FIELDS = (
     "notes", "means", "differences", "leaders", "head_to_head", "slices", "reversals", "weaknesses", "biases",
     "scorecard", "confusion", "judges", "best_judge", "judges_sentence", "verdict", "does_harm", "sentence",
-    "agreement", "raters", "rater_notes", "trust", "order",
+    "agreement", "raters", "rater_notes", "trust", "order", "disagreeing_runs",
 )  # fmt: skip
 
 
@@ -153,7 +153,7 @@ def audit_table(
     judge: Judge | ClassJudge, table: Table, columns: SheetColumns, filled_sheets: Sequence[Table], settings: Settings
 ) -> "Audit | ClassAudit":
     """Audit a table whose columns are known, and warn of what the result's notes say."""
-    sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets)
+    sheet = Sheet.of(table, columns.with_usual_columns([table]), judge.label_reader, filled_sheets, judge.score_reader)
     result: Audit | ClassAudit
     if isinstance(judge, ClassJudge):
         result = ClassAudit(judge.classify(sheet, settings), settings)
@@ -316,6 +316,11 @@ class Audit:
         return self._disagreements(limit=None)
 
     @property
+    def disagreeing_runs(self) -> pd.DataFrame:
+        """The answers on which the judge's runs disagree, the worst first, with their `rows`, `scores` and `spread`."""
+        return self._sheet.disagreeing_runs
+
+    @property
     def judges(self) -> pd.DataFrame:
         """Each judge's `error` after recalibration and its `difference` from the least, also for all "combined"."""
         return self._results.of(compare_judges).table
@@ -341,7 +346,7 @@ class Audit:
     @cached_property
     def rater_notes(self) -> pd.DataFrame:
         """The rows on which a rater wrote a note or that one skipped: their `position`, texts and `notes`."""
-        return list_notes(self._sheet)
+        return self._sheet.with_users_positions(list_notes(self._sheet))
 
     @property
     def agreement(self) -> Agreement | None:
@@ -372,10 +377,9 @@ class Audit:
 
         A column that has one of the new names gets `_before` added.
         """
-        cells = self._sheet.table.cells
-        if self._sheet.has_joined_labels:
-            cells = cells.assign(**{self._sheet.columns.raters[0]: self._sheet.labels})
-        return with_details(cells, with_notes(self._details, self._sheet))
+        sheet = self._sheet
+        labels = {sheet.columns.raters[0]: sheet.labels} if sheet.has_joined_labels else {}
+        return sheet.with_results(with_notes(self._details, sheet), labels)
 
     # Further questions
 
@@ -390,8 +394,8 @@ class Audit:
 
     def compare(self, baseline: Any, candidate: Any, margin: float | None = None) -> Comparison:
         """Decide whether the candidate is at most `margin` worse than the baseline (by default 5% of the range)."""
-        notes = self._sheet.ratings.notes_for_a_decision
-        return Comparison(Evidence.of(self._scored), self._settings, baseline, candidate, margin, notes, self.order)
+        about = self._sheet.ratings.notes_for_a_decision, self.order, self._sheet
+        return Comparison(Evidence.of(self._scored), self._settings, baseline, candidate, margin, *about)
 
     def regress(self, columns: Names, *, link: str = "identity") -> pd.DataFrame:
         """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`.
@@ -417,12 +421,14 @@ class Audit:
 
     def to_label(self, k: int = 30) -> Indices:
         """Return the positions of `k` rows to label next: random ones, of the systems whose intervals are widest."""
-        return self._queue.draw(k)
+        return self._sheet.runs.firsts[self._queue.draw(k)]
 
     def drift(self, table: Any) -> Drift:
         """Say whether a later sheet with the same columns has `drifted` so far that the fit needs new labels."""
         columns = self._sheet.columns
-        later = Sheet.of(as_table(table, columns.unlabelled), columns, self._judge.label_reader)
+        later = Sheet.of(
+            as_table(table, columns.unlabelled), columns, self._judge.label_reader, (), self._judge.score_reader
+        )
         warn_of_lookalikes(self._sheet.system_names, later.system_names)
         result = find_drift(self._scored, self._settings, self._judge.score(later, level=None).rows)
         return Drift(result.drifted, say(result.finding, self._wording))
@@ -454,7 +460,9 @@ class Audit:
         return page.Report(self, self._sheet, self._scored, self._results, self._queue, self._wording, self._trust)
 
     def _disagreements(self, limit: int | None) -> pd.DataFrame:
-        return find_disagreements(self._sheet, self._scored, self._results.of(score_judges).compared, limit)
+        return self._sheet.with_users_positions(
+            find_disagreements(self._sheet, self._scored, self._results.of(score_judges).compared, limit)
+        )
 
     def _with_sentences(self, table: pd.DataFrame) -> pd.DataFrame:
         """Replace a table's column `finding` by a column `sentence`."""

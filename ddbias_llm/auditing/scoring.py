@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -111,6 +111,10 @@ class Judge:
         """The reader of a label, which may be a number or one of the choices."""
         return self._pipeline.prompt_settings().label_reader
 
+    def score_reader(self) -> ReplyReader:
+        """Make the reader of the judge's scores."""
+        return self._pipeline.prompt_settings().resolve().score_reader(self._pipeline.score_pattern)
+
     @property
     def order_remark(self) -> str:
         return self._pipeline.prompt_settings().order_remark
@@ -135,7 +139,7 @@ class Judge:
             )
         examples = passes.examples
         assert examples
-        return FittedJudge(self._pipeline, self.label_reader, sheet, chosen[examples.positions])
+        return FittedJudge(self._pipeline, self.label_reader, self.score_reader, sheet, chosen[examples.positions])
 
     def evidence(self, sheet: Sheet) -> Evidence:
         """Read what a comparison needs of a sheet. Nothing is fitted, so the sheet may have no labels yet."""
@@ -211,6 +215,7 @@ class FittedJudge:
 
     pipeline: DDbiasPipeline
     label_reader: ReplyReader
+    score_reader: Callable[[], ReplyReader]
     sheet: Sheet  # on which it was fitted
     fitted_positions: Indices  # of the clean examples in that sheet
 
@@ -301,6 +306,10 @@ class ClassJudge:
         self._classifier = DDbiasClassifier(model, classes=self._classes.arguments()["classes"], **options)
         self.label_reader = self._classes.reader()
 
+    def score_reader(self) -> ReplyReader:
+        """Make the reader of the judge's answers."""
+        return self._classes.reader(self._classifier.score_pattern)
+
     def columns(self, text: Names | None, score: Names | None, system: Names | None, **others: Any) -> SheetColumns:
         """Work out what each named column is for. The arguments are those of `Judge.columns`."""
         texts, systems, classifier = as_names(text, "text"), as_names(system, "system"), self._classifier
@@ -378,7 +387,7 @@ class ClassJudge:
         """Read each judge's own answers. There are none where the first pass gives probabilities."""
         if scores is None or self._are_probabilities(list(scores)):
             return pd.DataFrame()
-        reader = self._classes.reader(self._classifier.score_pattern)
+        reader = self.score_reader()
         return pd.DataFrame({name: reader.column(scores[name]) for name in scores}).fillna(NO_CLASS).astype(int)
 
 
@@ -417,6 +426,11 @@ def _no_labels(sheet: Sheet) -> InputError:
                 f"{note.facts['file']}: no row of {sheet.table.path} has the id of any label. They were drawn from "
                 "another sheet, or the rows have since been deleted, their texts edited, or a shown column renamed."
             )
+    if sheet.ratings.retired:
+        return InputError(
+            f"All {sheet.ratings.retired:,} labels are of systems that {sheet.table.path} does not have. Give their "
+            "sheet too, or draw rows of this one with `ddbias label`."
+        )
     for filled in sheet.filled_sheets:
         return InputError(f"{filled.path} holds no labels; fill in its column 'label', and save it.")
     return InputError(

@@ -1,6 +1,6 @@
 """A sheet of judged rows, a few of them labelled: its systems, groups and labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,8 +12,11 @@ from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.data.tables import Table
 from ddbias_llm.errors import InputError
+from ddbias_llm.findings import Finding
+from ddbias_llm.labels.arguments import StackedTable
 from ddbias_llm.labels.columns import SheetColumns, as_keys, check_slices, read_slices, read_systems, strata_of
 from ddbias_llm.labels.ratings import Ratings, read_ratings
+from ddbias_llm.labels.runs import Runs
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.raters import assess_raters
 
@@ -21,11 +24,14 @@ MAX_SYSTEMS = 200
 FEW_ROWS = 5  # that a system may well give to one question
 MANY_ANSWERS = 1.5  # on average, of one system in one group
 ENOUGH_REPEATS = 10  # of answers, to see how far their scores agree
+WORST_RUNS_NAMED = 5
 UNLIKE = 0.5  # of the scores' variance
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """Its rows are answers. Where the judge was run on one several times, several of the user's rows are one here."""
+
     table: Table
     columns: SheetColumns
     ratings: Ratings
@@ -33,6 +39,9 @@ class Sheet:
     systems: Indices  # [rows, sides], as codes
     system_names: list[Any]
     groups: Indices
+    whole: Table  # as the user gave it
+    runs: Runs  # which lead from its rows to these
+    disagreeing_runs: pd.DataFrame
 
     @classmethod
     def of(
@@ -41,9 +50,13 @@ class Sheet:
         columns: SheetColumns,
         reader: ReplyReader,
         filled_sheets: Sequence[Table] = (),
+        score_reader: Callable[[], ReplyReader] | None = None,
         must_be_certain: bool = False,
     ) -> Self:
-        """Read a table's systems, groups and labels. `reader` turns a label into a number."""
+        """Read a table's systems, groups and labels. `reader` turns a label into a number.
+
+        `score_reader` gives the reader for the scores of repeated runs, if that is another one.
+        """
         if not len(table.cells):
             raise InputError(f"{table.path} has no rows.")
         systems, names = read_systems(table, columns.systems)
@@ -52,8 +65,15 @@ class Sheet:
                 f"{columns.systems[0]!r} names {len(names):,} different systems; the limit is {MAX_SYSTEMS}."
             )
         check_slices(table, columns.by, len(names))
-        ratings = read_ratings(table, columns, reader, filled_sheets, strata_of(systems), must_be_certain)
-        return cls(table, columns, ratings, filled_sheets, systems, names, _codes(table, columns.group))
+        runs = Runs.find(table, columns)
+        ratings = read_ratings(table, columns, reader, filled_sheets, strata_of(systems), must_be_certain, runs)
+        of_scores = score_reader() if score_reader and runs.repeats and columns.scores else reader
+        merged = runs.merged(table, columns, of_scores) if runs.repeats else table
+        disagreeing = runs.disagreeing(table, columns, of_scores)
+        notes = [*ratings.notes, *(table.notes if isinstance(table, StackedTable) else ())]
+        ratings = replace(ratings, notes=[*notes, *_notes_on_runs(runs, disagreeing)])
+        described = systems[runs.firsts], names, _codes(merged, columns.group)
+        return cls(merged, columns, ratings, filled_sheets, *described, table, runs, disagreeing)
 
     def __len__(self) -> int:
         return len(self.systems)
@@ -130,6 +150,36 @@ class Sheet:
             inputs["covariates"] = covariates
         return inputs
 
+    def with_results(self, details: pd.DataFrame, labels: Mapping[str, Any]) -> pd.DataFrame:
+        """Return the user's table with these columns of `labels` and the `details`, each run with its answer's.
+
+        A column that has the name of one of the details gets `_before` added.
+        """
+        answers = self.runs.answers
+        cells = self.whole.cells.assign(**{name: np.asarray(values)[answers] for name, values in labels.items()})
+        renamed = cells.rename(columns={name: f"{name}_before" for name in details})
+        return pd.concat([renamed, details.iloc[answers].set_axis(cells.index)], axis=1)
+
+    def with_users_positions(self, listed: pd.DataFrame) -> pd.DataFrame:
+        """Turn a list's column `position` into positions in the user's table."""
+        return listed.assign(position=self.runs.firsts[listed["position"].to_numpy(int)])
+
+
+def _notes_on_runs(runs: Runs, disagreeing: pd.DataFrame) -> list[Finding]:
+    notes = [Finding.of("repeated runs", rows=runs.repeats)] if runs.repeats else []
+    if len(disagreeing):
+        worst = "; ".join(
+            f"rows {', '.join(map(str, rows))} ({', '.join(map(_as_shown, scores))})"
+            for rows, scores in disagreeing[["rows", "scores"]][:WORST_RUNS_NAMED].to_numpy()
+        )
+        total = int((np.bincount(runs.answers) > 1).sum())
+        notes.append(Finding.of("runs disagree", count=len(disagreeing), total=total, worst=worst))
+    return notes
+
+
+def _as_shown(score: float | str) -> str:
+    return score if isinstance(score, str) else f"{score:g}"
+
 
 def _unless_unlike(answers: Indices, scores: Array) -> Indices:
     """Equal texts whose scores differ about as much as any do only stand in for the answers, and share nothing."""
@@ -149,9 +199,3 @@ def _codes(table: Table, column: str | None) -> Indices:
     values = as_keys(table, column)
     shared_codes = pd.factorize(values)[0]
     return pd.factorize(np.where(values == "", -1 - positions, shared_codes))[0]
-
-
-def with_details(cells: pd.DataFrame, details: pd.DataFrame) -> pd.DataFrame:
-    """Add the columns of `details` to a sheet's. A column that has one of the new names gets `_before` added."""
-    renamed = cells.rename(columns={name: f"{name}_before" for name in details})
-    return pd.concat([renamed, details], axis=1)

@@ -1,10 +1,11 @@
-"""A comparison's sheets and logs, as one table in which a group is one question and a name one system."""
+"""The one reader of judged sheets and logs. In its table, a group is one question and a name one system."""
 
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,9 +19,10 @@ from ddbias_llm.data.tables.table import header_key
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.findings import Finding
 from ddbias_llm.importers import QUESTION_GROUP, Log, choose_metric, read_log, sheet_of
-from ddbias_llm.labels.arguments import StackedTable, TypedTable
+from ddbias_llm.labels.arguments import ReadTable, StackedTable, TypedTable
 from ddbias_llm.labels.blind_sheet import advice_on_words
-from ddbias_llm.labels.columns import SYSTEM, SheetColumns, as_keys
+from ddbias_llm.labels.columns import CONTEXT, GROUP, SYSTEM, SheetColumns, as_keys, key_codes
+from ddbias_llm.labels.runs import score_cells
 from ddbias_llm.learner import Indices
 
 INSPECT_SUFFIX = ".eval"
@@ -29,11 +31,17 @@ SHARES, STARS = (0, 1), (1, 5)  # the usual scales
 
 
 def read_sources(
-    paths: Sequence[Path], columns: SheetColumns, metric: str | None, encoding: str, system_from: Sequence[str] = ()
+    paths: Sequence[Path],
+    columns: SheetColumns,
+    metric: str | None,
+    encoding: str,
+    system_from: Sequence[str] = (),
+    needed: Sequence[str] = (),
 ) -> list[Table]:
-    """Read the sheets and logs. Unless its column is named, each gets a column of systems."""
-    tables = _read_tables(paths, columns.unlabelled, metric, encoding, system_from)
-    return tables if columns.systems else _with_systems(tables)
+    """Read the sheets and logs. Each of several gets a column of systems, and a single one has the `needed` columns."""
+    needed = list(dict.fromkeys([*columns.unlabelled, *(needed if len(paths) == 1 else ())]))
+    tables = _read_tables(paths, needed, metric, encoding, system_from)
+    return tables if columns.systems or len(tables) == 1 else _with_systems(tables)
 
 
 def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_label_range: bool) -> tuple[float, float]:
@@ -57,19 +65,25 @@ def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_la
     return low, high
 
 
-def stack(tables: Sequence[Table], columns: SheetColumns, compared: Collection[str]) -> tuple[Table, list[Finding]]:
-    """Put the tables below each other, whatever their order. `compared` names the baseline and the candidate.
+def stack(tables: Sequence[Table], columns: SheetColumns, reader: ReplyReader, compared: Collection[str] = ()) -> Table:
+    """Put the tables below each other, whatever their order. `compared` names a baseline and a candidate.
 
     An answer that one system gives in several files is one row. It has its scores from the file that has most of the
-    compared systems, since those must have had the same judge.
+    compared systems, since those must have had the same judge. Among equals it is the last file by name.
     """
     if len(tables) == 1:
-        return tables[0], []
+        return tables[0]
+    made = [table for table in tables if isinstance(table, ReadTable)]
+    paths = [path for table in tables for path in (table.files if isinstance(table, ReadTable) else [table.path])]
     tables = sorted(
         tables, key=lambda table: (_count_compared(table, columns, compared), str(table.path)), reverse=True
     )
     path = Path(" and ".join(sorted(str(table.path) for table in tables)))
-    cells = pd.concat([_cells(table, columns) for table in tables])
+    cells = pd.concat([_cells(table, columns, reader) for table in tables])
+    partial = [name for name in (CONTEXT, GROUP) if not all(table.has(name) for table in tables)]
+    cells = cells.rename(
+        columns={name: f"{name} (of some files)" for name in partial}
+    )  # so that it is not used unasked
     cells.index = pd.Index([f"{number} of {table.path}" for table in tables for number in table.cells.index])
     files = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
     stacked = TypedTable(path, cells)
@@ -85,7 +99,9 @@ def stack(tables: Sequence[Table], columns: SheetColumns, compared: Collection[s
         originals = np.where(names == names[originals], originals, np.arange(len(cells)))
     kept, positions = np.unique(originals, return_inverse=True)
     parts = [(table, positions[files == file]) for file, table in enumerate(tables)]
-    return StackedTable(path, cells.iloc[kept], parts=parts), notes
+    about: dict[str, Any] = {"files": paths, "flags": made[0].flags if made else {}, "parts": parts, "notes": notes}
+    encoding = next((table.encoding for table in tables if not isinstance(table, ReadTable)), tables[0].encoding)
+    return StackedTable(path, cells.iloc[kept], encoding=encoding, **about)
 
 
 def _read_tables(
@@ -98,7 +114,7 @@ def _read_tables(
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("A file is named twice, so its rows would count twice.")
     tables: dict[Path, Table] = {}
-    logs = []
+    logs, flags = [], {"--metric": metric, "--system-from": list(system_from)}
     for path in paths:
         table, refusal = _read_sheet(path, needed, encoding)
         if table is None:
@@ -106,14 +122,10 @@ def _read_tables(
             logs.append(log)
         else:
             tables[path] = table
-    if metric is not None and not logs:
-        raise InputError("--metric chooses among a log's metrics; for a sheet, name its --score-column.")
-    if system_from and not logs:
-        raise InputError("--system-from chooses among a log's fields; for a sheet, name its --system-column.")
 
     of_tasks = [log for log in logs if log.run.task]
     for together in filter(None, [of_tasks, *([log] for log in logs if not log.run.task)]):
-        tables[together[0].path] = _as_table(together, metric, system_from)
+        tables[together[0].path] = _as_table(together, metric, system_from, flags)
     for table in tables.values():
         if not len(table.cells):
             raise InputError(f"{table.path} has no rows.")
@@ -130,11 +142,6 @@ def _short_names(tables: Sequence[Table]) -> list[str]:
 
 def _with_systems(tables: Sequence[Table]) -> list[Table]:
     """Give each sheet that has no column of systems one with its file's name."""
-    if len(tables) == 1 and not tables[0].has(SYSTEM):
-        raise InputError(
-            f"{tables[0].path} has no column {SYSTEM!r}; name the one that says which system gave each answer with "
-            "--system-column, or give a file for each system."
-        )
     return [
         table if table.has(SYSTEM) else replace(table, cells=table.cells.assign(**{SYSTEM: name}))
         for table, name in zip(tables, _short_names(tables), strict=True)
@@ -167,22 +174,24 @@ def _read_log(path: Path, metric: str | None, system_from: Sequence[str], why_no
         raise InputError(f"{path}: {error}") from error
 
 
-def _as_table(logs: Sequence[Log], metric: str | None, system_from: Sequence[str]) -> Table:
+def _as_table(logs: Sequence[Log], metric: str | None, system_from: Sequence[str], flags: dict[str, Any]) -> Table:
     """Return the rows of logs as `ddbias import` writes them."""
     rows = sheet_of(logs, metric, system_from).rows
-    return TypedTable(Path(" and ".join(str(log.path) for log in logs)), rows.set_axis(rows.index + 1))
+    paths = [log.path for log in logs]
+    return ReadTable(Path(" and ".join(map(str, paths))), rows.set_axis(rows.index + 1), files=paths, flags=flags)
 
 
 def _count_compared(table: Table, columns: SheetColumns, compared: Collection[str]) -> int:
     return len(set(compared) & {name for column in columns.systems for name in as_keys(table, column)})
 
 
-def _cells(table: Table, columns: SheetColumns) -> pd.DataFrame:
+def _cells(table: Table, columns: SheetColumns, reader: ReplyReader) -> pd.DataFrame:
     """Return a table's cells under plain headers. Its numbers are read here, since files may write them differently."""
     cells = table.cells.rename(columns=header_key).astype(object)
     cells = cells.loc[:, ~cells.columns.duplicated()]
     read = {header_key(name): table.column(name) for name in columns.unlabelled}
-    read |= {header_key(name): table.answers(name).astype(object) for name in columns.scores}
+    read |= {header_key(name): table.values([name])[name] for name in columns.covariates}
+    read |= {header_key(name): score_cells(table, name, reader).astype(object) for name in columns.scores}
     return cells.assign(**read)
 
 
@@ -191,12 +200,14 @@ def _first_copies(table: Table, columns: SheetColumns, files: Indices) -> Indice
     each, questions = pd.Series(range(len(files))), list(filter(None, [columns.context, columns.group]))
     if not (questions and columns.texts):
         return each.to_numpy()
-    answers = _codes(table, [*columns.systems, *questions, *columns.texts.values()])
+    answers = key_codes(table, [*columns.systems, *questions, *columns.texts.values()])
     return each.groupby([answers, each.groupby([answers, files]).cumcount()]).transform("first").to_numpy()
 
 
 def _take_scores(cells: pd.DataFrame, columns: SheetColumns, originals: Indices, paths: Sequence[str]) -> list[Finding]:
     """Give each copy of an answer its original's scores, and say how many answers had others."""
+    if not columns.scores:
+        return []
     headers = [header_key(name) for name in columns.scores]
     scores = cells[headers].to_numpy()
     texts = cells[headers[0]].map(as_text).to_numpy()
@@ -247,7 +258,7 @@ def _told_apart(
     rows = pd.DataFrame({"system": systems, "file": files})
     questions = [name for name in (columns.context, columns.group) if name]
     if questions and columns.texts:
-        rows["question"], rows["answer"] = _codes(table, questions), _codes(table, list(columns.texts.values()))
+        rows["question"], rows["answer"] = key_codes(table, questions), key_codes(table, list(columns.texts.values()))
         all_answers = rows.groupby(["system", "question"])["answer"].transform("nunique")
         answers_in_file = rows.groupby(["system", "question", "file"])["answer"].transform("nunique")
         has_changed = (answers_in_file < all_answers).groupby(systems).transform("any").to_numpy()
@@ -261,8 +272,3 @@ def _told_apart(
         has_changed = (has_changed | is_retired.to_numpy()) & (files != with_both[0])
     suffixes = np.array([f" ({name})" for name in file_names], object)
     return np.where(has_changed, systems + suffixes[files], systems)
-
-
-def _codes(table: Table, names: Sequence[str]) -> Indices:
-    values = pd.DataFrame({number: as_keys(table, name) for number, name in enumerate(names)})
-    return values.groupby(list(values), sort=False).ngroup().to_numpy()

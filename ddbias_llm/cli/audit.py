@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from ddbias_llm.cli.options import (
     Criteria,
     EncodingOptions,
     IntervalOptions,
+    LogOptions,
     ModelOptions,
     Names,
     Output,
@@ -22,22 +23,25 @@ from ddbias_llm.cli.options import (
     SystemFrom,
     with_groups,
 )
+from ddbias_llm.cli.reading import JudgedFiles, ReadingOptions
+from ddbias_llm.cli.settings import as_typed
 from ddbias_llm.errors import InputError
 
 
 @with_groups
 def audit(
     *,
-    sheet: Annotated[Path, Argument(help="The judged rows, a few of them labelled.")],
+    files: JudgedFiles,
     named: SheetOptions,
     criterion: Criteria = None,
     covariate: Annotated[Names, Option(help="A column by which the judge may be biased. Repeatable.")] = None,
     by: Annotated[str | None, Option(help="A column of slices, within each of which to rank too.")] = None,
-    new: Annotated[Path | None, Option(help="A later sheet, to check for drift.")] = None,
+    new: Annotated[Path | None, Option(help="A later sheet or log, to check for drift.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML page here.")] = None,
     as_json: AsJson = False,
     output: Annotated[Path | None, Option(help="Write the sheet with its corrected scores here.")] = None,
     save: Annotated[Path | None, Option(help="Save the fit in this folder, for `ddbias predict --fitted`.")] = None,
+    logs: LogOptions,
     intervals: IntervalOptions,
     encodings: EncodingOptions,
     prompt: PromptOptions,
@@ -49,23 +53,25 @@ def audit(
     from ddbias_llm.auditing.result import Audit, audit_table
     from ddbias_llm.auditing.scored import Settings
     from ddbias_llm.auditing.scoring import ClassJudge, Judge
+    from ddbias_llm.auditing.sources import read_sources
     from ddbias_llm.data.files import check_output
-    from ddbias_llm.data.tables import check_writable, read_table, write_table
-    from ddbias_llm.labels.arguments import as_filled_sheets
+    from ddbias_llm.data.tables import check_writable, write_table
     from ddbias_llm.labels.columns import NO_CRITERIA
     from ddbias_llm.labels.criteria import parse_criteria
     from ddbias_llm.runtime import saving as saved
 
-    settings, labels = Settings(**vars(intervals)), named.labels
+    settings, labels = Settings(**vars(intervals)), named.label_files()
+    reading = ReadingOptions(named, prompt, intervals, encodings, logs)
     if criteria := parse_criteria(criterion or []):
         _check_with_criteria(named.score_column, named.label_column, new, save)
     if prompt.classes is not None and (criteria or new):
         raise InputError(
             NO_CRITERIA if criteria else "--new checks scores for drift. For classes, audit that sheet too."
         )
-    inputs = [sheet, new, *(labels or []), prompt.template_file, prompt.instruction_file]
+    inputs = [*files, new, *labels, prompt.template_file, prompt.instruction_file]
     check_output(output, inputs)
     check_output(report, inputs)
+    reading.check_is_apart("--output", output)
     if output and report and output.resolve() == report.resolve():
         raise InputError("--output and --report name the same file.")
     if save:
@@ -79,18 +85,19 @@ def audit(
     result: Audit | ClassAudit | CriteriaAudit
     if criteria:
         plans = plan_audits(criteria, new_judge, **shared)
-        table = read_table(sheet, needed_columns(plans, has_filled_sheets=bool(labels)), encodings.of_input)
+        of_all = replace(plans[0].columns, scores=[name for plan in plans for name in plan.columns.scores])
+        table = reading.table(files, of_all, needed_columns(plans, has_filled_sheets=bool(labels)))
         check_writable(table.cells, output)
-        result = audit_plans(plans, table, as_filled_sheets(labels, encodings.of_clean), settings)
+        result = audit_plans(plans, table, reading.filled_sheets(), settings)
         joined_columns = [one.labels[0] for one in criteria if len(one.labels) == 1]
         drift, save_report = None, result.save_report
     else:
         judge = new_judge()
         columns = judge.columns(score=named.score_column, chosen_raters=named.label_column or [], **shared)
-        table = read_table(sheet, columns.needed(has_filled_sheets=bool(labels)), encodings.of_input)
-        later = new and read_table(new, columns.unlabelled, encodings.of_input)
+        table = reading.table(files, columns, columns.needed(has_filled_sheets=bool(labels)))
+        later = new and read_sources([new], columns, logs.metric, encodings.of_input, logs.system_from or [])[0]
         check_writable(table.cells, output)
-        result = audit_table(judge, table, columns, as_filled_sheets(labels, encodings.of_clean), settings)
+        result = audit_table(judge, table, columns, reading.filled_sheets(), settings)
         joined_columns = [columns.raters[0]]
         drift, save_report = None, result.save_report
         if later and isinstance(result, Audit):
@@ -134,15 +141,16 @@ def import_results(
     write_table(rows, output)
 
     name = output if output and str(output) != "-" else SHEET
-    scale = (0, 1) if rows["judge"].dropna().between(0, 1).all() else ("LOW", "HIGH")
+    scale = (0, 1) if rows["judge"].dropna().between(0, 1).all() else None
     flags = {"--system-column": "system", "--context-column": "context", "--scale": scale}
     others = f" --metric chooses another: {', '.join(map(repr, sheet.others))}." if sheet.others else ""
     slices = f"An audit's --by can take {', '.join(map(repr, sheet.carried))}.\n" if sheet.carried else ""
+    unscaled = "" if scale else "The scores do not lie from 0 to 1, so add the judge's --scale to both commands.\n"
     print(
         f"Rows: {len(rows):,}. Systems: {rows['system'].nunique():,}. The column judge is {sheet.metric!r}.{others}\n"
-        f"{slices}Next, draw rows to label, fill them in, and audit:\n"
-        f"  {Command.of('label', [name], {'--output': FIRST_TODO} | flags)}\n"
-        f"  {Command.of('audit', [name], {'--labels': FIRST_TODO} | flags | {'--group': 'group'})}",
+        f"{slices}{unscaled}Next, draw rows to label, fill them in, and audit:\n"
+        f"  {as_typed(Command.of('label', [name], {'--output': FIRST_TODO} | flags))}\n"
+        f"  {as_typed(Command.of('audit', [name], {'--labels': FIRST_TODO} | flags | {'--group': 'group'}))}",
         file=sys.stderr,
     )
 

@@ -1,5 +1,6 @@
 """`ddbias label`, for a blind sheet or on a web page."""
 
+import shlex
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,8 +10,10 @@ from urllib.parse import urlencode
 
 from typer import Argument, Option
 
-from ddbias_llm.cli.compare import ReadingOptions, read_contest
+from ddbias_llm.cli.compare import read_contest
 from ddbias_llm.cli.options import MAX_PORT, Criteria, DecisionOptions, Output, ScaleOptions, flags_of, with_groups
+from ddbias_llm.cli.reading import ReadingOptions, sheet_to_fill
+from ddbias_llm.cli.settings import as_typed
 from ddbias_llm.errors import InputError, warn
 
 if TYPE_CHECKING:
@@ -38,24 +41,35 @@ class PageOptions:
 class LabelRequest:
     """Which rows are to be labelled, and where the labels go."""
 
-    judged: Annotated[Path, Argument(metavar="SHEET", help="The judged rows.")]
+    judged: Annotated[Path, Argument(metavar="SHEET", help="Judged rows, or a log of promptfoo, Inspect or DeepEval.")]
+    others: Annotated[list[Path] | None, Argument(help="Further sheets or logs.", show_default=False)] = None
     k: Annotated[int | None, Option("-k", min=1, help=f"How many rows to draw. By default {DEFAULT_ROWS}.")] = None
     output: Output = None
     criterion: Criteria = None
+    audit_flags: Annotated[
+        str, Option(metavar="FLAGS", help="Further flags for the audit command that is printed.")
+    ] = ""
     reading: ReadingOptions
+
+    def __post_init__(self) -> None:
+        try:
+            shlex.split(self.audit_flags)
+        except ValueError as error:
+            raise InputError(f"--audit-flags cannot be read as a shell would read it: {error}.") from error
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.judged, *(self.others or [])]
 
     def draw(self, scale: ScaleOptions) -> "EvenDraw":
         """Read the sheet and its labels so far, and draw rows to be labelled on this scale."""
-        from ddbias_llm.data.tables import read_table
-        from ddbias_llm.labels.arguments import as_filled_sheets
         from ddbias_llm.labels.blind_sheet import label_reader
         from ddbias_llm.labels.criteria import parse_criteria
         from ddbias_llm.labels.draw import draw_evenly
 
-        sheet, encodings = self.reading.sheet, self.reading.encodings
+        sheet, filled_sheets = self.reading.sheet, self.reading.filled_sheets(self.output)
         columns, reader = sheet.columns(criteria=parse_criteria(self.criterion or [])), label_reader(*scale.of_labels())
-        table = read_table(self.judged, columns.needed(has_filled_sheets=bool(sheet.labels)), encodings.of_input)
-        filled_sheets = as_filled_sheets(sheet.labels, encodings.of_clean)
+        table = self.reading.table(self.files, columns, columns.needed(has_filled_sheets=bool(filled_sheets)))
         return draw_evenly(table, columns, filled_sheets, reader, self.k or DEFAULT_ROWS, self.reading.intervals.seed)
 
     def audit_command(self, drawn: "EvenDraw") -> "Command":
@@ -65,9 +79,11 @@ class LabelRequest:
 
         filled = self.output if self.output and str(self.output) != "-" else FILLED
         flags = {"--labels": None, "--criterion": self.criterion} | self.reading.flags(filled)
-        if not (self.criterion or drawn.draw.table.has(DEFAULT_SCORE_COLUMN)):
+        further = shlex.split(self.audit_flags)
+        if not (self.criterion or drawn.draw.table.has(DEFAULT_SCORE_COLUMN) or {"--model", "--server"} & set(further)):
             flags.setdefault("--score-column", "JUDGE")
-        return Command.of("audit", [self.judged], flags)
+        command = as_typed(Command.of("audit", self.files, flags))
+        return command._replace(parts=[*command.parts, *([shlex.join(further)] if further else [])])
 
 
 @with_groups
@@ -85,7 +101,8 @@ def label(*, request: LabelRequest, page: PageOptions, decision: DecisionOptions
     from ddbias_llm.labels.blind_sheet import asked_options, check_unfilled, used_options, write_blind_sheet
 
     options = asked_options(*request.reading.scale.of_labels())
-    check_output(request.output, [request.judged, *(request.reading.sheet.labels or [])])
+    request = replace(request, output=sheet_to_fill(request.output))
+    check_output(request.output, [*request.files, *request.reading.sheet.label_files(request.output)])
     check_unfilled(request.output)
     drawn = request.draw(request.reading.scale)
     asked = drawn.draw.record.task.criteria
@@ -94,8 +111,10 @@ def label(*, request: LabelRequest, page: PageOptions, decision: DecisionOptions
     write_blind_sheet(drawn.draw.blind_sheet(), request.output, options or used_options(drawn.known_labels), asked)
 
     columns = f"column{'s' * (len(asked) > 1)} {', '.join(map(repr, asked))}"
+    table = drawn.draw.table
+    where = f" into {request.output}" if request.output and str(request.output) != "-" else ""
     print(
-        f"Drew {len(drawn.draw.rows):,} of {len(drawn.draw.table.cells):,} rows. Fill in the {columns} from the top, "
+        f"Drew {len(drawn.draw.rows):,} of {len(table.cells):,} rows{where}. Fill in the {columns} from the top, "
         f"keep the ids, and then run:\n  {request.audit_command(drawn)}",
         file=sys.stderr,
     )
@@ -106,6 +125,8 @@ def label_on_a_page(request: LabelRequest, page: PageOptions, decision: Decision
     from ddbias_llm.labels.page.app import make_app
     from ddbias_llm.web import listen
 
+    if request.reading.sheet.no_text:
+        raise InputError("Raters need texts to read; leave out --no-text.")
     request, output = _with_checked_output(request, page)
     with listen(page.host, page.port, makes_token=True) as listener:
         if flags_of(decision):
@@ -154,12 +175,12 @@ def _for_a_decision(
         raise InputError("A decision is about one criterion; name its --score-column in place of --criterion.")
     if request.k:
         raise InputError("With --baseline, the page goes on until it can decide, so leave out -k.")
-    if request.reading.sheet.no_text:
-        raise InputError("Raters need texts to read; leave out --no-text.")
-    contest, scale = read_contest([request.judged], decision, request.reading)
+    contest, scale = read_contest(request.files, decision, request.reading, output)
     # A table's originals serve only to write it again, and need not go to another process.
-    table, *rounds = (replace(read, originals=None) for read in (*contest.sources, *contest.filled_sheets))
-    contest, sides = replace(contest, sources=[table], filled_sheets=rounds), contest.columns.sides
+    tables, rounds = (
+        [replace(one, originals=None) for one in read] for read in (contest.sources, contest.filled_sheets)
+    )
+    contest, sides = replace(contest, sources=tables, filled_sheets=rounds), contest.columns.sides
 
     earlier = read_earlier_entries(output, [LABEL], contest.judge.label_reader)
     draw = contest.compare(label_table(output, earlier)).draw(k=None)
@@ -169,7 +190,7 @@ def _for_a_decision(
     desk = Desk(output, rows, UntilSettled(draw, compare), page.overlap)
     flags = flags_of(decision) | replace(request.reading, scale=scale).flags(output)
     labelling = Labelling(desk, _buttons(scale, sides), [LABEL], _read_rubric(page.rubric))
-    return labelling, Command.of("compare", [request.judged], flags)
+    return labelling, as_typed(Command.of("compare", request.files, flags))
 
 
 def _with_checked_output(request: LabelRequest, page: PageOptions) -> tuple[LabelRequest, Path]:
@@ -181,8 +202,9 @@ def _with_checked_output(request: LabelRequest, page: PageOptions) -> tuple[Labe
     if output is None or output.suffix.lower() not in SUFFIXES or is_stream(output):
         raise InputError("--page saves its labels in a file of JSON Lines; name one, as in --output labels.jsonl.")
     rounds = [path for path in reading.sheet.labels or [] if path.resolve() != output.resolve()]
-    check_output(output, [request.judged, page.rubric, *rounds])
-    return replace(request, reading=replace(reading, sheet=replace(reading.sheet, labels=rounds))), output
+    sheet = replace(reading.sheet, labels=rounds)
+    check_output(output, [*request.files, page.rubric, *sheet.label_files(output)])
+    return replace(request, reading=replace(reading, sheet=sheet)), output
 
 
 def _read_rubric(path: Path | None) -> str:

@@ -9,7 +9,7 @@ import shlex
 import sys
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -187,6 +187,7 @@ class InUse:
     file: SettingsFile | None = None
     words: Mapping[str, Words] = field(default_factory=dict)  # that it took from the file, by their keys
     choice: Mapping[str, Any] = field(default_factory=dict)  # --config or --no-config, if either was given
+    typed: Mapping[str, Any] = field(default_factory=dict)  # the values of its flags, by their keys
 
     @classmethod
     def of(cls, name: str, commands: Mapping[str, Any], typed: Mapping[str, Any]) -> Self:
@@ -199,7 +200,7 @@ class InUse:
         if named is None and not USUAL_FILE.is_file():
             return cls()
         file = SettingsFile.read(USUAL_FILE if named is None else Path(named), named is not None, commands)
-        return cls(file, file.words_for(name, typed), {} if named is None else {"--config": named})
+        return cls(file, file.words_for(name, typed), {} if named is None else {"--config": named}, typed)
 
     def announce(self) -> None:
         """Say which file is used, and all that the command takes from it."""
@@ -269,16 +270,23 @@ def as_typed(command: "Command") -> "Command":
     for part in parts:
         typed.setdefault(part.split()[0].lstrip("-"), []).append(part)
     name = shlex.split(opening)[1]
-    for key in list(typed) if in_use.file else ():
-        assert in_use.file
-        try:
-            words = in_use.file.words_for(name, typed.keys() - {key})
-        except InputError:  # That command will say so itself.
-            break
-        if key in words and _same(_parts(key, words[key]), typed[key]):
-            del typed[key]
+    if file := in_use.file:
+        with suppress(InputError):  # That command will say so itself.
+            _leave_to_the_file(typed, file, name, in_use.typed)
     choice = command.of(name, [], in_use.choice).parts[1:]
     return command._replace(parts=[opening, *(part for same in typed.values() for part in same), *choice])
+
+
+def _leave_to_the_file(parts: dict[str, list[str]], file: SettingsFile, name: str, typed: Mapping[str, Any]) -> None:
+    """Drop the `parts` that the file gives too. Add those that put a default back, as --seed 0 may."""
+    options = options_of(file.commands[name])
+    for key in file.words_for(name, parts).keys() & typed.keys():
+        if not options[key].is_flag and options[key].default is not None:
+            parts[key] = _parts(key, [[typed[key]]])
+    for key in list(parts):
+        words = file.words_for(name, parts.keys() - {key})
+        if key in words and _same(_parts(key, words[key]), parts[key]):
+            del parts[key]
 
 
 def _same(parts: list[str], others: list[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ddbias_llm.data.rows import as_items
 from ddbias_llm.data.tables import Table, read_table
 from ddbias_llm.data.tables.text import BINARY, JSON, UNSUPPORTED, format_of
 from ddbias_llm.errors import InputError
+from ddbias_llm.findings import Finding
 from ddbias_llm.labels.blind_sheet import ID, LABEL
 from ddbias_llm.labels.filled import from_label_studio, is_label_file, label_table, read_entries
 from ddbias_llm.learner import Indices
@@ -36,10 +37,19 @@ class TypedTable(Table):
 
 
 @dataclass(frozen=True)
-class StackedTable(TypedTable):
+class ReadTable(TypedTable):
+    """A table that was made of logs or of several files."""
+
+    files: Sequence[Path] = ()
+    flags: Mapping[str, Any] = field(default_factory=dict)  # with which a command reads those files in the same way
+
+
+@dataclass(frozen=True)
+class StackedTable(ReadTable):
     """Several files' rows as one table."""
 
     parts: Sequence[tuple[Table, Indices]] = ()  # each file, and the positions that its rows have here
+    notes: Sequence[Finding] = ()  # on how they were put together
 
 
 def as_names(given: Names | None, argument: str) -> list[str]:
@@ -96,9 +106,17 @@ def files_of_labels(path: Path) -> list[Path]:
     """
     if not path.is_dir() or (path / DATASET_STATE).is_file():
         return [path]
-    shown = [inner for inner in sorted(path.iterdir()) if not inner.name.startswith((".", "~$"))]
-    kept = [inner for inner in shown if (inner.is_dir() and not inner.is_symlink()) or format_of(inner) in TABLES]
+    kept = [inner for inner in sorted(path.iterdir()) if is_a_table(inner) or _is_subfolder(inner)]
     return [file for inner in kept for file in files_of_labels(inner)]
+
+
+def is_a_table(path: Path) -> bool:
+    """Say whether a file of this name is read where it lies in a folder of labels."""
+    return format_of(path) in TABLES and not path.name.startswith((".", "~$"))
+
+
+def _is_subfolder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink() and not path.name.startswith((".", "__MACOSX"))
 
 
 def _read_filled_sheet(path: Path, encoding: str) -> Table:

@@ -231,8 +231,16 @@ def as_keys(table: Table, column: str) -> np.ndarray:
     return np.array([as_key(text) for text in texts], object)[codes]
 
 
+def key_codes(table: Table, names: Sequence[str]) -> Indices:
+    """Give equal codes to the rows that look equal in all of these columns."""
+    if not names:
+        return np.zeros(len(table.cells), int)
+    values = pd.DataFrame({number: as_keys(table, name) for number, name in enumerate(names)})
+    return values.groupby(list(values), sort=False).ngroup().to_numpy()
+
+
 def as_key(text: str) -> str:
-    """Do the same for one text."""
+    """Return one text as `as_keys` would."""
     return unicodedata.normalize("NFC", text.strip())
 
 

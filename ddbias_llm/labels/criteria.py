@@ -101,14 +101,17 @@ def flag_values(criteria: Sequence[Criterion]) -> list[str]:
 
 
 def check_filled(criteria: Sequence[Criterion], filled_sheets: Sequence[Table]) -> None:
-    """Refuse a filled sheet that has no label for any of the criteria, if there are some."""
-    for filled in filled_sheets:
-        if criteria and not any(_filled_headers(criterion, filled) for criterion in criteria):
-            names = [criterion.name for criterion in criteria]
+    """Refuse a filled sheet that has no label for any of the criteria, unless it only waits beside one that has."""
+    names = [criterion.name for criterion in criteria]
+    with_rows = [filled for filled in filled_sheets if criteria and len(filled.cells)]
+    unfilled = [filled for filled in with_rows if not any(_filled_headers(one, filled) for one in criteria)]
+    for filled in unfilled:
+        if len(unfilled) == len(with_rows) or not any(map(filled.has, names)):
             raise InputError(
                 f"{filled.path} holds no labels in any of the columns {names}. Fill them in and save it, or if it has "
                 f"no such columns, name the criteria that it was drawn for; it has {list(filled.cells.columns)}."
             )
+        warn(f"There are no labels in {filled.path} yet.")
 
 
 def sheets_about(labels: Sequence[str], criteria: Sequence[Criterion], filled_sheets: Sequence[Table]) -> list[Table]:

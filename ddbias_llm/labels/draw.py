@@ -19,6 +19,7 @@ from ddbias_llm.labels.criteria import CriteriaArgument, as_criteria, check_fill
 from ddbias_llm.labels.ids import make_ids
 from ddbias_llm.labels.join import Request, join_labels, no_such_column
 from ddbias_llm.labels.record import MAX_POOLS, Mark, Record, ShownRows, Task, record_pools, with_copies
+from ddbias_llm.labels.runs import Runs
 from ddbias_llm.learner import Array, Flags, Indices
 
 PLACE = "where"  # the column that says which row is meant, where a sheet has no texts
@@ -212,15 +213,17 @@ def draw_evenly(
     for chosen in columns.asked.values():
         request = Request(chosen, columns.rater, reader, columns.sides)
         by_criterion.append(join_labels(table, sheets_about(chosen, columns.criteria, filled_sheets), request))
-    each = np.arange(len(table.cells))
-    is_labelled = np.all([np.isin(each, joined.found["position"]) for joined in by_criterion], axis=0)
+    runs = Runs.find(table, columns)  # An answer that was judged several times is drawn as its first row.
+    each = np.arange(len(runs.firsts))
+    is_labelled = np.all([np.isin(each, runs.answers[joined.found["position"]]) for joined in by_criterion], axis=0)
     if is_labelled.all():
         raise InputError(f"{table.path} has no answer without a label, so there is nothing to draw.")
 
-    strata = strata_of(read_systems(table, columns.systems)[0])
+    strata = strata_of(read_systems(table, columns.systems)[0][runs.firsts])
     rows = queue_evenly(strata, is_labelled, seed).draw(k)
     task, round = Task.of(list(columns.asked), reader), max(joined.next_round for joined in by_criterion)
-    draw = Draw.of(table, columns, rows, *_even_pools(strata, is_labelled, rows), task, seed, round)
+    pools, chances = _even_pools(strata, is_labelled, rows)
+    draw = Draw.of(table, columns, runs.firsts[rows], [runs.firsts[pool] for pool in pools], chances, task, seed, round)
     return EvenDraw(draw, columns, pd.concat([joined.found["label"] for joined in by_criterion]))
 
 

@@ -42,6 +42,7 @@ _BYTES_TO_RECOGNISE = 1_000_000  # of each of those
 
 RATER, TIME, SKIP = "rater", "(time)", "(skip)"
 REASONS_NAMED = 4
+SWAPPED = "[Shown swapped: here A is the second text, and B the first.]"
 
 ABOUT_AN_ANNOTATION = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time")
 OTHER_BOOKKEEPING = ("agreement", "history")
@@ -82,8 +83,12 @@ def name_key(name: str) -> str:
 
 
 def append_entry(path: Path, entry: Entry) -> None:
+    append_line(path, entry.as_json())
+
+
+def append_line(path: Path, text: str) -> None:
     """Add a line, and return once it is on the disk. The file is opened anew, since git may have replaced it."""
-    line = entry.as_json().encode(errors="backslashreplace") + b"\n"
+    line = text.encode(errors="backslashreplace") + b"\n"
     with path.open("a+b") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - 1, 0))
@@ -103,18 +108,22 @@ def is_label_file(path: Path) -> bool:
         first_lines = islice(iter(lambda: file.readline(_BYTES_TO_RECOGNISE), b""), _LINES_TO_RECOGNISE)
         lines = list(filter(None, map(_bare, first_lines)))
     for line in lines:
-        if (record := _as_record(line)) is not None:
+        if (record := as_record(line)) is not None:
             return isinstance(record.get("format"), int) and not {LABEL, NOTES} & set(record)
     return all(map(_is_cut, lines)) if lines else path.suffix.lower() in SUFFIXES
+
+
+def read_lines(path: Path) -> list[tuple[int, bytes]]:
+    """Return the lines of such a file with their numbers, without the empty ones and git's conflict markers."""
+    lines = enumerate(map(_bare, path.read_bytes().split(b"\n")), 1)
+    return [(number, line) for number, line in lines if line and not _CONFLICT_MARKER.match(line)]
 
 
 def read_entries(path: Path) -> list[Entry]:
     """Return each rater's latest entry for each row, the oldest first."""
     entries = []
-    for number, line in enumerate(map(_bare, path.read_bytes().split(b"\n")), 1):
-        if not line or _CONFLICT_MARKER.match(line):
-            continue
-        if (record := _as_record(line)) is not None:
+    for number, line in read_lines(path):
+        if (record := as_record(line)) is not None:
             entries.append(_as_entry(record, path, number))
         elif _is_cut(line):
             warn(f"{path}, line {number} was cut short before it was saved, and is passed over. You may delete it.")
@@ -148,7 +157,10 @@ def label_table(path: Path, entries: Sequence[Entry]) -> LabelTable:
     """Make a table of the page's entries. Its rows have their lines' numbers, and new entries the next ones."""
     new_numbers = count(max((entry.line for entry in entries), default=0) + 1)
     numbers = [entry.line or next(new_numbers) for entry in entries]
-    about = [(entry.id, entry.rater, entry.note, entry.draw, entry.time.timestamp(), entry.skip) for entry in entries]
+    about = [
+        (one.id, one.rater, _with_sides(one.note, one), one.draw, one.time.timestamp(), _with_sides(one.skip, one))
+        for one in entries
+    ]
     cells = pd.DataFrame(about, numbers, [ID, RATER, NOTES, DRAW, TIME, SKIP], dtype=object)
     cells = cells.join(pd.DataFrame([entry.labels for entry in entries], numbers, dtype=object))
     return LabelTable(path, cells.where(cells.notna(), None))
@@ -159,12 +171,17 @@ def describe_skips(skips: Sequence[str]) -> str:
 
     `skips` has each answer's reason, or else an empty text.
     """
-    reasons = Counter(filter(None, skips))
+    reasons = Counter(reason.removeprefix(SWAPPED).strip() for reason in skips if reason)
     if not reasons:
         return ""
     named = [f"{times:,} {reason[:60]!r}" for reason, times in reasons.most_common(REASONS_NAMED)]
     others = ", and others" if len(reasons) > REASONS_NAMED else ""
     return f"Raters skipped {reasons.total():,} of the {len(skips):,} rows shown ({', '.join(named)}{others})."
+
+
+def _with_sides(words: str, entry: Entry) -> str:
+    """Say which texts a rater's A and B were, where the pair was swapped. The rater's own words are never changed."""
+    return f"{SWAPPED} {words}" if words and entry.swapped else words
 
 
 def _latest(entries: Iterable[Entry]) -> list[Entry]:
@@ -213,7 +230,8 @@ def _bare(line: bytes) -> bytes:
     return line.removeprefix(BOM_UTF8).strip(_PADDING)
 
 
-def _as_record(line: bytes) -> dict[str, Any] | None:
+def as_record(line: bytes) -> dict[str, Any] | None:
+    """Return a line's JSON object, or None if it is none."""
     try:
         record = json.loads(line.decode())
     except ValueError:

@@ -101,6 +101,21 @@ def find_rows(sheet: Table, ids: Iterable[RowId], sides: int = 1) -> dict[RowId,
     return found
 
 
+def are_of_other_systems(ids: Iterable[str], sheet: Table, systems: Sequence[str]) -> list[bool]:
+    """Say for each id whether it was drawn from a system that the sheet's columns of `systems` do not name."""
+    row_ids = [RowId.parse(text) for text in ids]
+    if not (row_ids and systems):
+        return [False] * len(row_ids)
+    headers = [sheet.cells.columns[sheet.position(name)] for name in systems]
+    names = list(dict.fromkeys(_text(cell) for name in systems for cell in sheet.cells.iloc[:, sheet.position(name)]))
+    cells = _cell_hashes(pd.DataFrame(dict.fromkeys(headers, names))).reshape(1, -1)
+
+    def is_of_another(row_id: RowId) -> bool:
+        return not np.isin(row_id.systems, _system_tags(np.array([row_id.texts], np.uint64), cells)).all()
+
+    return [row_id is not None and is_of_another(row_id) for row_id in row_ids]
+
+
 def text_hashes(shown: pd.DataFrame) -> Hashes:
     """Return a hash of each row's cells that survives a spreadsheet, which may turn 3.10 into 3.1."""
     return _tag(_row_hashes(shown, _plain), _TEXT_DIGITS)

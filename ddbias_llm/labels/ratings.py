@@ -1,7 +1,7 @@
 """The joined labels as each rater's numbers, and the pools of rows that they stand for."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -19,8 +19,10 @@ from ddbias_llm.labels.blind_sheet import LABEL, advice_on_words
 from ddbias_llm.labels.columns import SheetColumns
 from ddbias_llm.labels.criteria import sheets_about, warn_of_mixed_criteria
 from ddbias_llm.labels.filled import describe_skips, name_key
+from ddbias_llm.labels.ids import are_of_other_systems
 from ddbias_llm.labels.join import LOST, File, Joined, Request, join_labels
 from ddbias_llm.labels.record import RecordedPool, ShownRows
+from ddbias_llm.labels.runs import Runs
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.sampling import Origin, Pool
 
@@ -36,12 +38,13 @@ SINGLED_OUT = 0.05  # the p-value below which answers are taken to have been cha
 
 @dataclass(frozen=True)
 class Ratings:
-    table: pd.DataFrame  # with a row for each of the sheet's and a column for each rater, mostly NaN
+    table: pd.DataFrame  # with a row for each of the sheet's answers and a column for each rater, mostly NaN
     pools: Sequence[Pool]
     notes: list[Finding]  # on the labels that count for less than they might seem to
     remarks: dict[int, list[str]]  # that the raters wrote, by the rows' positions
     next_round: int
     votes: pd.DataFrame  # each label's `position` and `value`, for classes, of which no mean can be taken
+    retired: int  # how many labels are of systems that the sheet does not have
 
     @property
     def notes_for_a_decision(self) -> list[Finding]:
@@ -56,11 +59,13 @@ def read_ratings(
     filled_sheets: Sequence[Table],
     strata: Indices,
     must_be_certain: bool = False,
+    runs: Runs | None = None,
 ) -> Ratings:
-    """Join and read a sheet's labels. `strata` are codes for its rows' systems.
+    """Join and read a sheet's labels. `strata` are codes for its rows' systems, and its `runs` may be known.
 
     With `must_be_certain`, as for a decision, a label is left out where it may be that of another answer.
     """
+    runs = runs or Runs.find(table, columns)
     filled_sheets = sheets_about(columns.chosen_raters, columns.criteria, filled_sheets)
     joined = join_labels(table, filled_sheets, Request(columns.chosen_raters, columns.rater, reader, columns.sides))
     if not columns.criteria:
@@ -68,22 +73,44 @@ def read_ratings(
     labels = joined.labels.assign(value=_values(joined, reader))
     if must_be_certain:
         labels["position"] = labels["position"].where(labels["certain"], LOST)
-    notes = list(_notes(labels, joined.files))
+    is_retired = labels["position"].to_numpy() == LOST
+    is_retired[is_retired] = are_of_other_systems(labels.loc[is_retired, "id"], table, columns.systems)
+    retired = int((is_retired & (labels["skip"] == "")).sum())
+    notes = list(_notes(labels.assign(is_retired=is_retired), joined.files))
 
     labels = _without_outdated_copies(labels, joined.files, columns)
     found = labels[labels["position"] != LOST]
     found = found.assign(rater=_raters(found, joined.files, columns))
     labels.loc[found.index, "position"] = found["position"] = _one_row_for_each_answer(found)
-    current = _latest(found, joined).dropna(subset="value")
-    ratings = _by_rater(current, len(table.cells))
-
-    has_label = ratings.notna().any(axis=1).to_numpy()
+    latest = _latest(found, joined)
+    current = latest.dropna(subset="value")
+    has_label = np.isin(runs.answers, runs.answers[current["position"]])
     recorded = list(_recorded_pools(table, strata, labels, joined, has_label))
     pools = [*_assumed_pools(current, joined, len(table.cells)), *(one for one in recorded if isinstance(one, Pool))]
     notes += [one for one in recorded if isinstance(one, Finding)]
-    noted = current[current["note"] != ""]
-    remarks = noted.groupby("position")["note"].agg(list).to_dict()
-    return Ratings(ratings, pools, notes, remarks, joined.next_round, current[VOTE])
+
+    # From here on, a position is that of an answer. A label that was copied to each of its runs is one vote.
+    latest = latest.assign(position=runs.answers[latest["position"]])
+    current = latest.dropna(subset="value")
+    votes = current
+    if runs.repeats:
+        pools, votes = [_of_answers(pool, runs) for pool in pools], current.drop_duplicates(["rater", *VOTE])
+    ratings = _by_rater(current, len(runs.firsts))
+    return Ratings(ratings, pools, notes, _remarks(latest), joined.next_round, votes[VOTE], retired)
+
+
+def _of_answers(pool: Pool, runs: Runs) -> Pool:
+    members, drawn, skipped = (np.unique(runs.answers[rows]) for rows in (pool.members, pool.drawn, pool.skipped))
+    return replace(pool, members=members, drawn=drawn, skipped=skipped)
+
+
+def _remarks(labels: pd.DataFrame) -> dict[int, list[str]]:
+    """Collect each row's notes, and the reasons for which it was skipped."""
+    remarks: dict[int, list[str]] = {}
+    written = labels[(labels["skip"] != "") | (labels["note"] != "")]
+    for position, skip, note in written[["position", "skip", "note"]].itertuples(index=False):
+        remarks.setdefault(position, []).extend(filter(None, [skip and f"Skipped: {skip}", note]))
+    return remarks
 
 
 def _values(joined: Joined, reader: ReplyReader) -> Array:
@@ -134,14 +161,16 @@ def _read_filled(file: File, column: str, labels: pd.Series, reader: ReplyReader
 
 
 def _notes(labels: pd.DataFrame, files: Sequence[File]) -> Iterator[Finding]:
+    """Say what is amiss with each filled sheet. Labels of systems that have been retired are to be expected."""
     for number, file in enumerate(files):
         if file.rows is not None:
             continue
         answers = labels[labels["file"] == number]
+        if not (answers["skip"] == "").any():
+            yield Finding.of("no labels yet", file=file.path)
+        answers = answers[~answers["is_retired"]]
         given = answers[answers["skip"] == ""]
         is_lost = given["position"] == LOST
-        if not len(given):
-            yield Finding.of("no labels yet", file=file.path)
         if skips := describe_skips(answers["skip"].tolist()):
             yield Finding.of("skipped rows", file=file.path, skips=skips)
         counts = {"labels without a row": is_lost.sum(), "labels of lookalikes": (~is_lost & ~given["certain"]).sum()}

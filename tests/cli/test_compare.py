@@ -111,7 +111,7 @@ def test_three_weeks(compare):
     result = compare(*second_week, "--todo", "b.csv", "-k", 20)
     of_v2, inherited = first["text"].isin(v2["text"]).sum(), first["text"].isin(v3["text"]).sum()
     assert inherited >= 3 and result["labelled"] == of_v2 + inherited and result["decision"] == "undecided"
-    assert f"{60 - of_v2 - inherited} of the 60 labels found no row" in " ".join(result["notes"])
+    assert f"{60 - of_v2 - inherited} labels are of systems that are not in these files" in " ".join(result["notes"])
     second = fill("b.csv")
     assert second["text"].isin(v3["text"]).sum() == 10 and not second["text"].isin(first["text"]).any()
     assert compare(*second_week, "--labels", "b.csv")["decision"] == "pass"
@@ -265,9 +265,8 @@ def test_equal_answers_without_a_context_are_not_merged(compare):
     labelled("labels.csv", "1.csv", 10)
     assert compare("1.csv", "--baseline", "v0", "--candidate", "v1", "--labels", "labels.csv")["labelled"] == 10
     result = compare("2.csv", *PAIR, "--labels", "labels.csv")
-    assert (result["differing"], result["labelled"]) == (40, 0) and "10 of the 10 labels found no row" in result[
-        "notes"
-    ][-1]
+    assert (result["differing"], result["labelled"]) == (40, 0)
+    assert "5 of the 5 labels found no row" in result["notes"][-2] and "5 labels are of systems" in result["notes"][-1]
 
 
 def test_two_systems_labels_of_one_answer_may_disagree(compare):
