@@ -30,7 +30,9 @@ def make_sheet(classes=CLASSES, rows=400):
     answers = np.where((truth == 1) & (rng.random(rows) < 0.5), 0, truth)
     names = np.array(classes, dtype=object)
     columns = {"system": np.array(["old", "new"])[systems], "region": rng.choice(["north", "south"], rows)}
-    sheet = pd.DataFrame({"text": [f"Ticket {number:03}" for number in rng.permutation(rows)], "judge": names[answers], **columns})
+    sheet = pd.DataFrame(
+        {"text": [f"Ticket {number:03}" for number in rng.permutation(rows)], "judge": names[answers], **columns}
+    )
     return sheet.assign(truth=names[truth], label=np.where(np.arange(rows) < 120, names[truth], None))
 
 

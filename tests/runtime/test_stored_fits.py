@@ -10,10 +10,11 @@ import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer
 
-from ddbias_llm import DDbiasPipeline, InputError, ServedModel
+from ddbias_llm import DDbiasClassifier, DDbiasPipeline, InputError, ServedModel
 from ddbias_llm.scorers.prompts import PromptSettings
 from tests import format_1, judged, tiny
 from tests.allowed_warnings import allowing
+from tests.classified import CLASSES, count_words
 from tests.format_1 import count_letters
 from tests.scorers.served.host import Host
 
@@ -31,12 +32,12 @@ EXACT, ON_A_NETWORK = 1e-6, 1e-4  # A network's rounding differs between CPUs.
 def as_stored_and_saved_again(tmp_path, retune):
     """Load a fixture under other defaults than it was made with, then save it and load that."""
 
-    def load(name, **sources):
+    def load(name, kind=DDbiasPipeline, **sources):
         retune()
         with chdir((FIXTURES / name).parent):  # The fits name their model and encoder by a relative path.
-            stored = DDbiasPipeline.load(FIXTURES / name, **sources)
+            stored = kind.load(FIXTURES / name, **sources)
             stored.save(tmp_path)
-        again = DDbiasPipeline.load(tmp_path, **sources)
+        again = kind.load(tmp_path, **sources)
         assert (again.weights_, again.evaluate().to_dict()) == (stored.weights_, stored.evaluate().to_dict())
         return stored, again
 
@@ -189,6 +190,22 @@ def test_format_4_with_weights_and_ratios(as_stored_and_saved_again):
 def test_format_4_with_a_line_to_the_labels(as_stored_and_saved_again):
     for pipe in as_stored_and_saved_again("format-4/line", model=logit_of_length):
         check(pipe.predict_details(tiny.DEMO["text"][60:].tolist()), "format-4/line", EXACT)
+
+
+@pytest.mark.parametrize(
+    ("name", "sources", "columns", "tolerance"),
+    [
+        ("answers", {"embedder": count_words}, {"scores": ["judge", "second"], "covariates": ["plan"]}, EXACT),
+        ("probabilities", {}, {"scores": CLASSES}, EXACT),
+        ("prompt", {"model": MODEL}, {}, ON_A_NETWORK),
+    ],
+)
+def test_format_5_with_classes(as_stored_and_saved_again, name, sources, columns, tolerance):
+    new = pd.read_csv(FIXTURES / "format-5/new.csv")
+    for classifier in as_stored_and_saved_again(f"format-5/{name}", DDbiasClassifier, **sources):
+        given = {argument: new[names] for argument, names in columns.items()}
+        table = classifier.run(new["text"], 0.8, explain=True, **given).table
+        check(table.assign(candidates=table["candidates"].map(" ".join)), f"format-5/{name}", tolerance)
 
 
 def test_a_folder_that_was_tuned_on_whole_prompts_keeps_its_settings():
