@@ -156,6 +156,8 @@ class SettingsFile:
         """Return a path of the file's as seen from the working folder."""
         if word == "-" or word.startswith(HUB_DATASET):
             return word
+        if not word.strip():
+            raise InputError(f"{self.path}: {key} is empty; give a path, or leave out the key.")
         folder = self.path.parent
         path = folder / os.path.expanduser(word)  # noqa: PTH111, since Path's method raises for an unknown user
         if not self.is_named:

@@ -393,7 +393,6 @@ def test_the_manuals_job_fails_until_its_rows_are_labelled():
     week("judged.csv", answers("main", 3, 1), answers("proposed", 4.2, 2))
     assert run_job() == 3
     fill("todo.xlsx")
-    Path("labels").mkdir()
     Path("todo.xlsx").rename("labels/first round.xlsx")
     assert run_job() == 0
     assert re.findall("### (\\w+)", Path("shown.md").read_text()) == ["Undecided", "Pass"]

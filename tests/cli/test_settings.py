@@ -95,6 +95,15 @@ def test_a_command_takes_what_it_has_a_use_for(text, command, typed, expected):
     assert taken(text, command, *typed) == expected
 
 
+def test_the_manuals_file_is_sound():
+    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8")
+    text = manual.partition("```toml")[2].partition("```")[0]
+    assert (
+        taken(text, "compare", "margin")
+        == "--json --scale 1 5 --score-column gpt --score-column claude --labels labels"
+    )
+
+
 def test_the_rules_name_only_flags_that_exist():
     named = {key for pair in (*settings.RIVALS, *settings.NEEDS) for side in pair for key in side}
     named |= {key for pair in settings.UNUSED_WITH.items() for key in (pair[0], *pair[1])}
@@ -122,6 +131,7 @@ def test_paths_are_relative_to_the_file_and_a_required_flag_may_be_in_it(ddbias)
         ("margin = true", "not True"),
         ("margin = 'wide'", "--margin"),
         ("choices = ['no', 'yes, mostly']", "comma"),
+        ("labels = ''", "labels is empty"),
         ("api-key-env = 'SOME_SECRET'", "cannot say which key"),
         ("markdown = '../summary.md'", "leads out of its folder"),
         ("markdown = 'link/summary.md'", "leads out of its folder"),

@@ -44,11 +44,12 @@ NOT_RUN = {
 }
 # The blocks of Python that are only compiled, by a module that they import.
 NOT_INSTALLED = {"inspect_ai": "It is another tool."}
-NO_PROGRAMS = ("", "json", "xml")
+NO_PROGRAMS = ("", "json", "nginx", "toml", "xml")
 OF_OTHER_TOOLS = ("js", "yaml")  # tests/cli/test_compare.py runs the steps of the job for CI.
+RUN_ELSEWHERE = "Week after week"  # tests/cli/test_weeks.py runs that section, with its file of settings.
 
 PYTHON = [block for block in BLOCKS if block.language == "python"]
-SHELL = [block for block in BLOCKS if block.language == "sh"]
+SHELL = [block for block in BLOCKS if block.language == "sh" and block.heading != RUN_ELSEWHERE]
 
 
 @pytest.fixture(scope="module")
