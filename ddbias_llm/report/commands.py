@@ -15,7 +15,7 @@ from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, TypedTable
 from ddbias_llm.labels.columns import CONTEXT, GROUP, SYSTEM, SheetColumns
 from ddbias_llm.labels.criteria import FLAG, flag_values
 from ddbias_llm.scorers.prompts import USUAL_REQUEST
-from ddbias_llm.scorers.served.model import ServedModel
+from ddbias_llm.scorers.served.model import NamedByFit, ServedModel
 
 # What stands in a command for a table that is in no file.
 SHEET, FILLED = "SHEET", "FILLED"
@@ -125,11 +125,16 @@ def _model_flags(arguments: Mapping[str, Any]) -> dict[str, Any]:
         if arguments[name] not in (None, USUAL_REQUEST):
             flags[_flag(name)] = arguments[name].replace("\n", "\\n")
     if isinstance(served := arguments["model"], ServedModel):
-        flags |= {"--server": served.url, "--model": served.model, "--server-api": served.api}
+        flags |= {"--server": _url(served), "--model": served.model, "--server-api": served.api}
         flags |= {"--server-window": served.window, "--api-key-env": served.api_key_env}
     if isinstance(served := arguments["embedder"], ServedModel):
-        flags |= {"--embedder-server": served.url, "--embedder": served.model}
+        flags |= {"--embedder-server": _url(served), "--embedder": served.model}
     return flags
+
+
+def _url(served: ServedModel) -> str | None:
+    """Return a server's URL if the user named it. As a flag, one that only a file named would be sent the key."""
+    return None if isinstance(served, NamedByFit) else served.url
 
 
 def _flag(argument: str) -> str:
