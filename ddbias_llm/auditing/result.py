@@ -472,7 +472,7 @@ class Audit:
     @cached_property
     def _trust(self) -> Finding:
         scorecard, biases = self._results.of(score_judges), self._results.of(find_biases)
-        return assess_trust(self._scored, self._settings, scorecard, biases, self._results.of(rank_systems).standings)
+        return assess_trust(self._scored, scorecard, biases, self._results.of(rank_systems).standings)
 
     @property
     def _queue(self) -> Queue:

@@ -27,6 +27,7 @@ MIN_LABELS = 8  # to say anything
 MIN_SHARED_ROWS = 5  # with several ratings, to compare the judge with the raters
 ENOUGH_LABELS = 15
 LEAST_USEFUL_MULTIPLIER = 1.2
+MIN_ORDERED_SYSTEMS = 4  # Fewer lie near some line by chance.
 # Where more than this share of the rows are labelled, the scores' worth is given for a smaller share.
 MOST_LABELLED, SUPPOSED_SHARE = 0.5, 0.1
 # A judge's skill is its correlation with the labels, or for classes its kappa.
@@ -46,7 +47,7 @@ def grade_of(skill: Estimate, agreement: float, is_flawed: bool, helps_the_ranki
 
 
 def assess_trust(
-    rows: ScoredRows, settings: Settings, scorecard: Scorecard, biases: Biases, standings: Standings
+    rows: ScoredRows, scorecard: Scorecard, biases: Biases, standings: Standings
 ) -> Finding:
     """Say how far the first judge can be trusted, from its scorecard, its biases and what it adds to the ranking."""
     compared = scorecard.compared
@@ -62,7 +63,7 @@ def assess_trust(
     worth = raters = None
     if rows.has_typical_labels:
         labels, strata = compared.labels[has_score], rows.strata[compared.rows][has_score]
-        worth = _worth(rows, scores[has_score], labels, strata, _worth_for_ranking(rows, settings, standings))
+        worth = _worth(rows, scores[has_score], labels, strata, _worth_of_the_order(rows, standings))
         raters = _beside_raters(rows, scores[has_score], compared.ratings[has_score], compared)
     is_flawed = biases.table["found"].any() or count < ENOUGH_LABELS or not rows.has_typical_labels
     helps = worth is not None and worth.code == "scores add labels"
@@ -88,17 +89,17 @@ def _agreement(rows: ScoredRows, scorecard: Scorecard) -> Finding:
     return Finding.of("agrees on passes", accuracy=share, tpr=measures["tpr"].value, tnr=measures["tnr"].value)
 
 
-def _worth_for_ranking(rows: ScoredRows, settings: Settings, standings: Standings) -> float:
-    """Estimate how many labels would tell the systems apart as precisely without any judge, or else return 0.
+def _worth_of_the_order(rows: ScoredRows, standings: Standings) -> float:
+    """Estimate how many labels it is worth to know the judge's figures for the systems.
 
-    Alone, n labels spread evenly give each system's figure a precision of n * sides / (systems * noise). To that comes
-    1 / spread, since they too could borrow from how far systems differ at all. The sum is set equal to the precision of
-    the ranking's draws. The noise is the labels' variance within a system, or for matches that of a vote.
+    In a model of small areas (Fay and Herriot 1979), a system's figure has the precision that its labels give, plus 1
+    over the spread of the systems. A line through the judge's figures leaves less spread, and the precision that this
+    adds is counted in labels. Their noise is the variance within a system, or for matches that of a vote.
     """
-    is_known = ~np.isnan(standings.draws[0])
+    is_known = ~np.isnan(standings.draws[0] + standings.judge)
     draws, sheet = standings.draws[:, is_known], rows.sheet
     systems, labels = draws.shape[1], sheet.labels[sheet.labelled]
-    if systems < 2 or len(np.unique(standings.leagues[is_known])) > 1 or len(labels) <= systems:
+    if systems < MIN_ORDERED_SYSTEMS or np.ptp(standings.leagues[is_known]) or len(labels) <= len(is_known):
         return 0
     if rows.layout.systems_have_scores:
         codes = np.unique(sheet.systems[sheet.labelled, 0], return_inverse=True)[1]
@@ -106,19 +107,16 @@ def _worth_for_ranking(rows: ScoredRows, settings: Settings, standings: Standing
     else:
         first, second = standings.estimates[sheet.systems[sheet.labelled]].T
         noise = np.nanvar(rows.as_shares(labels) - (second - first))
-    draws = draws - draws.mean(1, keepdims=True)
-    variance, spread = draws.var(0).sum() / (systems - 1), np.mean(draws**2) * systems / (systems - 1)
-    if variance < ROUNDING**2:
-        return 0
-    count = (1 / variance - 1 / spread) * noise * systems / sheet.systems.shape[1]
-    return float(min(count, len(sheet)) if settings.allows_for_other_questions else count / (1 + count / len(sheet)))
+    line = np.column_stack([np.ones(systems), standings.judge[is_known]])
+    residuals = draws - draws @ line @ np.linalg.pinv(line)
+    spread, left = draws.var(1, ddof=1).mean(), np.mean(residuals**2) * systems / (systems - 2)
+    return float((1 / left - 1 / spread) * noise * systems / sheet.systems.shape[1]) if spread > left > ROUNDING else 0
 
 
-def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices, for_ranking: float) -> Finding | None:
+def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices, of_order: float) -> Finding | None:
     """Say how many labels the present ones are worth with the judge's scores beside them, if that can be told.
 
-    The scores help within each system, and by how they order the systems. The worth `for_ranking` has both, but it is
-    too low where there are few systems, so the greater of the two figures counts.
+    The scores help within each system, and they are worth `of_order` more labels by how they order the systems.
     """
     is_supposed = len(labels) > MOST_LABELLED * len(rows)
     count = max(round(SUPPOSED_SHARE * len(rows)), MIN_LABELS) if is_supposed else len(labels)
@@ -129,12 +127,10 @@ def _worth(rows: ScoredRows, scores: Array, labels: Array, strata: Indices, for_
     multiplier = label_multiplier(rows.as_shares(scores), rows.as_shares(labels), systems, count / len(rows))
     if np.isnan(multiplier):
         return None
-    if not is_supposed:
-        multiplier = max(multiplier, for_ranking / count)
-    is_for_ranking = not is_supposed and len(rows.system_names) > 1
-    code = "scores add little" if multiplier < LEAST_USEFUL_MULTIPLIER else "scores add labels"
+    worth = min(multiplier * count + of_order, len(rows.sheet))
+    code = "scores add little" if worth < LEAST_USEFUL_MULTIPLIER * count else "scores add labels"
     return Finding.of(
-        code, labels=count, worth=multiplier * count, is_supposed=is_supposed, is_for_ranking=is_for_ranking
+        code, labels=count, worth=worth, is_supposed=is_supposed, is_for_ranking=len(rows.system_names) > 1
     )
 
 
