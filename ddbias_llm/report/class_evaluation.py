@@ -17,7 +17,7 @@ from ddbias_llm.report.charts import Chart, Series
 from ddbias_llm.report.evaluation import diagonal, quote_row
 from ddbias_llm.report.page import CORRECTIONS_SHOWN, write_page
 from ddbias_llm.report.wording import confidence, listed
-from ddbias_llm.stats.tally import Tally
+from ddbias_llm.tally import Tally
 
 if TYPE_CHECKING:
     from ddbias_llm.class_evaluation import ClassEvaluation

@@ -11,7 +11,7 @@ from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.data.answers import Classes
 from ddbias_llm.data.files import is_stream
 from ddbias_llm.data.tables import Table
-from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, TypedTable
+from ddbias_llm.labels.arguments import DEFAULT_SCORE_COLUMN, ReadTable, TypedTable
 from ddbias_llm.labels.columns import CONTEXT, GROUP, SYSTEM, SheetColumns
 from ddbias_llm.labels.criteria import FLAG, flag_values
 from ddbias_llm.scorers.prompts import USUAL_REQUEST
@@ -61,13 +61,14 @@ def next_round_command(
     table, columns, filled_sheets = sheet.table, sheet.columns, sheet.filled_sheets
     if not (columns.texts or columns.systems):
         return None
-    name = _file_name(table) or SHEET
+    names, of_logs = _sources(sheet.whole)
     rounds = [_file_name(filled) or f"{FILLED}_{number}" for number, filled in enumerate(filled_sheets, 1)]
     for_the_audit = {"--by": columns.by, "--covariate": list(columns.covariates), **_model_flags(arguments)}
     for_the_audit["--report"] = None if str(report) == "-" else report
     usual = vars(Settings())
     flags = {
         "-k": k,
+        **of_logs,
         **_column_flags(sheet),
         **_answer_flags(arguments),
         **{_flag(setting): value for setting, value in vars(settings).items() if value != usual[setting]},
@@ -77,9 +78,16 @@ def next_round_command(
         "--output": unused_name(FIRST_TODO, taken=rounds),
         "--audit-flags": " ".join(_written(for_the_audit)) or None,
     }
-    files = zip([name, *rounds], [table, *filled_sheets], strict=True)
-    placeholders = [placeholder for placeholder, file in files if not _file_name(file)]
-    return Command.of("label", [name], flags)._replace(placeholders=placeholders)
+    unsaved = [name for name, filled in zip(rounds, filled_sheets, strict=True) if not _file_name(filled)]
+    command = Command.of("label", names or [SHEET], flags)
+    return command._replace(placeholders=unsaved if names else [SHEET, *unsaved])
+
+
+def _sources(table: Table) -> tuple[list[str], Mapping[str, Any]]:
+    """Return the files from which a judged table can be read again, and the flags that logs among them need."""
+    if isinstance(table, ReadTable) and not any(str(file) == "-" or is_stream(file) for file in table.files):
+        return list(map(str, table.files)), table.flags
+    return list(filter(None, [_file_name(table)])), {}
 
 
 def _column_flags(sheet: Sheet) -> dict[str, Any]:

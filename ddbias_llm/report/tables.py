@@ -13,7 +13,7 @@ from ddbias_llm.learner import Array
 from ddbias_llm.report.page import records
 from ddbias_llm.report.verdict import METHODS
 from ddbias_llm.report.wording import Show, Wording, fixed, percent
-from ddbias_llm.stats.tally import Tally
+from ddbias_llm.tally import Tally
 
 BRIER_PLACES = 3
 MAX_COLUMNS = 8  # Of more parts of a sheet, each gets a row, unless the systems are more still.

@@ -45,7 +45,11 @@ def sheet(words=None, labels=LABELS):
     table = pd.DataFrame({"text": texts(rng, ROWS), "other": texts(rng, ROWS), "judge": values[judge]})
     table = table.assign(system=names[first], first=names[first], second=names[(first + 1) % 3], price=rng.random(ROWS))
     table = table.assign(topic=np.arange(ROWS) // 3, part=np.arange(ROWS) % 2, label=pd.Series(values[truth][:labels]))
-    return table.assign(**{"my judge": table["judge"], "wit": table["label"]})
+    return table.assign(**{"my judge": table["judge"], "wit": table["label"], "truth": values[truth]})
+
+
+def truth_of(words=None):
+    return sheet(words).set_index("text")["truth"]
 
 
 def printed(output):
@@ -59,17 +63,28 @@ def run(ddbias, command, statuses=(0,)):
     return out + err
 
 
+def in_the_report():
+    """Return how many labels the report asks for, and its command. The next audit must write the report again."""
+    page = html.unescape(re.sub(r"<[^>]*>", "", Path("page.html").read_text(encoding="utf-8")))
+    Path("page.html").unlink()
+    count, command = re.search(r"What to label next \D*(\d+).*?\n(ddbias [^\n]*)", page, re.DOTALL).groups()
+    return int(count), command
+
+
 def flags(command):
     return {tuple(shlex.split(part)) for part in re.findall(r"--[a-z].*?(?= --|$)", command)}
 
 
-def fill(command, flag, words=None):
-    """Fill in the blind sheet that a command wrote, and count its rows."""
+def fill(command, flag, truth):
+    """Fill in the blind sheet that a command wrote with the `truth` of each text, and count its rows."""
     parts = shlex.split(command)
     path = parts[parts.index(flag) + 1]
     todo = pd.read_excel(path)
-    for column in {"label", "tone", "wit"} & set(todo):
-        todo[column] = np.resize(words or [1, 2, 3], len(todo))
+    if "where" in todo:  # A file's first row is its second line.
+        labels = truth.iloc[todo["where"].str.extract(r"row (\d+)")[0].astype(int) - 2]
+    else:
+        labels = truth[todo["text"]]
+    todo = todo.assign(**dict.fromkeys({"label", "tone", "wit"} & set(todo), labels.to_numpy()))
     todo.to_excel(path, index=False)
     return len(todo)
 
@@ -81,14 +96,12 @@ def test_a_report_leads_to_more_labels_and_back_to_the_same_audit(ddbias, kind):
     first, labels = f"ddbias audit 'my sheet.csv' {given} --report page.html", LABELS
     run(ddbias, first)
     for _ in range(2):
-        page = html.unescape(re.sub(r"<[^>]*>", "", Path("page.html").read_text(encoding="utf-8")))
-        Path("page.html").unlink()
-        promised, command = re.search(r"What to label next \D*(\d+).*?\n(ddbias [^\n]*)", page, re.DOTALL).groups()
+        promised, command = in_the_report()
         (again,) = printed(run(ddbias, command))
-        assert fill(command, "--output", words) == int(promised)
+        assert fill(command, "--output", truth_of(words)) == promised
         assert flags(first) <= flags(again)
         run(ddbias, again)
-        labels += int(promised)
+        labels += promised
         assert f"checked against {labels} trusted labels" in Path("page.html").read_text(encoding="utf-8")
 
 
@@ -102,7 +115,7 @@ def test_an_open_decision_leads_to_its_next_round(ddbias, kind):
     labels = 0
     for _ in range(2):
         (later,) = printed(run(ddbias, f"{command} -k 6" if not labels else command, [3]))
-        labels += fill(command, "--todo", words)
+        labels += fill(command, "--todo", truth_of(words))
         assert flags(first) <= flags(later)
         command = later
     assert f'"labelled": {labels},' in run(ddbias, command, [0, 1, 3])
@@ -110,17 +123,26 @@ def test_an_open_decision_leads_to_its_next_round(ddbias, kind):
 
 @pytest.mark.parametrize("highest", [1, 5])
 def test_an_import_leads_to_labels_and_an_audit(ddbias, highest):
+    truth = highest * (truth_of() - 1) / 2
+
     def result(row):
-        grading = {"componentResults": [{"score": highest * row.price, "assertion": {"type": "llm-rubric"}}]}
+        grading = {"componentResults": [{"score": highest * (row.judge - 1) / 2, "assertion": {"type": "llm-rubric"}}]}
         about = {"provider": {"id": row.system}, "vars": {"question": f"Q{row.topic}"}, "testIdx": row.topic}
+        about["promptIdx"] = row.Index % 3
         return {**about, "prompt": {"raw": f"Q{row.topic}"}, "response": {"output": row.text}, "gradingResult": grading}
 
-    results = [result(row) for row in sheet().head(90).itertuples()]
+    results = [result(row) for row in sheet().itertuples()]
     Path("log.json").write_text(json.dumps({"results": {"version": 3, "results": results}}), encoding="utf-8")
     label, first_audit = printed(run(ddbias, "ddbias import log.json --output sheet.csv"))
     (second_audit,) = printed(run(ddbias, label))
-    fill(label, "--output", [0, highest])
+    fill(label, "--output", truth)
     assert all("The judge" in run(ddbias, command) for command in (first_audit, second_audit))
+
+    run(ddbias, f"ddbias audit log.json --labels todo.xlsx --scale 0 {highest} --report page.html")
+    _, command = in_the_report()
+    (again,) = printed(run(ddbias, command))
+    fill(command, "--output", truth)
+    assert again.startswith("ddbias audit log.json") and "The judge" in run(ddbias, again)
 
 
 def test_a_votes_label_finds_its_row_or_none():

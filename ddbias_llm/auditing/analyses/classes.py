@@ -18,7 +18,7 @@ from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.agreement import ClassAgreement, measure_classes
 from ddbias_llm.stats.sampling import LabelledSample
 from ddbias_llm.stats.shares import NO_CLASS, ClassifiedRows, share_differences
-from ddbias_llm.stats.tally import Tally
+from ddbias_llm.tally import Tally
 
 DECIMALS = 9  # beyond which two shares differ only by rounding
 WEAK = 0.5  # A precision or a recall whose whole interval lies below this is a weakness.

@@ -24,7 +24,7 @@ from ddbias_llm.labels.join import has_notes
 from ddbias_llm.learner import Array, Indices
 from ddbias_llm.stats.agreement import MIDDLE, Aim, Cutoff, Estimate, choose_cutoff, measure_agreement, recalibrate
 from ddbias_llm.stats.sampling import LabelledSample
-from ddbias_llm.stats.tally import Tally
+from ddbias_llm.tally import Tally
 from ddbias_llm.variance import ROUNDING
 
 # The scorecard

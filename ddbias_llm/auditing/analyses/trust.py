@@ -46,9 +46,7 @@ def grade_of(skill: Estimate, agreement: float, is_flawed: bool, helps_the_ranki
     return "partly" if skill.value >= (0 if helps_the_ranking else LEAST_SKILL) else "no"
 
 
-def assess_trust(
-    rows: ScoredRows, scorecard: Scorecard, biases: Biases, standings: Standings
-) -> Finding:
+def assess_trust(rows: ScoredRows, scorecard: Scorecard, biases: Biases, standings: Standings) -> Finding:
     """Say how far the first judge can be trusted, from its scorecard, its biases and what it adds to the ranking."""
     compared = scorecard.compared
     scores = rows.scores[compared.rows]
