@@ -25,7 +25,7 @@ def test_the_closed_sections_and_a_whole_quoted_text_are_printed(browser, tmp_pa
     with browser.new_page() as tab:
         tab.goto((tmp_path / "audit.html").as_uri())
         assert "word149" not in tab.inner_text("body")
-        closed = tab.locator("details.section:not([open]) > p").all_text_contents()
+        closed = tab.locator("details.section:not([open]) .about").all_text_contents()
         pages = PdfReader(io.BytesIO(tab.pdf(format="A4"))).pages
     printed = letters("".join(page.extract_text() for page in pages))
     assert closed

@@ -229,6 +229,23 @@ def test_an_audit_has_the_raters_by_name_and_their_notes(serve):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+def test_notes_and_skips_reach_every_output_and_say_which_pairs_were_swapped(serve, tmp_path):
+    rater = Rater(serve("-k", 16, "--text-column", "text", "--text-column", "other", "--scale", 0, 1))
+    for number in range(16):
+        words = f"{'AB'[rater.row['texts'].index('Another answer')]} is the other"
+        rater.label(number % 2, **{"note": words} if number % 4 else {"labels": {}, "skip": words})
+    table = pd.read_csv("sheet.csv").assign(judge=lambda rows: rows["judge"] / 5)
+    result = audit(table, text=["text", "other"], labels="labels.jsonl", scale=(0, 1))
+    notes = result.rater_notes["notes"]
+    assert len(notes) == 16 and notes.str.startswith("Skipped").sum() == 4
+    assert list(notes.str.contains("A is the second text")) == list(notes.str.endswith("A is the other"))
+    assert set(notes) == set(result.rows["rater_notes"].dropna()) - {""}
+    assert [row["notes"] for row in result.to_dict()["rater_notes"]] == list(notes)
+    result.save_report("audit.html")
+    assert all(note in (tmp_path / "audit.html").read_text(encoding="utf-8") for note in notes)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_each_criterion_gets_its_own_labels(serve, ddbias):
     rater = Rater(serve("-k", 8, "--criterion", "tone=judge:a", "--criterion", "wit=judge:b", *SCALE))
     for number in range(8):
