@@ -20,7 +20,8 @@ from sklearn.model_selection import cross_val_score
 from transformers import AutoModelForSequenceClassification
 
 import ddbias_llm
-from ddbias_llm import DDbiasPipeline, audit
+from ddbias_llm import DDbiasClassifier, DDbiasPipeline, audit
+from ddbias_llm.cli.demo import TICKETS
 from tests import tiny
 from tests.docs.pages import ROOT
 
@@ -127,6 +128,11 @@ def tickets():
     return table.assign(**{name: (table[name] % 3).map(dict(enumerate(TOPICS))) for name in ("judge", "label")})
 
 
+def topics():
+    table = pd.read_csv(TICKETS)
+    return table.assign(judge=table["label"].where(table.index % 3 > 0, "bug"), customer=table["split"])
+
+
 @cache
 def audited_classes():
     return audit(tickets(), classes=TOPICS, by="customer")
@@ -167,6 +173,10 @@ def variables(block, server_url):
         "later_table": lambda: answers().assign(text=lambda table: table["text"] + " later"),
         "votes": votes,
         "tickets": tickets,
+        "labelled": lambda: topics()[:20],
+        "incoming": lambda: topics()[20:26],
+        "classes": lambda: sorted(set(topics()["label"])),
+        "classifier": lambda: DDbiasClassifier(MODELS[0]).fit(topics()["text"][:20], topics()["label"][:20]),
         "result": audited_classes if block.page == "class-audit" else lambda: audited(two_valued),
     }
 
@@ -223,6 +233,7 @@ def files(block, ddbias):
         "week-2.csv": table(lambda: sheet("v2", "v3")),
         "week-3.csv": table(lambda: sheet("v3", "v4")),
         "votes.csv": table(votes),
+        "labelled.csv": table(lambda: tickets().dropna()),
         "coded.csv": table(lambda: tickets().drop(columns="label")),
         "todo.xlsx": by_two_people,
         **dict.fromkeys(["ann.xlsx", "bob.xlsx"], filled("judged.csv")),

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import ddbias_llm
-from ddbias_llm import DDbiasPipeline, ServedModel, audit, audit_criteria, select_unbiased
+from ddbias_llm import DDbiasClassifier, DDbiasPipeline, ServedModel, audit, audit_criteria, select_unbiased
 from tests.docs import assumed
 from tests.docs.pages import PAGES, ROOT, blocks, prose, spans, tables
 from tests.docs.terminal import commands, flags_of, is_flag, parser_of, program_of
@@ -24,6 +24,7 @@ OUR_COMMAND = re.compile(r"(\./run )?(ddbias |python -m |python recipes/|acceler
 NOT_OURS = {
     "audit": ["terse"],
     "benchmarks": ["--kv-unified", "transformers"],
+    "classes": ["probability_NAME"],
     "criteria": ["fluency", "judge_wit", "label_wit"],
     "deciding": ["v2", "v3"],
     "importing": ["customer", "edit_score", "human_NAME", "judge_NAME", "retrieval_context"],
@@ -40,6 +41,8 @@ RESULT_TABLES = {
     ("arenas", "result"): lambda found: [found["arena"], found["arena"].means],
     ("audit", "result"): lambda found: [found["audit"]],
     ("class-audit", "result"): lambda found: [found["class audit"]],
+    ("classes", "detail"): lambda found: [found["class details"]],
+    ("classes", "evaluation"): lambda found: [found["class evaluation"]],
     ("correcting", "column"): lambda found: [found["details"]],
     ("correcting", "attribute, and key of `--json`"): lambda found: [found["evaluation"]],
     ("criteria", "on the result"): lambda found: [found["criteria"]],
@@ -63,9 +66,14 @@ def results():
     new = {"texts": assumed.NEW["text"], "scores": assumed.NEW["judge"]}
     found = audit(table, score=["judge", "gpt"], scale=(1, 5), system="system", context="context", rater="annotator")
     criteria = {name: (f"judge_{name}", f"label_{name}") for name in ("coherence", "relevance")}
+    tickets = assumed.topics()
+    classifier = DDbiasClassifier(None).fit(tickets["text"], tickets["label"], scores=tickets["judge"])
     with_an_empty_text = pipe.run(["Fine.", ""], scores=[3, 3])
     return {
         "pipe": pipe,
+        "classifier": classifier,
+        "class details": classifier.predict_details(tickets["text"], scores=tickets["judge"]),
+        "class evaluation": classifier.evaluate(),
         "run": with_an_empty_text,
         "diagnostic": with_an_empty_text.diagnostics[0],
         "details": pipe.predict_details(new["texts"], scores=new["scores"], explain=True, flag_rows=True),

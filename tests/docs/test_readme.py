@@ -49,7 +49,7 @@ def clone(tmp_path, monkeypatch):
 
 def test_every_example_is_tested_here_or_is_a_command_of_ci():
     with_examples = {heading for heading, section in SECTIONS.items() if "```" in section}
-    assert with_examples == {"ddbias-llm", "Fine-tune a model", "Check the theory", "Audit a judge"}
+    assert with_examples == {"ddbias-llm", "Correct classes", "Fine-tune a model", "Check the theory", "Audit a judge"}
 
 
 def test_the_opening_example_has_five_lines_and_ranks_its_reviews():
@@ -60,6 +60,12 @@ def test_the_opening_example_has_five_lines_and_ranks_its_reviews():
         exec(example, names)
         good, bad = names["stars"]
         assert 5 >= good > bad >= 1
+
+
+def test_the_classes_are_corrected(clone):
+    names = run_python("Correct classes")
+    before, after = names["details"][["first_pass", "prediction"]].eq(names["new"]["label"], axis="index").mean()
+    assert after > before + 0.1
 
 
 def test_the_recipe_leaves_a_model_that_a_pipeline_opens(clone):
