@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,15 +21,19 @@ DIRECTION_CONTROLS = "\u200f\u202a-\u202e\u2066-\u2068"
 # Words in such a script, with the numbers among and after them.
 RIGHT_TO_LEFT_RUN = rf"[{RIGHT_TO_LEFT}](?:[{RIGHT_TO_LEFT}\d]|[ _-](?=[{RIGHT_TO_LEFT}]))*"
 
+_COMPILED: dict[str, bytes] = {}  # Compiling the templates takes far longer than filling them.
+
 
 def write_page(path: Path, template: str, names: Iterable[Any], /, **values: Any) -> None:
     """Fill a template and write it. The path "-" is standard output.
 
     The filters `name` and `prose` set the user's `names`, and every value is escaped.
     """
-    from jinja2 import Environment, PackageLoader, StrictUndefined
+    from jinja2 import Environment, MemcachedBytecodeCache, PackageLoader, StrictUndefined
 
     pages = Environment(loader=PackageLoader("ddbias_llm.report"), autoescape=True, undefined=StrictUndefined)
+    memory: Any = SimpleNamespace(get=_COMPILED.get, set=_COMPILED.__setitem__)
+    pages.bytecode_cache = MemcachedBytecodeCache(memory)
     known = Names(names)
     filters = [
         known.name,

@@ -18,7 +18,7 @@ from tests.judged import texts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-ROWS, LABELS = 240, 18
+ROWS, LABELS = 150, 18
 PAIRS = "--system-column first --system-column second"
 # For each kind of sheet: the words for its values from the lowest up, and the flags of its audit.
 KINDS = {
@@ -36,6 +36,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gibbs, "STEPS", 30)
     monkeypatch.setattr(gibbs, "WARM_UP", 10)
+    monkeypatch.setattr("ddbias_llm.correction.verdict.MAX_GROUPS_LEFT_OUT_SINGLY", 10)
 
 
 def sheet(words=None, labels=LABELS):
@@ -105,7 +106,9 @@ def test_a_report_leads_to_more_labels_and_back_to_the_same_audit(ddbias, kind):
         assert f"checked against {labels} trusted labels" in Path("page.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("kind", ["answers", "choices", "pairs"])
+@pytest.mark.parametrize(
+    "kind", ["answers", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("choices", "pairs"))]
+)
 def test_an_open_decision_leads_to_its_next_round(ddbias, kind):
     words, given = KINDS[kind]
     given = re.sub(r" --(by|covariate) \w+| --system-column ''", "", given)
@@ -121,7 +124,7 @@ def test_an_open_decision_leads_to_its_next_round(ddbias, kind):
     assert f'"labelled": {labels},' in run(ddbias, command, [0, 1, 3])
 
 
-@pytest.mark.parametrize("highest", [1, 5])
+@pytest.mark.parametrize("highest", [pytest.param(1, marks=pytest.mark.slow), 5])
 def test_an_import_leads_to_labels_and_an_audit(ddbias, highest):
     truth = highest * (truth_of() - 1) / 2
 

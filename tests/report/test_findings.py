@@ -24,9 +24,10 @@ PAIRS = {"text": None, "system": ("system", "second"), "scale": (0, 1)}
 
 
 @pytest.fixture(autouse=True)
-def _short_chains(monkeypatch):
+def _short_chains_and_few_folds(monkeypatch):
     monkeypatch.setattr(gibbs, "STEPS", 40)
     monkeypatch.setattr(gibbs, "WARM_UP", 10)
+    monkeypatch.setattr("ddbias_llm.correction.verdict.MAX_GROUPS_LEFT_OUT_SINGLY", 10)
 
 
 def sheet(judge, label, labels=60):
