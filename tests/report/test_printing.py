@@ -1,6 +1,5 @@
 """A report as each browser prints it."""
 
-import io
 import unicodedata
 
 from pypdf import PdfReader
@@ -9,6 +8,8 @@ from ddbias_llm import audit
 from tests.report import test_audit_page
 
 pytestmark = test_audit_page.pytestmark
+
+A4_POINTS = 595  # its width
 
 
 def letters(text):
@@ -26,8 +27,11 @@ def test_the_closed_sections_and_a_whole_quoted_text_are_printed(browser, tmp_pa
         tab.goto((tmp_path / "audit.html").as_uri())
         assert "word149" not in tab.inner_text("body")
         closed = tab.locator("details.section:not([open]) .about").all_text_contents()
-        pages = PdfReader(io.BytesIO(tab.pdf(format="A4"))).pages
+        unit = "in" if browser.browser_type.name == "firefox" else "cm"  # Firefox takes Playwright's inches for cm.
+        tab.pdf(path=tmp_path / "audit.pdf", width=f"21{unit}", height=f"29.7{unit}")
+    pages = PdfReader(tmp_path / "audit.pdf").pages
+    assert abs(pages[0].mediabox.width - A4_POINTS) < 2
     printed = letters("".join(page.extract_text() for page in pages))
     assert closed
-    for text in (result.summary[0], whole, *closed):
+    for text in (result.summary[0], *whole.split(), *closed):  # A page may end within the long text.
         assert letters(text) in printed
