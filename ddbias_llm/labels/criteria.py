@@ -100,13 +100,13 @@ def flag_values(criteria: Sequence[Criterion]) -> list[str]:
     ]
 
 
-def check_filled(criteria: Sequence[Criterion], filled_sheets: Sequence[Table]) -> None:
-    """Refuse a filled sheet that has no label for any of the criteria, unless it only waits beside one that has."""
+def check_filled(criteria: Sequence[Criterion], filled_sheets: Sequence[Table], needs_labels: bool = True) -> None:
+    """Refuse a sheet that was drawn for other criteria. If labels are needed, also refuse having only unfilled ones."""
     names = [criterion.name for criterion in criteria]
     with_rows = [filled for filled in filled_sheets if criteria and len(filled.cells)]
     unfilled = [filled for filled in with_rows if not any(_filled_headers(one, filled) for one in criteria)]
     for filled in unfilled:
-        if len(unfilled) == len(with_rows) or not any(map(filled.has, names)):
+        if (needs_labels and len(unfilled) == len(with_rows)) or not any(map(filled.has, names)):
             raise InputError(
                 f"{filled.path} holds no labels in any of the columns {names}. Fill them in and save it, or if it has "
                 f"no such columns, name the criteria that it was drawn for; it has {list(filled.cells.columns)}."

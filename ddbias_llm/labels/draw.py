@@ -207,7 +207,7 @@ def draw_evenly(
     for name in columns.chosen_raters:
         if not any(file.has(name) for file in (table, *filled_sheets)):
             raise no_such_column([table, *filled_sheets], name)
-    check_filled(columns.criteria, filled_sheets)
+    check_filled(columns.criteria, filled_sheets, needs_labels=False)
 
     by_criterion = []
     for chosen in columns.asked.values():

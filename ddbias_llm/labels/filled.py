@@ -115,7 +115,7 @@ def is_label_file(path: Path) -> bool:
 
 def read_lines(path: Path) -> list[tuple[int, bytes]]:
     """Return the lines of such a file with their numbers, without the empty ones and git's conflict markers."""
-    lines = enumerate(map(_bare, path.read_bytes().split(b"\n")), 1)
+    lines = enumerate(map(_bare, path.read_bytes().splitlines()), 1)
     return [(number, line) for number, line in lines if line and not _CONFLICT_MARKER.match(line)]
 
 

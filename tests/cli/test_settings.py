@@ -174,6 +174,13 @@ def test_a_server_in_the_file_gets_no_key(ddbias, monkeypatch):
         assert keys() == keys("--config", "ddbias.toml") == {None}
         assert keys("--server", host.url) == {"Bearer made-up"}
         assert ddbias("predict", "--input", "new.csv", "--api-key-env", "DDBIAS_API_KEY")[0] == 2
+        assert ddbias("fit", "--clean", "clean.csv", "--second-pass", "solve", "--save", "fit")[0] == 0
+
+        # A saved fit that the file names is held to the same rule. Here, loopback stands for another machine.
+        write("fitted = 'fit'")
+        monkeypatch.setattr(settings, "LOOPBACK", ())
+        host.seen.clear()
+        assert "would send your texts" in ddbias("predict", "--input", "new.csv")[2] and not host.seen
         host.shutdown()
 
 

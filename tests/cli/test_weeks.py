@@ -153,3 +153,16 @@ def test_classes_in_a_file_for_each_system_with_settings_and_a_folder(ddbias):
     shares = {(row["system"], row["class"]): row["judge"] for row in json.loads(out)["shares"] if row["judge"]}
     assert shares == {("a", "01"): 0.5, ("a", "1"): 0.5, ("b", "1"): 0.5, ("b", "N/A"): 0.5}
     assert "found no row" not in out + err
+
+
+def test_criteria_in_a_file_for_each_system_with_a_round_that_waits(ddbias):
+    Path("ddbias.toml").write_text("scale = [1, 5]\nlabels = 'labels'\ncriterion = ['tone=judge:a', 'wit=second:b']")
+    for seed, name in enumerate(["v1", "v2"]):
+        rows = week("sheet.csv", answers(name, 3, seed)[:15])
+        rows.assign(second=6 - rows["judge"]).drop(columns="system").to_csv(f"{name}.csv", index=False)
+    for path in ("labels/waiting.csv", "labels/done.csv"):
+        assert ddbias("label", "v1.csv", "v2.csv", "-k", 12, "--output", path)[0] == 0
+    pd.read_csv("labels/done.csv").assign(tone=[2, 3] * 6, wit=[3, 4] * 6).to_csv("labels/done.csv", index=False)
+    status, _, err = ddbias("audit", "v1.csv", "v2.csv", "--output", "out.csv")
+    assert status == 0 and "no labels in labels/waiting.csv yet" in err, err
+    assert pd.read_csv("out.csv")[["a", "b", "wit_prediction"]].count().tolist() == [12, 12, 30]
