@@ -16,11 +16,13 @@ import pandas as pd
 from ddbias_llm.correction.line import LabelLine, usual_ends
 from ddbias_llm.correction.prompt import ResidualPrompt
 from ddbias_llm.correction.two_passes import Corrector, Fit
+from ddbias_llm.data.answers import Choices
 from ddbias_llm.data.columns import Schema, diagnose_covariates
 from ddbias_llm.data.examples import Confounded, Examples
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import LabelReader, as_items, check_columns, check_within, name_rows, numbers_in
 from ddbias_llm.data.scores import find_conversions, have_other_units
+from ddbias_llm.data.sides import check_sides
 from ddbias_llm.errors import InputError, check_choice, check_count
 from ddbias_llm.features.base import WITHOUT_TEXTS, placeholders
 from ddbias_llm.features.light import GivenColumns
@@ -465,6 +467,8 @@ class Builder:
                 f"first_pass='context' and neighbours='all' show every clean example, and take at most "
                 f"{MAX_SHOWN_EXAMPLES}; there are {len(examples.rows)}. Use the defaults, or fewer examples."
             )
+        if given.swap and self.settings.choices is not None:  # Either side may be the high one, but a tie is neither.
+            check_sides(Choices.of(self.settings.choices), has_values=True)
         if is_function(given.model) and examples.rows.scores is not None:
             raise InputError("Give either a function or scores as the first pass. An embedder may give vectors alone.")
         if confounded is not None and given.second_pass == "prompt":

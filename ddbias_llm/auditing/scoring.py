@@ -14,11 +14,12 @@ from ddbias_llm.auditing.analyses.decision import Evidence
 from ddbias_llm.auditing.scored import ScoredRows, Settings
 from ddbias_llm.auditing.sheet import Sheet
 from ddbias_llm.classifier import DDbiasClassifier
-from ddbias_llm.data.answers import Classes
+from ddbias_llm.data.answers import Choices, Classes
 from ddbias_llm.data.columns import PROBABILITY_PREFIX, Schema
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import Rows
 from ddbias_llm.data.scores import STAND_IN, find_conversions
+from ddbias_llm.data.sides import check_sides
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.features.light import OVERLAP, normalised
 from ddbias_llm.findings import warn_of
@@ -86,6 +87,8 @@ class Judge:
             can_name_fields = texts and all(map(FIELD_NAME.fullmatch, texts))
             text_fields = list(pipeline.swap or (texts if can_name_fields else ["a", "b"]))
             pipeline.set_params(swap=tuple(text_fields))
+            if pipeline.choices is not None:
+                check_sides(Choices.of(pipeline.choices), has_values=isinstance(pipeline.choices, Mapping))
         text_columns = {}
         if texts:
             column_of = dict(zip(text_fields, texts, strict=True))

@@ -4,8 +4,6 @@ The handlers are coroutines that never wait, so they run one at a time, as the d
 """
 
 import json
-import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +17,7 @@ from pydantic import BaseModel, StrictFloat, StringConstraints
 from starlette.types import ASGIApp
 
 from ddbias_llm.data.answers import MAX_DIGITS, Choices, Classes, Scale
+from ddbias_llm.data.sides import check_sides
 from ddbias_llm.data.statements import word_key
 from ddbias_llm.errors import InputError
 from ddbias_llm.labels.blind_sheet import asked_answers
@@ -31,12 +30,6 @@ MAX_BUTTONS = 21  # of a scale; on a finer one the number is only typed
 TIE = 0.5
 # How a pair's buttons grade the lead, by how many of them favour one side.
 DEGREES = {1: ["better"], 2: ["better", "much better"], 3: ["slightly better", "better", "much better"]}
-# The words by which a choice shows what it says of a pair: -1 for the first text, 0 for a tie and 1 for the second.
-SIDE_WORDS = {
-    -1: re.compile(r"\b(a|first|left)\b|[a-z] ?1$"),
-    0: re.compile(r"\b(tied?|draw|equal|same|both|neither)\b|^a ?= ?b$"),
-    1: re.compile(r"\b(b|second|right)\b|[a-z] ?2$"),
-}
 
 STATIC = Path(__file__).with_name("static")
 ASSETS = {"page.css": "text/css"} | dict.fromkeys(["page.js", "server.js", "text.js", "view.js"], "text/javascript")
@@ -147,43 +140,8 @@ def make_buttons(
     answers = asked_answers(scale, step, choices, classes)
     assert answers
     if is_pair and isinstance(answers, Choices):
-        _check_sides(answers, has_values=isinstance(choices, Mapping))
+        check_sides(answers, has_values=isinstance(choices, Mapping), for_buttons=True)
     return ClassButtons(list(map(str, answers.listed))) if isinstance(answers, Classes) else Buttons(answers, is_pair)
-
-
-def _check_sides(choices: Choices, has_values: bool) -> None:
-    """Refuse a pair's choices if the buttons, which go by their order, could save a word that means something else."""
-    middle = (choices.low + choices.high) / 2
-    places = {word: (value > middle) - (value < middle) for word, value in choices.values}
-    named = {word: side for word in places if (side := _side_named(word)) is not None}
-    if has_values:  # They say which side is which, so only a tie can be out of place.
-        named = {word: side for word, side in named.items() if not side}
-    misplaced = [word for word, side in named.items() if side != places[word]]
-    is_plain = has_values or len(places) == 2 or 0 in named.values() or len(named) >= len(places) // 2 * 2
-    if is_plain and not misplaced:
-        return
-    meanings = {-1: "the first text wins", 0: "a tie", 1: "the second text wins"}
-    problem = "The page cannot tell which of the --choices stand for which text."
-    if misplaced:
-        problem = f"In this order of --choices, {misplaced[0]!r} would stand for {meanings[places[misplaced[0]]]!r}."
-    sides = {word: _side_named(word) or 0 for word in places}
-    example = ",".join(f"{word}={(side + 1) / 2:g}" for word, side in sides.items())
-    if not {-1, 1} <= set(sides.values()):
-        example = "A=0,tie=0.5,B=1"
-    raise InputError(
-        f"{problem} Give each its value, from 0 where the first text wins to 1 where the second does, as in "
-        f"--choices {shlex.quote(example)}."
-    )
-
-
-def _side_named(choice: str) -> int | None:
-    """Return the side that a choice's words name, if they name just one.
-
-    >>> [_side_named(choice) for choice in ("model_a", "tie (bothbad)", "A=B", "Response 2", "A>B", "good")]
-    [-1, 0, 0, 1, None, None]
-    """
-    sides = [side for side, words in SIDE_WORDS.items() if words.search(choice.casefold().replace("_", " "))]
-    return 0 if 0 in sides else sides[0] if len(sides) == 1 else None
 
 
 class Visit(BaseModel):
