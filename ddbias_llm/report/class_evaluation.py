@@ -84,6 +84,7 @@ class ClassPage:
         shown = [*changed[is_right][:CORRECTIONS_SHOWN], *changed[~is_right][:CORRECTIONS_SHOWN]]
         curves = [_curve("before", self.calibration_before), _curve("after", evaluation.calibration)]
         classes = evaluation.confusion.index
+        answers, labels = (classes.get_indexer(pd.Index(names)) for names in (self.after, self.labels))
         by_class = {"labels": self.labels, "before": self.before, "after": self.after}
         write_page(
             path,
@@ -94,9 +95,7 @@ class ClassPage:
             outcome=verdict.outcome(evaluation.judgement),
             next_step=verdict.next_step(evaluation.judgement, "classes"),
             weak=weak_groups(evaluation),
-            tally=Tally.of_classes(
-                classes, *map(classes.get_indexer, map(pd.Index, (self.after, self.labels))), self.weights
-            ),
+            tally=Tally.of_classes(classes, answers, labels, self.weights),
             findings=findings(evaluation),
             methods=evaluation.errors.sort_values("brier", kind="stable").rename(verdict.METHODS | OWN_METHODS),
             ours=OWN_METHODS[OURS],

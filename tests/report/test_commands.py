@@ -124,7 +124,8 @@ def test_an_open_decision_leads_to_its_next_round(ddbias, kind):
     assert f'"labelled": {labels},' in run(ddbias, command, [0, 1, 3])
 
 
-@pytest.mark.parametrize("highest", [pytest.param(1, marks=pytest.mark.slow), 5])
+@pytest.mark.slow
+@pytest.mark.parametrize("highest", [1, 5])
 def test_an_import_leads_to_labels_and_an_audit(ddbias, highest):
     truth = highest * (truth_of() - 1) / 2
 

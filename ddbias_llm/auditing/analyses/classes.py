@@ -173,7 +173,7 @@ def score_classes(rows: ClassRows, settings: Settings) -> ClassScorecard:
     else:
         accuracy, misjudged = first.overall["accuracy"], _misjudged_shares(rows, settings)
         is_flawed = any([*misjudged, *weak.values()]) or len(rows.compared) < ENOUGH_LABELS
-        grade = grade_of(first.overall["kappa"], accuracy.value, is_flawed or rows.sampling.is_banded.any())
+        grade = grade_of(first.overall["kappa"], accuracy.value, is_flawed or bool(rows.sampling.is_banded.any()))
         mistakes = {"mistake": _commonest_mistake(confusion), "misjudged": misjudged, "weak": weak}
         headline = Finding.of("agrees on classes", grade=grade, **first.overall, **mistakes)
         remarks = [Finding.of("corrected classes", accuracy=others[-1].overall["accuracy"], judge=accuracy.value)]
