@@ -68,7 +68,7 @@ class DDbiasPipeline(RegressorMixin, Estimator):
         Decides the folds wherever examples are cross-fitted.
     device, dtype, revision
         How a named model is loaded. By default on the best device, in bfloat16 on CUDA and else in float32.
-        A CPU with bfloat16 instructions takes bfloat16 too, if the model is accurate in it in a short trial.
+        A CPU with bfloat16 instructions takes "mixed", which is float32 with the layers' products in bfloat16.
         The dtype "int8" is faster on some CPUs, and less exact.
     device_map
         In place of `device`: "auto", or any other of transformers' device maps, spreads a model over several devices.

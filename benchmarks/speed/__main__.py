@@ -20,6 +20,7 @@ from typer import Option
 
 from benchmarks.llama_cpp import serving, write_gguf
 from benchmarks.speed import sides as speed
+from benchmarks.speed.results import describe_cpu
 from benchmarks.speed.reviews import CLEAN, clean_examples, load_reviews, long_texts
 from benchmarks.speed.sides import LLAMA_SETTINGS, InProcess, LlamaServer, LlamaSetting, Side, Work
 from benchmarks.usage import Usage, measured
@@ -28,7 +29,6 @@ from ddbias_llm.data.tables.formats import as_markdown
 
 SHORT, LONG, BEHIND, MANY, SCORED = 210, 36, 128, 500, 1000
 TURNS = 3  # the sides take turns on parts of the work, so that a noisy spell hits them all
-FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "amx_int8")
 SAMPLED = 8  # queries of a slow side are timed, and the rest extrapolated
 
 app = new_app()
@@ -87,11 +87,6 @@ def main(
         sides = {"prompt": InProcess(partial(speed.ddbias, second_pass="prompt")), "first": InProcess(speed.first_pass)}
         prompt, first = (usage.seconds for usage in compare(sides, replace(short, queries=texts[:MANY])).values())
         print(f"{MANY:,} queries: first pass {first:.0f} s, with `prompt` {prompt:.0f} s ({prompt / first:.2f} times).")
-
-
-def describe_cpu() -> str:
-    present = set(Path("/proc/cpuinfo").read_text().split())
-    return "The CPU has " + ", ".join(name for name in FEATURES if name in present)
 
 
 def timed(side: Side, work: Work) -> Usage:

@@ -13,11 +13,16 @@ import pandas as pd
 from typer import Option
 
 from benchmarks.speed import sides as speed
-from benchmarks.speed.__main__ import TURNS, cells, compare, describe_cpu
+from benchmarks.speed.__main__ import TURNS, cells, compare
+from benchmarks.speed.results import describe_cpu, write_section
 from benchmarks.speed.reviews import CLEAN, clean_examples, load_reviews, long_texts
 from benchmarks.speed.sides import InProcess, OpenVino, Side, Work
+from benchmarks.usage import Usage
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.data.tables.formats import as_markdown
+from ddbias_llm.scorers.local.cpu import cpu_has_bfloat16
+
+SAMPLED_SHARE = 0.2  # of one call's texts, on which an emulated side is timed
 
 app = new_app()
 
@@ -30,9 +35,7 @@ def main(
     short: Annotated[int, Option(help="Short texts in one call.")] = 70,
     long: Annotated[int, Option(help="Long texts in one call.")] = 12,
     turns: Annotated[int, Option(help="Calls of each side for each column.")] = TURNS,
-    default_pipeline: Annotated[bool, Option(help="It takes minutes on a CPU without bfloat16 instructions.")] = True,
 ) -> None:
-    print(describe_cpu(), flush=True)
     reviews = load_reviews(data)
     texts = tuple(reviews["text"][CLEAN:])
     work = Work(model, clean_examples(reviews), texts[: short * turns])
@@ -43,19 +46,34 @@ def main(
     }
     ours = InProcess(partial(speed.ddbias, dtype=None))
     precision = ours.pool.submit(speed.default_precision, work).result()
-    sides: dict[str, Side] = {
-        "DDbias": ours,
-        f"pipeline, {precision}": InProcess(partial(speed.pipeline, dtype=precision)),
-        f"products alone, {precision}": InProcess(partial(speed.products, dtype=precision)),
-    }
-    if default_pipeline:
-        sides["pipeline, default"] = InProcess(partial(speed.pipeline, dtype="auto"))
+    sides: dict[str, Side] = {"DDbias": ours, "pipeline, float32": InProcess(speed.pipeline)}
+    default = InProcess(partial(speed.pipeline, dtype="auto"))
+    if cpu_has_bfloat16():
+        sides["pipeline, default"] = default
+    table = {}
     with ExitStack() as stack:
         if openvino:
             sides["OpenVINO"] = stack.enter_context(closing(OpenVino(openvino)))
-        table = {name: cells(compare(sides, column, turns)) for name, column in columns.items()}
-    print(f"DDbias chose {precision}.\n")
-    print(as_markdown(pd.DataFrame(table).rename_axis("side")))
+        for name, column in columns.items():
+            row = compare(sides, column, turns)
+            if not cpu_has_bfloat16():  # Emulating a model's bfloat16 would take many minutes.
+                row["pipeline, default, from a sample"] = from_sample(default, column, SAMPLED_SHARE / turns)
+            table[name] = cells(row)
+    write_section(
+        "Every side at its defaults",
+        f"Written by `python -m benchmarks.speed.defaults --turns {turns}`. {describe_cpu()} "
+        f"DDbias chose {precision} for {model}.",
+        f"The sides take turns on calls of {short} short texts or {long} long ones. Cells give the time, its ratio to "
+        "DDbias's, and the peak memory.",
+        as_markdown(pd.DataFrame(table).rename_axis("side")),
+    )
+
+
+def from_sample(side: Side, work: Work, share: float) -> Usage:
+    """Time a side on a share of the queries, and scale that up to all of them."""
+    sample = work.sample(max(1, round(share * len(work.queries))))
+    [usage] = compare({"sampled": side}, sample).values()
+    return Usage(usage.seconds * len(work.queries) / len(sample.queries), usage.gigabytes)
 
 
 if __name__ == "__main__":

@@ -281,7 +281,8 @@ class ModelOptions:
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. By default the best present.")] = None
     device_map: Annotated[str | None, Option(help="auto spreads a model over several GPUs.")] = None
     dtype: Annotated[
-        str | None, Option(help="float32, bfloat16, float16, or int8 on a CPU. By default what suits the device.")
+        str | None,
+        Option(help="float32, bfloat16, float16; on a CPU also mixed or int8. By default what suits the device."),
     ] = None
     batch_size: Annotated[int | None, Option(help="The most texts in one forward pass.")] = None
     serving: ServerOptions

@@ -65,7 +65,7 @@ class ComparisonOptions:
         int | None, Option(min=20, help="Score only so many random test restaurants, to save time. By default all.")
     ] = None
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16", "int8"] | None,
+        Literal["float32", "bfloat16", "float16", "mixed", "int8"] | None,
         Option(help="The precision in which the fine-tuned model answers. By default as for any local model."),
     ] = None
 

@@ -23,7 +23,7 @@ REPLIES = ("probabilities", "text")
 DEFAULT_REPLY_TOKENS = 2048
 MAX_REPLY_TOKENS = 1_000_000
 # How far features may move between runs in each precision, relative to their length. Other weights move them further.
-ROUNDING = {"float32": 1e-3, "half": 5e-2, "int8": 0.15}
+ROUNDING = {"float32": 1e-3, "mixed": 5e-2, "half": 5e-2, "int8": 0.15}
 UNRECORDED = "float32"  # A saved fit that records no precision was made in this one.
 
 # This text leads an answer that no later one would replace: "Overall score: ", or the first key of a JSON object.

@@ -1,16 +1,17 @@
 """Making a model faster on an x86 CPU. The model must be this package's to change, and cannot be trained afterwards.
 
-`tune_products` replaces its linear maps with ones that call oneDNN directly, in its own precision or in 8-bit integers.
-oneDNN picks the best instructions that the CPU has, such as AVX-512, VNNI or AMX. The operators are those that
-`torch.compile` emits. They are private, so a build of PyTorch may lack them, and each has a fallback.
-`side_by_side` runs two forward passes at once.
+`tune_products` replaces its linear maps with ones that call oneDNN directly, in the model's own precision, in
+bfloat16 or in 8-bit integers. oneDNN picks the best instructions that the CPU has, such as AVX-512, VNNI or AMX. The
+operators are those that `torch.compile` emits. They are private, so a build of PyTorch may lack them, and each has a
+fallback. `side_by_side` runs two forward passes at once.
 """
 
 import copy
 import math
+import os
 import platform
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,11 +24,20 @@ from scipy.linalg import hadamard
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ddbias_llm.scorers.local.adapters import LINEAR_LAYERS, adapted_layers, is_mergeable, is_tokenwise
+from ddbias_llm.errors import check_choice
+from ddbias_llm.scorers.local.adapters import (
+    LINEAR_LAYERS,
+    ROUNDING_SEED,
+    adapted_layers,
+    is_mergeable,
+    is_tokenwise,
+    round_without_bias,
+)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Product = Callable[[Tensor], Tensor]  # multiplies inputs by one matrix
+LinearMaker = Callable[[Tensor, Tensor | None], nn.Module]  # makes a linear map of a weight and a bias
 
 # These are tested. Others may read a layer's weights without calling it, or change its input in place.
 ARCHITECTURES = (
@@ -44,10 +54,15 @@ ARCHITECTURES = (
     "gpt_neox",
     "smollm3",
 )
+# In those architectures, the linear maps of each group read the same input, in this order.
+JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # oneDNN compiles and keeps a kernel of some 2 MB for each number of rows, so inputs are padded to one of these.
 # They are closer together near the size of a full pack.
 ROW_COUNTS = (32, 64, 96, 128, 160, 192, 224, 256, 288, 320, 336, 352, 368, 384)
 MISSING_OPERATOR = (AttributeError, RuntimeError, TypeError)
+
+OVERRIDE = "DDBIAS_CPU_BFLOAT16"  # This variable answers in place of the CPU: 1 for yes, and 0 for no.
+BFLOAT16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16")
 
 ROTATED_CHANNELS = 32
 LEVELS = 127  # of an 8-bit number, on each side of zero
@@ -57,41 +72,56 @@ WORKERS = 2
 MIN_PARALLEL_ITEMS = 3
 
 
-def tunable(model: Any, int8: bool = False) -> bool:
-    """Tell whether this CPU, and the model's architecture and weights, allow `tune_products`."""
-    dtypes = (torch.float32,) if int8 else (torch.float32, torch.bfloat16)
-    is_uniform = all(weight.device.type == "cpu" and weight.dtype == model.dtype for weight in model.parameters())
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    is_tested = model.config.model_type in ARCHITECTURES and is_tokenwise(model)
-    return is_x86 and is_uniform and model.dtype in dtypes and is_tested
-
-
-def tune_products(model: Any, int8: bool) -> bool:
-    """Replace the linear maps of the model's layers, with their adapters merged in. No weight is written to.
-
-    Return False, and change nothing, if the adapters cannot be merged. In half precision that is always so, since
-    merging would round small updates away.
-    """
-    base = model.base_model
-    adapted = set(adapted_layers(base))
-    in_layers = adapted - set(adapted_layers(model.get_input_embeddings()))  # The embeddings are left as they are.
-    if not all(map(is_mergeable, in_layers)) or (adapted and model.dtype != torch.float32):
+def cpu_has_bfloat16() -> bool:
+    """Tell whether this CPU has bfloat16 instructions that PyTorch can use."""
+    if answer := os.environ.get(OVERRIDE):
+        check_choice(OVERRIDE, answer, ("0", "1"))
+        return answer == "1"
+    if not torch.backends.mkldnn.is_available():  # Only oneDNN's products use the instructions.
         return False
-    make_linear = Int8Linear if int8 else exact_linear
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(map(torch.cpu.get_capabilities().get, BFLOAT16_INSTRUCTIONS))
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()  # An older PyTorch has only this.
+
+
+def tunable(model: Any, products: str | None = None) -> bool:
+    """Tell whether this CPU, and the model's architecture, weights and adapters, allow `tune_products`.
+
+    An adapter must be merged, which in half precision would round its small updates away.
+    """
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    if not (is_x86 and model.config.model_type in ARCHITECTURES and is_tokenwise(model)):
+        return False
+    needs_float32 = products or adapted_layers(model.base_model)
+    dtypes = (torch.float32,) if needs_float32 else (torch.float32, torch.bfloat16)
+    is_uniform = all(weight.device.type == "cpu" and weight.dtype == model.dtype for weight in model.parameters())
+    return is_uniform and model.dtype in dtypes and all(map(is_mergeable, _adapted_in_layers(model)))
+
+
+def tune_products(model: Any, products: str | None) -> None:
+    """Replace the linear maps of a `tunable` model's layers, with their adapters merged in. No weight is written to.
+
+    `products` is one of `ROUNDED_PRODUCTS`, or None for the model's own precision.
+    """
+    base, in_layers = model.base_model, _adapted_in_layers(model)
+    make_linear = ROUNDED_PRODUCTS[products] if products else exact_linear
     linear = [name for name, module in _outside_adapters(base) if type(module) in LINEAR_LAYERS or module in in_layers]
-    for name in linear:
-        module = _merged(base.get_submodule(name))
-        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-        bias = None if module.bias is None else module.bias.detach().clone()
-        base.set_submodule(name, make_linear(weight.detach().contiguous(), bias))
+    for names in _by_input(linear):
+        replacements = _joined([_merged(base.get_submodule(name)) for name in names], make_linear)
+        for name, replacement in zip(names, replacements, strict=True):
+            base.set_submodule(name, replacement)
     feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
     for name in feed_forwards:
         base.set_submodule(name, FeedForward(base.get_submodule(name), last=name == feed_forwards[-1]))
-    # The head stays exact, and the memory that 8 bits save pays for a packed copy of it.
-    if int8 and type(head := model.get_output_embeddings()) is nn.Linear:
+    # The head stays exact, and the memory that rounding saves pays for a packed copy of it.
+    if products and type(head := model.get_output_embeddings()) is nn.Linear:
         bias = None if head.bias is None else head.bias.detach()
         model.set_output_embeddings(exact_linear(head.weight.detach(), bias))
-    return True
+
+
+def _adapted_in_layers(model: Any) -> set[Any]:
+    """Find the adapted layers that tuning merges. It leaves the embeddings and the head as they are."""
+    return set(adapted_layers(model.base_model)) - set(adapted_layers(model.get_input_embeddings()))
 
 
 def _outside_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -110,6 +140,57 @@ def _merged(module: Any) -> Any:
     if not (layer.disable_adapters or layer.merged):
         layer.merge()
     return layer.get_base_layer()
+
+
+def _by_input(names: list[str]) -> list[list[str]]:
+    """Divide the names of linear maps into groups that read one input."""
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for name in names:
+        parent, _, own = name.rpartition(".")
+        groups[parent, next((group for group in JOINED if own in group), (own,))].append(name)
+    return list(groups.values())
+
+
+def _joined(layers: list[Any], make_linear: LinearMaker) -> list[nn.Module]:
+    """Make a replacement for each of the linear maps that read one input. Together they compute a single product."""
+    weights = [(layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach() for layer in layers]
+    bias = None
+    if any(layer.bias is not None for layer in layers):
+        pairs = zip(layers, weights, strict=True)
+        bias = torch.cat([own.new_zeros(len(own)) if one.bias is None else one.bias.detach() for one, own in pairs])
+    if len(layers) == 1:
+        return [make_linear(weights[0].contiguous(), bias)]
+    whole = JoinedLinear(make_linear(torch.cat(weights), bias), [len(weight) for weight in weights])
+    return [PartOfJoined(whole, index) for index in range(len(layers))]
+
+
+class JoinedLinear(nn.Module):
+    """Several linear maps of one input as a single product, so that the input is padded, rounded and read once."""
+
+    _this_thread = threading.local()  # the last product, whose parts are asked for one after the other
+
+    def __init__(self, linear: nn.Module, widths: list[int]) -> None:
+        super().__init__()
+        self.linear, self._widths = linear, widths
+
+    def forward(self, inputs: Tensor, index: int) -> Tensor:
+        """Return the output of the map at `index`."""
+        owner, given, parts = getattr(self._this_thread, "last", None) or (None, None, ())
+        if owner is not self or given is not inputs:
+            parts = self.linear(inputs).split(self._widths, -1)
+        self._this_thread.last = None if index == len(parts) - 1 else (self, inputs, parts)
+        return parts[index]
+
+
+class PartOfJoined(nn.Module):
+    """Stands where one of the maps of a `JoinedLinear` stood."""
+
+    def __init__(self, joined: JoinedLinear, index: int) -> None:
+        super().__init__()
+        self.joined, self._index = joined, index
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.joined(inputs, self._index)
 
 
 class FeedForward(nn.Module):
@@ -190,14 +271,33 @@ def can_pack(dtype: torch.dtype) -> bool:
         return False
 
 
+class Bfloat16Linear(nn.Module):
+    """A linear map from float32 to float32 whose product is in bfloat16.
+
+    The weights, the inputs and the outputs are rounded, and oneDNN adds up in float32. Without the instructions, the
+    rounded numbers are multiplied in float32, which is the same arithmetic and far quicker than PyTorch's fallback.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        rounded = weight.bfloat16()
+        if not torch.equal(rounded.float(), weight):  # It may hold the small updates of an adapter or of fine-tuning.
+            rounded = round_without_bias(weight, torch.Generator().manual_seed(ROUNDING_SEED))
+        self._dtype = torch.bfloat16 if cpu_has_bfloat16() and can_pack(torch.bfloat16) else torch.float32
+        self.product = exact_linear(rounded.to(self._dtype), None)
+        self.bias = bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.product(inputs.bfloat16().to(self._dtype)).bfloat16().float()
+        return outputs if self.bias is None else outputs.add_(self.bias)
+
+
 class Int8Linear(nn.Module):
     """A linear map in 8-bit integers. Each token has its own scale, so that no query affects another.
 
     A few channels are far larger than the rest and would take all the levels. So inputs and weights are both rotated
     first, which spreads those channels out and leaves the product as it is.
     """
-
-    _last = threading.local()  # A layer's queries, keys and values are made from one input, which is rounded once.
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -208,12 +308,9 @@ class Int8Linear(nn.Module):
         self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if getattr(self._last, "inputs", None) is not inputs:
-            rotated = _rotate(inputs)
-            scale = rotated.abs().amax(-1, keepdim=True).clamp_(min=1e-30).div_(LEVELS)
-            levels = rotated.div_(scale).add_(ZERO + 0.5).to(torch.uint8)
-            self._last.inputs, self._last.rounded = inputs, (levels, scale)
-        levels, scale = self._last.rounded
+        rotated = _rotate(inputs)
+        scale = rotated.abs().amax(-1, keepdim=True).clamp_(min=1e-30).div_(LEVELS)
+        levels = rotated.div_(scale).add_(ZERO + 0.5).to(torch.uint8)
         outputs = in_blocks(self._multiply, levels).mul_(scale)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
@@ -222,6 +319,10 @@ class Int8Linear(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _multiply=_product(state["_levels"], state["_scales"]))
+
+
+# In these precisions the model stays in float32, and only the products of its layers are rounded.
+ROUNDED_PRODUCTS: dict[str, LinearMaker] = {"mixed": Bfloat16Linear, "int8": Int8Linear}
 
 
 @cache

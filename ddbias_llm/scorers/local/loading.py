@@ -39,7 +39,7 @@ from ddbias_llm.scorers.local.adapters import (
 )
 from ddbias_llm.scorers.local.cpu import ARCHITECTURES
 from ddbias_llm.scorers.local.model import BorrowedModel, LocalModel
-from ddbias_llm.scorers.local.precision import DTYPES, dtype_name, load_for_cpu, precision_on
+from ddbias_llm.scorers.local.precision import DTYPES, dtype_name, load_for_cpu, precision_on, rounded_products
 from ddbias_llm.scorers.prompts import find_file
 
 AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -137,10 +137,10 @@ def _load(
     earlier: str | None,
 ) -> LocalModel:
     _check_placement(name, device, device_map, revision)
-    int8 = dtype_name(dtype or "float32") == "int8"
-    device = choose_device("cpu" if int8 and device is None else device)
-    if int8 and (device.type != "cpu" or device_map is not None):
-        raise InputError("dtype='int8' is for a CPU, without a device_map; on a GPU use 'bfloat16'.")
+    products = rounded_products(dtype or None)
+    device = choose_device("cpu" if products and device is None else device)
+    if products and (device.type != "cpu" or device_map is not None):
+        raise InputError(f"dtype={products!r} is for a CPU, without a device_map; on a GPU use 'bfloat16'.")
     tunes = not (trainable or device_map)
     tunes_for_cpu = tunes and device.type == "cpu"
 
@@ -163,7 +163,7 @@ def _load(
         dtype = precision_on(_gpus(place) if device.type == "cuda" else [])
     local = load(dtype_name(dtype))
     if tunes:
-        local.tune(int8)
+        local.tune(products)
     return local
 
 
@@ -222,7 +222,7 @@ def _load_adapter(name: str, revision: str | None, placement: dict[str, Any], fo
 
 def _borrow(source: Any, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None) -> LocalModel:
     """Wrap a model that the caller loaded, and refuse the options that would have to change it."""
-    int8 = dtype is not None and dtype_name(dtype) == "int8"
+    products = rounded_products(dtype)
     source = getattr(source, "_orig_mod", source)  # the model inside the wrapper of `torch.compile`
     model = unwrapped(source)
     declared = getattr(getattr(model, "config", None), "architectures", None) or ()
@@ -232,8 +232,8 @@ def _borrow(source: Any, tokenizer: Any, device: Any, device_map: Any, dtype: An
         raise InputError(
             f"model must be a Hub name, a folder, a function, or a loaded causal LM or classifier, not {kind}."
         )
-    tokenizer = _check_borrowed(model, tokenizer, device, device_map, None if int8 else dtype, revision)
-    borrowed = BorrowedModel(source, tokenizer, int8)
+    tokenizer = _check_borrowed(model, tokenizer, device, device_map, None if products else dtype, revision)
+    borrowed = BorrowedModel(source, tokenizer, products)
     wanted_gpu = None if device is None else choose_device(device).index
     if model.device.type == "cuda" and wanted_gpu not in (None, model.device.index):
         borrowed.device_remark = (
@@ -277,8 +277,8 @@ def load_head(
     source: Any, *, tokenizer: Any, device: Any, device_map: Any, dtype: Any, revision: str | None
 ) -> tuple[Any, Any]:
     """Return a sequence classifier and its tokenizer. It runs as transformers built it, in float32 on a CPU."""
-    if dtype is not None and dtype_name(dtype) == "int8":
-        raise InputError("dtype='int8' is for a causal language model; a head takes 'float32' or 'bfloat16'.")
+    if products := rounded_products(dtype):
+        raise InputError(f"dtype={products!r} is for a causal language model; a head takes 'float32' or 'bfloat16'.")
     if not isinstance(source, str | os.PathLike):
         source = getattr(source, "_orig_mod", source)
         return source, _check_borrowed(unwrapped(source), tokenizer, device, device_map, dtype, revision)

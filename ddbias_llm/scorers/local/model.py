@@ -40,7 +40,17 @@ from ddbias_llm.scorers.local.forward import (
     run_plain,
     run_singly,
 )
-from ddbias_llm.scorers.local.tokens import NumberTrie, Request, TokenPrompts, Tokens, by_trie, encoder_for, pruning_of
+from ddbias_llm.scorers.local.tokens import (
+    MAX_MIXED_PRUNING_ERROR,
+    MAX_PRUNING_ERROR,
+    NumberTrie,
+    Request,
+    TokenPrompts,
+    Tokens,
+    by_trie,
+    encoder_for,
+    pruning_of,
+)
 from ddbias_llm.scorers.prompts import Wording
 
 # On a CPU, longer packs lose in the processor's caches what their larger products gain.
@@ -108,18 +118,22 @@ class LocalModel:
             return LocalReplyQuestioner(self, wording, scale, replies)
         return LocalProbabilityQuestioner(self, wording, scale)
 
-    def tune(self, int8: bool = False) -> None:
-        """Give the model faster products on a CPU, where that is known to leave it working."""
-        if tunable(self.model, int8):
+    def tune(self, products: str | None = None) -> None:
+        """Give the model faster products on a CPU, where that is known to leave it working.
+
+        `products` is one of `ROUNDED_PRODUCTS`, or None for the model's own precision.
+        """
+        if tunable(self.model, products):
             self.packed_reach  # noqa: B018  It is decided before rounding can blur the comparison.
-            self.tuned = tune_products(self.model, int8)
-        if int8 and not self.tuned:
+            tune_products(self.model, products)
+            self.tuned = True
+        if products and not self.tuned:
             raise InputError(
-                f"dtype='int8' needs an x86 CPU, and float32 weights of one of {', '.join(ARCHITECTURES)}, "
+                f"dtype={products!r} needs an x86 CPU, and float32 weights of one of {', '.join(ARCHITECTURES)}, "
                 "with no adapter or one that can be merged, such as a plain LoRA."
             )
-        if int8:
-            self.precision, self.rounding = "int8", ROUNDING["int8"]
+        if products:
+            self.precision, self.rounding = products, ROUNDING[products]
 
     def refresh(self) -> None:
         """Catch up with changes to the model before a use. Nobody else can change one that this package loaded."""
@@ -219,7 +233,8 @@ class LocalModel:
         pruned: set[int] = set()
         if self.prunes(trie):
             pruned = {index for index in packable if requests[index].own_length <= MAX_PRUNED_QUERY_TOKENS}
-            yield partial(run_packed, map_packs=self.map, pruning=pruning_of(trie)), set(pruned)
+            max_error = MAX_MIXED_PRUNING_ERROR if self.precision == "mixed" else MAX_PRUNING_ERROR
+            yield partial(run_packed, map_packs=self.map, pruning=pruning_of(trie, max_error)), set(pruned)
         yield partial(run_packed, map_packs=self.map), packable - pruned
         yield run_plain if self._is_tokenwise else run_singly, set(range(len(requests))) - packable
 
@@ -267,8 +282,8 @@ class BorrowedModel(LocalModel):
     The copy is made again whenever the caller has trained the model, moved it, or switched its adapter.
     """
 
-    def __init__(self, source: Any, tokenizer: Any, int8: bool) -> None:
-        self._source, self.tokenizer, self._int8 = source, tokenizer, int8
+    def __init__(self, source: Any, tokenizer: Any, products: str | None) -> None:
+        self._source, self.tokenizer, self._products = source, tokenizer, products
         self._copied: list[Any] = []  # a snapshot of the source when it was last copied
         self.refresh()
 
@@ -278,14 +293,16 @@ class BorrowedModel(LocalModel):
         source = runnable(self._source)
         copy = LocalModel(shallow_copy(source), self.tokenizer)
         may_change = copy.model is not source and not has_hooks(source)
-        if self._int8 and not may_change:
-            raise InputError("dtype='int8' does not apply to a loaded model that has hooks; pass its name instead.")
-        if may_change and (self._int8 or _has_room_to_tune(source)):
-            copy.tune(self._int8)
+        if self._products and not may_change:
+            raise InputError(
+                f"dtype={self._products!r} does not apply to a loaded model that has hooks; pass its name instead."
+            )
+        if may_change and (self._products or _has_room_to_tune(source)):
+            copy.tune(self._products)
         vars(self).update(vars(copy), _copied=current)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("_source", "tokenizer", "_int8", "bos_before_chats")}
+        return {name: getattr(self, name) for name in ("_source", "tokenizer", "_products", "bos_before_chats")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         register_class(state["_source"])

@@ -37,7 +37,7 @@ def test_faster_products_keep_the_numbers(make_pipe, tmp_path, architecture):
 
 
 @on_x86
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "mixed", "int8"])
 def test_a_tuned_pipeline_is_copied_and_saved(make_pipe, model_folder, tmp_path, dtype):
     pipe = make_pipe(model_folder, dtype=dtype, device="cpu", second_pass="solve").fit(
         tiny.TEXTS[30:50], tiny.LABELS[30:50]

@@ -1,5 +1,6 @@
 """The precision that a model takes on a CPU. The CPU's instructions are simulated, so these run on any machine."""
 
+import copy
 import json
 
 import numpy as np
@@ -7,15 +8,18 @@ import pandas as pd
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
+from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.local.cpu import tunable
+from ddbias_llm.scorers.local import cpu as products
+from ddbias_llm.scorers.local import loading
+from ddbias_llm.scorers.local.cpu import OVERRIDE, Bfloat16Linear, cpu_has_bfloat16, tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.precision import OVERRIDE, cpu_has_bfloat16, take_trial
 from tests import tiny
 from tests.allowed_warnings import allowing
+from tests.scorers.local.test_forward import features
 
 pytestmark = allowing("low mass", "no examples", "far text")
 on_x86 = pytest.mark.skipif(not tunable(tiny.model()), reason="needs oneDNN on x86")
@@ -45,6 +49,14 @@ def precision(source, **options):
     return load_model(source, device="cpu", **options).precision
 
 
+def states(local):
+    return features(local, [], NEW, (1, 5))
+
+
+def drift(exact, other):
+    return np.linalg.norm(other - exact) / np.linalg.norm(exact)
+
+
 def forget_precision(path):
     """Make a manifest or a journal record no precision."""
     text = path.read_text()
@@ -65,8 +77,11 @@ def test_pytorch_is_asked_about_the_cpu(monkeypatch, flag, expected):
         cpu_has_bfloat16()
 
 
-def test_the_default_follows_the_cpu(cpu, folder):
-    assert precision(folder) == "bfloat16"
+@on_x86
+def test_the_default_follows_the_cpu_and_loads_the_model_once(cpu, folder, monkeypatch):
+    loads, load = [], loading._load_weights
+    monkeypatch.setattr(loading, "_load_weights", lambda *given: loads.append(given) or load(*given))
+    assert precision(folder) == "mixed" and len(loads) == 1
     cpu(False)
     assert precision(folder) == "float32"
 
@@ -76,18 +91,68 @@ def test_a_choice_a_loaded_model_and_training_keep_float32(cpu, folder):
     assert precision(AutoModelForCausalLM.from_pretrained(folder)) == "float32"
 
 
-def test_a_model_whose_logits_are_too_large_for_bfloat16_keeps_float32(cpu, tmp_path):
-    """As in GPT-2, all logits share an offset. That leaves the probabilities and the states as they were."""
+@pytest.mark.parametrize("architecture", ["gpt_neox", "phi", "bloom"])
+def test_a_sensitive_or_untested_architecture_keeps_float32(cpu, tmp_path, architecture):
+    assert precision(tiny.save(tmp_path, architecture)) == "float32"
+
+
+@on_x86
+def test_a_loaded_model_is_mixed_only_on_request_and_left_as_it_is(cpu):
+    model = tiny.model()
+    before = copy.deepcopy(model.state_dict())
+    assert precision(model, tokenizer=tiny.tokenizer(), dtype="mixed") == "mixed"
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    with pytest.raises(InputError, match="dtype='mixed' needs"):
+        precision(tiny.model("bloom"), tokenizer=tiny.tokenizer(), dtype="mixed")
+
+
+@on_x86
+@pytest.mark.parametrize("architecture", products.ARCHITECTURES)
+def test_mixed_products_stay_near_float32(cpu, architecture):
+    model = tiny.model(architecture, initializer_range=0.05)
+    exact, mixed = (load_model(model, tokenizer=tiny.tokenizer(), dtype=dtype) for dtype in (None, "mixed"))
+    assert 1e-5 < drift(states(exact), states(mixed)) < mixed.rounding / 2  # so a fit moves between the two
+
+
+@on_x86
+def test_large_logits_are_not_rounded(cpu, tmp_path):
+    """As in GPT-2, all logits share an offset, next to which bfloat16 would lose their differences."""
     model = tiny.model("phi", initializer_range=0.05)
-    for offset, expected in [(0, "bfloat16"), (-1000, "float32")]:
-        model.lm_head.bias.data = torch.randn(len(model.lm_head.bias)) + offset
-        model.save_pretrained(tmp_path)
-        assert precision(tmp_path, tokenizer=tiny.tokenizer()) == expected
+    model.lm_head.bias.data = torch.randn(len(model.lm_head.bias)) - 1000
+    exact, mixed = (
+        DDbiasPipeline(model, tokenizer=tiny.tokenizer(), dtype=dtype, **OPTIONS).predict(NEW)
+        for dtype in (None, "mixed")
+    )
+    np.testing.assert_allclose(mixed, exact, atol=0.005)
 
 
-def test_a_model_whose_states_drift_keeps_float32(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr("ddbias_llm.scorers.local.precision.MAX_ANSWER_DRIFT", 1)
-    assert precision(tiny.save(tmp_path, initializer_range=1.0)) == "float32"
+@on_x86
+def test_the_emulation_agrees_with_a_product_in_bfloat16(cpu, monkeypatch):
+    """On a CPU for which oneDNN has no such product, PyTorch's own stands in for it."""
+    torch.manual_seed(0)
+    weight, bias, inputs = torch.randn(64, 96), 1000 * torch.randn(64), torch.randn(1, 40, 96)
+    cpu(False)
+    emulated = Bfloat16Linear(weight, bias)
+    cpu(True)
+    if not products.can_pack(torch.bfloat16):
+        monkeypatch.setattr(products, "can_pack", lambda dtype: True)
+        monkeypatch.setattr(products, "exact_linear", lambda weight, _: lambda rows: linear(rows, weight))
+    real = Bfloat16Linear(weight, bias)
+    assert (real._dtype, emulated._dtype) == (torch.bfloat16, torch.float32)
+    assert (real(inputs) == emulated(inputs)).float().mean() > 0.99
+    torch.testing.assert_close(real(inputs), linear(inputs, weight, bias), atol=0.3, rtol=0)
+
+
+@on_x86
+def test_joined_maps_compute_one_product_for_each_input():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(8, width, bias=width != 4) for width in (8, 4, 2)]
+    parts, calls = products._joined(layers, products.exact_linear), []
+    parts[0].joined.linear.register_forward_hook(lambda *_: calls.append(1))
+    first, second = torch.randn(2, 1, 5, 8)
+    for index, inputs in [(0, first), (1, first), (2, first), (0, first), (1, second)]:
+        torch.testing.assert_close(parts[index](inputs), layers[index](inputs))
+    assert len(calls) == 3
 
 
 @on_x86
@@ -103,13 +168,13 @@ def test_an_adapter_keeps_updates_that_are_smaller_than_a_step_of_bfloat16(cpu, 
     layer.lora_B["default"].weight.data.fill_(update)
     adapted.save_pretrained(tmp_path / "adapter")
 
-    weights = []
-    for dtype in (None, "bfloat16"):
-        local = load_model(tmp_path / "adapter", tokenizer=tiny.tokenizer(), device="cpu", dtype=dtype)
-        assert (local.precision, local.tuned) == ("bfloat16", True)
-        weights.append(local.model.model.layers[0].mlp.whole.up_proj(torch.eye(32).bfloat16()).float())
-    assert weights[0].mean().item() - 2**-5 == pytest.approx(update, rel=0.15)
-    assert torch.equal(*weights)
+    for dtype in ("mixed", "bfloat16"):
+        loads = [load_model(tmp_path / "adapter", tokenizer=tiny.tokenizer(), device="cpu", dtype=dtype) for _ in "12"]
+        assert (loads[0].precision, loads[0].tuned) == (dtype, True)
+        models = [local.model.model for local in loads]
+        weights = [one.layers[0].mlp.whole.up_proj(torch.eye(32, dtype=one.dtype)).float() for one in models]
+        assert weights[0].mean().item() - 2**-5 == pytest.approx(update, rel=0.15)
+        assert torch.equal(*weights)
 
 
 @on_x86
@@ -124,19 +189,19 @@ def test_an_adapter_keeps_updates_that_are_smaller_than_a_step_of_bfloat16(cpu, 
     ids=["dora", "own head", "ia3", "embeddings"],
 )
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-def test_each_kind_of_adapter_has_its_effect_in_bfloat16(folder, tmp_path, config, merged):
+def test_each_kind_of_adapter_has_its_effect_in_bfloat16(cpu, folder, tmp_path, config, merged):
     torch.manual_seed(0)
     get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).save_pretrained(tmp_path)
     rounded = load_model(tmp_path, device="cpu", dtype="bfloat16")
     assert rounded.tuned is merged
-    exact, base = (take_trial(load_model(source, device="cpu")) for source in (tmp_path, folder))
-    assert exact.state_drift(take_trial(rounded)) < exact.state_drift(base) / 10
+    exact, base = (states(load_model(source, device="cpu", dtype="float32")) for source in (tmp_path, folder))
+    for local in (rounded, load_model(tmp_path, device="cpu")):
+        assert 0 < drift(exact, states(local)) < drift(exact, base) / 10
 
 
-def test_a_fit_in_bfloat16_keeps_it_without_a_trial_and_loads_on_any_cpu(cpu, folder, tmp_path, monkeypatch):
-    pipe = DDbiasPipeline(folder, **OPTIONS).fit(*CLEAN)
+def test_a_fit_in_bfloat16_keeps_it_and_loads_on_any_cpu(cpu, folder, tmp_path):
+    pipe = DDbiasPipeline(folder, dtype="bfloat16", **OPTIONS).fit(*CLEAN)
     pipe.save(tmp_path / "fit")
-    monkeypatch.delattr("ddbias_llm.scorers.local.precision.take_trial")
     cpu(False)
     moved = DDbiasPipeline.load(tmp_path / "fit", device="cpu")
     assert (pipe.dtype_, moved.dtype_) == ("bfloat16", "float32")
@@ -148,7 +213,7 @@ def test_a_fit_in_bfloat16_keeps_it_without_a_trial_and_loads_on_any_cpu(cpu, fo
     np.testing.assert_allclose(back.predict(NEW), pipe.predict(NEW), atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("int8", marks=on_x86)])
+@pytest.mark.parametrize("dtype", ["float32", *(pytest.param(name, marks=on_x86) for name in ("mixed", "int8"))])
 def test_other_fits_keep_their_precision_and_earlier_ones_float32(cpu, folder, tmp_path, dtype):
     DDbiasPipeline(folder, dtype=dtype, **OPTIONS).fit(*CLEAN).save(tmp_path)
     assert DDbiasPipeline.load(tmp_path, device="cpu").dtype_ == dtype
@@ -157,7 +222,10 @@ def test_other_fits_keep_their_precision_and_earlier_ones_float32(cpu, folder, t
     assert DDbiasPipeline.load(tmp_path, device="cpu").dtype_ == "float32"
 
 
-@pytest.mark.parametrize(("begun", "recorded"), [("bfloat16", True), ("float32", True), ("float32", False)])
+@pytest.mark.parametrize(
+    ("begun", "recorded"),
+    [pytest.param("mixed", True, marks=on_x86), ("bfloat16", True), ("float32", True), ("float32", False)],
+)
 def test_a_run_is_finished_in_the_precision_that_began_it(
     cpu, folder, tmp_path, ddbias, killed, monkeypatch, begun, recorded
 ):
@@ -166,12 +234,12 @@ def test_a_run_is_finished_in_the_precision_that_began_it(
     pd.DataFrame({"text": NEW}).to_csv(new := tmp_path / "new.csv", index=False)
     model = "--model", folder, "--device", "cpu", "--scale", 1, 5, "--second-pass", "solve"
     command = "predict", *model, "--clean", clean, "--input", new, "--output", tmp_path / "out.csv", "--resume"
-    cpu(begun == "bfloat16")
-    killed(*command, parts=1)
+    cpu(begun != "float32")
+    killed(*command, *(["--dtype", begun] if begun == "bfloat16" else []), parts=1)
     if recorded:
         assert f"--dtype float16 here, {begun} there" in ddbias(*command, "--dtype", "float16")[2]
     else:
         forget_precision(tmp_path / "out.csv.partial")
-    cpu(begun != "bfloat16")
+    cpu(begun == "float32")
     status, _, said = ddbias(*command)
     assert status == 0 and "Resuming after 2 of 4 rows" in said
