@@ -29,11 +29,7 @@ from ddbias_llm.scorers.backend import ReplyLog
 class DDbiasClassifier(ClassifierMixin, Estimator):
     """Corrects a model's choice among classes that have no order, such as topics, with a few clean examples.
 
-    >>> answers = ["bug"] * 10 + ["billing"] * 10
-    >>> labels = ["bug"] * 10 + ["other"] * 9 + ["billing"]
-    >>> classifier = DDbiasClassifier(None, classes=["bug", "billing", "other"]).fit(None, labels, scores=answers)
-    >>> classifier.predict(None, scores=["Bug.", "billing"]).tolist()
-    ['bug', 'other']
+    The parameters that are not listed here are those of `DDbiasPipeline`.
 
     Parameters
     ----------
@@ -42,13 +38,13 @@ class DDbiasClassifier(ClassifierMixin, Estimator):
         where you give `scores`. A function returns an answer or the probabilities for each input.
     classes
         Their names, or a dict of names and descriptions for the prompt. Their order changes nothing but the prompt.
-        By default they are those of a head or a fine-tuned model, and else those of the labels.
+        By default they are those of a head or a fine-tuned model, and else those of the labels. There may be 2 to
+        1,000, and a name is a string, a whole number or a boolean.
     second_pass
-        "solve" fits the residuals as a sum of named terms, and so does "auto". "prompt" asks the model for them.
+        "solve" fits the residuals as a sum of named terms, and so does "auto". "prompt" asks the model for them,
+        for up to 20 classes.
     embedder
         A sentence encoder's name, a `ServedModel` or a function, whose vectors are features beside the model's states.
-
-    The other parameters are those of `DDbiasPipeline`.
 
     Attributes
     ----------
@@ -58,6 +54,17 @@ class DDbiasClassifier(ClassifierMixin, Estimator):
         Each clean example's probabilities, from a fit without its group.
     weights_, fitted_, window_, dtype_
         As for `DDbiasPipeline`.
+
+    Examples
+    --------
+    This judge says "billing" where the label is nearly always "other".
+
+    >>> from ddbias_llm import DDbiasClassifier
+    >>> answers = ["bug"] * 10 + ["billing"] * 10
+    >>> labels = ["bug"] * 10 + ["other"] * 9 + ["billing"]
+    >>> classifier = DDbiasClassifier(None, classes=["bug", "billing", "other"]).fit(None, labels, scores=answers)
+    >>> classifier.predict(None, scores=["Bug.", "billing"]).tolist()
+    ['bug', 'other']
     """
 
     _builder_kind = ClassBuilder
@@ -122,7 +129,8 @@ class DDbiasClassifier(ClassifierMixin, Estimator):
 
         `scores` that you already have take the place of the model's first pass, here and from then on. They are a
         column of a judge's answers or replies, a table with such a column for each judge, or a table of probabilities
-        whose columns are the classes. `context`, `covariates` and `sample_weight` are as for `DDbiasPipeline.fit`.
+        whose columns are the classes. An array without names is in the order in which the classes were listed.
+        `context`, `covariates` and `sample_weight` are as for `DDbiasPipeline.fit`.
 
         `unlabelled` is (texts, scores), or texts where there is a model. What the first pass says of those that are
         similar to a row becomes a further opinion on it. Up to 2,000 of them are used.
@@ -154,6 +162,9 @@ class DDbiasClassifier(ClassifierMixin, Estimator):
         """Return a table of the first_pass's class, the prediction, its probability, candidates, and numeric_mass.
 
         The candidates are a conformal set, the likeliest first, which holds a row's label with probability `level`.
+        At 0.9 that takes nine labels, and with fewer it has every class. `numeric_mass` is the probability that a
+        language model gave to the classes' names at all.
+
         `flag_far` adds the column `far`, for texts that are unlike every clean example.
         """
         check_level(level)

@@ -108,6 +108,13 @@ class Estimator(BaseEstimator):
         """Add clean examples to the fit, also to a loaded one, and learn the correction again from all of them.
 
         Only the new rows get a first pass. They need the columns that the fit has. Before any fit, this is `fit`.
+
+        The result equals one `fit` on all the examples, with these exceptions. A language model and pairs keep a scale
+        that was guessed, and further judges keep their conversions. The first part decides whether scores need a line
+        to the labels, and what confounded rows teach. "auto" tries the residual prompt only while the fit has texts.
+
+        A fit is refused if it has a proxy or `first_pass="context"`, or if an earlier release left out what is needed.
+        So is a `sample_weight` for only one of the parts.
         """
         columns = {"scores": scores, "context": context, "covariates": covariates, "sample_weight": sample_weight}
         if self._passes is None:
@@ -121,7 +128,10 @@ class Estimator(BaseEstimator):
         return self._adopt(passes)
 
     def suggest(self, texts: Any, k: int = 10) -> Indices:
-        """Return the positions of the `k` texts whose labels would teach the correction most, best first."""
+        """Return the positions of the `k` texts whose labels would teach the correction most, best first.
+
+        At most 500 are chosen, from a random 2,000. Their labels are no random sample, as intervals and verdicts need.
+        """
         passes, items = self._passes, self._items(texts, self._passes)
         diagnostics: list[Diagnostic] = []
         if passes is None:
@@ -155,6 +165,8 @@ class Estimator(BaseEstimator):
 
         Without a `level` the intervals are empty. With `each_row`, no diagnostic rests on several rows: each row gets
         those that it would get in a call of its own, as the clients of a server should.
+
+        Each of the `diagnostics` has a `kind`, the `rows` that it is about, and a `message(total)` for so many rows.
         """
         columns = {"scores": scores, "context": context, "covariates": covariates}
         table, diagnostics = self.run_in_numbers(texts, level, explain=explain, each_row=each_row, **columns)
@@ -195,7 +207,11 @@ class Estimator(BaseEstimator):
         return self._record
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the fit to a folder. It names the model, and has the clean texts only if its prompts show them."""
+        """Write the fit to a folder. It names the model, and has the clean texts only if its prompts show them.
+
+        An earlier fit there stays whole until the new one is. Two saves take turns by the file `.saving`, for up to 30
+        seconds; if a killed process left that file, delete it.
+        """
         passes, _, _ = self._fitted("save")
         fitted = self.fitted_
         if fitted.probe is None:
@@ -221,7 +237,13 @@ class Estimator(BaseEstimator):
         score_pattern: str | None = None,
         reply_log: ReplyLog | None = None,
     ) -> Self:
-        """Open a saved pipeline, fitted as it was. `model` and the rest supply what had no name, or has moved."""
+        """Open a saved pipeline, fitted as it was. `model` and the rest supply what had no name, or has moved.
+
+        A local model is also found if it was moved together with the fit. The device and the batch size are not saved.
+        The model reads eight fixed texts again. If it reads them a little differently than at the fit there is a
+        warning, and if very differently it is refused. That check cannot be made of a function that fails on those
+        texts or draws its numbers, nor of a server that gives only written replies.
+        """
         folder = Path(folder).expanduser()
         sources = {"model": model, "tokenizer": tokenizer, "embedder": embedder}
         machine = {"device": device, "dtype": dtype, "batch_size": batch_size, "device_map": device_map}

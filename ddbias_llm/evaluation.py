@@ -56,12 +56,15 @@ class Evaluation:
         labels also its `brier` score, by which the verdict then goes, and its `accuracy`.
     bias_p_value
         The p-value of the HSIC test that the first pass's errors depend on the text. None where it would mislead.
+        It shows that the model and the labels disagree, which is evidence of bias only if you trust the labels.
     sensitivity
-        The `share` of labels, or the `strength` of an error in all of them, that could flip the verdict.
+        The `share` of labels, or the `strength` of an error in all of them, that could flip the verdict. Both are
+        worst cases, with the predictions held fixed.
     suspects
         The clean rows whose labels the others contradict.
     groups
-        With `by`: each group's `rows`, and its mean signed error `before` and `after`, with their margins.
+        With `by`: each group's `rows`, and its mean signed error `before` and `after`, with their margins. There may
+        be 100 groups.
     judgement
         The verdict with the figures that it rests on, all in the one measure by which it goes.
     """

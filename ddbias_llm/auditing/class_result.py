@@ -42,7 +42,20 @@ class ClassAudit:
     Attributes
     ----------
     pipeline
-        The `DDbiasClassifier` that corrects the judge's answers, for use on later rows.
+        The `DDbiasClassifier` that corrects the judge's answers, for use on later rows. It takes the system as a
+        covariate.
+
+    Examples
+    --------
+    This judge calls half of the rows bugs, where the labels show that a quarter are.
+
+    >>> import pandas as pd
+    >>> from ddbias_llm import audit
+    >>> answers, labels = ["bug", "bug", "other", "other"], ["bug", "other", "other", "other"]
+    >>> sheet = pd.DataFrame({"judge": answers * 25, "label": labels * 10 + [None] * 60})
+    >>> result = audit(sheet, text=None, classes=["bug", "other"])
+    >>> result.shares.loc[("all", "bug"), ["judge", "share"]].round(2).tolist()
+    [0.5, 0.25]
     """
 
     def __init__(self, classified: Classified, settings: Settings) -> None:

@@ -59,6 +59,7 @@ def audit_criteria(
     """Audit a judge on several criteria at once. Returns a mapping from each criterion's name to its `Audit`.
 
     The scores on the other criteria help to estimate each criterion's means, as far as its labels bear them out.
+    The arguments that are not listed here are those of `audit`.
 
     Parameters
     ----------
@@ -68,7 +69,18 @@ def audit_criteria(
     labels
         Filled blind sheets with a column for each criterion, as `draw_labels(criteria=...)` makes them.
 
-    The other arguments are those of `audit`.
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from ddbias_llm import audit_criteria
+    >>> sheet = pd.DataFrame({"system": ["old", "new"] * 30, "tone": [2, 3, 3, 4, 1, 3] * 10})
+    >>> sheet["facts"] = 5 - sheet["tone"]
+    >>> sheet[["judge_tone", "judge_facts"]] = sheet[["tone", "facts"]] + 1
+    >>> sheet.loc[30:, ["tone", "facts"]] = None
+    >>> criteria = {"tone": ("judge_tone", "tone"), "facts": ("judge_facts", "facts")}
+    >>> result = audit_criteria(sheet, criteria, text=None, scale=(1, 5))
+    >>> {criterion: found.means.index[0] for criterion, found in result.items()}
+    {'tone': 'new', 'facts': 'old'}
     """
     if misplaced := [name for name in PER_CRITERION if name in options]:
         raise InputError(f"audit_criteria takes no {misplaced[0]}; name each criterion's (score, label) in criteria.")

@@ -95,7 +95,7 @@ def audit(
     text, system
         The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
         The columns "system", "context" and "group" are used without being named; a name of "" leaves one out.
-        `text=None` audits scores or votes that have no texts.
+        `text=None` audits scores or votes that have no texts. There may be 200 systems.
     label
         Empty in most rows. The labels are taken as a random draw within each system, or within bands of the
         score where they look picked by it. Several raters are averaged.
@@ -111,7 +111,8 @@ def audit(
     over
         With "questions", the intervals allow for other questions like the sheet's. With "sheet", they are for its rows.
     by
-        A column of slices, such as customers or languages, within each of which the systems are ranked too.
+        A column of slices, such as customers or languages, within each of which the systems are ranked too. There may
+        be 200 slices, and 2,000 slices times systems.
     level
         The probability with which each interval holds.
     scale, choices, label_range, step
@@ -133,8 +134,16 @@ def audit(
 
     Examples
     --------
-    >>> result = audit("judged.csv", score="judge", label="human", scale=(1, 5), system="model")  # doctest: +SKIP
-    >>> result.means[["mean", "lower", "upper"]]  # doctest: +SKIP
+    This judge is one point too generous, and half of the rows have a label.
+
+    >>> import pandas as pd
+    >>> from ddbias_llm import audit
+    >>> sheet = pd.DataFrame({"system": ["old", "new"] * 30, "label": [2, 3, 3, 4, 1, 3] * 10})
+    >>> sheet["judge"] = sheet["label"] + 1
+    >>> sheet.loc[30:, "label"] = None
+    >>> result = audit(sheet, text=None, scale=(1, 5))
+    >>> result.means[["judge", "mean"]].round(1).to_dict("index")
+    {'new': {'judge': 4.3, 'mean': 3.3}, 'old': {'judge': 3.0, 'mean': 2.0}}
     """
     settings = Settings(level, seed, over)
     options.update(scale=scale, choices=choices, label_range=label_range, step=step, score_pattern=score_pattern)
@@ -206,7 +215,20 @@ class Audit:
     Attributes
     ----------
     pipeline
-        The fit that corrects the scores, for use on later rows.
+        The fit that corrects the scores, for use on later rows. It takes the system as a covariate.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from ddbias_llm import audit
+    >>> sheet = pd.DataFrame({"system": ["old", "new"] * 30, "label": [2, 3, 3, 4, 1, 3] * 10})
+    >>> sheet["judge"] = sheet["label"] + 1
+    >>> sheet.loc[30:, "label"] = None
+    >>> result = audit(sheet, text=None, scale=(1, 5))
+    >>> list(result.means.index), bool(result.biases.loc["overall", "found"])
+    (['new', 'old'], True)
+    >>> result.compare(baseline="old", candidate="new").decision
+    'pass'
     """
 
     def __init__(self, judge: FittedJudge, scoring: Scoring, settings: Settings) -> None:
@@ -244,13 +266,14 @@ class Audit:
         """A row for each system, best first.
 
         It has the system's `rows`, how many are `labelled`, the `judge`'s mean, the label's `mean` between `lower` and
-        `upper`, and its `best_rank` and `worst_rank`. For pairs, it also has its `rating`.
+        `upper`, and its `best_rank` and `worst_rank`. For pairs, it also has its Elo `rating`, between `rating_lower`
+        and `rating_upper`. Rows in which further judges stand in count in the `mean`, but not in the `judge`'s.
         """
         return self._results.of(rank_systems).means
 
     @property
     def differences(self) -> pd.DataFrame:
-        """For each two systems, the mean of `a` less that of `b`."""
+        """For each two systems, the mean of `a` less that of `b`: the `difference`, between `lower` and `upper`."""
         return self._results.of(rank_systems).differences
 
     @cached_property
@@ -301,18 +324,26 @@ class Audit:
     def scorecard(self) -> pd.DataFrame:
         """For each judge and for the "corrected" scores, the `offset`, `error` and `correlation`.
 
-        Two-valued labels add the `tpr`, `tnr`, `accuracy` and `kappa`. Each lies between `NAME_lower` and `NAME_upper`.
+        Those are its mean less the labels', its mean absolute error, and Pearson's correlation. The corrected scores
+        are held out. A further judge on another scale has only its correlation.
+
+        Two-valued labels add the `accuracy`, Cohen's `kappa`, the `tpr` and the `tnr`. The last two are the shares of
+        the passing rows that the judge passes, and of the failing ones that it fails. A score above the middle of the
+        scale is a pass. Each measure lies between `NAME_lower` and `NAME_upper`, and is NaN if it cannot be measured.
         """
         return self._results.of(score_judges).table
 
     @property
     def confusion(self) -> pd.DataFrame:
-        """The labelled rows, counted by the first judge's answer and by the label."""
+        """The labelled rows, counted by the first judge's answer and by the label. Over 11 values go into 5 bins."""
         return self._results.of(score_judges).confusion
 
     @cached_property
     def disagreements(self) -> pd.DataFrame:
-        """The labelled rows in which the first judge is off, worst first."""
+        """The labelled rows in which the first judge is off, worst first, under the table's own index.
+
+        Each has the `judge`'s score, the `label`, their signed `error`, its `position`, its texts and the `notes`.
+        """
         return self._disagreements(limit=None)
 
     @property
@@ -340,7 +371,12 @@ class Audit:
 
     @property
     def raters(self) -> pd.DataFrame:
-        """Each rater's `labels`, `offset` and agreement with the others, and whether they are `suspect`."""
+        """Each rater's `labels`, `offset` and agreement with the others, and whether they are `suspect`.
+
+        The offset, between `offset_lower` and `offset_upper`, says how much more lenient they are than the average
+        rater, or in pairs how much more they favour the second answer. `shared` counts their rows that another rater
+        labelled too, and `difference` and `correlation` set them against the others' mean on those.
+        """
         return self._results.of(compare_raters).table
 
     @cached_property
@@ -401,6 +437,8 @@ class Audit:
         """Regress the label on some columns over all rows. Returns each `coefficient`, between `lower` and `upper`.
 
         For two-valued labels, `link="logit"` gives the higher one's log odds, with a `standard_error` and a `p_value`.
+        An intercept is added, and each category is set against its first level. A coefficient that the labelled rows
+        cannot determine has infinite bounds. The table's `to_latex()` is fit for a paper.
         """
         outcomes = Outcomes.of_scores(self._scored, link)
         return PaperTable(regress_on(self._sheet.table, columns, outcomes, self._settings.level, link))

@@ -72,6 +72,15 @@ def draw_labels(
         row may be drawn that lacks a label for one of them.
     scale, choices, classes
         What the raters will be asked for. An audit on another scale then refuses their labels.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from ddbias_llm import draw_labels
+    >>> sheet = pd.DataFrame({"system": ["old", "new"] * 20, "text": [f"Answer {number}." for number in range(40)]})
+    >>> todo = draw_labels(sheet, k=10, scale=(1, 5))
+    >>> len(todo), list(todo.columns)
+    (10, ['id', 'text', 'label', 'notes', 'draw'])
     """
     if not (isinstance(seed, Integral) and int(seed) >= 0):
         raise InputError(f"seed={seed!r} must be a whole number of at least 0.")

@@ -1,7 +1,7 @@
 """Labels from a labelling tool: the page's own file, and Label Studio's exports. Both become a `LabelTable`.
 
-The page appends each answer to its file as a line of JSON, whose format docs/files.md has. Each line stands alone and
-carries its time, so the lines may come in any order, as they do after a merge.
+The page appends each answer to its file as a line of JSON, which docs/reference/formats.md describes. Each line stands
+alone and carries its time, so the lines may come in any order, as they do after a merge.
 """
 
 import json

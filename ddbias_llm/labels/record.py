@@ -2,7 +2,8 @@
 
 Every drawn row carries a cell `draw-NAME-MARK`, and up to a hundred of them carry `-RECORD` after that. So the record
 goes wherever the rows go. NAME is a hash of the record. MARK holds the row's pool and a hash of its exact texts, masked
-so that a rater learns nothing from it. RECORD is compressed JSON in Base64. docs/files.md has the fields.
+so that a rater learns nothing from it. RECORD is compressed JSON in Base64, whose fields are in
+docs/reference/formats.md.
 """
 
 import json

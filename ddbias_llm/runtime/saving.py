@@ -1,7 +1,7 @@
 """Store a `Fitted` as JSON and safetensors, in a folder or in bytes, and read it back. No pickle is involved.
 
 The JSON is the manifest, which `Manifest` describes and validates. It names the file of arrays by that file's digest,
-so any change to the arrays is noticed. docs/files.md describes the format for users.
+so any change to the arrays is noticed. docs/reference/formats.md lists the earlier formats.
 """
 
 import hashlib
@@ -195,7 +195,24 @@ class _Header(BaseModel):
 
 
 class Manifest(_Header, _Part):
-    """All of a `Fitted` that is not arrays."""
+    """All of a `Fitted` that is not arrays.
+
+    - `format` is 4, or 5 for classes. `arrays` names the other file by the start of its SHA-256.
+    - `parameters` has the estimator's arguments. An infinite end of `label_range` is null, and a server has `own_key`
+      if its key came from a variable of its own. `guessed_scale` is the scale if it was not stated.
+    - `unnamed` says which of model, tokenizer and embedder had no name, and `relative_paths` leads to the local ones.
+    - `reading` says how rows are read, and `schema` has the judges, the context and the covariates.
+    - `precision` is a local model's, and `rounding` says how far its readings may move between runs.
+    - `features` names the blocks of features. `correction` has the terms, the link, the noise and the weight of no
+      bias. `even_noise` is the prior probability that one width of interval suits all rows.
+    - `line` leads from numbers without a scale to the labels.
+    - `examples` has the clean rows' names and texts. Unless prompts show them, the texts are empty and the names are
+      kept only if they are numbers. Contexts and categories are kept only as hashes and features.
+
+    Of the arrays, `examples.*` has the labels, weights, groups, first pass and digests, and `features.*` each block of
+    features. `correction.*` has each term's basis and coefficients, the second passes' weights and the held-out
+    predictions. `probe.*` says how the model read the fixed texts, and `direction` what further rows taught.
+    """
 
     parameters: _Parameters
     unnamed: list[SourceName]

@@ -44,7 +44,8 @@ class ServedModel:
         "llama.cpp", or OpenAI-style "completions" or "chat". By default the one that the URL ends in, else llama.cpp
         if that answers, else whichever of the other two does, or alone gives probabilities.
     window
-        The longest prompt, in tokens. By default what the server reports, up to 8,192, else 4,096.
+        The longest prompt, in tokens. By default what the server reports, up to 8,192, else 4,096. Only llama.cpp
+        counts a prompt's tokens, and elsewhere three bytes are taken as one.
     api_key_env
         The environment variable that holds the key, if one is needed. By default DDBIAS_API_KEY, and for an embedder
         DDBIAS_EMBEDDER_API_KEY. With DDBIAS_KEY_HOSTS set, only the hosts that it lists get a key.
@@ -54,6 +55,14 @@ class ServedModel:
         Seconds of silence after which a request is given up and tried again.
     retries
         How often one request is tried again, with growing pauses.
+
+    Examples
+    --------
+    >>> from ddbias_llm import DDbiasPipeline, ServedModel
+    >>> served = ServedModel("http://localhost:8000/v1", model="my-model", concurrency=8)
+    >>> pipe = DDbiasPipeline(served, instruction="Rate this answer from 1 to 5.", scale=(1, 5))
+    >>> pipe.model.url
+    'http://localhost:8000/v1'
     """
 
     url: str
