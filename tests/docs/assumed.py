@@ -3,10 +3,8 @@
 Each example starts afresh, and gets those that it mentions. One that mentions a new name needs an entry here.
 """
 
-import json
 import re
 import shutil
-import zipfile
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -20,7 +18,7 @@ from sklearn.model_selection import cross_val_score
 from transformers import AutoModelForSequenceClassification
 
 import ddbias_llm
-from ddbias_llm import DDbiasClassifier, DDbiasPipeline, audit
+from ddbias_llm import DDbiasPipeline, audit
 from ddbias_llm.cli.demo import TICKETS
 from tests import tiny
 from tests.docs.pages import ROOT
@@ -156,7 +154,7 @@ def variables(block, server_url):
 
     values = {
         **{name: getattr(ddbias_llm, name) for name in ddbias_llm.__all__},
-        **{"np": np, "pandas": pd, "sklearn": sklearn, "cross_val_score": cross_val_score, "dataclass": dataclass},
+        **{"sklearn": sklearn, "cross_val_score": cross_val_score, "dataclass": dataclass},
         **{"model": MODELS[0], "template": tiny.TEMPLATE, "url": server_url, "ask_people": ask_people},
         **{"answers": CLEAN["text"], "grades": CLEAN["label"], "judge_scores": CLEAN["judge"]},
         **{"clean_texts": CLEAN["text"], "clean_labels": CLEAN["label"], "cities": CLEAN["city"]},
@@ -176,8 +174,7 @@ def variables(block, server_url):
         "labelled": lambda: topics()[:20],
         "incoming": lambda: topics()[20:26],
         "classes": lambda: sorted(set(topics()["label"])),
-        "classifier": lambda: DDbiasClassifier(MODELS[0]).fit(topics()["text"][:20], topics()["label"][:20]),
-        "result": audited_classes if block.page == "class-audit" else lambda: audited(two_valued),
+        "result": lambda: audited(two_valued),
     }
 
 
@@ -202,16 +199,13 @@ def files(block, ddbias):
 
     def sheet(*systems):
         rows = answers(systems)[["text", "context", "group", "system", "judge", "customer"]]
-        if block.page == "importing":
-            return rows.assign(judge=(rows["judge"] - 1) / 4, human=[1, *[None] * (len(rows) - 1)])
         if block.page == "criteria":
             return rows.join(answers(systems).filter(like="judge_")).assign(label_coherence=None, label_relevance=None)
         return rows
 
     def filled(source, **columns):
         def draw(path):
-            scale = ["--scale", 0, 1] if block.page == "importing" else ["--scale", 1, 5]
-            ddbias("label", source, "-k", 24, "--output", path.name, "--system-column", "system", *scale)
+            ddbias("label", source, "-k", 24, "--output", path.name, "--scale", 1, 5)
             write(read(path).assign(**columns), path)
 
         return draw
@@ -223,25 +217,19 @@ def files(block, ddbias):
 
     first_pass = ["--score-column", "judge"] if block.page == "serving" else ["--model", MODELS[0]]
     return {
-        **dict.fromkeys(["clean.csv", "graded.csv", "labelled.xlsx"], table(lambda: CLEAN)),
+        **dict.fromkeys(["clean.csv", "graded.csv"], table(lambda: CLEAN)),
         **dict.fromkeys(["new.csv", "big.csv"], table(lambda: NEW)),
         "test.csv": table(lambda: POOL[-6:]),
-        "all.csv": table(lambda: POOL.assign(label=["no", "yes"] * 45) if "no,yes" in block.code else POOL),
+        "all.csv": table(lambda: POOL),
         "judged.csv": table(lambda: sheet("v2", "v3")),
-        "v2.csv": table(lambda: sheet("v2").drop(columns="system")),
-        "v3.csv": table(lambda: sheet("v3").drop(columns="system")),
-        "week-2.csv": table(lambda: sheet("v2", "v3")),
-        "week-3.csv": table(lambda: sheet("v3", "v4")),
         "votes.csv": table(votes),
         "labelled.csv": table(lambda: tickets().dropna()),
         "coded.csv": table(lambda: tickets().drop(columns="label")),
         "todo.xlsx": by_two_people,
         **dict.fromkeys(["ann.xlsx", "bob.xlsx"], filled("judged.csv")),
         "export.csv": filled("judged.csv", annotator=["ann", "bob"] * 12),
-        "labels-1.xlsx": filled("week-2.csv"),
-        "labels-2.xlsx": filled("week-3.csv"),
         "rubric.txt": lambda path: path.write_text("5 is helpful, and 1 is not.\n"),
-        "logs": lambda path: write_inspect_logs(path, one_model=block.page == "importing"),
+        "logs": write_inspect_logs,
         "run.json": write_deepeval_log,
         "fit": lambda _: save_fit(ddbias, *first_pass),
     }
@@ -269,19 +257,11 @@ def fill_in(path, values):
     write(sheet, path)
 
 
-def write_inspect_logs(folder, one_model):
-    """Copy the real logs of one model with two prompts, or give them the names of two models."""
+def write_inspect_logs(folder):
+    """Copy the real logs of one model with two prompts."""
     folder.mkdir()
-    for prompt, model in [("v1", "openai/gpt-4o"), ("v2", "openai/gpt-4o-mini")]:
-        if one_model:
-            shutil.copy(FIXTURES / "logs" / f"inspect-sums-{prompt}.eval", folder)
-            continue
-        log = json.loads((FIXTURES / "logs" / "inspect-terse.json").read_text(encoding="utf-8"))
-        log["eval"] |= {"model": model, "task_id": prompt}
-        with zipfile.ZipFile(folder / f"{prompt}.eval", "w") as archive:
-            for sample in log.pop("samples"):
-                archive.writestr(f"samples/{sample['id']}_epoch_1.json", json.dumps(sample))
-            archive.writestr("header.json", json.dumps(log))
+    for prompt in ("v1", "v2"):
+        shutil.copy(FIXTURES / "logs" / f"inspect-sums-{prompt}.eval", folder)
 
 
 def write_deepeval_log(path):

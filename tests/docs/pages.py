@@ -1,12 +1,15 @@
 """The manual's pages, as blocks of code and as prose."""
 
+import ast
+import builtins
 import re
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+_PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = {path.stem: path.read_text(encoding="utf-8") for path in _PATHS}
 
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -42,6 +45,24 @@ def tables(page):
     for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
         header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
         yield header, rows
+
+
+def free_names(code):
+    """Return the names that a block uses before it has defined them."""
+    defined, free = set(dir(builtins)), set()
+    for statement in ast.parse(code).body:
+        nodes = list(ast.walk(statement))
+        targets = [part for node in nodes if isinstance(node, ast.comprehension) for part in ast.walk(node.target)]
+        own = {part.id for part in targets if isinstance(part, ast.Name)}
+        own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        own |= {node.name for node in nodes if isinstance(node, ast.ExceptHandler)}
+        free |= (
+            {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)} - defined - own
+        )
+        defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        defined |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    return free
 
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]

@@ -181,11 +181,12 @@ class Terminal:
 
     def _label_on_the_page(self):
         with httpx.Client(base_url=self._url, trust_env=False) as client:
-            screen = client.post("/api/next", json={"rater": "ann"})
+            visit = {"rater": "ann", "task": client.get("/api/task").json()["version"]}
+            screen = client.post("/api/next", json=visit)
             for _ in range(ROWS_TO_LABEL):
                 if row := screen.raise_for_status().json()["row"]:
                     (label,) = assumed.ask_people(row["texts"])
-                    answer = {"rater": "ann", "id": row["id"], "labels": {"label": label}}
+                    answer = visit | {"id": row["id"], "labels": {"label": label}}
                     screen = client.post("/api/answer", json=answer)
 
 

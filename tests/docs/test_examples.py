@@ -1,7 +1,5 @@
 """Every block of Python or shell commands in the manual runs as it is written, or is listed here with its reason."""
 
-import ast
-import builtins
 import re
 import threading
 from dataclasses import replace
@@ -12,7 +10,7 @@ import pytest
 from synthetic import presets
 from synthetic.training import LinearSchedule
 from tests.docs import assumed
-from tests.docs.pages import BLOCKS
+from tests.docs.pages import BLOCKS, free_names
 from tests.docs.terminal import OUTPUT_FLAGS, Terminal, check_without_running, commands
 from tests.scorers.served.host import Host
 
@@ -21,26 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # The commands that are not run, by their first words. Those of this project still have their arguments parsed.
 NOT_RUN = {
-    "pip install ./lite": "It makes an environment, which .ci/run does.",
     "pytest": "It is these tests.",
     "llama-server": "It is another tool, which tests/scorers/served starts.",
-    "ollama serve": "It is another tool.",
     "accelerate launch --multi_gpu": "It needs several GPUs; tests/test_processes.py runs two CPU processes.",
     "ddbias yelp build": "It needs Yelp's dump, or a simulated one and DistilBERT; tests/paper builds a small one.",
     "ddbias yelp run": "It needs the tables of that build; tests/paper runs it on small ones.",
-    "python recipes/simulate_yelp.py": "It needs CEBaB from the Hub.",
-    "python -m synthetic all --preset standard": "It takes an hour; tests/synthetic checks each claim in a quick form.",
-    **{
-        f"python -m benchmarks.{name}": "It needs a real data set, and takes minutes or hours."
-        for name in (
-            *("answers", "audit", "audit.rankings", "cebab", "inference", "judges", "no_harm"),
-            *("serving", "speed", "speed.defaults", "speed.fusing"),
-        )
-    },
-    **{
-        f"python -m benchmarks.{name}": "It measures time and memory on large tables."
-        for name in ("big_sheets", "many_labels", "streaming")
-    },
 }
 # The blocks of Python that are only compiled, by a module that they import.
 NOT_INSTALLED = {"inspect_ai": "It is another tool."}
@@ -116,17 +99,6 @@ def test_python(block, terminal, mock):
     if block.page == "development":
         known |= {name: lambda name=name: assumed.inner_class(name) for name in re.findall(r"\b[A-Z]\w+", code)}
     exec(program, {name: known[name]() for name in free_names(code) & set(known)})
-
-
-def free_names(code):
-    """Return the names that a block uses before it has defined them."""
-    defined, free = set(dir(builtins)), set()
-    for statement in ast.parse(code).body:
-        nodes = list(ast.walk(statement))
-        free |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)} - defined
-        defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        defined |= {node.name for node in nodes if isinstance(node, ast.alias | ast.FunctionDef | ast.ClassDef)}
-    return free
 
 
 def test_no_block_escapes_by_its_language():

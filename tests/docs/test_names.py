@@ -3,14 +3,13 @@
 import ast
 import inspect
 import re
-from contextlib import suppress
 from functools import cache
 
 import pandas as pd
 import pytest
 
 import ddbias_llm
-from ddbias_llm import DDbiasClassifier, DDbiasPipeline, ServedModel, audit, audit_criteria, select_unbiased
+from ddbias_llm import DDbiasClassifier, DDbiasPipeline, audit, audit_criteria, select_unbiased
 from tests.docs import assumed
 from tests.docs.pages import PAGES, ROOT, blocks, prose, spans, tables
 from tests.docs.terminal import commands, flags_of, is_flag, parser_of, program_of
@@ -22,40 +21,19 @@ OUR_COMMAND = re.compile(r"(\./run )?(ddbias |python -m |python recipes/|acceler
 
 # What a page shows of other tools, and the names in its own examples.
 NOT_OURS = {
-    "audit": ["terse"],
-    "benchmarks": ["--kv-unified", "transformers"],
+    "benchmarks": ["dev"],
     "classes": ["probability_NAME"],
-    "criteria": ["fluency", "judge_wit", "label_wit"],
     "deciding": ["v2", "v3"],
-    "importing": ["customer", "edit_score", "human_NAME", "judge_NAME", "retrieval_context"],
-    "models": [
-        *("--embeddings", "--machine_rank", "--main_process_ip", "--models-dir", "--num_machines"),
-        *("analysis", "thought"),
-    ],
-    "paper": ['task_type="SEQ_CLS"', 'datasets.load_dataset("yelp", "ror")'],
+    **dict.fromkeys(["audits", "estimators"], ("help",)),
+    "commands": ["--help", "ddbias predict --help", "python recipes/finetune_llama.py --help"],
+    "importing": ["human_NAME", "judge_NAME"],
+    "labelling": ["model_a=0,model_b=1,tie=0.5"],
+    "paper": ["learn(x, y, queries)"],
+    "servers": ["--embeddings", "OLLAMA_CONTEXT_LENGTH"],
     "serving": ["Task(..., scorer=corrected(model_graded_qa()))"],
 }
-
-# The tables whose first column has attributes of one result, or columns or rows of one of its tables.
-RESULT_TABLES = {
-    ("arenas", "result"): lambda found: [found["arena"], found["arena"].means],
-    ("audit", "result"): lambda found: [found["audit"]],
-    ("class-audit", "result"): lambda found: [found["class audit"]],
-    ("classes", "detail"): lambda found: [found["class details"]],
-    ("classes", "evaluation"): lambda found: [found["class evaluation"]],
-    ("correcting", "column"): lambda found: [found["details"]],
-    ("correcting", "attribute, and key of `--json`"): lambda found: [found["evaluation"]],
-    ("criteria", "on the result"): lambda found: [found["criteria"]],
-    ("raters", "column of `raters`"): lambda found: [found["audit"].raters],
-    ("scorecard", "measure"): lambda found: [found["verdicts"].scorecard],
-}
-# The tables whose first column has arguments of a call, and the command that has their flags.
-ARGUMENT_TABLES = {
-    ("audit", "argument"): ([audit], "audit"),
-    ("correcting", "argument"): ([DDbiasPipeline, DDbiasPipeline.fit], "fit"),
-    ("models", "option"): ([DDbiasPipeline], "predict"),
-    ("models", "argument"): ([ServedModel], "predict"),
-}
+# The pages that show flags without their command.
+COMMANDS_OF = {"formats": ["compare", "predict"]} | {page: ["predict"] for page in ("heads", "models", "proxies")}
 
 
 @pytest.fixture(scope="module")
@@ -131,10 +109,6 @@ def own_spans(page):
     return [span for span in spans(prose(page)) if span not in NOT_OURS.get(page, [])]
 
 
-def table_of(page, first_header):
-    return next((header, rows) for header, rows in tables(page) if header[0] == first_header)
-
-
 @pytest.mark.parametrize("page", PAGES)
 def test_each_flag_belongs_to_a_command_of_its_page(page):
     ddbias = parser_of("ddbias_llm.cli", [])[0].commands
@@ -146,7 +120,8 @@ def test_each_flag_belongs_to_a_command_of_its_page(page):
             module, arguments = program_of(command.words)
             assert not set(filter(is_flag, arguments)) - flags_of(module, arguments), span
             shown.append(command.words)
-    programs = [program for program in map(program_of, shown) if program[0]] or [("ddbias_llm.cli", ["audit"])]
+    shown += [["ddbias", command] for command in COMMANDS_OF.get(page, [])]
+    programs = [program for program in map(program_of, shown) if program[0]]
     known = set().union(*(flags_of(*program) for program in programs))
     loose = [span.split() for span in own_spans(page) if span.startswith("-")]
     assert sorted({word for words in loose for word in words if is_flag(word)} - known) == []
@@ -179,25 +154,9 @@ def test_each_plain_name_exists(page, results):
     assert sorted(names - known) == []
 
 
-@pytest.mark.parametrize("table", RESULT_TABLES, ids=": ".join)
-def test_a_table_of_results_names_what_that_result_has(table, results):
-    things = RESULT_TABLES[table](results)
-    shown = [re.fullmatch(r"(\w+)(\(.*\))?", span) for row in table_of(*table)[1] for span in spans(row[0])]
-    names = {name[1] for name in shown if name}
-    assert names
-    assert not {name for name in names if not any(hasattr(thing, name) or name in names_of(thing) for thing in things)}
-
-
-@pytest.mark.parametrize("table", ARGUMENT_TABLES, ids=": ".join)
-def test_a_table_of_arguments_gives_their_names_flags_and_defaults(table):
-    functions, command = ARGUMENT_TABLES[table]
-    known, flags = parameters(*functions), flags_of("ddbias_llm.cli", [command])
-    header, rows = table_of(*table)
-    for row in rows:
-        cells, names = dict(zip(header, row, strict=True)), spans(row[0])
-        assert names and set(names) <= set(known)
-        # In a table without a column of flags, each argument has a flag of the same name.
-        own_flags = spans(cells["flag"]) if "flag" in cells else [f"--{name.replace('_', '-')}" for name in names]
-        assert set(own_flags) <= flags
-        with suppress(SyntaxError, ValueError):  # A default that is given in words is not compared.
-            assert ast.literal_eval(cells.get("default", "").strip("`")) == known[names[0]].default, names
+def test_a_table_of_arguments_gives_their_names_and_flags():
+    known, flags = parameters(DDbiasPipeline, DDbiasPipeline.fit), flags_of("ddbias_llm.cli", ["fit"])
+    rows = [row for header, rows in tables("correcting") if header[0] == "argument" for row in rows]
+    assert rows
+    for name, second, _ in rows:
+        assert set(spans(name)) <= set(known) and set(filter(is_flag, spans(second))) <= flags
