@@ -82,6 +82,7 @@ nav:
       - docs/reference/estimators.md
       - docs/reference/audits.md
       - docs/reference/commands.md
+      - docs/reference/synthetic.md
       - docs/reference/replies.md
       - docs/reference/formats.md
       - docs/reference/glossary.md

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 # The site has the layout of a clone, so that the same relative links work in both.
 PUBLISHED = (
     *("README.md", "CHANGELOG.md", "docs/**/*.md", "docs/**/*.png", "docs/*.css"),
-    *("data_cards/*.md", "benchmarks/results/*", "ddbias_llm/**/*.py"),
+    *("data_cards/*.md", "benchmarks/results/*", "ddbias_llm/**/*.py", "synthetic/*.py"),
 )
 PLACE_OF_COMMANDS = "<!-- commands -->"
 PROGRAMS = {

@@ -31,6 +31,17 @@ LINKS: dict[Link, Function] = {"linear": lambda e: e, "mixed": lambda e: e + e**
 
 
 class Rows(NamedTuple):
+    """The rows of several prompts: their inputs `x`, their noisy labels `y`, and the `truth` without the noise.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from synthetic import Rows
+    >>> rows = Rows(x=np.ones((4, 20, 5)), y=np.ones((4, 20)), truth=np.ones((4, 20)))
+    >>> rows.head(2).x.shape
+    (2, 20, 5)
+    """
+
     x: Array  # [batch, n, d]
     y: Array  # [batch, n], with noise
     truth: Array  # [batch, n], without
@@ -50,7 +61,17 @@ class Linear:
 
 @dataclass(frozen=True)
 class World:
-    """What one pre-training run holds fixed: y = f(x) + ε and x = r·link(ε) + κ, with a fresh f for each prompt."""
+    """What one pre-training run holds fixed: y = f(x) + ε and x = r·link(ε) + κ, with a fresh f for each prompt.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from synthetic import World
+    >>> world, rng = World(dimensions=8), np.random.default_rng(0)
+    >>> clean = world.rows(world.functions(3, rng), (3, 60), rng, confounding=0)
+    >>> clean.x.shape
+    (3, 60, 8)
+    """
 
     seed: int = 0
     strength: float = 1.0

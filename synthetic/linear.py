@@ -14,7 +14,20 @@ from synthetic.generators import check_dimensions
 
 
 class LinearTransformer(torch.nn.Module):
-    """`value` holds each layer's S and `key_query` its T: [layers, d + 1, d + 1], or with a batch axis after layers."""
+    """`value` holds each layer's S and `key_query` its T: [layers, d + 1, d + 1], or with a batch axis after layers.
+
+    Examples
+    --------
+    These weights take one step of gradient descent, which finds the line through a single example.
+
+    >>> import numpy as np
+    >>> import torch
+    >>> from synthetic import LinearTransformer
+    >>> value, key_query = torch.tensor([[[0.0, 0], [0, 1]]]), torch.tensor([[[-1.0, 0], [0, 0]]])
+    >>> x, y, query = np.array([[[1.0]]]), np.array([[2.0]]), np.array([[[3.0]]])
+    >>> LinearTransformer(value, key_query).learn(x, y, query).values.tolist()
+    [[6.0]]
+    """
 
     def __init__(self, value: Tensor, key_query: Tensor) -> None:
         super().__init__()

@@ -40,7 +40,16 @@ class Block(nn.Module):
 
 
 class NonlinearTransformer(nn.Module):
-    """A token is (x, y, 0) for an example and (x, 0, 1) for a query. Labels are divided by `unit` on the way in."""
+    """A token is (x, y, 0) for an example and (x, 0, 1) for a query. Labels are divided by `unit` on the way in.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from synthetic import NonlinearTransformer
+    >>> model = NonlinearTransformer(dimensions=5, layers=1, activation="relu", width=16, unit=1.0)
+    >>> model.learn(np.ones((1, 20, 5)), np.ones((1, 20)), np.ones((1, 3, 5))).values.shape
+    (1, 3)
+    """
 
     def __init__(self, dimensions: int, layers: int, activation: Activation, width: int, unit: float) -> None:
         super().__init__()

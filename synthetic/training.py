@@ -24,6 +24,15 @@ MIN_CONTEXT_USE = 0.1
 
 @dataclass(frozen=True)
 class LinearSchedule:
+    """How long `train_linear` trains: so many `steps`, each on a `batch` of prompts from a `pool` that is redrawn.
+
+    Examples
+    --------
+    >>> from synthetic import LinearSchedule
+    >>> LinearSchedule(300, 400, 2000)
+    LinearSchedule(steps=300, batch=400, pool=2000)
+    """
+
     steps: int  # for a model of several layers; one layer takes a third
     batch: int
     pool: int  # prompts drawn every REDRAW_EVERY steps
@@ -31,6 +40,15 @@ class LinearSchedule:
 
 @dataclass(frozen=True)
 class NonlinearSchedule:
+    """How `train_nonlinear` trains a model of this `width`: up to so many `rounds` of `steps`, each on a `batch`.
+
+    Examples
+    --------
+    >>> from synthetic import NonlinearSchedule
+    >>> NonlinearSchedule(1000, 64, 32, 3)
+    NonlinearSchedule(steps=1000, batch=64, width=32, rounds=3)
+    """
+
     steps: int
     batch: int
     width: int
@@ -38,6 +56,17 @@ class NonlinearSchedule:
 
 
 def regression_prompts(world: World) -> Sampler:
+    """Return a function that draws a world's confounded prompts, as `train_linear` takes them.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from synthetic import World, regression_prompts
+    >>> gram, queries, labels = regression_prompts(World(dimensions=3))(10, np.random.default_rng(0))
+    >>> tuple(gram.shape)
+    (10, 4, 4)
+    """
+
     def sample(count: int, rng: Generator) -> tuple[Tensor, Tensor, Tensor]:
         x, y, _ = map(as_tensor, world.rows(world.functions(count, rng), (count, CONTEXT + QUERIES), rng))
         return gram_of(x[:, :CONTEXT], y[:, :CONTEXT]), x[:, CONTEXT:], y[:, CONTEXT:]
@@ -52,10 +81,18 @@ def as_tensor(array: Array) -> Tensor:
 def train_linear(
     sample: Sampler, layers: int, schedule: LinearSchedule, seed: int, device: str = "cpu"
 ) -> tuple[LinearTransformer, float]:
-    """The model, and its held-out loss as a multiple of the best single step of gradient descent's.
+    """Train a linear transformer. Return it, and its held-out loss over that of the best single gradient step.
 
     One layer has a local minimum at over twice that loss. Training starts at the one-step solution to stay clear of
     it, and runs in whitened coordinates, where an ill-conditioned Σ does not slow it; the result is mapped back.
+
+    Examples
+    --------
+    >>> from synthetic import LinearSchedule, World, regression_prompts, train_linear
+    >>> schedule = LinearSchedule(steps=60, batch=200, pool=400)
+    >>> model, loss = train_linear(regression_prompts(World()), layers=3, schedule=schedule, seed=0)
+    >>> loss < 1
+    True
     """
     rng = np.random.default_rng([seed, 2])
     torch.manual_seed(seed)
@@ -98,7 +135,17 @@ def linear_loss(model: LinearTransformer, gram: Tensor, queries: Tensor, labels:
 def train_nonlinear(
     world: World, layers: int, activation: Activation, schedule: NonlinearSchedule, device: str = "cpu"
 ) -> tuple[NonlinearTransformer, float]:
-    """The model and its `context_use`."""
+    """Train a nonlinear transformer. Return it, and how far it uses its context, as `context_use` measures that.
+
+    Examples
+    --------
+    A few steps show the call, and are far too few to learn from.
+
+    >>> from synthetic import NonlinearSchedule, World, train_nonlinear
+    >>> model, use = train_nonlinear(World(), 1, "relu", NonlinearSchedule(steps=20, batch=8, width=16, rounds=1))
+    >>> use < 0.1
+    True
+    """
     rng = np.random.default_rng([world.seed, 3])
     torch.manual_seed(world.seed)
     unit = float(world.rows(world.functions(1000, rng), (1000, CONTEXT), rng).y.std())

@@ -92,18 +92,24 @@ def audit(
     ----------
     table
         A DataFrame or a file's path.
-    text, system
-        The judged text, and which system wrote it. For pairs, two columns each: a high score favours the second.
-        The columns "system", "context" and "group" are used without being named; a name of "" leaves one out.
-        `text=None` audits scores or votes that have no texts. There may be 200 systems.
+    text
+        The judged text. For pairs, two columns: a high score favours the second. `text=None` audits scores or votes
+        that have no texts, and then no bias of length or style is tested.
+    system
+        Which system wrote the text, or for pairs two columns. There may be 200 systems. The columns "system",
+        "context" and "group" are used without being named; a name of "" leaves one out.
     label
         Empty in most rows. The labels are taken as a random draw within each system, or within bands of the
         score where they look picked by it. Several raters are averaged.
     score
         The judge's scores or replies, by default "judge"; or several judges', the audited one first. Without it, a
         `model` is the judge.
-    context, group, covariates
-        As in `DDbiasPipeline.fit`. The judge is tested for a bias by each covariate.
+    context
+        What each text answers or summarises.
+    group
+        What marks related rows, such as the question's id.
+    covariates
+        Numbers or categories by which the judge may be biased. It is tested for a bias by each.
     labels
         Blind sheets from `draw_labels` or `ddbias label` that people have filled in: a path, a DataFrame, or a list.
     rater
@@ -115,16 +121,25 @@ def audit(
         be 200 slices, and 2,000 slices times systems.
     level
         The probability with which each interval holds.
-    scale, choices, label_range, step
-        The range of the judge's scores, or its answers in words; the labels' range if that differs; and the distance
-        between two answers that a `model` may give.
+    scale
+        The lowest and the highest score that the judge may give.
+    choices
+        In place of a scale, the judge's answers in words. Those of a list count 0, 1, 2 and so on.
+    label_range
+        The labels' range, if it is not the scale.
+    step
+        The spacing of the numbers that a `model` may write.
     classes
         In place of a scale, answers that have no order, such as topics. The result is then a `ClassAudit`, which has
         each class's share. `score` may then also name a column of probabilities for each class, under its name.
     score_pattern
         A regular expression that finds the score in a judge's written reply.
-    model, instruction, template
-        A language model that judges the texts, and its prompt.
+    model
+        A language model that judges the texts, as for `DDbiasPipeline`.
+    instruction
+        That model's prompt, as a request that goes through its chat template.
+    template
+        In place of an instruction, its prompt as literal text with fields such as `{text}`.
     embedder
         A sentence encoder, by which the correction tells like texts.
     seed

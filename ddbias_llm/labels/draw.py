@@ -54,9 +54,10 @@ def draw_labels(
         A DataFrame or a file's path.
     k
         How many rows to draw. They are random within each system, and go to the systems with the fewest labels first.
-    text, system
-        The columns of the judged text and of the system that wrote it, by default "system" if there is one. For pairs,
-        two each.
+    text
+        The column of the judged text, or for pairs two.
+    system
+        The column of the system that wrote it, by default "system" if there is one, or for pairs two.
     labels
         The filled sheets of earlier rounds, whose rows are not drawn again: a path, a DataFrame, or a list.
     context
@@ -70,8 +71,12 @@ def draw_labels(
     criteria
         As in `audit_criteria`. The sheet then has a column under each criterion's name in place of `label`, and any
         row may be drawn that lacks a label for one of them.
-    scale, choices, classes
-        What the raters will be asked for. An audit on another scale then refuses their labels.
+    scale
+        The range of the numbers that the raters will be asked for. An audit on another scale then refuses their labels.
+    choices
+        In place of a scale, the words that they will choose among, in order.
+    classes
+        In place of a scale, the classes that they will choose among.
 
     Examples
     --------

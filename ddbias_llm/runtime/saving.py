@@ -203,8 +203,9 @@ class Manifest(_Header, _Part):
     - `unnamed` says which of model, tokenizer and embedder had no name, and `relative_paths` leads to the local ones.
     - `reading` says how rows are read, and `schema` has the judges, the context and the covariates.
     - `precision` is a local model's, and `rounding` says how far its readings may move between runs.
-    - `features` names the blocks of features. `correction` has the terms, the link, the noise and the weight of no
-      bias. `even_noise` is the prior probability that one width of interval suits all rows.
+    - `features` names the blocks of features. `correction` has the terms, the link, the noise, the weight of no
+      bias, and the share of the terms' sum that is `applied`.
+    - `even_noise` is the prior probability that one width of interval suits all rows.
     - `line` leads from numbers without a scale to the labels.
     - `examples` has the clean rows' names and texts. Unless prompts show them, the texts are empty and the names are
       kept only if they are numbers. Contexts and categories are kept only as hashes and features.

@@ -23,12 +23,15 @@ OUR_COMMAND = re.compile(r"(\./run )?(ddbias |python -m |python recipes/|acceler
 NOT_OURS = {
     "benchmarks": ["dev"],
     "classes": ["probability_NAME"],
+    "criteria": ["NAME_prediction"],
     "deciding": ["v2", "v3"],
     **dict.fromkeys(["audits", "estimators"], ("help",)),
     "commands": ["--help", "ddbias predict --help", "python recipes/finetune_llama.py --help"],
-    "importing": ["human_NAME", "judge_NAME"],
+    "files": ["--machine_rank", "--main_process_ip", "--num_machines"],
+    "importing": ["edit_score", "human_NAME", "judge_NAME", "retrieval_context"],
+    "fine-tuning": ["layer_replication"],
     "labelling": ["model_a=0,model_b=1,tie=0.5"],
-    "paper": ["learn(x, y, queries)"],
+    "paper": ["learn(x, y, queries)", 'datasets.load_dataset("yelp", "ror")'],
     "servers": ["--embeddings", "OLLAMA_CONTEXT_LENGTH"],
     "serving": ["Task(..., scorer=corrected(model_graded_qa()))"],
 }
