@@ -40,18 +40,29 @@ class DDbiasPipeline(RegressorMixin, Estimator):
     instruction
         The alternative to `template`: a request, which may name fields, put through the model's chat template.
         With neither, what you pass is the prompt: a string as it is written, or a chat through that template.
-    scale, step
-        The numbers that the model may write: (low, high) and their spacing. Without a scale, one is guessed from the
-        labels, and nothing is clipped to its ends.
+    scale
+        The lowest and the highest number that the model may write, or that the scores may have. By default it is that
+        of a fine-tuned folder, else the `label_range`. Failing those it is guessed from the labels, or is (1, 5), and
+        nothing is clipped to its ends. A model then gets the first of 0 to 1, 1 to 5, 0 to 5, 0 to 10 and 0 to 100
+        that holds the labels, or else their own range.
+    step
+        The spacing of the numbers that the model may write. With `scale=(1, 5)` and `step=0.5` those are 1, 1.5, 2 and
+        so on. By default it is 1, or has as many decimals as the scale's ends, and on a scale of 0 to 1 it is 0.1.
+        A prediction is an expected value, and so is continuous whatever the step.
     choices
         In place of `scale`: the words that the model may write. Those of a list count 0, 1, 2 and so on; a dict gives
         their values. Labels and scores may be the words or the values.
     swap
         Two fields that hold rival texts. The model is asked in both orders, and exchanging them mirrors every result.
-    reply, max_reply_tokens
-        "probabilities" weighs the model's next tokens. With "text" it writes up to so many, and its answer is read.
+        Further judges must then use the same scale, covariates have no effect, and all intervals have one width.
+    reply
+        "probabilities" weighs the model's next tokens. With "text" it writes a reply, from which its answer is read.
+        A local model then writes its likeliest token at each step, whatever sampling its folder prefers.
+    max_reply_tokens
+        How long a written reply may be, with any thinking. By default 2,048, or half of the model's window.
     score_pattern
-        A regular expression that finds the answer in a reply or a score, in place of the usual forms.
+        A regular expression that finds the answer in a reply or a score, in place of the usual forms. Its first
+        group is the answer, and all its matches must agree.
     label_range
         The labels' (low, high), where it is not the scale's. Results are in these units and clipped to them.
         An end may be infinite, as in (0, math.inf). Answers and scores are then in the labels' units.
@@ -60,16 +71,23 @@ class DDbiasPipeline(RegressorMixin, Estimator):
     second_pass
         "prompt" asks the model for the residual, "solve" fits it as a sum of named terms, "auto" weighs them.
     neighbours
-        How many of the nearest clean examples a residual prompt shows, or "all".
-    embedder, embedder_revision
-        A sentence encoder's name, a `ServedModel`, or a function from a list of texts to vectors, to take features
-        from in place of the model; and the branch, tag or commit of one on the Hub.
+        How many of the nearest clean examples a residual prompt shows, by default 8, or "all".
+    embedder
+        A sentence encoder's name, a `ServedModel`, an object with `encode`, or a function from a list of texts to
+        vectors, to take features from in place of the model. A function's columns should be on like scales, and at
+        most 16,384 if they are sparse.
+    embedder_revision
+        The branch, tag or commit of an embedder on the Hub.
     seed
         Decides the folds wherever examples are cross-fitted.
-    device, dtype, revision
-        How a named model is loaded. By default on the best device, in bfloat16 on CUDA and else in float32.
-        A CPU with bfloat16 instructions takes "mixed", which is float32 with the layers' products in bfloat16.
-        The dtype "int8" is faster on some CPUs, and less exact.
+    device
+        Where a named model runs. By default on CUDA, else on MPS, else on the CPU.
+    dtype
+        Its precision: "float32", "bfloat16", "float16", "mixed" or "int8". By default it is bfloat16 on CUDA and else
+        float32, but a CPU with bfloat16 instructions takes "mixed", which is float32 with the layers' products in
+        bfloat16. "int8" is faster on some CPUs, and less exact.
+    revision
+        The branch, tag or commit of a model on the Hub.
     device_map
         In place of `device`: "auto", or any other of transformers' device maps, spreads a model over several devices.
     batch_size
@@ -89,6 +107,19 @@ class DDbiasPipeline(RegressorMixin, Estimator):
         The model's longest prompt in tokens, or None without a model.
     dtype_
         The precision in which the model runs, such as "bfloat16", or None without a local model.
+
+    Examples
+    --------
+    This judge is one point too generous. Its scores are given, so no model runs.
+
+    >>> from ddbias_llm import DDbiasPipeline
+    >>> texts = [f"Answer {number}." for number in range(30)]
+    >>> labels = [2, 3, 4, 5, 6, 7] * 5
+    >>> pipe = DDbiasPipeline(None, scale=(1, 10)).fit(texts, labels, scores=[label + 1 for label in labels])
+    >>> pipe.predict(["Answer 30.", "Answer 31."], scores=[4, 7]).round(1)
+    array([3., 6.])
+    >>> pipe.evaluate().verdict
+    'helps'
     """
 
     __metadata_request__fit: ClassVar = {"proxy": True, **ROUTED_TO_FIT}
@@ -173,10 +204,16 @@ class DDbiasPipeline(RegressorMixin, Estimator):
         whichever of these three you give here. Scores and labels may be replies, such as "Score: 4" or "PASS".
         Scores that have no texts are fitted, and then predicted, with `texts=None`.
 
+        There may be 50 judges and 50 covariates, which later calls match by name, or else by position. Where the first
+        judge has no score, the others stand in, after their scores are given its mean and deviation. That takes three
+        clean examples which both have scored. A covariate of whole numbers with at most 20 values counts as a category
+        too, and an empty value or a new category adds nothing. The `context` is not shown to a model.
+
         `confounded` is (texts, labels) that you have in plenty and do not trust. They show which features matter.
+        They may be in any units. Give at least 20; each costs a first pass, so a random 2,000 of more are used.
 
         `sample_weight` is one over each row's chance of being labelled, or any multiple of that. A row with a weight
-        of zero is left out.
+        of zero is left out. No weight makes up for rows that had no chance at all. The command line takes no weights.
         """
         columns = {"scores": scores, "context": context, "covariates": covariates, "sample_weight": sample_weight}
         return self._fit(texts, labels, confounded, groups=groups, proxy=proxy, reference=proxy_reference, **columns)
@@ -206,8 +243,14 @@ class DDbiasPipeline(RegressorMixin, Estimator):
     ) -> pd.DataFrame:
         """Return a table of first_pass, correction, prediction, its interval (lower, upper), and numeric_mass.
 
-        The interval holds a row's label with probability `level`. With `swap` there is also position_bias: how far the
-        model leans to the higher answer, whatever the order.
+        - `first_pass` is the model's or the judge's own number, in the labels' units.
+        - `prediction` is that plus the `correction`, clipped to a stated range. If every label is at one end or the
+          other, it is the probability of the upper end.
+        - `lower` and `upper` hold a row's label with probability `level`. With too few examples for that level they
+          span the whole range, which is infinite if none was stated.
+        - `numeric_mass` is the probability that a model put on the scale's numbers, and is empty for given scores.
+          Under 5% on average draws a warning.
+        - `position_bias`, with `swap`, says how far the model leans to the higher answer, whatever the order.
 
         `flag_far` adds the column `far`, for texts that are unlike every clean example. `flag_rows` adds `far` and
         `shortened`, in place of the warnings about rows, for a caller that predicts in parts and counts them itself.
@@ -235,7 +278,8 @@ class DDbiasPipeline(RegressorMixin, Estimator):
     ) -> MeanEstimate:
         """Estimate the mean label of the population from which the texts and the clean examples were drawn.
 
-        The result is (mean, lower, upper), with an interval at `level`.
+        The result is (mean, lower, upper), with an interval at `level`. If the labels look picked from one end of the
+        scale, the interval reaches to the other end.
         """
         check_level(level)
         _, examples, fit = self._fitted("estimate_mean")

@@ -98,7 +98,9 @@ class ScaleOptions:
     topic: ClassVar = "The scale"
 
     scale: Annotated[Ends, Option(metavar="LOW HIGH", help="The numbers that the model or judge may give.")] = None
-    step: Annotated[float | None, Option(help="Their spacing, such as 0.5. By default whole numbers.")] = None
+    step: Annotated[
+        float | None, Option(help="The spacing of the scale's numbers: 0.5 allows 1, 1.5, 2. By default whole numbers.")
+    ] = None
     label_range: Annotated[Ends, Option(metavar="LOW HIGH", help="The labels' range, if it is not the scale.")] = None
     choices: Annotated[
         str | None, Option(help="In place of a scale, words in order: no,yes counts 0 and 1; poor=1,fair=2 as given.")
