@@ -218,7 +218,8 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, float | np.floating):
         return str(value).removesuffix(".0")
-    return str(value).encode(errors="replace").decode()  # Tokenizers and pandas refuse half of a surrogate pair.
+    text = str(value).encode(errors="replace").decode()  # Tokenizers and pandas refuse half of a surrogate pair.
+    return value if type(value) is str and value == text else text  # A copy of each text would double a table.
 
 
 def as_column(values: Any, what: str, count: int) -> pd.Series:

@@ -158,9 +158,11 @@ def _least_squares_weights(systems: Indices, questions: Indices, counts: sparse.
     sizes = counts.sum(1)
     shares = scaled_rows(counts, 1 / sizes)  # of each question's rows that each system has
     # The systems' effects are fitted to the values less their questions' means.
-    centred_systems = (indicators(systems) - shares[questions]).T.toarray()
     information = np.diag(counts.sum(0)) - (counts.T @ shares).toarray()
-    effects = np.linalg.pinv(information, rcond=1e-10, hermitian=True) @ centred_systems
-    mean_of_questions = 1 / (len(sizes) * sizes[questions])
-    weights = effects - shares.mean(0) @ effects + mean_of_questions
-    return np.where(np.abs(weights) < TINY, 0, weights)
+    effects = np.linalg.pinv(information, rcond=1e-10, hermitian=True)
+    effects -= shares.mean(0) @ effects
+    weights = effects @ indicators(systems).T
+    weights -= (effects @ shares.T)[:, questions]
+    weights += 1 / (len(sizes) * sizes[questions])  # the mean of the questions
+    weights[np.abs(weights) < TINY] = 0
+    return weights

@@ -70,7 +70,7 @@ class AnswerModel:
         answers = DistinctAnswers.of(rows)
         terms = AnswerTerms.of(answers, reach.parts)
         known = answers.copies.T @ reach.is_drawn.astype(float) > 0
-        matrix = sparse.hstack([answers.rater_loadings, terms.matrix], format="csr")
+        matrix = _side_by_side([answers.rater_loadings, *terms.blocks])
         noise = _measure_noise(answers, terms, matrix, known)
         prior = _prior(answers, terms, noise)
         centre = terms.scores + matrix @ prior.centre
@@ -163,6 +163,11 @@ class AnswerModel:
         """Each row's own label, or failing that the label of the same answer in other rows."""
         rows = self.answers.rows
         return np.where(np.isnan(rows.labels), self.answers.labels[rows.answers], rows.labels)
+
+
+def _side_by_side(blocks: list[Array | sparse.csr_array]) -> sparse.csr_array:
+    """Join blocks of columns. Unless all are in one sparse format, SciPy needs several times the result's memory."""
+    return sparse.hstack([sparse.csc_array(block) for block in blocks], format="csc").tocsr()
 
 
 def _prior(answers: DistinctAnswers, terms: AnswerTerms, noise: Noise) -> StudentPrior:
@@ -394,15 +399,13 @@ class AnswerTerms:
         return cls(mean_score + centred, is_unscored, shaped, answers.authors, in_parts, rows.nesting is not None)
 
     @property
-    def matrix(self) -> sparse.csr_array:
+    def blocks(self) -> list[Array | sparse.csr_array]:
         """All columns. The last are the systems' shifts: in their further strata, their unscored answers, and all."""
         unscored_shifts = scaled_rows(self.authors, self.is_unscored.astype(float))[:, self._has_unscored]
-        return sparse.hstack(
-            [np.hstack(list(self.columns.values())), self.parts, unscored_shifts, self.authors], format="csr"
-        )
+        return [*self.columns.values(), self.parts, unscored_shifts, self.authors]
 
     def prior(self, noise: Noise) -> StudentPrior:
-        """Return the prior of the `matrix`'s coefficients."""
+        """Return the prior of the coefficients of the `blocks`."""
         deviation, unexplained = noise.deviation, noise.unexplained
         closeness = self._closeness(deviation)
         judges = self.columns["further judges"].shape[1]
