@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from ddbias_llm.data.rows import Prompt
     from ddbias_llm.labels.draw import draw_labels
     from ddbias_llm.pipeline import DDbiasPipeline
+    from ddbias_llm.runtime.batches import BatchPredictor
     from ddbias_llm.scorers.served.model import ServedModel
 
 __version__ = "0.5.0"
 __all__ = [
     "Audit",
+    "BatchPredictor",
     "ClassAudit",
     "DDbiasClassifier",
     "DDbiasPipeline",
@@ -34,6 +36,7 @@ __all__ = [
 # Imported on first use, so that `ddbias --help` starts at once.
 _HOMES = {
     "Audit": "auditing.result",
+    "BatchPredictor": "runtime.batches",
     "ClassAudit": "auditing.class_result",
     "DDbiasClassifier": "classifier",
     "DDbiasPipeline": "pipeline",

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from ddbias_llm import __version__
-from ddbias_llm.data.files import check_output, is_stream
+from ddbias_llm.data.files import check_output, is_pattern, is_stream, matches
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.labels.filled import SUFFIXES, append_line, as_record, read_lines
 
@@ -115,9 +115,10 @@ def _as_decision(record: Mapping[str, Any], where: str) -> PastDecision:
 
 
 def _digest(path: Path) -> str | None:
-    """Return a file's SHA-256 or, for a dataset's folder, that of its files' digests."""
-    if path.is_dir():
-        parts = [_digest(file) for file in sorted(path.rglob("*")) if file.is_file()]
+    """Return a file's SHA-256 or, for a folder or a pattern, that of its files' digests."""
+    if path.is_dir() or is_pattern(path):
+        files = sorted(path.rglob("*")) if path.is_dir() else matches(path)
+        parts = [_digest(file) for file in files if file.is_file()]
         return hashlib.sha256(str(parts).encode()).hexdigest()
     if str(path) == "-" or not path.is_file():
         return None

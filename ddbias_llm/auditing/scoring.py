@@ -453,5 +453,5 @@ def _filled(texts: pd.DataFrame) -> tuple[pd.DataFrame | None, Flags]:
     """Give a text to the empty answers, which the pipeline would pass over, and mark them. No columns give None."""
     if texts.columns.empty:
         return None, np.zeros(len(texts), bool)
-    is_empty = np.asarray(np.all([texts[field].str.strip() == "" for field in texts], axis=0))
+    is_empty = np.asarray(np.all([[not text.strip() for text in texts[field].tolist()] for field in texts], axis=0))
     return texts.mask(np.broadcast_to(is_empty[:, None], texts.shape), NO_TEXT), is_empty

@@ -15,7 +15,9 @@ from scipy.sparse.csgraph import connected_components
 from ddbias_llm.data.replies import ReplyReader
 from ddbias_llm.data.rows import as_text
 from ddbias_llm.data.tables import Table, read_table
+from ddbias_llm.data.tables.formats import are_parquet, files_of
 from ddbias_llm.data.tables.table import header_key
+from ddbias_llm.data.tables.text import TABLES
 from ddbias_llm.errors import InputError, warn
 from ddbias_llm.findings import Finding
 from ddbias_llm.importers import QUESTION_GROUP, Log, choose_metric, read_log, sheet_of
@@ -39,9 +41,16 @@ def read_sources(
     needed: Sequence[str] = (),
 ) -> list[Table]:
     """Read the sheets and logs. Each of several gets a column of systems, and a single one has the `needed` columns."""
+    paths = [file for path in paths for file in _sheets_and_logs(path)]
     needed = list(dict.fromkeys([*columns.unlabelled, *(needed if len(paths) == 1 else ())]))
     tables = _read_tables(paths, needed, metric, encoding, system_from)
     return tables if columns.systems or len(tables) == 1 else _with_systems(tables)
+
+
+def _sheets_and_logs(path: Path) -> list[Path]:
+    """Return the files of a folder or a pattern, as a shell would list them. A folder of Parquet files is one sheet."""
+    files = files_of(path, (*TABLES, INSPECT_SUFFIX))
+    return [path] if path.is_dir() and are_parquet(files) else files
 
 
 def guess_scale(tables: Sequence[Table], score: str, pattern: str | None, has_label_range: bool) -> tuple[float, float]:

@@ -58,8 +58,11 @@ def _extended(source: PipelineOptions, fitted: Path) -> "Estimator":
 @with_groups
 def predict(
     *,
-    input: Annotated[Path, Option(help="Table of texts to predict; - is standard input.")],
-    output: Output = None,
+    input: Annotated[Path, Option(help="Table of texts to predict, or a folder or glob of them; - is standard input.")],
+    output: Annotated[
+        Path | None,
+        Option(help="A folder, or a file in the format of its suffix. Without it, CSV goes to standard output."),
+    ] = None,
     raw_csv: RawCsv = False,
     fitted: FittedFolder = None,
     level: Annotated[float, Option(help="Coverage of the intervals, or of the candidates.")] = 0.9,
@@ -68,6 +71,12 @@ def predict(
     resume: Annotated[
         bool, Option("--resume", help="Insist on a file as --output, and finish an older release's run.")
     ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster; local starts one on this machine.")
+    ] = None,
+    ray_cpus: Annotated[
+        int | None, Option(min=1, help="CPUs for each of its workers. By default 1, or up to 8 for a model on CPUs.")
+    ] = None,
     source: PipelineOptions,
 ) -> None:
     """Append corrected predictions, with intervals or candidates, to a table. A run that stopped resumes."""
@@ -75,11 +84,22 @@ def predict(
     from ddbias_llm.data.tables import open_table
     from ddbias_llm.runtime.jobs import Job, Processes, Queries, check_destination, resumable, unfinished_run
     from ddbias_llm.runtime.journal import keeping_replies
+    from ddbias_llm.runtime.sharded import FolderJob, names_a_folder
 
     examples_needed(level)
+    if ray_cpus and ray is None:
+        raise InputError("--ray-cpus goes with --ray, which was not given.")
     with Processes.joined() as processes:
         files = source.using(fitted)
         processes.check([input, *files.paths], source.loading.device_map)
+        if ray is not None or names_a_folder(output, input):
+            if processes.size > 1:
+                raise InputError("The processes of accelerate write one file. Name one, or use --ray without them.")
+            predictor = files.batch_predictor(level=level, explain=explain, flag_far=flag_far)
+            encoding, inputs = source.encodings.of_input, [input, *files.paths]
+            folder_job = FolderJob(predictor, files.fitted_columns(), encoding, not raw_csv, files.digest(level))
+            folder_job.write(input, output, inputs, ray, ray_cpus)
+            return
         check_destination(output, [input, *files.paths], resume, processes)
         with open_table(input, files.columns.names, source.encodings.of_input) as file:
             added = files.result_columns + ["far"] * flag_far

@@ -16,6 +16,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args, get_type_hints
 
+from ddbias_llm.data.files import is_pattern, matches
 from ddbias_llm.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ WORD_LISTS = ("choices", "classes")  # Their flags take words with commas betwee
 MODELS = ("model", "embedder", "tokenizer")  # Each is a folder or a name on the Hub.
 HUB_DATASET = "hf:"  # opens a path that is no file's
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
+OWN_CLUSTER = "local"  # With this for its address, --ray starts a cluster on this machine.
 
 PROMPTS = ("template", "template-file", "instruction", "instruction-file")
 SAVED_IN_A_FIT = (
@@ -62,6 +64,7 @@ NEEDS = (
     (("label-column", "group"), ("clean", "test")),
     (("proxy", "proxy-reference", "confounded"), ("clean",)),
     (("k",), ("todo",)),
+    (("ray-cpus",), ("ray",)),
     (("rubric", "overlap", "host", "port", "baseline", "candidate", "margin"), ("page",)),
 )
 
@@ -145,6 +148,8 @@ class SettingsFile:
             words = [self._model(word) for word in words]
         elif "host" in key and not self.is_named and not set(words) <= set(LOOPBACK):
             raise self.overreach(f"{key} would let in other machines")
+        elif key == "ray" and not self.is_named and words != [OWN_CLUSTER]:
+            raise self.overreach(f"{key} would send your fit to the cluster {words[0]!r}, and run what that sends back")
         return [[word] for word in words] if option.multiple else [words]
 
     def _word(self, key: str, value: Any) -> str:
@@ -162,11 +167,14 @@ class SettingsFile:
         path = folder / os.path.expanduser(word)  # noqa: PTH111, since Path's method raises for an unknown user
         if not self.is_named:
             root = Path(os.path.realpath(folder))
-            for reached in (path, *(path.rglob("*") if path.is_dir() and key == "labels" else ())):
+            inner = path.rglob("*") if key == "labels" else path.glob("[!.]*")
+            matched = matches(path) if is_pattern(path) else []
+            for reached in (path, *matched, *(inner if path.is_dir() else ())):
                 if not Path(os.path.realpath(reached)).is_relative_to(root):
                     raise self.overreach(f"{key} leads out of its folder, by {str(reached)!r}")
-            if any(part.startswith(".") for part in Path(os.path.realpath(path)).relative_to(root).parts):
-                raise self.overreach(f"{key} names the hidden file {word!r}")
+            for named in (path, *matched):
+                if any(part.startswith(".") for part in Path(os.path.realpath(named)).relative_to(root).parts):
+                    raise self.overreach(f"{key} names the hidden file {word!r}")
         return str(path)
 
     def _model(self, word: str) -> str:

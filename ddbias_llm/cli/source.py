@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from ddbias_llm.estimator import Estimator
     from ddbias_llm.fitted import Fitted
     from ddbias_llm.pipeline import DDbiasPipeline
+    from ddbias_llm.runtime.batches import BatchPredictor
     from ddbias_llm.runtime.journal import Header
     from ddbias_llm.scorers.backend import ReplyLog
     from ddbias_llm.scorers.prompts import PromptSettings
@@ -185,6 +186,18 @@ class PipelineFiles:
             rows["confounded"] = plenty.texts(self.columns.texts), labels
         return pipe.fit(**rows, proxy=proxy, proxy_reference=source.examples.reference())
 
+    def batch_predictor(self, **options: Any) -> "BatchPredictor":
+        """Return the saved fit in a form that workers can take. No model is loaded."""
+        from ddbias_llm.runtime.batches import BatchPredictor
+
+        if not self.fitted:
+            raise InputError(
+                "A folder as --output, and --ray, need a saved fit, so that all their files come from one. "
+                "Run `ddbias fit --save FIT`, and give --fitted FIT; or name a file with a suffix as the output."
+            )
+        _ = self._saved  # which refuses a server that only a file of settings has chosen
+        return BatchPredictor(self.fitted, **options, **self._loading)
+
     def _classifier(self, loading: dict[str, Any]) -> "DDbiasClassifier":
         from ddbias_llm.classifier import DDbiasClassifier
         from ddbias_llm.classifying import OF_NUMBERS_ALONE
@@ -307,11 +320,7 @@ class PipelineFiles:
 
     @property
     def _choices(self) -> list[str]:
-        """The words that a score or a label may be."""
-        settings = self._layout[0]
-        if settings.classes is None:
-            return list(settings.choices or ())
-        return [word for word, _ in settings.resolve().scale.reader().words]
+        return self._layout[0].words
 
     @cached_property
     def _saved(self) -> "Fitted":

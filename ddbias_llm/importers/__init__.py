@@ -6,6 +6,7 @@ from io import BytesIO, StringIO
 from pathlib import Path
 from typing import Any
 
+from ddbias_llm.data.tables.formats import files_of
 from ddbias_llm.data.tables.table import MAX_WHOLE_BYTES
 from ddbias_llm.data.tables.text import decode
 from ddbias_llm.errors import InputError, first_line
@@ -27,11 +28,13 @@ __all__ = [
 READERS: tuple[LogReader, ...] = (promptfoo, inspect_ai, deepeval)
 
 _KINDS = "promptfoo's .json or .jsonl output, an Inspect .eval or .json log, or a DeepEval test run's .json"
+_LOG_FORMATS = (".eval", ".json", ".jsonl")  # that are read in a folder
 _ZIP_SIGNATURE = b"PK\3\4"
 
 
 def import_logs(paths: Sequence[Path], metric: str | None = None, system_from: Sequence[str] = ()) -> ImportedSheet:
     """Read logs as one sheet. `system_from` names the fields, such as metadata.prompt, that tell the systems apart."""
+    paths = [file for path in paths for file in files_of(path, _LOG_FORMATS)]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("A log is named twice, so its rows would count twice.")
     return sheet_of([read_log(path, system_from) for path in paths], metric, system_from)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ddbias_llm.data.files import is_pattern
 from ddbias_llm.data.rows import as_items
 from ddbias_llm.data.tables import Table, read_table
-from ddbias_llm.data.tables.text import BINARY, JSON, UNSUPPORTED, format_of
+from ddbias_llm.data.tables.formats import files_of
+from ddbias_llm.data.tables.text import TABLES, format_of
 from ddbias_llm.errors import InputError
 from ddbias_llm.findings import Finding
 from ddbias_llm.labels.blind_sheet import ID, LABEL
@@ -19,7 +21,6 @@ from ddbias_llm.labels.filled import from_label_studio, is_label_file, label_tab
 from ddbias_llm.learner import Indices
 
 DEFAULT_SCORE_COLUMN = "judge"
-TABLES = (".csv", ".tsv", *JSON, *BINARY, *UNSUPPORTED)  # The last are refused, with advice.
 DATASET_STATE = "state.json"  # A folder with this file is one table.
 
 Names = str | Sequence[str]
@@ -99,11 +100,13 @@ def as_filled_sheets(labels: Any, encoding: str = "utf-8") -> list[Table]:
 
 
 def files_of_labels(path: Path) -> list[Path]:
-    """Return the path or, for a folder, the tables in it and in its subfolders.
+    """Return the path, the matches of a pattern or, for a folder, the tables in it and in its subfolders.
 
     Hidden files and a spreadsheet's locks are passed over. Any other table must be one of labels, since to pass over a
     damaged one would lose them.
     """
+    if is_pattern(path):
+        return [file for inner in files_of(path) for file in files_of_labels(inner)]
     if not path.is_dir() or (path / DATASET_STATE).is_file():
         return [path]
     kept = [inner for inner in sorted(path.iterdir()) if is_a_table(inner) or _is_subfolder(inner)]

@@ -227,7 +227,7 @@ def check_slices(table: Table, column: str | None, system_count: int) -> None:
 
 def as_keys(table: Table, column: str) -> np.ndarray:
     """Return a column's texts without outer spaces and in one Unicode form, so that what looks equal is equal."""
-    codes, texts = pd.factorize(table.column(column).to_numpy(object))
+    codes, texts = pd.factorize(table.strings(column))
     return np.array([as_key(text) for text in texts], object)[codes]
 
 

@@ -33,7 +33,8 @@ from ddbias_llm.data.columns import InputColumns
 from ddbias_llm.data.files import check_output, is_stream, remove_drafts
 from ddbias_llm.data.rows import Rows, as_items, as_table, is_blank, name_rows
 from ddbias_llm.data.tables import Table, TableFile, check_writable, write_parts
-from ddbias_llm.data.tables.table import summary_rows
+from ddbias_llm.data.tables.formats import files_of
+from ddbias_llm.data.tables.table import check_free, summary_rows
 from ddbias_llm.errors import InputError, require, warn
 from ddbias_llm.estimator import Estimator
 from ddbias_llm.findings import Diagnostic, added_up, warn_of
@@ -291,7 +292,8 @@ class Queries:
     def __init__(
         self, file: TableFile, columns: InputColumns, output: Path | None, *, added: list[str], explain: bool
     ) -> None:
-        self._file, self._columns, self._stamp = file, columns, _stamp(file.path)
+        self._file, self._columns = file, columns
+        self._stamps = {path: stamp_of(path) for path in files_of(file.path)}
         self.added, self.explain, self.originals = added, explain, file.originals
         terms = [name for name in file.header if explain and name.startswith(TERM_PREFIX)]
         self.check_free([*self.added, *terms])
@@ -305,15 +307,13 @@ class Queries:
 
     def check_free(self, names: Collection[str]) -> None:
         """Refuse an input that has a column with one of the names that the output adds."""
-        if taken := [name for name in self._file.header if name in names]:
-            raise InputError(
-                f"{self._file.path} already has a column {taken[0]!r}, which the output adds; rename or remove it."
-            )
+        check_free(self._file.path, self._file.header, names)
 
     def parts(self, rows: int, skip: int = 0) -> Iterator[Table]:
         """Yield the table in parts of so many rows, without the first `skip`."""
         for part in self._file.parts(rows, skip):
-            self._check_unchanged()
+            if len(self._stamps) == 1:  # A folder may have thousands of files, so those are looked at once.
+                self._check_unchanged()
             yield part
         self._check_unchanged()
 
@@ -364,11 +364,17 @@ class Queries:
                     as_table(given[name], name, len(part.cells))
 
     def _check_unchanged(self) -> None:
-        if _stamp(self._file.path) != self._stamp:
-            raise InputError(f"{self._file.path} changed while it was being read; run again once it is complete.")
+        for path, stamp in self._stamps.items():
+            check_unchanged(path, stamp)
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def check_unchanged(path: Path, stamp: tuple[int, int] | None) -> None:
+    if stamp_of(path) != stamp:
+        raise InputError(f"{path} changed while it was being read; run again once it is complete.")
+
+
+def stamp_of(path: Path) -> tuple[int, int] | None:
+    """Return a file's size and the time of its last change."""
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 

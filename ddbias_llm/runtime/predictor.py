@@ -1,14 +1,14 @@
 """Predictions for the rows of several clients in one pass, each with the results and warnings that it would get alone.
 
 A pydantic model, made from the fit's columns, checks each row's shape and describes it to clients. A row that is bad
-in any way gets no numbers and a warning, and spoils no other.
+in any way gets no numbers and a warning, and spoils no other. `BatchPredictor` keeps bad rows apart in the same way.
 """
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import pandas as pd
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, create_model
@@ -18,7 +18,7 @@ from ddbias_llm.data.columns import Schema
 from ddbias_llm.errors import InputError
 from ddbias_llm.estimator import Estimator
 from ddbias_llm.findings import Diagnostic
-from ddbias_llm.prediction import TERM_PREFIX
+from ddbias_llm.prediction import TERM_PREFIX, Prediction
 from ddbias_llm.scorers.prompts import Whole
 
 BLANK = "The text is empty, so there is no prediction."
@@ -28,12 +28,58 @@ FAILED = "The server failed on this row, and its log says why."
 _REWORDED = {"blank": BLANK, "unread": UNREAD, "far": FAR}  # by the kind of diagnostic
 
 Cell = str | bool | int | float | None
+Row = TypeVar("Row")
 
 _log = logging.getLogger(__name__)
 
 
 class ModelUnavailable(Exception):
     """The model or the embedder fails on any row, as when its server is down."""
+
+
+def apart_from_bad_rows(
+    pipe: Estimator,
+    rows: Sequence[Row],
+    arguments: Callable[[Sequence[Row]], dict[str, Any]],
+    run: Callable[..., Prediction],
+) -> Iterator[tuple[Sequence[Row], Prediction | Exception]]:
+    """Yield the good rows with what `run` gives for their `arguments`, and each bad row alone with its error.
+
+    Rows whose values the fit cannot take are found by halving, which asks no model. The others share one pass. If the
+    model or the embedder fails on that, each gets its own, unless it fails on a fixed text too: `ModelUnavailable`.
+    """
+    readable: list[Row] = []
+
+    def sort_out(some: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Exception]]:
+        try:
+            pipe.passes().rows(**arguments(some))
+        except Exception as error:
+            if len(some) == 1:
+                yield some, error
+            else:
+                yield from sort_out(some[: len(some) // 2])
+                yield from sort_out(some[len(some) // 2 :])
+        else:
+            readable.extend(some)
+
+    def attempt(some: Sequence[Row]) -> Prediction | Exception:
+        try:
+            return run(**arguments(some))
+        except Exception as error:
+            try:
+                pipe.check_model()
+            except Exception as failure:
+                raise ModelUnavailable from failure
+            return error
+
+    if rows:
+        yield from sort_out(rows)
+    if readable:
+        outcome = attempt(readable)
+        if isinstance(outcome, Exception) and len(readable) > 1:
+            yield from (([row], attempt([row])) for row in readable)
+        else:
+            yield readable, outcome
 
 
 @dataclass(frozen=True)
@@ -73,8 +119,7 @@ class Predictor:
         for request, its_tasks in zip(requests, tasks, strict=True):
             tasks_by_level.setdefault(request.level, []).extend(task for task in its_tasks if task.values)
         for level, well_shaped in tasks_by_level.items():
-            if readable := self._readable(well_shaped):
-                self._predict(readable, level)
+            self._predict(well_shaped, level)
         return [
             [self._as_json(task, request.explain) for task in its_tasks]
             for request, its_tasks in zip(requests, tasks, strict=True)
@@ -101,43 +146,24 @@ class Predictor:
             arguments[name] = pd.DataFrame(values, index, dtype=object) if self._names[name] else values
         return arguments
 
-    def _readable(self, tasks: list[_Task]) -> list[_Task]:
-        """Return the rows whose values the fit can take, and tell the others why not. No model is asked."""
-        if not tasks:
-            return []
-        try:
-            self._passes.rows(**self._arguments(tasks))
-        except Exception as error:
-            if len(tasks) == 1:
-                tasks[0].warnings.append(_for_a_client(error))
-                return []
-            middle = len(tasks) // 2
-            return self._readable(tasks[:middle]) + self._readable(tasks[middle:])
-        return tasks
-
     def _predict(self, tasks: list[_Task], level: float) -> None:
-        """Predict the rows together. If the model or the embedder fails on any, predict each by itself."""
-        try:
-            table, diagnostics = self._pipe.run(**self._arguments(tasks), level=level, explain=True, each_row=True)
-        except Exception as error:
-            self._check_model()
-            if len(tasks) == 1:
-                tasks[0].warnings.append(_for_a_client(error))
-            else:
-                for task in tasks:
-                    self._predict([task], level)
-            return
-        for task, name, results in zip(tasks, table.index, table.to_numpy(dtype=object).tolist(), strict=True):
-            task.results = dict(zip(table.columns, results, strict=True))
-            task.warnings += _warnings_of_row(diagnostics, name, task.position)
+        """Give each row its results and warnings, or else the reason why it has none."""
 
-    def _check_model(self) -> None:
-        """Tell a bad row from a model that is down, which fails on a fixed text too."""
+        def run(**arguments: Any) -> Prediction:
+            return self._pipe.run(**arguments, level=level, explain=True, each_row=True)
+
         try:
-            self._pipe.check_model()
-        except Exception as error:
-            _log.error("Error: %s", _for_a_client(error))
-            raise ModelUnavailable from error
+            for some, outcome in apart_from_bad_rows(self._pipe, tasks, self._arguments, run):
+                if isinstance(outcome, Exception):
+                    some[0].warnings.append(_for_a_client(outcome))
+                    continue
+                table, diagnostics = outcome
+                for task, name, results in zip(some, table.index, table.to_numpy(dtype=object).tolist(), strict=True):
+                    task.results = dict(zip(table.columns, results, strict=True))
+                    task.warnings += _warnings_of_row(diagnostics, name, task.position)
+        except ModelUnavailable as failure:
+            _log.error("Error: %s", _for_a_client(failure.__cause__))
+            raise
 
     def _as_json(self, task: _Task, explain: bool) -> dict[str, Any]:
         names = [*self._passes.result_types, *(self._terms if explain else [])]
@@ -158,7 +184,7 @@ def _warnings_of_row(diagnostics: Sequence[Diagnostic], name: int, position: int
             yield diagnostic.message(total=1)
 
 
-def _for_a_client(error: Exception) -> str:
+def _for_a_client(error: BaseException | None) -> str:
     """Put a mistake into words. A crash is only logged, since its message might hold anything."""
     if isinstance(error, InputError):
         return str(error)

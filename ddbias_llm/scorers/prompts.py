@@ -139,6 +139,13 @@ class PromptSettings:
         return None if math.isfinite(high - low) else (low, high)
 
     @property
+    def words(self) -> list[str]:
+        """The words that a score or a label may be."""
+        if self.classes is None:
+            return list(self.choices or ())
+        return [word for word, _ in self.resolve().scale.reader().words]
+
+    @property
     def label_reader(self) -> ReplyReader:
         """The reader of labels, which knows their range and the words that stand for them."""
         if not self.states_range:

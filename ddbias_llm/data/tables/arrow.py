@@ -13,8 +13,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ddbias_llm.data.rows import as_text
-from ddbias_llm.data.tables.table import Originals, Parts, Record, TableFile, flattened
-from ddbias_llm.data.tables.text import PARQUET
+from ddbias_llm.data.tables.table import Originals, Parts, Record, Table, TableFile, flattened
 from ddbias_llm.errors import InputError, first_line, require
 from ddbias_llm.learner import Indices
 
@@ -33,7 +32,7 @@ def open_parquet(path: Path, files: Sequence[Path]) -> TableFile:
             with parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False) as file:
                 yield file
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            name = stored if path.is_dir() else path
+            name = path if len(files) == 1 and not path.is_dir() else stored
             raise InputError(f"{name} is not a whole Parquet file: {first_line(error)}") from error
 
     def batches() -> Iterator[pa.Table]:
@@ -55,10 +54,14 @@ def open_parquet(path: Path, files: Sequence[Path]) -> TableFile:
     return _from_originals(path, Originals(schema, batches))
 
 
+def is_dataset(path: Path) -> bool:
+    """Say whether a path names a dataset on the Hub, or a folder that `save_to_disk` wrote."""
+    is_saved = path.is_dir() and any((path / name).exists() for name in _SAVED_DATASET_FILES)
+    return is_saved or str(path).startswith(HUB_PREFIX)
+
+
 def open_dataset(path: Path) -> TableFile:
-    """Open a folder of Parquet files, a folder that `save_to_disk` wrote, or hf:NAME[:SPLIT[:CONFIGURATION]]."""
-    if path.is_dir() and not any((path / name).exists() for name in _SAVED_DATASET_FILES):
-        return open_parquet(path, _parquet_files_in(path))
+    """Open a folder that `save_to_disk` wrote, or hf:NAME[:SPLIT[:CONFIGURATION]]."""
     require("datasets", "A data set in the format of Hugging Face")
     import datasets
 
@@ -102,16 +105,6 @@ def write_dataset(parts: Parts, originals: Originals | None, path: Path) -> None
         data.save_to_disk(str(path), num_shards=None if len(data) else 1)  # Without a shard, it cannot be loaded.
 
 
-def _parquet_files_in(folder: Path) -> list[Path]:
-    """List a folder's Parquet files, without hidden ones and markers such as _SUCCESS."""
-    files = sorted(file for file in folder.rglob("[!._]*") if file.suffix.lower() in PARQUET and file.is_file())
-    if not files:
-        raise InputError(f"{folder} is a folder with neither Parquet files nor a saved dataset; name a file.")
-    if any(file.parent != folder for file in files):
-        raise InputError(f"{folder} has Parquet files in folders of their own; name one of those, or merge the parts.")
-    return files
-
-
 def _from_originals(path: Path, originals: Originals) -> TableFile:
     def cells(name: str, column: pa.ChunkedArray) -> list[Any]:
         try:
@@ -129,13 +122,25 @@ def _from_originals(path: Path, originals: Originals) -> TableFile:
     return TableFile(path, originals.schema.names, records, originals=originals)
 
 
-class _OriginalRows:
+class OriginalRows:
     """Reads the original rows once, from the first to the last, and holds only those that are still needed."""
 
     def __init__(self, originals: Originals) -> None:
-        self._batches = iter(originals.batches())
+        self._schema, self._batches = originals.schema, iter(originals.batches())
         self._held: list[pa.Table] = []
         self._first_held = 1
+
+    def as_table(self, path: Path, rows: range) -> Table:
+        """Return the rows at these positions as a table of their own, in which they are numbered from 1."""
+        while self._first_held <= rows.start:  # Earlier rows are dropped as they come.
+            batch = self._held.pop(0) if self._held else next(self._batches)
+            dropped = min(len(batch), rows.start + 1 - self._first_held)
+            self._held[:0] = [batch.slice(dropped)] * (dropped < len(batch))
+            self._first_held += dropped
+        columns = self.take(np.arange(rows.start, rows.stop) + 1) if rows else {}
+        held = pa.table(columns, schema=self._schema) if rows else self._schema.empty_table()
+        file = _from_originals(path, Originals(self._schema, lambda: [held]))
+        return file.table(list(file.records()))
 
     def take(self, numbers: Indices) -> dict[str, pa.ChunkedArray]:
         """Return the columns of some rows. Their numbers count from 1, and must be above those of the call before."""
@@ -152,7 +157,7 @@ class _OriginalRows:
 
 def _arrow_tables(parts: Parts, originals: Originals | None, schema: pa.Schema) -> Iterator[pa.Table]:
     """Yield each part in Arrow's types. A column that the `originals` have is copied from there."""
-    original_rows = _OriginalRows(originals) if originals else None
+    original_rows = OriginalRows(originals) if originals else None
     for frame in filter(len, parts()):
         copied = original_rows.take(frame.index.to_numpy()) if original_rows else {}
         columns = [

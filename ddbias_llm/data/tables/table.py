@@ -33,7 +33,7 @@ MAX_SUMMARY_ROWS = 5
 ROWS_COMPARED = 100  # So many rows below the header show what a row of data looks like.
 NUMERIC_SHARE = 0.9  # A column with more numerals than this holds numbers, and its other cells are mistakes.
 
-Record = tuple[int, Sequence[Any]]  # A row's number, and its cells.
+Record = tuple[Any, Sequence[Any]]  # A row's number, as in 3 or "3 of a.csv", and its cells.
 Parts = Callable[[], Iterable[pd.DataFrame]]  # Each call gives a table again, in one or more pieces.
 
 # What `Table.notations` reports besides the decimal marks.
@@ -141,16 +141,22 @@ class Table:
 
     def column(self, name: str) -> pd.Series:
         """Return a column as text."""
+        return pd.Series(self.strings(name), self.cells.index, str, name)
+
+    def strings(self, name: str) -> np.ndarray:
+        """Return a column as Python's strings. Those share the cells' memory, which pandas's own type would copy."""
         cells = self.cells_of(name).tolist()
         try:
             texts = [as_text(cell.decode() if isinstance(cell, bytes) else cell) for cell in cells]
         except UnicodeError as error:
             raise InputError(f"{self.path}: the column {name!r} holds bytes that are not UTF-8 text.") from error
-        return pd.Series(texts, self.cells.index, str, name)
+        return np.fromiter(texts, object, len(texts))
 
     def texts(self, columns: Mapping[str, str]) -> pd.DataFrame:
         """Return the texts under the names of a prompt's fields. `columns` maps each field to its column."""
-        return pd.DataFrame({field: self.column(column) for field, column in columns.items()}, self.cells.index)
+        return pd.DataFrame(
+            {field: self.strings(name) for field, name in columns.items()}, self.cells.index, dtype=object
+        )
 
     def filled(self, name: str, choices: Collection[str] = ()) -> pd.Series:
         """Mark the cells that hold something. A cell such as N/A counts as empty, unless it is one of the `choices`."""
@@ -483,6 +489,12 @@ def never_computed(path: Path, row: int, name: str) -> InputError:
         f"{path}, row {row}: {name} is a formula that was never computed. Open the workbook in a spreadsheet, and save "
         "it; or if that is a text which starts with =, write the table as .csv or .jsonl."
     )
+
+
+def check_free(table: object, header: Iterable[Any], added: Collection[str]) -> None:
+    """Refuse a table that has a column with one of the names that its output adds."""
+    if taken := [name for name in header if name in added]:
+        raise InputError(f"{table} already has a column {taken[0]!r}, which the output adds; rename or remove it.")
 
 
 def too_large(path: Path) -> InputError:

@@ -31,6 +31,7 @@ JSON = (".jsonl", ".ndjson", ".json")
 DATASET = ".dataset"
 BINARY = (*WORKBOOKS, *PARQUET, DATASET)
 UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".7z", ".rar", ".tar", ".tgz", ".lz4")
+TABLES = (".csv", ".tsv", *JSON, *BINARY, *UNSUPPORTED)  # that are read in a folder; the last are refused, with advice
 
 MAX_LINE_CHARACTERS = 100_000_000
 BYTE_ORDER_MARK = "\N{BYTE ORDER MARK}"
