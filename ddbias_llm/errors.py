@@ -7,7 +7,19 @@ from numbers import Integral
 
 
 class InputError(ValueError):
-    """A mistake that the user can mend. The command line prints it without a traceback."""
+    """A mistake that the user can mend. The command line prints it without a traceback.
+
+    It is a `ValueError`.
+
+    Examples
+    --------
+    >>> from ddbias_llm import InputError, ServedModel
+    >>> try:
+    ...     ServedModel("http://localhost:8080", retries=-1)
+    ... except InputError as error:
+    ...     print(error)
+    retries=-1 must be a whole number of at least 0.
+    """
 
 
 def warn(message: str) -> None:

@@ -1,4 +1,4 @@
-"""The history of decisions, a file to which each run of `compare` adds a line. docs/deciding.md has its fields."""
+"""The history of decisions, a file to which each run of `compare` adds a line. See docs/reference/formats.md."""
 
 import hashlib
 import json

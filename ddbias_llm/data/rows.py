@@ -31,7 +31,20 @@ _WHOLE_PROMPTS = " With no template and no instruction, a row may be a string or
 
 @dataclass(frozen=True)
 class Prompt:
-    """A query that brings its own clean examples, as (text, label) pairs. A text may be a row of named fields."""
+    """A query that brings its own clean examples, as (text, label) pairs. A text may be a row of named fields.
+
+    Prompts with the same examples share one fit, and leave a fitted pipeline as it was.
+
+    Examples
+    --------
+    The model here is a function, which counts one star too many.
+
+    >>> from ddbias_llm import DDbiasPipeline, Prompt
+    >>> pipe = DDbiasPipeline(lambda texts: [text.count("*") + 1 for text in texts], scale=(1, 10))
+    >>> examples = [(f"Visit {number}: {'*' * stars}", stars) for number, stars in enumerate([2, 3, 4, 5, 6] * 4)]
+    >>> pipe.predict([Prompt(examples=examples, query="Visit 20: ****")]).round(1)
+    array([4.])
+    """
 
     examples: Sequence[tuple[Any, float]]
     query: Any
