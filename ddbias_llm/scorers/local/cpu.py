@@ -63,6 +63,9 @@ MISSING_OPERATOR = (AttributeError, RuntimeError, TypeError)
 
 OVERRIDE = "DDBIAS_CPU_BFLOAT16"  # This variable answers in place of the CPU: 1 for yes, and 0 for no.
 BFLOAT16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16")
+# The first feed-forward parts write the huge state of a prompt's first token, to which every later token attends.
+# Rounding their last product does the most harm, so in this share of the layers "mixed" leaves it in float32.
+EXACT_LAYERS = 1 / 8
 
 ROTATED_CHANNELS = 32
 LEVELS = 127  # of an 8-bit number, on each side of zero
@@ -106,11 +109,14 @@ def tune_products(model: Any, products: str | None) -> None:
     base, in_layers = model.base_model, _adapted_in_layers(model)
     make_linear = ROUNDED_PRODUCTS[products] if products else exact_linear
     linear = [name for name, module in _outside_adapters(base) if type(module) in LINEAR_LAYERS or module in in_layers]
+    feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
+    first_feed_forwards = feed_forwards[: math.ceil(EXACT_LAYERS * len(feed_forwards))] if products == "mixed" else []
+    exact = {[name for name in linear if name.startswith(f"{part}.")][-1] for part in first_feed_forwards}
     for names in _by_input(linear):
-        replacements = _joined([_merged(base.get_submodule(name)) for name in names], make_linear)
+        layers = [_merged(base.get_submodule(name)) for name in names]
+        replacements = _joined(layers, exact_linear if exact.issuperset(names) else make_linear)
         for name, replacement in zip(names, replacements, strict=True):
             base.set_submodule(name, replacement)
-    feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
     for name in feed_forwards:
         base.set_submodule(name, FeedForward(base.get_submodule(name), last=name == feed_forwards[-1]))
     # The head stays exact, and the memory that rounding saves pays for a packed copy of it.

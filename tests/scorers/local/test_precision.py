@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -112,6 +113,9 @@ def test_mixed_products_stay_near_float32(cpu, architecture):
     model = tiny.model(architecture, initializer_range=0.05)
     exact, mixed = (load_model(model, tokenizer=tiny.tokenizer(), dtype=dtype) for dtype in (None, "mixed"))
     assert 1e-5 < drift(states(exact), states(mixed)) < mixed.rounding / 2  # so a fit moves between the two
+    maps = [(name, type(module)) for name, module in mixed.model.base_model.named_modules()]
+    [left_exact] = [name for name, kind in maps if kind is products.PackedLinear and not name.endswith(".product")]
+    assert re.search(r"\.0\.mlp\.whole\.(down_proj|c_proj|fc2|dense_4h_to_h)$", left_exact)
 
 
 @on_x86
