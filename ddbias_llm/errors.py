@@ -13,12 +13,10 @@ class InputError(ValueError):
 
     Examples
     --------
-    >>> from ddbias_llm import InputError, ServedModel
-    >>> try:
-    ...     ServedModel("http://localhost:8080", retries=-1)
-    ... except InputError as error:
-    ...     print(error)
-    retries=-1 must be a whole number of at least 0.
+    >>> from ddbias_llm import ServedModel
+    >>> ServedModel("http://localhost:8080", retries=-1)
+    Traceback (most recent call last):
+    ddbias_llm.errors.InputError: retries=-1 must be a whole number of at least 0.
     """
 
 
