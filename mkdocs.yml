@@ -61,6 +61,7 @@ nav:
       - docs/fine-tuning.md
   - Put it to work:
       - docs/files.md
+      - docs/clusters.md
       - docs/serving.md
       - docs/settings.md
   - Audit a judge:

@@ -222,6 +222,7 @@ def files(block, ddbias):
         "test.csv": table(lambda: POOL[-6:]),
         "all.csv": table(lambda: POOL),
         "judged.csv": table(lambda: sheet("v2", "v3")),
+        "reviews": write_folder,
         "votes.csv": table(votes),
         "labelled.csv": table(lambda: tickets().dropna()),
         "coded.csv": table(lambda: tickets().drop(columns="label")),
@@ -242,6 +243,12 @@ def save_fit(ddbias, *first_pass):
 
 def write(table, path):
     (table.to_excel if path.suffix == ".xlsx" else table.to_csv)(path, index=False)
+
+
+def write_folder(folder):
+    folder.mkdir()
+    for name in ("a.parquet", "b.parquet"):
+        NEW.to_parquet(folder / name)
 
 
 def read(path):

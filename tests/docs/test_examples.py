@@ -22,16 +22,19 @@ NOT_RUN = {
     "pytest": "It is these tests.",
     "llama-server": "It is another tool, which tests/scorers/served starts.",
     "accelerate launch --multi_gpu": "It needs several GPUs; tests/test_processes.py runs two CPU processes.",
+    "pip install .[ray]": "It changes the environment, which has that extra already.",
+    "ddbias predict --fitted fit --input reviews --output results --ray": "tests/runtime starts a cluster.",
     "ddbias yelp build": "It needs Yelp's dump, or a simulated one and DistilBERT; tests/paper builds a small one.",
     "ddbias yelp run": "It needs the tables of that build; tests/paper runs it on small ones.",
 }
 # The blocks of Python that are only compiled, by a module that they import.
-NOT_INSTALLED = {"inspect_ai": "It is another tool."}
+NOT_INSTALLED = {"inspect_ai": "It is another tool.", "pyspark.sql": "It is another tool, which needs Java."}
 NO_PROGRAMS = ("", "json", "nginx", "toml", "xml")
 OF_OTHER_TOOLS = ("js", "yaml")  # tests/cli/test_compare.py runs the steps of the job for CI.
 RUN_ELSEWHERE = "Week after week"  # tests/cli/test_weeks.py runs that section, with its file of settings.
+ON_A_DATASET = "= dataset.map"  # tests/runtime runs those blocks, on datasets of Ray and of Hugging Face.
 
-PYTHON = [block for block in BLOCKS if block.language == "python"]
+PYTHON = [block for block in BLOCKS if block.language == "python" and ON_A_DATASET not in block.code]
 SHELL = [block for block in BLOCKS if block.language == "sh" and block.heading != RUN_ELSEWHERE]
 
 
