@@ -187,7 +187,7 @@ def setfit_table(cases: list[Case], python: Path, draws: int, cache: Path) -> st
     table = own.pivot_table("accuracy", "method", "set", sort=False)
     means = own.groupby("method")[["brier", "seconds"]].mean().set_axis(["mean Brier score", "seconds to fit"], axis=1)
     about = (
-        f"Accuracy with 60 labels, on the first {draws} of those draws. DDbias has SmolLM2-135M and MiniLM, and its "
+        f"Accuracy with 60 labels, on {draws} of those draws. DDbias has SmolLM2-135M and MiniLM, and its "
         "seconds of one core include their passes over the labelled rows. Loading the models is not counted."
     )
     return f"## Beside SetFit\n\n{about}\n\n{markdown(table.assign(mean=table.mean(axis=1)).join(means))}"
