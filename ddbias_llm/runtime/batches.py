@@ -28,6 +28,7 @@ from ddbias_llm.scorers.prompts import Whole
 from ddbias_llm.scorers.served.model import ServedModel
 
 LOADING = ("model", "tokenizer", "embedder", "device", "device_map", "dtype", "batch_size", "score_pattern")
+ONLY_ON_CPUS = ("mixed", "int8")  # precisions
 BAD_ROWS = "The results are empty in {rows}, which cannot be predicted. The first fails with: {quote}"
 
 # Spark unpickles a predictor anew for each partition, so the process keeps the last pipeline that it loaded.
@@ -35,11 +36,25 @@ _last_loaded: dict[str, Estimator] = {}
 _loading = threading.Lock()
 
 
+def _in_one_precision(loading: dict[str, Any], of_fit: str) -> dict[str, Any]:
+    """Add a precision to a local model's arguments, since unlike machines would each choose their own.
+
+    It is the fit's. One that only CPUs have keeps the model on those, unless a GPU is asked for.
+
+    >>> _in_one_precision({}, "mixed"), _in_one_precision({"device": "cuda"}, "mixed")
+    ({'device': 'cpu', 'dtype': 'mixed'}, {'dtype': 'bfloat16', 'device': 'cuda'})
+    """
+    wants_gpu = "device_map" in loading or str(loading.get("device", "cpu")) != "cpu"
+    loading = {"dtype": "bfloat16" if wants_gpu and of_fit in ONLY_ON_CPUS else of_fit} | loading
+    return {"device": "cpu"} | loading if loading["dtype"] in ONLY_ON_CPUS and not wants_gpu else loading
+
+
 class BatchPredictor:
     """Append a saved fit's results to batches of rows, in this process or in the workers of Ray, Spark or datasets.
 
     It pickles without its model, which each process loads on first use, in the precision of the fit unless `dtype`
-    names another. A row that cannot be predicted gets empty results and a warning, and spoils no other.
+    names another. A fit that was made in "mixed" or "int8" stays on the CPU unless `device` says otherwise. A row that
+    cannot be predicted gets empty results and a warning, and spoils no other.
 
     Parameters
     ----------
@@ -100,8 +115,8 @@ class BatchPredictor:
         sources = [arguments[name] for name in ("model", "embedder") if arguments[name] is not None]
         self.has_model = bool(sources)  # or an embedder
         self.has_local_model = not all(isinstance(source, ServedModel) for source in sources)
-        if isinstance(arguments["model"], str | os.PathLike):  # Left to themselves, unlike machines would differ.
-            self.loading.setdefault("dtype", self._fitted.precision or UNRECORDED)
+        if isinstance(arguments["model"], str | os.PathLike):
+            self.loading = _in_one_precision(self.loading, self._fitted.precision or UNRECORDED)
         self._key = uuid4().hex
         self._pipe: Estimator | None = None
 

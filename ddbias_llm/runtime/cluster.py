@@ -11,16 +11,16 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from ddbias_llm.errors import InputError, first_line
+from ddbias_llm.errors import InputError, first_line, warn
 
 LOCAL = "local"
 LOOPBACK = "127.0.0.1"
 MAX_CPUS_FOR_A_MODEL = 8  # Each worker holds a copy of the model, and further threads gain little.
-RETRIES = 3  # of a task whose worker died; a row that kills every worker must not hold the run for ever
 STORE_BYTES = 100_000_000  # Only tasks and diagnostics go through Ray's store of objects.
 
 # Without these, Ray reports its usage, and finds its address by a socket toward a public one and listens there.
 PRIVATE_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+USUAL_PRIORITY = {"RAY_worker_niceness": "0"}  # Ray would lower that of its workers, which starve on a busy machine.
 PRIVATE_NODE = {
     "include_dashboard": False,
     "resources": {"TPU": 0},  # Where Ray finds a TPU, it asks the cloud's metadata server about it.
@@ -57,7 +57,7 @@ def on_loopback() -> Iterator[None]:
     """
     # Other users of this machine must not be able to run code on the cluster.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-    with patch.dict(os.environ, PRIVATE_ENVIRONMENT | token):
+    with patch.dict(os.environ, PRIVATE_ENVIRONMENT | USUAL_PRIORITY | token):
         from ray._private import node, ray_constants
 
         with (
@@ -119,14 +119,16 @@ def in_any_order(work: Callable[[Any], Any], tasks: Sequence[Any], needs: Needs)
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = -1  # One file may take a large model hours.
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    count, reserved = plan([node["Resources"] for node in ray.nodes() if node["Alive"]], needs)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    count, reserved = plan(nodes, needs)
+    if needs.local_model and not reserved["num_gpus"] and any(node.get("GPU") for node in nodes):
+        warn("The model runs on CPUs, as its precision or --device asks. --device cuda would use the cluster's GPUs.")
     queue = ray.data.from_items([{"task": pickle.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
     outcomes = queue.map_batches(
         _Worker,
         fn_constructor_args=[work],
         batch_size=1,
         compute=ray.data.ActorPoolStrategy(size=min(count, len(tasks))),
-        max_task_retries=RETRIES,
         **reserved,
     )
     try:
@@ -137,7 +139,7 @@ def in_any_order(work: Callable[[Any], Any], tasks: Sequence[Any], needs: Needs)
                 yield outcome
     except ray.exceptions.RayActorError as error:
         raise ChildProcessError(
-            "A worker of the cluster could not start, or kept dying, perhaps for lack of memory. Every node needs this "
+            "A worker of the cluster could not start, perhaps for lack of memory. Every node needs this "
             f"release of ddbias-llm. The finished files are kept. Ray says: {first_line(error)}"
         ) from error
 

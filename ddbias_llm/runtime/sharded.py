@@ -35,6 +35,8 @@ from ddbias_llm.runtime.batches import BatchPredictor
 from ddbias_llm.runtime.jobs import PART_ROWS, check_unchanged, in_order, stamp_of, workers_for
 
 RECORD = "_ddbias.json"  # Spark, Ray and Arrow pass over names that start with an underscore.
+TRIES = ".tries"  # ends the name of a hidden file that has a byte for each worker that began on a shard
+MAX_TRIES = 4  # Ray would try for ever, also where a row kills every worker.
 LIGHT_ROWS = 32_768  # in a shard that needs no model
 FEWEST_SHARDS = 64  # of a large run with a model, so that many workers have something to do
 MAX_MODEL_ROWS = 4096  # in a shard that needs a model, so that a kill loses little
@@ -175,10 +177,27 @@ class FolderJob:
                 yield cluster.in_any_order(work, shards, needs)
 
     def _write_shard(self, record: Path, shard: Shard) -> Done:
-        """Predict a shard and write its file. This runs in a worker, whose warnings would reach no one."""
+        """Write a shard's file, unless too many workers have died of it. This runs in a worker."""
         source = shard.source
         if not record.exists() or (source.stamp and not source.path.exists()):
             raise InputError(f"Every node must see {source.path} and {record.parent}, under those very names.")
+        shard.target.parent.mkdir(parents=True, exist_ok=True)
+        tally = shard.target.with_name(f".0.{shard.target.name}{TRIES}")
+        with tally.open("ab") as file:
+            file.write(b".")
+        try:
+            if tally.stat().st_size > MAX_TRIES:
+                raise InputError(
+                    f"{MAX_TRIES} workers died on the {len(shard.rows):,} rows of {source.path} after its first "
+                    f"{shard.rows.start:,}, perhaps for lack of memory. The finished files are kept."
+                )
+            return self._predict_shard(shard)
+        finally:
+            tally.unlink(missing_ok=True)
+
+    def _predict_shard(self, shard: Shard) -> Done:
+        """Predict a shard and write it. A worker's warnings would reach no one, so they become diagnostics."""
+        source = shard.source
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             table, numbers = _open_file.rows(source.path, shard.rows, self.columns, self.encoding)
             check_unchanged(source.path, source.stamp)
@@ -187,7 +206,6 @@ class FolderJob:
         if format_of(shard.target) in PARQUET:
             results = _with_fixed_types(results, self.predictor.pipe.passes().result_types)
         joined = pd.concat([table.cells, results.set_axis(table.cells.index)], axis=1)
-        shard.target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(shard.target) as draft:
             write_parts(lambda: [joined], draft, self.escape_formulas, table.originals)
             with draft.open("rb+") as file:
@@ -310,6 +328,8 @@ def _unfinished(folder: Path, record: Record) -> Iterator[None]:
     with replacing(folder / RECORD) as draft:
         draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
     (folder / UNFINISHED).touch()
+    for tally in folder.rglob(f".0.part-*{TRIES}"):  # Each run counts anew.
+        tally.unlink()
     try:
         yield
     except BaseException:

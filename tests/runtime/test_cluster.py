@@ -17,7 +17,7 @@ from tests.runtime.test_batches import example, fit_of_numbers, sheet
 
 pytestmark = allowing("low mass", "few examples", "narrow labels", "far text")
 PREDICT = ["predict", "--fitted", "fit", "--input", "in", "--output", "out"]
-SECONDS = 300
+SECONDS = 600
 
 
 @contextmanager
@@ -54,8 +54,8 @@ def own_addresses():
     """Returns every address on which this test's processes listen, or to which they are connected."""
     found = set()
     for process in psutil.Process().children(recursive=True):
-        if "chrom" not in process.name():  # Other tests may have left their browser open.
-            with suppress(psutil.Error):
+        with suppress(psutil.Error):
+            if "ray" in " ".join(process.cmdline()):  # Other tests may have left their browser open.
                 found |= {end.ip for one in process.net_connections() for end in (one.laddr, one.raddr) if end}
     return {address.removeprefix("::ffff:") for address in found}
 

@@ -82,6 +82,22 @@ def test_a_stored_folder_is_finished_and_one_of_another_run_is_refused(ddbias, m
     assert read_table(Path("out"), ["id"]).numbers("id").tolist() == list(range(23))
 
 
+def test_a_shard_that_kills_each_worker_ends_the_run_and_the_next_run_tries_again(ddbias, monkeypatch):
+    write_input(".csv")
+    predict, command = sharded.FolderJob._predict_shard, [*PREDICT, "--input", "in", "--output", "out"]
+
+    def with_deaths_on_the_next(job, shard):
+        Path("out/.0.part-0000001.csv.tries").write_text("." * sharded.MAX_TRIES)
+        return predict(job, shard)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sharded.FolderJob, "_predict_shard", with_deaths_on_the_next)
+        assert "4 workers died on the 5 rows" in ddbias(*command)[2]
+    Path("out/.0.part-0000001.csv.tries").write_text("." * sharded.MAX_TRIES)
+    assert "Resuming after 5 of 23 rows" in ddbias(*command)[2]
+    assert len(contents("out")) == 6 + 1
+
+
 def test_bad_rows_are_named_and_all_parquet_files_have_one_schema_and_their_folders(ddbias):
     fit_of_classes("classes")
     rows = ROWS.astype({"price": str, "id": "int16"})
