@@ -53,9 +53,14 @@ def select_unbiased(features: Any, proxy: Any, k: int = 60, *, model: Any = None
     `features` is a table of numbers, or texts. Texts are represented by the hidden states of `model` (a causal LM or
     a sentence encoder, by Hub name or folder), or else by their words. `proxy` is a column of categories or numbers,
     or a table of several; columns named latitude and longitude count as one place. Labels play no part.
+    A pool has 10 to 1,000,000 rows, and a proxy up to ten columns, where a place may also be named lat and lon or lng.
 
     Returns the `indices`, best first, with `dependence_before` and `dependence_after`.
 
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ddbias_llm import select_unbiased
     >>> rng = np.random.default_rng(0)
     >>> city = rng.choice(["north", "south"], 500)
     >>> scores = rng.normal(size=(500, 3)) + (city == "north")[:, None]
