@@ -52,8 +52,9 @@ def free_names(code):
     defined, free = set(dir(builtins)), set()
     for statement in ast.parse(code).body:
         nodes = list(ast.walk(statement))
-        targets = [part for node in nodes if isinstance(node, ast.comprehension) for part in ast.walk(node.target)]
-        own = {part.id for part in targets if isinstance(part, ast.Name)}
+        targets = [node.target for node in nodes if isinstance(node, ast.comprehension)]
+        targets += [node.optional_vars for node in nodes if isinstance(node, ast.withitem) and node.optional_vars]
+        own = {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)}
         own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
         own |= {node.name for node in nodes if isinstance(node, ast.ExceptHandler)}
         free |= (
