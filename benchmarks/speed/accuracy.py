@@ -46,7 +46,7 @@ def main(
     with tempfile.TemporaryDirectory() as adapter:
         train_adapter(reviews[-TRAINING_STEPS * TRAINING_BATCH :], adapter)
         cases = [(model, STARS) for model in (BASE, INSTRUCT, adapter, *OTHERS)]
-        for model, scale in [*cases, (BASE, HUNDRED), (INSTRUCT, HUNDRED)]:
+        for model, scale in [*cases, (BASE, HUNDRED)]:
             name = "SmolLM2-135M with a LoRA" if model == adapter else model.partition("/")[2]
             rows[f"{name}, {scale[0]} to {scale[1]}"] = row = shifts(model, scale, clean, texts)
             print(name, scale, row, flush=True)

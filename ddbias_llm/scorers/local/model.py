@@ -40,17 +40,7 @@ from ddbias_llm.scorers.local.forward import (
     run_plain,
     run_singly,
 )
-from ddbias_llm.scorers.local.tokens import (
-    MAX_MIXED_PRUNING_ERROR,
-    MAX_PRUNING_ERROR,
-    NumberTrie,
-    Request,
-    TokenPrompts,
-    Tokens,
-    by_trie,
-    encoder_for,
-    pruning_of,
-)
+from ddbias_llm.scorers.local.tokens import NumberTrie, Request, TokenPrompts, Tokens, by_trie, encoder_for, pruning_of
 from ddbias_llm.scorers.prompts import Wording
 
 # On a CPU, longer packs lose in the processor's caches what their larger products gain.
@@ -233,8 +223,7 @@ class LocalModel:
         pruned: set[int] = set()
         if self.prunes(trie):
             pruned = {index for index in packable if requests[index].own_length <= MAX_PRUNED_QUERY_TOKENS}
-            max_error = MAX_MIXED_PRUNING_ERROR if self.precision == "mixed" else MAX_PRUNING_ERROR
-            yield partial(run_packed, map_packs=self.map, pruning=pruning_of(trie, max_error)), set(pruned)
+            yield partial(run_packed, map_packs=self.map, pruning=pruning_of(trie)), set(pruned)
         yield partial(run_packed, map_packs=self.map), packable - pruned
         yield run_plain if self._is_tokenwise else run_singly, set(range(len(requests))) - packable
 

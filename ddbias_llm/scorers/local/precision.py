@@ -16,7 +16,7 @@ Loader = Callable[[str], LocalModel]  # loads a model, untuned, in the precision
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DTYPES |= dict.fromkeys(ROUNDED_PRODUCTS, torch.float32)  # Such a model is rounded when it is tuned.
-# By default these keep to float32. Rounding moves Pythia too far, mostly by its queries and keys. Phi is built alike,
+# By default these keep to float32. Rounding its queries and keys leaves Pythia too little margin. Phi is built alike,
 # and is unmeasured.
 TOO_SENSITIVE = ("gpt_neox", "phi")
 

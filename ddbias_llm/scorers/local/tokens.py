@@ -24,8 +24,6 @@ from ddbias_llm.scorers.prompts import PLACEHOLDER, Example, Prompts, UnusablePr
 Tokens = tuple[int, ...]
 
 MAX_PRUNING_ERROR = 0.001  # in a query's expected value, as a share of the scale's range
-# With products in bfloat16, rounding alone moves a value by about so much, and a closer guess would be wasted.
-MAX_MIXED_PRUNING_ERROR = 0.005
 POOLED_TOKENS = 64  # A whole prompt does not say where its text begins, so features are pooled over its last tokens.
 MIN_SHARED_TOKENS = 32  # A shorter opening gets no cache of its own, since a pack holds it only once.
 MAX_NAME_BRANCHES = 48  # Names of classes that need more are weighed by their first words.
@@ -397,11 +395,11 @@ class Pruning:
 
     On a scale to 100, "7" may go on to any of 70 to 79, and where "7" is unlikely it matters little which. The *trunk*
     is the branches up to the first digit, which every query needs. A *fork* is an edge that leaves the trunk, and its
-    *limb* is the branches behind it. Limbs are guessed at as long as the worst guess keeps within `max_error`.
+    *limb* is the branches behind it. Limbs are guessed at as long as the worst guess keeps within `MAX_PRUNING_ERROR`.
     """
 
-    def __init__(self, trie: NumberTrie, max_error: float = MAX_PRUNING_ERROR) -> None:
-        self._trie, self._max_error = trie, max_error
+    def __init__(self, trie: NumberTrie) -> None:
+        self._trie = trie
         anchor = trie.branches[trie.anchor]
         trunk = [anchor[:end] for end in range(len(anchor) + 1)]
         self.trunk = [trie.branches.index(path) for path in trunk]
@@ -429,7 +427,7 @@ class Pruning:
         edge = self._trie.sum_by_edge(_probabilities(known))
         reached = (edge.log() @ self._on_way).exp()
         errors, order = (reached * self._risk).sort(dim=1, stable=True)
-        allowed = self._max_error * reached[:, self._is_answer].sum(1, keepdim=True)
+        allowed = MAX_PRUNING_ERROR * reached[:, self._is_answer].sum(1, keepdim=True)
         kept = torch.zeros_like(reached).scatter(1, order, (errors.cumsum(1) > allowed).double())
         return (kept @ self._in_limb).nonzero()
 

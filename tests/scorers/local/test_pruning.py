@@ -8,7 +8,7 @@ from ddbias_llm.data.answers import Scale
 from ddbias_llm.scorers.local import forward
 from ddbias_llm.scorers.local.cpu import ARCHITECTURES, tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.tokens import MAX_MIXED_PRUNING_ERROR, MAX_PRUNING_ERROR, NumberTrie, Pruning
+from ddbias_llm.scorers.local.tokens import MAX_PRUNING_ERROR, NumberTrie, Pruning
 from tests import tiny
 from tests.scorers.local.test_forward import EXAMPLES, features, predict
 
@@ -68,18 +68,3 @@ def test_a_tuned_model_computes_less_and_agrees(architecture, examples, monkeypa
     np.testing.assert_allclose(outputs[0], outputs[1], atol=100 * MAX_PRUNING_ERROR)
     np.testing.assert_allclose(outputs[0], outputs[2], atol=2e-3)
     np.testing.assert_allclose(*(features(local, examples, queries, (0, 100)) for local in (pruned, whole)), atol=1e-4)
-
-
-@on_x86
-def test_products_in_bfloat16_leave_out_more_within_their_own_bound(monkeypatch):
-    local = load_model(opinionated("llama"), tokenizer=tiny.tokenizer(), dtype="mixed")
-    branches, needed = [], Pruning.needed
-    monkeypatch.setattr(Pruning, "needed", lambda *given: branches.append(needed(*given)) or branches[-1])
-    queries = [text[:30] for text in tiny.TEXTS[10:22]]
-    loose = predict(local, [], queries, (0, 100)).values
-    monkeypatch.setattr("ddbias_llm.scorers.local.model.MAX_MIXED_PRUNING_ERROR", 0)
-    np.testing.assert_allclose(loose, predict(local, [], queries, (0, 100)).values, atol=100 * MAX_MIXED_PRUNING_ERROR)
-    monkeypatch.setattr("ddbias_llm.scorers.local.model.MAX_MIXED_PRUNING_ERROR", MAX_PRUNING_ERROR)
-    predict(local, [], queries, (0, 100))
-    at_its_bound, at_zero, at_the_usual_bound = map(len, branches)
-    assert at_its_bound < at_the_usual_bound < at_zero
