@@ -143,12 +143,12 @@ class Contest:
         for name in (*columns.chosen_raters, *filter(None, [columns.rater])):
             if not any(file.has(name) for file in files):
                 raise no_such_column(files, name)
-        systems = as_key(self.baseline), as_key(self.candidate)
+        baseline, candidate = as_key(self.baseline), as_key(self.candidate)
         judge, reader = self.judge, self.judge.label_reader
-        table = stack(self.sources, columns, reader, compared=systems)
+        table = stack(self.sources, columns, reader, compared=(baseline, candidate))
         sheet = Sheet.of(table, columns, reader, filled_sheets, judge.score_reader, must_be_certain=True)
         about = sheet.ratings.notes_for_a_decision, judge.order_remark, sheet
-        comparison = Comparison(judge.evidence(sheet), self.settings, *systems, self.margin, *about)
+        comparison = Comparison(judge.evidence(sheet), self.settings, baseline, candidate, self.margin, *about)
         return ComparedFiles(sheet, comparison, Task.of([LABEL], reader))
 
     def compare_with_entries(self, path: Path, earlier: Sequence[Entry], entries: Sequence[Entry]) -> Comparison:

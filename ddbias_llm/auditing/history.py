@@ -94,8 +94,8 @@ def last_looks(decisions: Sequence[PastDecision]) -> list[PastDecision]:
     """Keep the last of the runs that compared the same two systems in the same sheets, which has the most labels."""
     last: dict[Any, PastDecision] = {}
     for one in decisions:
-        key = one.baseline, one.candidate, frozenset(sheet.sha256 or one.time for sheet in one.sheets)
-        key += (str([one.flags.get(flag) for flag in ("--score-column", "--metric", "--label-column")]),)
+        columns = str([one.flags.get(flag) for flag in ("--score-column", "--metric", "--label-column")])
+        key = one.baseline, one.candidate, frozenset(sheet.sha256 or one.time for sheet in one.sheets), columns
         last.pop(key, None)
         last[key] = one
     return list(last.values())
