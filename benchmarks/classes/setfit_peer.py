@@ -9,16 +9,17 @@ import time
 from contextlib import redirect_stdout
 from tempfile import TemporaryDirectory
 
-from datasets import Dataset
-from setfit import SetFitModel, Trainer, TrainingArguments
+if __name__ == "__main__":
+    from datasets import Dataset
+    from setfit import SetFitModel, Trainer, TrainingArguments
 
-given = json.load(sys.stdin)
-with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-    model = SetFitModel.from_pretrained(sys.argv[1])
-    arguments = TrainingArguments(output_dir=folder, report_to="none", save_strategy="no")
-    rows = Dataset.from_dict({"text": given["texts"], "label": given["labels"]})
-    started = time.process_time()
-    Trainer(model, arguments, rows).train()
-    seconds = time.process_time() - started
-    probabilities = model.predict_proba(given["queries"], as_numpy=True)
-print(json.dumps({"probabilities": probabilities.tolist(), "seconds": seconds}))
+    given = json.load(sys.stdin)
+    with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        model = SetFitModel.from_pretrained(sys.argv[1])
+        arguments = TrainingArguments(output_dir=folder, report_to="none", save_strategy="no")
+        rows = Dataset.from_dict({"text": given["texts"], "label": given["labels"]})
+        started = time.process_time()
+        Trainer(model, arguments, rows).train()
+        seconds = time.process_time() - started
+        probabilities = model.predict_proba(given["queries"], as_numpy=True)
+    print(json.dumps({"probabilities": probabilities.tolist(), "seconds": seconds}))

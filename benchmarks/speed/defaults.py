@@ -1,6 +1,8 @@
 """Time DDbias and its peers on a CPU, each in the precision that it chooses when the user sets nothing.
 
 python -m benchmarks.speed.defaults [--data CEBaB-v1.1.zip] [--openvino PYTHON]
+
+OpenVINO is a peer and no dependency. It needs an environment of its own, with optimum-intel.
 """
 
 from contextlib import ExitStack, closing

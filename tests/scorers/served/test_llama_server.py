@@ -80,6 +80,7 @@ def test_a_draft_model_leaves_the_first_pass_as_it_is(weights, url):
     np.testing.assert_allclose(drafted, DDbiasPipeline(ServedModel(url), **prompt).predict(TEXTS[:2]), atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_chat_model_follows_examples_that_all_agree(url):
     pipe = DDbiasPipeline(ServedModel(f"{url}/v1/chat/completions"), instruction="Rate this.", scale=(1, 5))
     pipe.set_params(first_pass="context", second_pass="prompt", neighbours="all")
