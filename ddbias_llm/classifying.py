@@ -246,10 +246,6 @@ class ClassBuilder(Builder):
         """For classes, an embedder adds to the model's own states."""
         return True
 
-    @property
-    def _is_on_scale(self) -> bool:
-        return False
-
     def _second_pass(self, model: Model | None, has_line_and_states: bool = False) -> Corrector:
         """A residual prompt costs a pass for each class, so `auto` never tries it."""
         given = self._given

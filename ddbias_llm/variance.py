@@ -39,6 +39,11 @@ def effective_share(weights: Array | None) -> float:
     return 1.0 if weights is None else float(weights.mean() ** 2 / np.mean(weights**2))
 
 
+def in_random_rows(weights: Array | None, count: int) -> Array:
+    """Return what each of `count` rows is worth beside a row of a simple random sample."""
+    return np.ones(count) if weights is None else weights * effective_share(weights)
+
+
 def standard_error(values: Array, groups: Indices, weights: Array | None = None) -> tuple[float, int]:
     """Return the cluster-robust standard error of a mean, and its degrees of freedom. With one group it is infinite.
 

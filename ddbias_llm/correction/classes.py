@@ -30,7 +30,7 @@ from ddbias_llm.correction.solver import shared_groups
 from ddbias_llm.correction.two_passes import Corrector, Explanation, Fit, State
 from ddbias_llm.findings import Diagnostic
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output, group_codes, kind_of
-from ddbias_llm.variance import ROUNDING, effective_share, group_totals
+from ddbias_llm.variance import ROUNDING, group_totals, in_random_rows
 
 OPINION = "opinion"  # the kind of a block that has a number for each class, such as a further judge's answer
 CONFUSION, CALIBRATION = "confusion", "calibration"  # the names of two terms
@@ -270,7 +270,7 @@ class Fitting(NamedTuple):
 def fit_classes(clean: CleanSet, tuning: ClassTuning) -> Fitting:
     """Fit the terms, and then the temperature and the chance of a bias to the terms' held-out predictions."""
     first_pass, labels = clean.first.values.T, clean.labels.T
-    classes, weights = labels.shape[1], _in_random_rows(clean)
+    classes, weights = labels.shape[1], in_random_rows(clean.weights, len(labels))
     fitted = _fit_terms(clean, weights, tuning)
 
     def without_own_group(values: Array) -> Array:
@@ -306,11 +306,6 @@ def fit_classes(clean: CleanSet, tuning: ClassTuning) -> Fitting:
     # tied, this alone would put every such label below all of a query's classes. So here the trust is the whole fit's.
     conformity = np.vecdot(predicted(fitted.held_out + fitted.lost_trust, temperature, chance), labels)
     return Fitting(model, held_out, conformity)
-
-
-def _in_random_rows(clean: CleanSet) -> Array:
-    """Return what each example is worth beside a row of a simple random sample."""
-    return np.ones(len(clean.groups)) if clean.weights is None else clean.weights * effective_share(clean.weights)
 
 
 def _are_corrected(labels: Array, picks: Array) -> Flags:
@@ -402,7 +397,8 @@ class ClassFit(Fit):
         sets of Sadinle, Lei and Wasserman (2019). With too few labels for the `level`, every class is in the set.
         """
         assert isinstance(self.corrector, ClassSolver)
-        of_labels, worth = self.corrector.conformity, _in_random_rows(self.clean)
+        of_labels = self.corrector.conformity
+        worth = in_random_rows(self.clean.weights, len(of_labels))
         if len(of_labels) < examples_needed(level):
             return 0.0
         order = np.argsort(-of_labels)

@@ -10,7 +10,7 @@ from scipy.special import gammaln, softmax
 
 from ddbias_llm.errors import InputError
 from ddbias_llm.learner import Array, Indices
-from ddbias_llm.variance import ROUNDING, effective_share, standard_error
+from ddbias_llm.variance import ROUNDING, effective_share, in_random_rows, standard_error
 
 # Saved fits depend on these two.
 QUANTILES = 24  # into which an axis is cut
@@ -74,7 +74,7 @@ class Intervals:
         )
         self._even_noise = even_noise
 
-        worth = np.ones(len(errors)) if weights is None else weights * effective_share(weights)  # in random rows
+        worth = in_random_rows(weights, len(errors))
         sizes = worth * np.abs(errors) / (np.average(np.abs(errors), weights=weights) or 1)
         inside = self._inside(axes)
         counts, totals = inside @ worth[:, None], inside @ sizes[:, None]

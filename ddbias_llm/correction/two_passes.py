@@ -18,7 +18,7 @@ from ddbias_llm.correction.clean_set import CleanSet, Reach
 from ddbias_llm.correction.intervals import Intervals, MeanEstimate, powered_mean, unseen_error
 from ddbias_llm.findings import Diagnostic
 from ddbias_llm.learner import Array, Flags, Indices, Inputs, Output
-from ddbias_llm.variance import effective_share
+from ddbias_llm.variance import in_random_rows
 
 EVEN_NOISE = 0.5  # the prior probability that one width of interval suits all rows
 
@@ -315,7 +315,7 @@ def _blend(
     `candidates` maps a name to its held-out predictions and its prior [batch], zero where it may not be used.
     """
     predictions, prior = (np.stack(part) for part in zip(*candidates.values(), strict=True))
-    counts = _counts(groups, row_weights)
+    counts = in_random_rows(row_weights, len(groups))
     errors = counts * (residuals - predictions) ** 2  # [candidates, batch, n]
     total = errors.sum(-1, keepdims=True)
     weights = dict(zip(candidates, _weigh(total, counts.sum(), prior)[..., 0], strict=True))
@@ -330,11 +330,6 @@ def _weigh(total_error: Array, count: float | Array, prior: Array) -> Array:
         weights = softmax(np.log(prior)[..., None] - count / 2 * np.log(total_error.clip(min=1e-300)), axis=0)
     weights[weights < MIN_WEIGHT] = 0
     return weights / weights.sum(0)
-
-
-def _counts(groups: Indices, row_weights: Array | None) -> Array:
-    """Return for how many rows each example counts in a likelihood."""
-    return np.ones(len(groups)) if row_weights is None else row_weights * effective_share(row_weights)
 
 
 def _without_each_group(values: Array, groups: Indices) -> Array:
@@ -415,7 +410,7 @@ def _scale(answers: Array, clean: CleanSet, no_bias: Array) -> tuple[Scaling, Ar
     residuals = clean.residuals if clean.bounded is None else clean.bounded
     steps = STEPS[:, None] * answers.any(1)  # [steps, batch]; an answer that could not be held out earns nothing
     errors = residuals - steps[..., None] * answers
-    moments = _counts(clean.groups, clean.weights) * np.stack([np.ones_like(errors), errors, errors**2])
+    moments = in_random_rows(clean.weights, len(clean.groups)) * np.stack([np.ones_like(errors), errors, errors**2])
     prior = np.maximum(1 - no_bias, LEAST_CHANCE_OF_BIAS)[:, None]
 
     whole = _posterior_scaling(moments.sum(-1, keepdims=True), steps, prior)
