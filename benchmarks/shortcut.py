@@ -27,6 +27,7 @@ from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.correction.baselines import Seen
 from ddbias_llm.correction.class_baselines import CLASS_BASELINES
 from ddbias_llm.data.rows import Rows
+from ddbias_llm.data.tables.formats import as_markdown
 from ddbias_llm.learner import Array, Indices, Inputs, Output
 from ddbias_llm.paper.cebab import draw_confounder, load_split
 from ddbias_llm.scorers.language_model import LanguageModel, PromptedModel
@@ -157,15 +158,10 @@ def compare(first: FirstPass, pool: pd.DataFrame, test: pd.DataFrame) -> pd.Data
     return pd.DataFrame(results)
 
 
-def markdown(table: pd.DataFrame) -> str:
-    lines = [table.columns, ["---"] * table.shape[1], *table.astype(str).itertuples(index=False)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def by_method(results: pd.DataFrame) -> str:
     means = results.groupby(["method", "labels"], sort=False)[["accuracy", "worst group"]].mean()
     cells = means.map("{:.3f}".format).groupby("method", sort=False).agg(" / ".join)
-    return markdown(cells.reset_index())
+    return as_markdown(cells)
 
 
 def by_group(results: dict[str, pd.DataFrame], test: pd.DataFrame) -> str:
@@ -175,7 +171,7 @@ def by_group(results: dict[str, pd.DataFrame], test: pd.DataFrame) -> str:
     for name, method in [("even", UNCORRECTED), *product(BIASED, (UNCORRECTED, OURS))]:
         own = with_most_labels(results[name]).loc[method]
         table[f"{name}, {method}"] = [f"{own[group].mean():.3f}" for group in sizes.index]
-    return markdown(table)
+    return as_markdown(table.set_index("class"))
 
 
 def with_most_labels(results: pd.DataFrame) -> pd.DataFrame:
