@@ -204,6 +204,7 @@ class ReadingSettings:
     knows_router: bool = True  # whether llama.cpp's router is asked through its own interface, and not OpenAI's
     keeps_high_scores: bool = False  # whether a whole score a little above the scale counts, and is not missing
     centred_codes: bool = True  # whether the middle digit of a residual prompt stands for the mean of its residuals
+    guesses_from_twins: bool = True  # whether a rare "7" without its space is taken to go on as " 7" does
 
     def __post_init__(self) -> None:
         if unknown := set(self.featurizers) - set(_featurizer_names()):

@@ -357,8 +357,8 @@ class Builder:
         from ddbias_llm.scorers.local.loading import load_model
 
         options = {name: getattr(given, name) for name in LOADING}
-        as_before = {"bos_before_chats": reading.bos_before_chats, "earlier": self._precision}
-        return self._load(load_model, given.model, **options, **as_before)
+        habits = {"bos_before_chats": reading.bos_before_chats, "guesses_from_twins": reading.guesses_from_twins}
+        return self._load(load_model, given.model, **options, **habits, earlier=self._precision)
 
     def _replies(self) -> ReplySettings:
         given = self._given

@@ -231,9 +231,10 @@ class Manifest(_Header, _Part):
 
     @field_validator("reading", mode="before")
     @classmethod
-    def _with_earlier_codes(cls, reading: Any) -> Any:
-        """A fit that does not say how it codes residuals runs them from the least to the greatest."""
-        return {"centred_codes": False, **reading} if isinstance(reading, dict) else reading
+    def _without_later_habits(cls, reading: Any) -> Any:
+        """A fit that is silent on these two settings was made without them."""
+        silent = {"centred_codes": False, "guesses_from_twins": False}
+        return silent | reading if isinstance(reading, dict) else reading
 
 
 # From a fit to its manifest and its arrays.

@@ -57,8 +57,7 @@ ARCHITECTURES = (
 # In those architectures, the linear maps of each group read the same input, in this order.
 JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # oneDNN compiles and keeps a kernel of some 2 MB for each number of rows, so inputs are padded to one of these.
-# They are closer together near the size of a full pack.
-ROW_COUNTS = (32, 64, 96, 128, 160, 192, 224, 256, 288, 320, 336, 352, 368, 384)
+ROW_COUNTS = range(16, 384 + 1, 16)
 MISSING_OPERATOR = (AttributeError, RuntimeError, TypeError)
 
 OVERRIDE = "DDBIAS_CPU_BFLOAT16"  # This variable answers in place of the CPU: 1 for yes, and 0 for no.

@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, scaled_dot_product_attention
+from torch.nn.functional import normalize
 from transformers import DynamicCache
 
 from ddbias_llm.learner import Array, Flags
 from ddbias_llm.scorers.local.adapters import unwrapped
+from ddbias_llm.scorers.local.attention import MAX_ORDERED_KEYS, SparseMask
 from ddbias_llm.scorers.local.cpu import last_layer_only_at
-from ddbias_llm.scorers.local.tokens import NumberTrie, Pruning, Request, Tokens, shared_length
+from ddbias_llm.scorers.local.pruning import Pruning
+from ddbias_llm.scorers.local.tokens import NumberTrie, Request, Tokens, shared_length
 
 SHORT_PREFIX = 4  # Repeating so many tokens in every pack costs less than a cache.
-ATTENTION_BLOCK_TOKENS = 64
-GATHER_BELOW = 0.6  # Where a block sees a larger share of the keys, copying those costs more than it saves.
 
 
 class Budget(NamedTuple):
@@ -202,49 +202,6 @@ class Pack:
         return path
 
 
-class SparseMask(Tensor):
-    """An additive causal mask [1, 1, tokens, keys] that runs attention block by block, each on the keys that it sees.
-
-    On a CPU, PyTorch's kernel would compute all of the attention and mask it afterwards. To anything but
-    `scaled_dot_product_attention` this is an ordinary tensor, so the model needs no change.
-    """
-
-    blocks: list[tuple[slice, slice | Tensor, Tensor]]  # the rows, the columns that they see, and that part of the mask
-
-    @classmethod
-    def of(cls, mask: Tensor) -> "SparseMask":
-        tokens = mask.shape[-2]
-        prefix = (mask[0, 0, 0] == 0).sum()
-        # Behind a long prefix there is little to skip, so fewer and larger blocks are faster.
-        size = ATTENTION_BLOCK_TOKENS if prefix <= tokens else 3 * ATTENTION_BLOCK_TOKENS
-        sparse = mask.as_subclass(cls)
-        sparse.blocks = []
-        for start in range(0, tokens, size):
-            rows = slice(start, start + size)
-            seen = (mask[0, 0, rows] == 0).any(0).nonzero()[:, 0]
-            end = int(seen[-1]) + 1
-            columns = seen if len(seen) < GATHER_BELOW * end else slice(end)
-            sparse.blocks.append((rows, columns, mask[:, :, rows, columns].contiguous()))
-        return sparse
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        options = dict(kwargs or {})
-        if func is scaled_dot_product_attention and len(args) == 3 and isinstance(options.get("attn_mask"), cls):
-            query, key, value = args
-            blocks = options.pop("attn_mask").blocks
-            parts = [
-                func(query[:, :, rows], key[:, :, columns], value[:, :, columns], attn_mask=mask, **options)
-                for rows, columns, mask in blocks
-            ]
-            # The model transposes the result next, and finds it contiguous if the parts are joined that way round.
-            return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **options)
-
-
 class _Cache(DynamicCache):
     """The keys and values of one forward pass. Later passes only read them, so those may run side by side."""
 
@@ -257,8 +214,10 @@ class _Cache(DynamicCache):
     def of(cls, model: Any, prefix: Tokens) -> "_Cache":
         cache = cls()
         tokens = torch.tensor([prefix], device=input_device(model))
+        # A short opening gets the bits that it would within a pack. For a long one, PyTorch's causal kernel is quicker.
+        mask = _mask(model, Pack([prefix], []).ancestry(), 0) if len(prefix) <= MAX_ORDERED_KEYS else None
         with last_layer_only_at(tokens.new_empty(0)):
-            model.base_model(input_ids=tokens, use_cache=True, **{_cache_argument(model): cache})
+            model.base_model(input_ids=tokens, attention_mask=mask, use_cache=True, **{_cache_argument(model): cache})
         cache.filled = True
         return cache
 
@@ -312,15 +271,13 @@ def _run_pack(
 
     The cache holds the `offset` tokens of the prefix, and the nodes before `start`.
     """
-    size, device = len(pack.tokens), input_device(model)
-    mask = torch.zeros(size - start, offset + size, dtype=model.dtype)
-    mask[:, offset:].masked_fill_(torch.from_numpy(~pack.ancestry()[start:]), torch.finfo(model.dtype).min)
+    device = input_device(model)
     logits, states = _call(
         model,
         torch.tensor([pack.tokens[start:]], device=device),
         keep - start,
         features,
-        attention_mask=SparseMask.of(mask[None, None]) if device.type == "cpu" else mask[None, None].to(device),
+        attention_mask=_mask(model, pack.ancestry()[start:], offset),
         position_ids=torch.tensor([pack.depths[start:]], device=device) + offset,
         use_cache=cache is not None,
         **{_cache_argument(model): cache},
@@ -328,6 +285,14 @@ def _run_pack(
     if cache is not None:
         cache.filled = True
     return logits[0], states
+
+
+def _mask(model: Any, visible: Flags, offset: int) -> Tensor:
+    """Make the additive mask under which tokens see the `visible` nodes, and the `offset` keys before those."""
+    mask = torch.zeros(1, 1, len(visible), offset + visible.shape[1], dtype=model.dtype)
+    mask[..., offset:].masked_fill_(torch.from_numpy(~visible), torch.finfo(model.dtype).min)
+    device = input_device(model)
+    return SparseMask.of(mask) if device.type == "cpu" else mask.to(device)
 
 
 def _call(model: Any, tokens: Tensor, keep: Tensor, features: bool, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:

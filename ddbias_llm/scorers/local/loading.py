@@ -63,12 +63,13 @@ def load_model(
     trainable: bool = False,
     earlier: str | None = None,
     bos_before_chats: bool = False,
+    guesses_from_twins: bool = True,
 ) -> LocalModel:
     """Load the model that `source` names, or borrow it if it is already loaded.
 
     Unless it is to be `trainable`, a model on a CPU gets faster matrix products. Without a `dtype`, such a model keeps
-    to the `earlier` precision of a saved fit, or else takes the one that suits it and the CPU. `bos_before_chats` is
-    for a fit that was made with a beginning-of-text token before a chat whose template has none.
+    to the `earlier` precision of a saved fit, or else takes the one that suits it and the CPU. The last two arguments
+    are those of a fit's `ReadingSettings`.
     """
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
@@ -76,7 +77,7 @@ def load_model(
         bos_before_chats |= was_trained_with_bos(find_file(name, FINGERPRINT, revision))
     else:
         local = _borrow(source, tokenizer, device, device_map, dtype, revision)
-    local.bos_before_chats = bos_before_chats
+    local.bos_before_chats, local.guesses_from_twins = bos_before_chats, guesses_from_twins
     return local
 
 

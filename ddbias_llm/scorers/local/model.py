@@ -40,7 +40,8 @@ from ddbias_llm.scorers.local.forward import (
     run_plain,
     run_singly,
 )
-from ddbias_llm.scorers.local.tokens import NumberTrie, Request, TokenPrompts, Tokens, by_trie, encoder_for, pruning_of
+from ddbias_llm.scorers.local.pruning import pruning_of
+from ddbias_llm.scorers.local.tokens import NumberTrie, Request, TokenPrompts, Tokens, by_trie, encoder_for
 from ddbias_llm.scorers.prompts import Wording
 
 # On a CPU, longer packs lose in the processor's caches what their larger products gain.
@@ -75,6 +76,7 @@ class LocalModel:
 
     has_states = True
     bos_before_chats = False  # as `TokenPrompts` describes
+    guesses_from_twins = True  # as `Pruning` describes
     device_remark = ""  # why it is not on the device that was asked for
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -223,7 +225,8 @@ class LocalModel:
         pruned: set[int] = set()
         if self.prunes(trie):
             pruned = {index for index in packable if requests[index].own_length <= MAX_PRUNED_QUERY_TOKENS}
-            yield partial(run_packed, map_packs=self.map, pruning=pruning_of(trie)), set(pruned)
+            pruning = pruning_of(trie, self.guesses_from_twins)
+            yield partial(run_packed, map_packs=self.map, pruning=pruning), set(pruned)
         yield partial(run_packed, map_packs=self.map), packable - pruned
         yield run_plain if self._is_tokenwise else run_singly, set(range(len(requests))) - packable
 
@@ -291,7 +294,8 @@ class BorrowedModel(LocalModel):
         vars(self).update(vars(copy), _copied=current)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("_source", "tokenizer", "_products", "bos_before_chats")}
+        kept = ("_source", "tokenizer", "_products", "bos_before_chats", "guesses_from_twins")
+        return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         register_class(state["_source"])

@@ -2,14 +2,14 @@
 
 `RequestEncoder` tokenises the prompts of a template, and `WholeEncoder` those that the user wrote. `NumberTrie` holds
 every way in which a tokenizer writes a legal answer, be it a number or a word that stands for one, and computes the
-expected answer. `NameTrie` does so for classes. `Pruning` finds the unlikely parts of that trie.
+expected answer. `NameTrie` does so for classes.
 """
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -23,7 +23,6 @@ from ddbias_llm.scorers.prompts import PLACEHOLDER, Example, Prompts, UnusablePr
 
 Tokens = tuple[int, ...]
 
-MAX_PRUNING_ERROR = 0.001  # in a query's expected value, as a share of the scale's range
 POOLED_TOKENS = 64  # A whole prompt does not say where its text begins, so features are pooled over its last tokens.
 MIN_SHARED_TOKENS = 32  # A shorter opening gets no cache of its own, since a pack holds it only once.
 MAX_NAME_BRANCHES = 48  # Names of classes that need more are weighed by their first words.
@@ -308,12 +307,12 @@ class NumberTrie:
         """Turn logits [queries, branches, vocabulary] into the log-probabilities [queries, options] for `read`."""
         logits = logits.float()
         branch, token = self.option_branch.to(logits.device), self.option_token.to(logits.device)
-        normalisers = _normalisers(logits.flatten(0, 1)).view(logits.shape[:2])
+        normalisers = normalisers_of(logits.flatten(0, 1)).view(logits.shape[:2])
         return logits[:, branch, token] - normalisers[:, branch]
 
     def read(self, log_probabilities: Tensor) -> AnswerDistribution:
         """Compute each query's distribution of answers from the log-probabilities of the options."""
-        option = _probabilities(log_probabilities)
+        option = as_probabilities(log_probabilities)
         edge = self.sum_by_edge(option)
         excess = self.sum_by_edge(option * self._option_excess) / edge
         reached = (edge.log() @ self._on_path).exp()
@@ -390,67 +389,6 @@ def trie_for(tokenizer: Any, scale: AnswerSpace, stem: str) -> NumberTrie:
     return NameTrie(tokenizer, scale, stem) if isinstance(scale, Classes) else NumberTrie(tokenizer, scale, stem)
 
 
-class Pruning:
-    """Finds the branches of a trie that a query can do without, once the probabilities of its first digit are known.
-
-    On a scale to 100, "7" may go on to any of 70 to 79, and where "7" is unlikely it matters little which. The *trunk*
-    is the branches up to the first digit, which every query needs. A *fork* is an edge that leaves the trunk, and its
-    *limb* is the branches behind it. Limbs are guessed at as long as the worst guess keeps within `MAX_PRUNING_ERROR`.
-    """
-
-    def __init__(self, trie: NumberTrie) -> None:
-        self._trie = trie
-        anchor = trie.branches[trie.anchor]
-        trunk = [anchor[:end] for end in range(len(anchor) + 1)]
-        self.trunk = [trie.branches.index(path) for path in trunk]
-        forks = [edge for edge in trie.edges if edge[:-1] in trunk and edge not in trunk]
-        self._on_way = _is_prefix(trie.edges, forks).double()  # [edges, forks]
-        self._in_limb = _is_prefix(forks, trie.branches).double()  # [forks, branches]
-        # A skipped branch is taken to stop, or to go on in any legal way, with equal probabilities.
-        self._guess = -torch.bincount(trie.option_branch).float().log1p()[trie.option_branch]
-        answers = {spelling.tokens for spelling in trie.spellings}
-        self._is_answer = torch.tensor([fork in answers for fork in forks])
-        self._risk = self._worst_errors(forks)
-
-    def guesses(self, queries: int) -> Tensor:
-        """Make log-probabilities for `NumberTrie.read`, in which `fill` replaces those that are computed."""
-        return self._guess.repeat(queries, 1)
-
-    def fill(self, known: Tensor, logits: Tensor, places: Tensor) -> None:
-        """Write the rows of `logits` into `known`. `places` [rows, 2] has each row's query and branch."""
-        row, option = (places[:, 1:] == self._trie.option_branch).nonzero().T
-        logits = logits.float()
-        known[places[row, 0], option] = logits[row, self._trie.option_token[option]] - _normalisers(logits)[row]
-
-    def needed(self, known: Tensor) -> Tensor:
-        """Return the places of the branches that are needed beyond the trunk. No query affects another's."""
-        edge = self._trie.sum_by_edge(_probabilities(known))
-        reached = (edge.log() @ self._on_way).exp()
-        errors, order = (reached * self._risk).sort(dim=1, stable=True)
-        allowed = MAX_PRUNING_ERROR * reached[:, self._is_answer].sum(1, keepdim=True)
-        kept = torch.zeros_like(reached).scatter(1, order, (errors.cumsum(1) > allowed).double())
-        return (kept @ self._in_limb).nonzero()
-
-    def _worst_errors(self, forks: list[Tokens]) -> Tensor:
-        """Find how far the guess for each fork's limb can be off, as a share of the scale's range.
-
-        A fork that is itself an answer keeps its probability whatever follows, and stays among its limb's values.
-        Any other may be off by the whole range.
-        """
-        trie, scale = self._trie, self._trie.scale
-        in_trunk = torch.isin(trie.option_branch, torch.tensor(self.trunk))
-        certain_of_fork = self._on_way[trie.option_edge].T.log()
-        guessed = trie.read(torch.where(in_trunk, certain_of_fork, self._guess)).values
-        values = torch.tensor([scale.numbers[spelling.number] for spelling in trie.spellings], dtype=torch.float64)
-        within = _is_prefix(forks, [spelling.tokens for spelling in trie.spellings])
-        furthest = (within * (values - guessed[:, None]).abs()).amax(1) / (scale.high - scale.low)
-        has_limb = self._in_limb.any(1)
-        return torch.where(self._is_answer & (not scale.coarse), furthest, 1) * has_limb
-
-
-pruning_of = lru_cache(maxsize=4)(Pruning)
-
-
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Count the tokens with which both sequences begin."""
     pairs = enumerate(zip(first, second, strict=False))
@@ -461,13 +399,15 @@ def _encode(tokenizer: Any, text: str) -> Tokens:
     return tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def _probabilities(log_probabilities: Tensor) -> Tensor:
+def as_probabilities(log_probabilities: Tensor) -> Tensor:
+    """Return probabilities on the CPU, in double precision and all above zero."""
     return log_probabilities.cpu().double().clamp(min=_MIN_LOG_PROBABILITY).exp()
 
 
-def _normalisers(logits: Tensor) -> Tensor:
+def normalisers_of(logits: Tensor) -> Tensor:
     """Return what must be subtracted from each row of logits to give log-probabilities."""
-    return torch.cat([rows.logsumexp(-1) for rows in logits.split(_NORMALISED_ROWS)])
+    # `log_softmax` is one pass over a row, where `logsumexp` is four. The largest logit loses least to rounding.
+    return torch.cat([rows.amax(-1) - rows.log_softmax(-1).amax(-1) for rows in logits.split(_NORMALISED_ROWS)])
 
 
 def _leads_after(stem: str) -> tuple[str, str]:
@@ -492,11 +432,6 @@ def _telling_words(tokenizer: Any, spellings: list[Spelling]) -> list[Spelling]:
 
 def _count_branches(spellings: Iterable[Spelling]) -> int:
     return len({one.tokens[:end] for one in spellings for end in range(len(one.tokens))})
-
-
-def _is_prefix(starts: list[Tokens], paths: list[Tokens]) -> Tensor:
-    """Tell which paths begin with which starts, as [starts, paths]."""
-    return torch.tensor([[path[: len(start)] == start for path in paths] for start in starts])
 
 
 def _tokens_before_number(tokenizer: Any, stem: str, space: str) -> Tokens:

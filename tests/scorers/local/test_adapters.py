@@ -14,7 +14,8 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.scorers.local.adapters import NEED_TASK_IDS, TOKENWISE
 from ddbias_llm.scorers.local.cpu import tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.tokens import MAX_PRUNING_ERROR, RequestEncoder
+from ddbias_llm.scorers.local.pruning import MAX_PRUNING_ERROR
+from ddbias_llm.scorers.local.tokens import RequestEncoder
 from ddbias_llm.scorers.prompts import Wording
 from tests import tiny
 from tests.allowed_warnings import allowing

@@ -8,31 +8,55 @@ from ddbias_llm.data.answers import Scale
 from ddbias_llm.scorers.local import forward
 from ddbias_llm.scorers.local.cpu import ARCHITECTURES, tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.tokens import MAX_PRUNING_ERROR, NumberTrie, Pruning
+from ddbias_llm.scorers.local.pruning import MAX_PRUNING_ERROR, TWIN_ERROR_SHARE, Pruning
+from ddbias_llm.scorers.local.tokens import NumberTrie
 from tests import tiny
 from tests.scorers.local.test_forward import EXAMPLES, features, predict
 
 on_x86 = pytest.mark.skipif(not tunable(tiny.model()), reason="needs an x86 CPU")
 
 
+def pruned_errors(trie, logits, twins):
+    """Each query's error as a share of the range, and the branches that were computed beyond the trunk."""
+    pruning, queries = Pruning(trie, twins), len(logits)
+    known, places = pruning.guesses(queries), torch.cartesian_prod(torch.arange(queries), torch.tensor(pruning.trunk))
+    pruning.fill(known, logits[*places.T], places)
+    if len(places := pruning.needed(known)):
+        pruning.fill(known, logits[*places.T], places)
+    errors = (trie.read(known).values - trie.read(trie.select(logits)).values).abs()
+    return errors / (trie.scale.high - trie.scale.low), places
+
+
+@pytest.mark.parametrize("twins", [False, True])
 @pytest.mark.parametrize("digits", ["single", "triples", "merged", "pieces"])
 @pytest.mark.parametrize("scale", [(0, 100, 1), (-50, 50, 1), (20, 120, 1), (1, 5, 0.1), (0, 1, 0.01), (0, 9999, 1)])
-def test_the_error_is_bounded_whatever_the_model_says(digits, scale):
+def test_the_error_is_bounded_whatever_the_model_says(digits, scale, twins):
     trie = NumberTrie(tiny.tokenizer(digits), Scale(*scale), "Stars:")
-    pruning, queries = Pruning(trie), 200
+    queries = 200
     torch.manual_seed(0)
     logits = torch.full((queries, len(trie.branches), 700), -30.0)
     spread = torch.linspace(0.5, 8, queries)[:, None]
     logits[:, trie.option_branch, trie.option_token] = spread * torch.randn(queries, len(trie.option_token))
     logits[..., 1] = spread * torch.randn(queries, len(trie.branches))  # stopping
-    known, places = pruning.guesses(queries), torch.cartesian_prod(torch.arange(queries), torch.tensor(pruning.trunk))
-    pruning.fill(known, logits[*places.T], places)
-    if len(places := pruning.needed(known)):
-        pruning.fill(known, logits[*places.T], places)
-    errors = (trie.read(known).values - trie.read(trie.select(logits)).values).abs() / (scale[1] - scale[0])
-    assert errors.max() <= MAX_PRUNING_ERROR
+    errors, places = pruned_errors(trie, logits, twins)
+    assert errors.max() <= MAX_PRUNING_ERROR / (TWIN_ERROR_SHARE if twins else 1)
     if (digits, scale[:2]) == ("single", (0, 100)):
         assert errors.max() > MAX_PRUNING_ERROR / 10 and len(places) < 0.6 * queries * len(trie.branches)
+
+
+@pytest.mark.parametrize(("unspaced", "is_skipped"), [(0.01, True), (0.2, False)])
+def test_rare_digits_without_their_space_go_on_as_those_with_it(unspaced, is_skipped):
+    tokenizer = tiny.tokenizer("single")
+    trie = NumberTrie(tokenizer, Scale(0, 100, 1), "Stars:")
+    [space], digits = trie.branches[trie.anchor], tokenizer.convert_tokens_to_ids(list("0123456789"))
+    chances = torch.full((1, len(trie.branches), 700), 1e-12)
+    chances[..., digits], chances[..., 1] = 0.02, 0.8  # Most numbers stop after a digit.
+    chances[0, 0, digits], chances[0, 0, space], chances[0, 0, 1] = unspaced / 10, 1 - unspaced, 1e-12
+    chances[0, trie.anchor, 1] = 1e-12
+    errors, places = pruned_errors(trie, chances.log(), twins=True)
+    _, without_twins = pruned_errors(trie, chances.log(), twins=False)
+    assert errors.max() < 1e-6
+    assert (len(places) == 10 < len(without_twins)) == is_skipped  # " 1" to " 9", and " 10"
 
 
 def opinionated(architecture):
