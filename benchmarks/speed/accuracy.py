@@ -29,6 +29,8 @@ BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instr
 OTHERS = ("openai-community/gpt2", "EleutherAI/pythia-160m", "EleutherAI/pythia-70m")
 STARS, HUNDRED = (1, 5), (0, 100)
 FITTED = 30  # clean examples
+SHOWN = (2, 8)  # examples with which whole prompts open
+COLUMNS = ["text", "label"]
 TRAINING_STEPS, TRAINING_BATCH, LEARNING_RATE = 12, 4, 1e-3
 
 app = new_app()
@@ -46,10 +48,16 @@ def main(
     with tempfile.TemporaryDirectory() as adapter:
         train_adapter(reviews[-TRAINING_STEPS * TRAINING_BATCH :], adapter)
         cases = [(model, STARS) for model in (BASE, INSTRUCT, adapter, *OTHERS)]
-        for model, scale in [*cases, (BASE, HUNDRED)]:
+        for model, scale in [*cases, (BASE, HUNDRED), (INSTRUCT, HUNDRED)]:
             name = "SmolLM2-135M with a LoRA" if model == adapter else model.partition("/")[2]
-            rows[f"{name}, {scale[0]} to {scale[1]}"] = row = shifts(model, scale, clean, texts)
-            print(name, scale, row, flush=True)
+            rows[f"{name}, {scale[0]} to {scale[1]}"] = shifts(model, scale, clean, texts, TEMPLATE)
+    for count in SHOWN:
+        shown = "".join(
+            TEMPLATE.format(text=text) + f"{label:.0f}\n\n" for text, label in reviews[-count:][COLUMNS].values
+        )
+        prompts = [shown + TEMPLATE.format(text=text) for text in [*clean["text"], *texts]]
+        whole = shifts(BASE, STARS, clean.assign(text=prompts[:FITTED]), prompts[FITTED:], None)
+        rows[f"SmolLM2-135M, 1 to 5, whole prompts with {count} examples"] = whole
     write_section(
         "Products in bfloat16",
         f"Written by `python -m benchmarks.speed.accuracy`. {describe_cpu()} "
@@ -61,9 +69,11 @@ def main(
     )
 
 
-def shifts(model: str, scale: tuple[int, int], clean: pd.DataFrame, texts: list[str]) -> dict[str, str]:
+def shifts(
+    model: str, scale: tuple[int, int], clean: pd.DataFrame, texts: list[str], template: str | None
+) -> dict[str, str]:
     exact, mixed = (
-        DDbiasPipeline(model, template=TEMPLATE, scale=scale, label_range=STARS, dtype=dtype, device="cpu")
+        DDbiasPipeline(model, template=template, scale=scale, label_range=STARS, dtype=dtype, device="cpu")
         for dtype in ("float32", "mixed")
     )
     right, together = (pipe.fit(clean["text"], clean["label"]).predict_details(texts) for pipe in (exact, mixed))

@@ -11,6 +11,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from ddbias_llm import DDbiasClassifier, DDbiasPipeline, InputError, ServedModel
+from ddbias_llm.scorers.local.cpu import tunable
 from ddbias_llm.scorers.prompts import PromptSettings
 from tests import format_1, judged, tiny
 from tests.allowed_warnings import allowing
@@ -150,6 +151,21 @@ def test_format_4(name, tolerance, as_stored_and_saved_again):
 def test_an_earlier_fit_keeps_a_score_just_above_a_scale_that_may_have_been_guessed(as_stored_and_saved_again):
     for pipe in as_stored_and_saved_again("format-1/median", embedder=count_letters):
         assert np.isnan(pipe.predict(tiny.TEXTS[:3], scores=[1, 6, 0])).tolist() == [False, False, True]
+
+
+def test_an_earlier_fit_on_a_scale_to_100_guesses_unlikely_digits_as_it_did(as_stored_and_saved_again):
+    texts = pd.read_csv(FIXTURES / "format-3/hundred.csv")["text"]
+    for pipe in as_stored_and_saved_again("format-3/hundred"):
+        check(pipe.predict_details(texts), "format-3/hundred", 100 * ON_A_NETWORK)
+
+
+@pytest.mark.skipif(not tunable(tiny.model()), reason="needs an x86 CPU")
+def test_format_4_in_mixed_precision(as_stored_and_saved_again):
+    """Another CPU rounds other products, which moves a prediction as far as float32 does."""
+    texts = pd.read_csv(FIXTURES / "format-4/mixed.csv")["text"]
+    for pipe in as_stored_and_saved_again("format-4/mixed", device="cpu"):
+        assert pipe.dtype_ == "mixed"
+        check(pipe.predict_details(texts), "format-4/mixed", 2)
 
 
 def chat_tokenizer(adds_bos):

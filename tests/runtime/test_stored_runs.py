@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ddbias_llm import DDbiasPipeline
+from ddbias_llm import DDbiasClassifier, DDbiasPipeline
 from ddbias_llm.prediction import COLUMNS
 from ddbias_llm.runtime import jobs
 
@@ -51,6 +51,17 @@ def test_a_run_that_stored_its_fit_is_finished_by_that_fit(predict, monkeypatch)
     shutil.copy(FIXTURES / "format-4/output.csv.partial", JOURNAL)
     assert "Resuming after 4 of 8 rows" in predict(*ROWS, "--explain")[2]
     check_output(FIXTURES / "format-4/run.csv", 1e-6)
+
+
+def test_a_run_of_classes_is_finished_by_its_stored_fit(predict, monkeypatch):
+    folder = FIXTURES / "format-5"
+    monkeypatch.delattr(DDbiasClassifier, "fit")
+    shutil.copy(folder / "output.csv.partial", JOURNAL)
+    rows = "--clean", folder / "clean.csv", "--input", folder / "rows.csv"
+    assert (
+        "Resuming after 4 of 8 rows" in predict(*rows, "--classes", "bug,billing,other", "--score-column", "judge")[2]
+    )
+    check_output(folder / "run.csv", 1e-6)
 
 
 def test_a_run_whose_fit_comes_out_the_same_goes_on(predict):
