@@ -32,7 +32,7 @@ plugins:
             docstring_style: numpy
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
-            filters: ["!^_", "!^(passes|prompt_settings|result_columns|run_in_numbers|check_model)$"]
+            filters: ["!^_", "!^(passes|prompt_settings|result_columns|run_in_numbers|check_model|without_warnings)$"]
             heading_level: 3
             inherited_members: true
             members_order: source

@@ -236,7 +236,7 @@ class ClassBuilder(Builder):
 
     def _diagnose_pool(self, diagnostics: Any, pool: Rows) -> None:
         for one in summary(diagnostics, len(pool)):
-            self.diagnostics.append(replace(one, words=f"Among the unlabelled rows: {one.words}"))
+            self.diagnostics.append(Diagnostic("unlabelled rows", f"Among the unlabelled rows: {one.words}"))
 
     def _given_scores(self, prompt: ResolvedPrompt, schema: Schema, first_pass: Array) -> Scorer:
         return GivenClasses(len(prompt.scale.numbers), bool(schema.probabilities))

@@ -5,7 +5,8 @@ learned is a `Fitted`, which is plain data. Below this file a diagnostic is data
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -74,6 +75,7 @@ class Estimator(BaseEstimator):
     _record: Fitted | None = None  # the same fit as plain data, once that has been asked for
     _earlier: tuple[Any, str] | None = None  # the model that came with a saved fit, and the precision of that fit
     _said: frozenset[str] = frozenset()  # the kinds of warning that were given since the fit, and are not repeated
+    _unsaid: Collection[str] = ()  # the kinds of warning that the caller reports in its own way
 
     __metadata_request__fit: ClassVar = ROUTED_TO_FIT
     __metadata_request__partial_fit: ClassVar = ROUTED_TO_FIT
@@ -190,8 +192,8 @@ class Estimator(BaseEstimator):
         items = texts if texts is None else self._items(texts, passes)
         test = self._builder().keep_fields(passes).examples(items, labels, **columns)
         if not passes.reads_texts:  # Rows without texts are numbered, and must not pass for the clean examples.
-            fields, after_clean = passes.prompt.wording.fields, clean.given + test.positions
-            numbered = placeholders(fields, range(clean.given + test.given), numbered=True).iloc[after_clean]
+            fields = passes.prompt.wording.fields
+            numbered = placeholders(fields, range(test.given), numbered=True, after=clean.given).iloc[test.positions]
             test = replace(test, rows=replace(test.rows, texts=list(numbered.itertuples(index=False, name=None))))
         test, first = _read_test_set(passes, clean, test)
         self._warn([*first.diagnostics, *diagnose_shortening(first.shortened, passes.window)], len(test.rows))
@@ -410,10 +412,19 @@ class Estimator(BaseEstimator):
                 parts.append(part(passes, builder.diagnostics, positions))
         return parts
 
+    @contextmanager
+    def without_warnings(self, *kinds: str) -> Iterator[None]:
+        """Leave out the warnings of these kinds of `Diagnostic`, for a caller that reports them in its own way."""
+        self._unsaid = kinds
+        try:
+            yield
+        finally:
+            del self._unsaid
+
     def _warn(self, diagnostics: Iterable[Diagnostic], rows: int = 0) -> None:
         """Give the diagnostics of a call with so many rows as warnings. Some kinds are given once between two fits."""
         for one in summary(diagnostics, rows):
-            if one.kind not in self._said:
+            if one.kind not in self._said and one.kind not in self._unsaid:
                 self._said |= {one.kind} if one.once else set()
                 warn(one.words)
 

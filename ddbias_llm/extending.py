@@ -13,7 +13,7 @@ import pandas as pd
 from ddbias_llm.correction.two_passes import Corrector
 from ddbias_llm.data.columns import Schema, kind_of_covariate
 from ddbias_llm.data.examples import MAX_CLEAN_EXAMPLES, NO_GROUP, Examples
-from ddbias_llm.data.rows import STOCK_COPIES, Rows, as_items, check_within
+from ddbias_llm.data.rows import STOCK_COPIES, Rows, check_within
 from ddbias_llm.errors import InputError
 from ddbias_llm.features.base import placeholders
 from ddbias_llm.findings import summary
@@ -79,9 +79,7 @@ class Extender(Builder):
         if not self._earlier.reads_texts:
             if texts is not None or columns["scores"] is None:
                 raise InputError("This pipeline was fitted on scores without texts; give scores, and None for texts.")
-            index = as_items(columns["scores"], "scores").index
-            numbered = placeholders(fields, range(known.given + len(index)), numbered=True)
-            texts = numbered.iloc[known.given :].set_axis(index)
+            texts = placeholders(fields, columns["scores"], numbered=True, after=known.given)
         more = Examples.of(texts, labels, fields, self.label_reader, **columns)
         check_within(more.labels, more.rows.names, *self._earlier.prompt.bounds)
         if (count := len(known.rows) + len(more.rows)) > MAX_CLEAN_EXAMPLES:

@@ -1,7 +1,6 @@
 """From a sheet to its scored rows. This is the only module of the audit that knows the estimators."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -338,8 +337,8 @@ class ClassJudge:
         _ask_as_usual(classifier)
         has_answer = True if answers.empty else answers.iloc[:, 0].to_numpy() != NO_CLASS
         unlabelled = _unlabelled(inputs, (labels == NO_CLASS) & has_answer)
-        with warnings.catch_warnings():  # The audit has its own note on those, and `run` reports the unread rows.
-            warnings.filterwarnings("ignore", "No label is |Among the unlabelled rows|The score.* cannot be read")
+        # The audit has its own note on unseen classes, and `run` reports on every row.
+        with classifier.without_warnings("unseen classes", "unlabelled rows", "unreadable score"):
             classifier.fit(
                 **examples, labels=names[labels[chosen]], groups=sheet.questions[chosen], unlabelled=unlabelled
             )

@@ -69,8 +69,12 @@ WITHOUT_TEXTS = LightSettings(grams=(max(SIZES),), bits=min(SIZES))
 DIGITS = 7  # of the number in a placeholder
 
 
-def placeholders(fields: Sequence[str], scores: Any, numbered: bool) -> pd.DataFrame:
-    """Return a placeholder for each field of each scored row. Labelled rows are `numbered`, so that none is a copy."""
+def placeholders(fields: Sequence[str], scores: Any, numbered: bool, after: int = 0) -> pd.DataFrame:
+    """Return a placeholder for each field of each scored row.
+
+    Labelled rows are `numbered`, so that none is a copy of another, or of the rows that they come `after`.
+    """
     index = scores.index if isinstance(scores, pd.DataFrame) else as_items(scores, "scores").index
-    numbers = pd.Series([f"{row + 1:0{DIGITS}}" for row in range(len(index))] if numbered else "0" * DIGITS, index)
+    rows = range(after + 1, after + 1 + len(index))
+    numbers = pd.Series([f"{row:0{DIGITS}}" for row in rows] if numbered else "0" * DIGITS, index)
     return pd.DataFrame({field: letter + numbers for letter, field in zip(ascii_lowercase, fields, strict=False)})

@@ -123,6 +123,14 @@ def test_whole_numbers_and_probabilities_are_classes_too():
     assert result.confusion.loc["other", "bug"] == len(SHEET.query("judge == 'other' and label == 'bug'"))
 
 
+def test_unreadable_probabilities_are_reported_once():
+    probabilities = (0.1 + 0.7 * pd.get_dummies(SHEET["judge"])).copy()
+    probabilities.loc[SHEET["label"].first_valid_index()] = 70
+    with pytest.warns(UserWarning) as given:
+        audit(SHEET.join(probabilities), classes=CLASSES, score=CLASSES)
+    assert sum("probabilities cannot be read" in str(one.message) for one in given) == 1
+
+
 def test_unread_answers_and_unseen_classes_are_noted_and_counted():
     sheet = SHEET.assign(judge=SHEET["judge"].mask(SHEET["truth"] == "billing_issue", "Sorry."))
     with pytest.warns(UserWarning):
