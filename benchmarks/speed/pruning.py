@@ -63,7 +63,7 @@ def compare(local: LocalModel, template: str, texts: list[str]) -> dict[str, str
     cells = {}
     with local.inference():
         whole = score(None)
-        for name, pruning in {"without twins": Pruning(trie, twins=False), "DDbias": Pruning(trie)}.items():
+        for name, pruning in {"strict guesses only": Pruning(trie, twins=False), "DDbias": Pruning(trie)}.items():
             shifts = (trie.read(score(pruning)).values - trie.read(whole).values).abs()
             cells[name] = f"{len(pruning.needed(whole)) / len(texts):.1f}; {shifts.mean():.3f}, {shifts.max():.3f}"
     return cells
