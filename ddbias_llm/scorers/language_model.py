@@ -195,7 +195,7 @@ class NumberLearner:
         states: dict[str, Array] = {}
         rows_by_remark: dict[str, list[Row]] = defaultdict(list)
         asking = self._ask(jobs, forms, features)
-        with closing(asking), progress("Reading", total=total, unit="text", unit_scale=True) as bar:
+        with closing(asking), progress("Reading", total=total, unit="text") as bar:
             for answers in asking:
                 where, share = places[answers.job]
                 chosen = where[answers.queries]

@@ -83,7 +83,7 @@ class Head(NumericModel):
         names = dict(zip(rows.texts, rows.names, strict=True))
         encoded = {row: self._encode(row, name) for row, name in names.items()}
         read: dict[Row, tuple[Array, Array]] = {}
-        with progress("Reading", total=len(encoded), unit="text", unit_scale=True) as bar:
+        with progress("Reading", total=len(encoded), unit="text") as bar:
             for batch in self._batches(encoded):
                 logits, states = self._forward([encoded[row].inputs for row in batch])
                 read.update(zip(batch, zip(logits, states, strict=True), strict=True))
