@@ -23,7 +23,7 @@ from benchmarks.speed.sides import TEMPLATE
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.data.tables.formats import as_markdown
-from ddbias_llm.scorers.local.cpu import cpu_has_bfloat16
+from ddbias_llm.scorers.local.products import cpu_has_bfloat16
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHERS = ("openai-community/gpt2", "EleutherAI/pythia-160m", "EleutherAI/pythia-70m")

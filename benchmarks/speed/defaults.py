@@ -22,7 +22,7 @@ from benchmarks.speed.sides import InProcess, OpenVino, Side, Work
 from benchmarks.usage import Usage
 from ddbias_llm.cli.running import new_app, run
 from ddbias_llm.data.tables.formats import as_markdown
-from ddbias_llm.scorers.local.cpu import cpu_has_bfloat16
+from ddbias_llm.scorers.local.products import cpu_has_bfloat16
 
 SAMPLED_SHARE = 0.2  # of one call's texts, on which an emulated side is timed
 

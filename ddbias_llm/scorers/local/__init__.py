@@ -1,6 +1,6 @@
 """A causal language model that runs in this process.
 
-A prediction goes from `model` through `tokens` and `forward`, and through `cpu` if the model was tuned for one.
+A prediction goes from `model` through `tokens` and `forward`, and in a tuned model through `cpu` and `products`.
 The other modules do their work when the model is loaded.
 """
 

@@ -29,7 +29,7 @@ from ddbias_llm.scorers.backend import (
 )
 from ddbias_llm.scorers.local.adapters import is_tokenwise, runnable, virtual_tokens
 from ddbias_llm.scorers.local.copies import has_hooks, register_class, shallow_copy, snapshot
-from ddbias_llm.scorers.local.cpu import ARCHITECTURES, exact_levels, side_by_side, tunable, tune_products
+from ddbias_llm.scorers.local.cpu import ARCHITECTURES, side_by_side, tunable, tune_products
 from ddbias_llm.scorers.local.forward import (
     SHORT_PREFIX,
     Budget,
@@ -40,6 +40,7 @@ from ddbias_llm.scorers.local.forward import (
     run_plain,
     run_singly,
 )
+from ddbias_llm.scorers.local.products import exact_levels
 from ddbias_llm.scorers.local.pruning import pruning_of
 from ddbias_llm.scorers.local.tokens import NumberTrie, Request, TokenPrompts, Tokens, by_trie, encoder_for
 from ddbias_llm.scorers.prompts import Wording

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 
 from ddbias_llm.errors import check_choice
-from ddbias_llm.scorers.local.cpu import ROUNDED_PRODUCTS, cpu_has_bfloat16, tunable
+from ddbias_llm.scorers.local.cpu import tunable
 from ddbias_llm.scorers.local.model import LocalModel
+from ddbias_llm.scorers.local.products import ROUNDED_PRODUCTS, cpu_has_bfloat16
 
 Loader = Callable[[str], LocalModel]  # loads a model, untuned, in the precision of this name
 

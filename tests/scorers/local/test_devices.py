@@ -11,7 +11,7 @@ import torch
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.local import cpu
+from ddbias_llm.scorers.local import cpu, products
 from ddbias_llm.scorers.local.cpu import side_by_side
 from ddbias_llm.scorers.local.loading import load_model
 from tests import tiny
@@ -31,7 +31,7 @@ def first_pass(make_pipe, model=None, **options):
 @pytest.mark.parametrize("architecture", cpu.ARCHITECTURES)
 def test_faster_products_keep_the_numbers(make_pipe, tmp_path, architecture):
     exact, folder = first_pass(make_pipe, tiny.untuned(architecture)), tiny.save(tmp_path, architecture)
-    assert cpu.PackedLinear in map(type, load_model(folder, device="cpu").model.modules())
+    assert products.PackedLinear in map(type, load_model(folder, device="cpu").model.modules())
     np.testing.assert_allclose(first_pass(make_pipe, folder, device="cpu"), exact, atol=1e-4)
     assert 1e-4 < np.abs(first_pass(make_pipe, folder, dtype="int8") - exact).mean() < 0.15 * exact.std()
 
@@ -56,7 +56,7 @@ def test_int8_rounds_each_token_by_itself_and_survives_a_huge_channel():
     weight, inputs = torch.randn(64, 96), torch.randn(1, 10, 96)
     inputs[..., 5] *= 50
     inputs[0, 0] *= 1000
-    layer = cpu.Int8Linear(weight, None)
+    layer = products.Int8Linear(weight, None)
     torch.testing.assert_close(layer(inputs)[:, 1:], layer(inputs[:, 1:]))
     assert ((layer(inputs) - inputs @ weight.T).norm(dim=-1) / (inputs @ weight.T).norm(dim=-1)).max() < 0.02
 
@@ -71,8 +71,8 @@ def test_bfloat16_is_tuned_too(make_pipe, model_folder):
 @pytest.fixture
 def forget_the_cpu():
     def forget():
-        cpu.can_pack.cache_clear()
-        cpu.exact_levels.cache_clear()
+        products.can_pack.cache_clear()
+        products.exact_levels.cache_clear()
 
     yield forget
     forget()
@@ -86,7 +86,7 @@ def test_public_operators_stand_in_for_missing_private_ones(make_pipe, tmp_path,
     for namespace in ("mkldnn", "onednn"):
         monkeypatch.setattr(torch.ops, namespace, object())
     forget_the_cpu()
-    assert cpu.PackedLinear not in map(type, load_model(folder, device="cpu").model.modules())
+    assert products.PackedLinear not in map(type, load_model(folder, device="cpu").model.modules())
     np.testing.assert_allclose(first_pass(make_pipe, folder, device="cpu"), exact, atol=1e-4)
     with pytest.warns(UserWarning, match="saves memory and no time"):
         assert 1e-4 < np.abs(first_pass(make_pipe, folder, dtype="int8") - exact).mean() < 0.15 * exact.std()
@@ -97,10 +97,10 @@ def test_public_operators_stand_in_for_missing_private_ones(make_pipe, tmp_path,
 @on_x86
 def test_weights_get_all_8_bits_where_the_cpu_adds_them_exactly(monkeypatch, forget_the_cpu):
     weight, inputs = torch.full((64, 64), 127, dtype=torch.int8), torch.full((32, 64), 255, dtype=torch.uint8)
-    assert cpu._product(weight, torch.ones(64))(inputs).unique().tolist() == [64 * 127 * 127]
-    monkeypatch.setattr(cpu, "_in_integers", cpu._in_floats)  # as exact as VNNI
+    assert products._product(weight, torch.ones(64))(inputs).unique().tolist() == [64 * 127 * 127]
+    monkeypatch.setattr(products, "_in_integers", products._in_floats)  # as exact as VNNI
     forget_the_cpu()
-    assert cpu.Int8Linear(torch.randn(8, 32), None)._levels.abs().max() == 127
+    assert products.Int8Linear(torch.randn(8, 32), None)._levels.abs().max() == 127
 
 
 def test_int8_is_refused_where_it_is_untested(tmp_path):

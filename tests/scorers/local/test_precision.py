@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from ddbias_llm import DDbiasPipeline
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.local import cpu as products
-from ddbias_llm.scorers.local import loading
-from ddbias_llm.scorers.local.cpu import OVERRIDE, Bfloat16Linear, cpu_has_bfloat16, tunable
+from ddbias_llm.scorers.local import loading, products
+from ddbias_llm.scorers.local.cpu import ARCHITECTURES, _joined, tunable
 from ddbias_llm.scorers.local.loading import load_model
+from ddbias_llm.scorers.local.products import OVERRIDE, Bfloat16Linear, cpu_has_bfloat16
 from tests import tiny
 from tests.allowed_warnings import allowing
 from tests.scorers.local.test_forward import features
@@ -108,7 +108,7 @@ def test_a_loaded_model_is_mixed_only_on_request_and_left_as_it_is(cpu):
 
 
 @on_x86
-@pytest.mark.parametrize("architecture", products.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_mixed_products_stay_near_float32(cpu, architecture):
     model = tiny.model(architecture, initializer_range=0.05)
     exact, mixed = (load_model(model, tokenizer=tiny.tokenizer(), dtype=dtype) for dtype in (None, "mixed"))
@@ -151,7 +151,7 @@ def test_the_emulation_agrees_with_a_product_in_bfloat16(cpu, monkeypatch):
 def test_joined_maps_compute_one_product_for_each_input():
     torch.manual_seed(0)
     layers = [torch.nn.Linear(8, width, bias=width != 4) for width in (8, 4, 2)]
-    parts, calls = products._joined(layers, products.exact_linear), []
+    parts, calls = _joined(layers, products.exact_linear), []
     parts[0].joined.linear.register_forward_hook(lambda *_: calls.append(1))
     first, second = torch.randn(2, 1, 5, 8)
     for index, inputs in [(0, first), (1, first), (2, first), (0, first), (1, second)]:

@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ddbias_llm.data.answers import Scale
 from ddbias_llm.errors import InputError
-from ddbias_llm.scorers.local.cpu import PackedLinear, tunable
+from ddbias_llm.scorers.local.cpu import tunable
 from ddbias_llm.scorers.local.loading import load_model
+from ddbias_llm.scorers.local.products import PackedLinear
 from ddbias_llm.scorers.local.tokens import RequestEncoder
 from ddbias_llm.scorers.prompts import Wording
 from tests import tiny
