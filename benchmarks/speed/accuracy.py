@@ -39,7 +39,7 @@ app = new_app()
 @app.command(help="Compare dtype='mixed' with float32, and one batch with single rows.")
 def main(
     data: Annotated[Path | None, Option(help="CEBaB's zip. By default from the Hub.")] = None,
-    queries: Annotated[int, Option(help="Reviews that are predicted.")] = 24,
+    queries: Annotated[int, Option(help="Reviews that are predicted.")] = 100,
 ) -> None:
     warnings.simplefilter("ignore")
     reviews = load_reviews(data)

@@ -16,10 +16,18 @@ from typing import Any, TypeVar
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 from ddbias_llm.scorers.local.adapters import LINEAR_LAYERS, adapted_layers, is_mergeable, is_tokenwise
-from ddbias_llm.scorers.local.products import ROUNDED_PRODUCTS, LinearMaker, exact_linear, in_blocks
+from ddbias_llm.scorers.local.products import (
+    ROUNDED_PRODUCTS,
+    Bfloat16Gate,
+    LinearMaker,
+    can_pack,
+    exact_linear,
+    in_blocks,
+)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,6 +49,7 @@ ARCHITECTURES = (
 )
 # In those architectures, the linear maps of each group read the same input, in this order.
 JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+SILU = (SiLUActivation, nn.SiLU)
 # The first feed-forward parts write the huge state of a prompt's first token, to which every later token attends.
 # Rounding their last product does the most harm, so in this share of the layers "mixed" leaves it in float32.
 EXACT_LAYERS = 1 / 8
@@ -70,9 +79,13 @@ def tune_products(model: Any, products: str | None) -> None:
     """
     base, in_layers = model.base_model, _adapted_in_layers(model)
     make_linear = ROUNDED_PRODUCTS[products] if products else exact_linear
-    linear = [name for name, module in _outside_adapters(base) if type(module) in LINEAR_LAYERS or module in in_layers]
     feed_forwards = [name for name, _ in base.named_modules() if name.endswith(".mlp")]
-    first_feed_forwards = feed_forwards[: math.ceil(EXACT_LAYERS * len(feed_forwards))] if products == "mixed" else []
+    first_feed_forwards = []
+    if products == "mixed":
+        first_feed_forwards = feed_forwards[: math.ceil(EXACT_LAYERS * len(feed_forwards))]
+        for name in feed_forwards[len(first_feed_forwards) :]:
+            base.set_submodule(name, _with_fused_gate(base.get_submodule(name)))
+    linear = [name for name, module in _outside_adapters(base) if type(module) in LINEAR_LAYERS or module in in_layers]
     exact = {[name for name in linear if name.startswith(f"{part}.")][-1] for part in first_feed_forwards}
     for names in _by_input(linear):
         layers = [_merged(base.get_submodule(name)) for name in names]
@@ -85,6 +98,16 @@ def tune_products(model: Any, products: str | None) -> None:
     if products and type(head := model.get_output_embeddings()) is nn.Linear:
         bias = None if head.bias is None else head.bias.detach()
         model.set_output_embeddings(exact_linear(head.weight.detach(), bias))
+
+
+def _with_fused_gate(part: Any) -> nn.Module:
+    """Give a feed-forward part a `Bfloat16Gate` if it is built as Llama's is, and else return it as it is."""
+    if not (isinstance(getattr(part, "act_fn", None), SILU) and hasattr(part, "gate_proj") and can_pack(torch.float32)):
+        return part
+    gate, up = _merged(part.gate_proj), _merged(part.up_proj)
+    if gate.bias is not None or up.bias is not None:
+        return part
+    return nn.Sequential(Bfloat16Gate(gate.weight.detach(), up.weight.detach()), part.down_proj)
 
 
 def _adapted_in_layers(model: Any) -> set[Any]:

@@ -47,6 +47,7 @@ from ddbias_llm.scorers.prompts import Wording
 
 # On a CPU, longer packs lose in the processor's caches what their larger products gain.
 CPU_PACK_TOKENS = 384
+MIXED_PACK_TOKENS = 768  # Its products are quicker, so the fixed cost of a pass weighs more.
 GPU_PACK_TOKENS = 4096
 # Pruning takes a second pass, which pays only where a pack holds many queries and each has many branches.
 MAX_PRUNED_QUERY_TOKENS = 96
@@ -127,6 +128,8 @@ class LocalModel:
             )
         if products:
             self.precision, self.rounding = products, ROUNDING[products]
+        if products == "mixed":
+            self._pack_tokens = MIXED_PACK_TOKENS
 
     def refresh(self) -> None:
         """Catch up with changes to the model before a use. Nobody else can change one that this package loaded."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from scipy.linalg import hadamard
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from ddbias_llm.errors import check_choice
 from ddbias_llm.scorers.local.adapters import ROUNDING_SEED, round_without_bias
@@ -67,6 +68,12 @@ class PackedLinear(nn.Module):
         multiply = torch.ops.mkldnn._linear_pointwise
         return in_blocks(lambda rows: multiply(rows, self._packed, self.bias, "none", [], ""), inputs)
 
+    def gated(self, rows: Tensor, gate: "PackedLinear") -> Tensor:
+        """Return `silu(gate(rows)) * self(rows)` for one block of rows. Each step is part of a product's kernel."""
+        multiply = torch.ops.mkldnn._linear_pointwise
+        gates = multiply(rows, gate._packed, gate.bias, "swish", [], "")
+        return multiply.binary(rows, gates, self._packed, self.bias, "mul")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return exact_linear, (self._packed.to_dense(), self.bias)
 
@@ -85,7 +92,9 @@ def can_pack(dtype: torch.dtype) -> bool:
     """Tell whether `PackedLinear` works here, by trying it on the identity."""
     inputs = torch.linspace(-1, 1, 32, dtype=dtype)[None]
     try:
-        return torch.allclose(PackedLinear(torch.eye(32, dtype=dtype), None)(inputs), inputs)
+        identity = PackedLinear(torch.eye(32, dtype=dtype), None)
+        is_gated = torch.allclose(identity.gated(inputs, identity), silu(inputs) * inputs, atol=0.01)
+        return is_gated and torch.allclose(identity(inputs), inputs)
     except MISSING_OPERATOR:
         return False
 
@@ -107,8 +116,31 @@ class Bfloat16Linear(nn.Module):
         self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.product(inputs.bfloat16().to(self._dtype)).bfloat16().float()
+        outputs = self.product(self.rounded(inputs)).bfloat16().float()
         return outputs if self.bias is None else outputs.add_(self.bias)
+
+    def rounded(self, values: Tensor) -> Tensor:
+        """Round values to bfloat16, and return them in the type that `product` takes."""
+        return values.bfloat16().to(self._dtype)
+
+
+class Bfloat16Gate(nn.Module):
+    """The first half of a gated feed-forward part, `silu(gate(x)) * up(x)`, in bfloat16 and without biases.
+
+    oneDNN applies the SiLU and the multiplication before it rounds each product. So the part's wide inner states are
+    rounded twice and never converted, where separate `Bfloat16Linear` maps round and convert them three times.
+    """
+
+    def __init__(self, gate: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.gate, self.up = Bfloat16Linear(gate, None), Bfloat16Linear(up, None)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        gate, up, rounded = self.gate.product, self.up.product, self.up.rounded
+        rows = rounded(rows)
+        if rows.dtype == torch.bfloat16 and isinstance(gate, PackedLinear) and isinstance(up, PackedLinear):
+            return up.gated(rows, gate)
+        return rounded(rounded(silu(gate(rows))) * up(rows))
 
 
 class Int8Linear(nn.Module):

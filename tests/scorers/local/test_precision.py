@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import re
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
-from torch.nn.functional import linear
+from torch.nn.functional import linear, silu
 from transformers import AutoModelForCausalLM
 
 from ddbias_llm import DDbiasPipeline
@@ -17,7 +18,7 @@ from ddbias_llm.errors import InputError
 from ddbias_llm.scorers.local import loading, products
 from ddbias_llm.scorers.local.cpu import ARCHITECTURES, _joined, tunable
 from ddbias_llm.scorers.local.loading import load_model
-from ddbias_llm.scorers.local.products import OVERRIDE, Bfloat16Linear, cpu_has_bfloat16
+from ddbias_llm.scorers.local.products import OVERRIDE, Bfloat16Gate, Bfloat16Linear, cpu_has_bfloat16
 from tests import tiny
 from tests.allowed_warnings import allowing
 from tests.scorers.local.test_forward import features
@@ -145,6 +146,32 @@ def test_the_emulation_agrees_with_a_product_in_bfloat16(cpu, monkeypatch):
     assert (real._dtype, emulated._dtype) == (torch.bfloat16, torch.float32)
     assert (real(inputs) == emulated(inputs)).float().mean() > 0.99
     torch.testing.assert_close(real(inputs), linear(inputs, weight, bias), atol=0.3, rtol=0)
+
+
+@on_x86
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_a_gate_is_rounded_once_for_each_product(cpu, has_instructions):
+    cpu(has_instructions)
+    torch.manual_seed(0)
+    (gate, up), rows = (torch.randn(2, 64, 96) / 8).bfloat16().float(), torch.randn(48, 96).bfloat16().float()
+    expected = (silu(linear(rows, gate)).bfloat16() * linear(rows, up)).bfloat16()
+    fused = Bfloat16Gate(gate, up)
+    for module in (fused, pickle.loads(pickle.dumps(fused))):
+        assert (module(rows) == expected).float().mean() > 0.99
+
+
+@on_x86
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize(
+    ("options", "fused"), [({}, True), ({"hidden_act": "relu"}, False), ({"mlp_bias": True}, False)]
+)
+def test_only_a_gate_of_the_usual_kind_is_fused(cpu, options, fused, adapted):
+    model = tiny.model(initializer_range=0.05, **options)
+    if adapted:
+        model = get_peft_model(model, LoraConfig(lora_alpha=1, target_modules="all-linear", init_lora_weights=False))
+    exact, mixed = (load_model(model, tokenizer=tiny.tokenizer(), dtype=dtype) for dtype in (None, "mixed"))
+    assert (Bfloat16Gate in map(type, mixed.model.modules())) is fused
+    assert drift(states(exact), states(mixed)) < mixed.rounding / 2
 
 
 @on_x86
