@@ -194,6 +194,7 @@ class NumberLearner:
         values, mass = np.zeros((total, self.scale.width)), np.zeros(total)
         states: dict[str, Array] = {}
         rows_by_remark: dict[str, list[Row]] = defaultdict(list)
+        read = 0.0  # A text counts in part for each share of the examples that it has been read behind.
         asking = self._ask(jobs, forms, features)
         with closing(asking), progress("Reading", total=total, unit="text") as bar:
             for answers in asking:
@@ -208,7 +209,8 @@ class NumberLearner:
                 shortened.update(answers.shortened)
                 if answers.remark:
                     rows_by_remark[answers.remark] += [jobs[answers.job].queries[query] for query in answers.queries]
-                bar.update(min(share * len(chosen), total - bar.n))
+                read += share * len(chosen)
+                bar.update(round(read) - bar.n)
         diagnostics = [Diagnostic("reply", remark, tuple(rows)) for remark, rows in rows_by_remark.items()]
         if isinstance(self._wording, Whole):
             diagnostics += self._diagnose_bare_texts(slots, np.isnan(values[:, 0]) | (mass < NO_ANSWER_BELOW))
