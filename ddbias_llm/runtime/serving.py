@@ -1,7 +1,9 @@
 """The HTTP server of `ddbias serve`: its paths, what it refuses, and the queue from which requests share a pass."""
 
 import asyncio
+import ctypes
 import json
+import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -148,6 +150,7 @@ MAX_QUEUED_BYTES = 64_000_000
 PASS_ROWS = 512  # No further request joins a pass that would then have more.
 PATIENCE = 0.1  # how long a pass waits for the last one's clients, as a share of that one's time
 MAX_SECONDS_OF_PATIENCE = 0.05
+OMP_PAUSE_SOFT = 1  # as OpenMP 5.0 numbers it
 
 Results = list[dict[str, Any]]
 
@@ -161,6 +164,15 @@ class _Entry:
     request: Request
     has_left: Callable[[], Awaitable[bool]]  # whether its client has closed the connection
     results: asyncio.Future[Results]
+
+
+def release_openmp_workers() -> None:
+    """End the OpenMP workers with which this thread loaded the model, since another thread predicts with its own.
+
+    Once workers outnumber the cores, GNU's OpenMP lets them sleep between operations, and a pass takes a third longer.
+    """
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(OMP_PAUSE_SOFT)
 
 
 class Batcher:
@@ -194,6 +206,7 @@ class Batcher:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Work through the queue for as long as the block lasts."""
+        release_openmp_workers()
         with ThreadPoolExecutor(max_workers=1, thread_name_prefix="predictor") as thread:
             work = asyncio.create_task(self._work(thread))
             try:

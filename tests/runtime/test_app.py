@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
+import torch
 from starlette.testclient import TestClient
 
 from ddbias_llm import DDbiasPipeline
@@ -86,6 +89,19 @@ def test_a_pass_has_a_limit_and_leaves_out_clients_that_have_gone(predictor, mon
 
     assert [len(results) for results in asyncio.run(ask_together())] == [1, 0, 1, 1]
     assert predictor.passes == [2, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the slowdown is that of GNU's OpenMP")
+def test_the_thread_that_loaded_the_model_gives_up_its_workers(predictor, two_threads):
+    async def threads_while_serving():
+        async with serving.Batcher(predictor).running():
+            await asyncio.sleep(0.1)  # The system lists a thread for a moment after its end.
+            return psutil.Process().threads()
+
+    assert torch.ones(1_000_000).sum() == 1_000_000
+    before = psutil.Process().threads()
+    assert {one.id for one in before} - {one.id for one in asyncio.run(threads_while_serving())}
+    assert torch.ones(1_000_000).sum() == 1_000_000
 
 
 def test_the_server_outlasts_a_model_that_is_down(client, predictor):

@@ -162,14 +162,6 @@ def test_batches_are_halved_for_good_when_memory_runs_out(make_pipe, architectur
         pipe.predict(TEXTS[-1:])
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 @on_x86
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 @pytest.mark.parametrize("passes", [("context", "solve"), ("alone", "prompt")], ids=["one prefix", "many"])
