@@ -1,6 +1,6 @@
 """Find where a prediction's time goes on a CPU, and what `torch.compile` saves of the work between the products.
 
-python -m benchmarks.speed.fusing [--data CEBaB-v1.1.zip]      with a C++ compiler on the PATH
+python -m benchmarks.speed.fusing [--data CEBaB-v1.1.zip] [--dtype mixed]      with a C++ compiler on the PATH
 """
 
 import os
@@ -20,21 +20,24 @@ from typer import Option
 from benchmarks.speed import sides as speed
 from benchmarks.speed.reviews import CLEAN, clean_examples, load_reviews
 from ddbias_llm.cli.running import new_app, run
+from ddbias_llm.scorers.local import attention
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 QUERIES, TURNS = 70, 3
 CPU_TIMES = ("user", "system", "children_user", "children_system")
-OPERATORS = {"products": ("mkldnn::_linear_pointwise", "aten::mm", "aten::addmm"), "attention": ("aten::_scaled_dot",)}
+OPERATORS = {"products": ("mkldnn::_linear_pointwise", "aten::mm", "aten::addmm"), "attention": ("attention",)}
 
 app = new_app()
 
 
 @app.command(help="Profile a prediction, and time it with the steps between the products compiled.")
-def main(data: Annotated[Path | None, Option(help="CEBaB's zip. By default from the Hub.")] = None) -> None:
+def main(
+    data: Annotated[Path | None, Option(help="CEBaB's zip. By default from the Hub.")] = None, dtype: str = "float32"
+) -> None:
     torch.set_num_threads(1)  # The profiler sees one thread.
     reviews = load_reviews(data)
     work = speed.Work(MODEL, clean_examples(reviews), tuple(reviews["text"][CLEAN : CLEAN + QUERIES]))
-    predict = partial(speed.ddbias, work)
+    predict = partial(speed.ddbias, work, dtype)
     predict()
     print_shares(predict)
     with tempfile.TemporaryDirectory() as empty_cache:
@@ -46,7 +49,8 @@ def main(data: Annotated[Path | None, Option(help="CEBaB's zip. By default from 
 
 
 def print_shares(predict: Callable[[], Any]) -> None:
-    with torch.profiler.profile() as profile:
+    marked = torch.profiler.record_function("attention")(attention._attend)
+    with patch.object(attention, "_attend", marked), torch.profiler.profile() as profile:
         start = time.perf_counter()
         predict()
         total = time.perf_counter() - start
