@@ -62,7 +62,7 @@ def main(
                 row["pipeline, default, from a sample"] = from_sample(default, column, SAMPLED_SHARE / turns)
             table[name] = cells(row)
     write_section(
-        "Every side at its defaults",
+        f"Every side at its defaults, {'with' if cpu_has_bfloat16() else 'without'} bfloat16 instructions",
         f"Written by `python -m benchmarks.speed.defaults --turns {turns}`. {describe_cpu()} "
         f"DDbias chose {precision} for {model}.",
         f"The sides take turns on calls of {short} short texts or {long} long ones. Cells give the time, its ratio to "
