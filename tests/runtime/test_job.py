@@ -188,6 +188,7 @@ def test_tables_pass_through_in_flat_memory(tmp_path, suffix):
     assert peak(120) < 1.5 * peak(40)
 
 
+@pytest.mark.slow
 def test_two_processes_finish_one_processs_run(ddbias, killed, command):
     ddbias(*command, "--output", "one.csv")
     killed(*command, "--output", "two.csv", parts=1)

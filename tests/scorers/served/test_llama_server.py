@@ -88,6 +88,7 @@ def test_a_chat_model_follows_examples_that_all_agree(url):
     assert low["first_pass"][0] + 1 < high["first_pass"][0] and high["numeric_mass"][0] > 0.5
 
 
+@pytest.mark.slow
 def test_a_fit_on_the_servers_hidden_states_is_saved_and_loaded(url, ddbias, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(CLEAN, columns=["text", "label"]).to_csv("clean.csv")
