@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NOT_RUN = {
     "pytest": "It is these tests.",
     "llama-server": "It is another tool, which tests/scorers/served starts.",
-    "accelerate launch --multi_gpu": "It needs several GPUs; tests/test_processes.py runs two CPU processes.",
+    "accelerate launch --multi_gpu": "It needs several GPUs; tests/runtime/test_job.py runs two CPU processes.",
     "pip install .[ray]": "It changes the environment, which has that extra already.",
     "ddbias predict --fitted fit --input reviews --output results --ray": "tests/runtime starts a cluster.",
     "ddbias yelp build": "It needs Yelp's dump, or a simulated one and DistilBERT; tests/paper builds a small one.",
